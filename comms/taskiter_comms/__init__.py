@@ -1,0 +1,1 @@
+"""The channel between a task and its supervisor, safe for any number of callers."""

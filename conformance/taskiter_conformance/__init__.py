@@ -1,0 +1,1 @@
+"""The protocol and chaos suites, run against a real supervisor."""

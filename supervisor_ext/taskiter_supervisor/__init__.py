@@ -1,0 +1,1 @@
+"""Concurrent serving and kill handling in the supervisor."""

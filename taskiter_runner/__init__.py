@@ -1,0 +1,1 @@
+"""Run any Airflow operator over many items inside one task instance."""
