@@ -1,0 +1,1 @@
+"""What an iterated task tells about itself: its log lines, its stored report and its metrics."""
