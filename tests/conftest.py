@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from taskiter_conformance.stack import Run, Stack
+from taskiter_conformance.stack import Run, Stack, find_program
 
 # Before anything imports Airflow, so that no test can reach the developer's own.
 _HOME = tempfile.TemporaryDirectory(prefix="taskiter-pytest-")
@@ -16,16 +16,27 @@ os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
 def pytest_addoption(parser):
     parser.addoption("--database", choices=["sqlite", "postgresql"], default="sqlite", help="of the shared stack")
+    parser.addoption("--require-programs", action="store_true", help="fail, not skip, where a program is missing")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "e2e: runs a real Airflow; set on every test that uses the stack fixture")
+    config.addinivalue_line("markers", "needs(*programs): skipped unless these programs are installed")
     config.add_cleanup(_HOME.cleanup)
 
 
 def pytest_itemcollected(item):
     if "stack" in item.fixturenames:
         item.add_marker("e2e")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for program in marker.args:
+            if not find_program(program):
+                end = pytest.fail if item.config.getoption("require_programs") else pytest.skip
+                end(f"needs the program {program}, which is not installed")
 
 
 @pytest.hookimpl(wrapper=True)

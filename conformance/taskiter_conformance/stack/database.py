@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from taskiter_conformance.stack.processes import Processes, StackError, free_port
+from taskiter_conformance.stack.processes import Processes, StackError, find_program, free_port
 
 
 def migrate(processes: Processes, python: str, env: Mapping[str, str], url: str) -> None:
@@ -48,8 +48,7 @@ def sqlite(processes: Processes, python: str, env: Mapping[str, str]) -> str:
 
 def postgresql(processes: Processes, python: str, env: Mapping[str, str], on_stop: ExitStack) -> str:
     """Start a PostgreSQL server with a migrated database and return its URL."""
-    search = os.pathsep.join([*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))), os.environ["PATH"]])
-    if not (initdb := shutil.which("initdb", path=search)):
+    if not (initdb := find_program("initdb")):
         raise StackError("PostgreSQL's initdb was not found; install the server (on Debian: apt install postgresql)")
     programs = Path(initdb).resolve().parent
     folder, password, port = processes.temporary_folder(), secrets.token_hex(16), str(free_port())

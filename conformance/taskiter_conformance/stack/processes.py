@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,6 +25,12 @@ class StackError(Exception):
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def find_program(name: str) -> str | None:
+    """Return the path of a program on ``PATH``, or among PostgreSQL's, which Debian keeps off it."""
+    folders = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))), *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 class Processes:

@@ -1,0 +1,40 @@
+# Each target makes its own environment, one for each Airflow and Python: make test AIRFLOW=3.4.0b2 PYTHON=python3.13
+AIRFLOW ?= 3.3.2
+PYTHON ?= python3
+# More arguments for the target's command: make test ARGS="-k retry"
+ARGS ?=
+
+VENV := .venv-$(AIRFLOW)-$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
+BIN := $(VENV)/bin
+UV := .venv-uv/bin/uv
+READY := $(VENV)/installed
+
+# Without cached bytecode, every task process would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install test lint clean
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+clean:
+	rm -rf .venv-* dist
+
+$(UV):
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet --constraint requirements-dev.txt uv
+
+$(READY): pyproject.toml requirements-dev.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --editable ".[conformance]" -r requirements-dev.txt \
+		apache-airflow==$(AIRFLOW) apache-airflow-core==$(AIRFLOW) apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%)
+	touch $@
