@@ -13,7 +13,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "report": "Show the progress and the failed items of an iterated task.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,4 +14,16 @@ _CHANNEL: tuple[Patch, ...] = ()
 
 _SUPERVISOR: tuple[Patch, ...] = ()
 
-PATCHES = _ITERATION + _CHANNEL + _SUPERVISOR
+# -- The report
+
+_REPORT = (
+    Patch(
+        "report-skips-backend-purge",
+        "airflow.sdk.bases.xcom:BaseXCom.delete",
+        "taskiter_runner.report.store:delete_xcom",
+        "A retry deletes the last try's XComs, and a custom backend must not be asked to purge the report.",
+        "cls key task_id dag_id run_id map_index",
+    ),
+)
+
+PATCHES = _ITERATION + _CHANNEL + _SUPERVISOR + _REPORT

@@ -1,18 +1,49 @@
-"""The one object through which a run reports."""
+"""The one object through which a run reports: it decides when to log, to store and to emit metrics."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+import copy
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
+import msgspec
 import structlog
+
+from taskiter_runner.report import store, text
+from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
+from taskiter_runner.report.format import Counts, Report, State, encode
+from taskiter_runner.report.masking import masked
+from taskiter_runner.report.metrics import Metrics
+from taskiter_runner.report.tally import Outcome, Tally
+
+PROGRESS_SECONDS = 10.0
+METRICS_SECONDS = 5.0
+FIRST_STORE_SECONDS = 1.0
+STORE_SECONDS = (2.0, 15.0)
+"""The live report's interval grows from the first to the second, as a thirtieth of the time so far."""
+IDLE_STORE_SECONDS = 60.0
+LIVE_BITMAP_BYTES = 32_000
+CLOSE_SECONDS = 60.0
+STOPPED_CLOSE_SECONDS = 0.8
 
 log = structlog.get_logger(logger_name="taskiter")
 
 
 class Reporter:
-    """Logs the opening line and the closing summary of one try."""
+    """
+    Reports on one try of an iterated task. None of its methods raises an `Exception`.
+
+    `record` and `tick` each have a thread of their own. `close` comes after the last `record`, but may meet a `tick`.
+
+    :param name: The task id that the user wrote.
+    :param window: The indexes that this task instance runs, out of ``total``.
+    :param stored: How many outcomes the checkpoint holds.
+    :param running: Says how many items are running now.
+    """
 
     def __init__(
         self,
@@ -26,15 +57,134 @@ class Reporter:
         stored: int,
         running: Callable[[], int],
     ) -> None:
+        self._ti = ti
         self._name = name
-        self._counts: Counter[str] = Counter()
-        log.info(f"Iterating {name} over {len(window):,} items, {concurrency:,} at a time")
+        self._running = running
+        self._tally = Tally(window, total)
+        self._failures = Failures(window)
+        self._metrics = Metrics(ti.stats_tags)
+        self._began = time.monotonic()
+        self._constants: dict[str, Any] = {
+            "name": name,
+            "ti_id": str(ti.id),
+            "try_number": ti.try_number,
+            "started_at": time.time(),
+            "start": window.start,
+            "stop": window.stop,
+            "total": total,
+            "concurrency": concurrency,
+            "policy": "",
+        }
+        self._counting = threading.Lock()
+        self._storing = threading.Lock()
+        self._closed = False
+        self._progress_at, self._metrics_at, self._store_at = PROGRESS_SECONDS, METRICS_SECONDS, FIRST_STORE_SECONDS
+        self._last_stored: tuple[Counts | None, float] = (None, 0.0)
+        self._warned: set[str] = set()
+        self._undo_attribution: Callable[[], None] = lambda: None
+        with self._harmless("open the report"):
+            if policy is not None and not repr(policy).endswith("()"):
+                self._constants["policy"] = masked(repr(policy), 500)
+            log.info(text.opening(self._snapshot("running"), stored))
 
-    def record(self, batch: Sequence[Any]) -> None:
-        self._counts.update(outcome.state for outcome in batch)
+    def record(self, batch: Sequence[Outcome]) -> None:
+        with self._harmless("count finished items"):
+            with self._counting:
+                failed = self._tally.add(batch, self._elapsed())
+                firsts = [(*first, one.error) for one in failed if (first := self._failures.add(one))]
+            self._metrics.sample(batch)
+            for cause, failure, error in firsts:
+                what = failure.message if cause.id == "other" else f"{cause.type}: {failure.message}"
+                log.error(f"{text.item_name(self._name, failure)} failed: {what}", exc_info=error)
+            for cause in {cause.id: cause for cause, _, _ in firsts if cause.count >= ALWAYS_LISTED}.values():
+                log.info(f"Further failures of this cause ({cause.type}) are counted, but not logged")
 
     def tick(self) -> None:
-        pass
+        now = self._elapsed()
+        if self._closed or now < min(self._progress_at, self._metrics_at, self._store_at):
+            return
+        with self._harmless("report progress"), self._storing:
+            report = self._snapshot("running")
+            if now >= self._progress_at and not self._closed:
+                self._progress_at = now + PROGRESS_SECONDS
+                log.info(f"{self._name}: {text.progress(report)}")
+            if now >= self._metrics_at and not self._closed:
+                self._metrics_at = now + METRICS_SECONDS
+                with self._harmless("emit metrics"):
+                    self._metrics.emit(report)
+            if now >= self._store_at and not self._closed:
+                self._store_live(report, now)
 
     def close(self, state: str) -> None:
-        log.info(f"{self._name} ended as {state}: {dict(self._counts)}")
+        """Log the summary and store the final report. ``state`` is success, failed, skipped or stopped."""
+        self._closed = True
+        with self._harmless("restore the output streams"):
+            self._undo_attribution()
+        with self._harmless("close the report"):
+            patience = STOPPED_CLOSE_SECONDS if state == "stopped" else CLOSE_SECONDS
+            report = self._snapshot(cast(State, state))
+            # On a thread, so that an API server that doesn't answer can't keep a killed task alive.
+            writer = threading.Thread(target=self._store_final, args=[report], name="taskiter-report", daemon=True)
+            writer.start()
+            for line in text.summary(report):
+                log.info(line)
+            with self._harmless("emit metrics"):
+                self._metrics.emit(report)
+            writer.join(patience)
+            if writer.is_alive():
+                log.warning(f"The final report was not stored within {patience:g} s")
+
+    def _store_live(self, report: Report, now: float) -> None:
+        try:
+            counts, stored_at = self._last_stored
+            if report.counts != counts or now - stored_at >= IDLE_STORE_SECONDS:
+                store.write(self._ti, encode(report))
+                self._last_stored = (report.counts, now)
+        finally:
+            self._store_at = self._elapsed() + min(max(now / 30, STORE_SECONDS[0]), STORE_SECONDS[1])
+
+    def _store_final(self, report: Report) -> None:
+        with self._harmless("store the final report"), self._storing:  # A live report must not land after it.
+            store.write(self._ti, encode(report))
+
+    def _snapshot(self, state: State) -> Report:
+        tally, failures = self._tally, self._failures
+        running = self._running() if state == "running" else 0
+        with self._counting:
+            elapsed = self._elapsed()
+            tally.advance(elapsed)
+            bitmap = bytes(failures.bitmap)
+            report = Report(
+                **self._constants,
+                state=state,
+                updated_at=self._constants["started_at"] + elapsed,
+                counts=msgspec.structs.replace(tally.counts, running=running),
+                map=msgspec.convert(msgspec.to_builtins(tally.map), type(tally.map)),
+                timeline=copy.deepcopy(tally.timeline),
+                latency=list(tally.latency),
+                slowest=list(tally.slowest),
+                causes=[copy.copy(cause) for cause in failures.causes],
+                failures=sorted(failures.listed, key=lambda failure: failure.index),
+                failed_bitmap=b"",
+                cut=["causes"] if failures.has_ungrouped else [],
+            )
+        if len(report.failures) < report.counts.failed:
+            report.cut.append("failures")
+        report.failed_bitmap = zlib.compress(bitmap)
+        if state == "running" and len(report.failed_bitmap) > LIVE_BITMAP_BYTES:
+            report.failed_bitmap = zlib.compress(bitmap[:LIVE_BITMAP_BYTES])
+            report.cut.append("failed_bitmap")
+        return report
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    @contextmanager
+    def _harmless(self, doing: str) -> Iterator[None]:
+        """Turn an error into one warning for each kind of work."""
+        try:
+            yield
+        except Exception:
+            if doing not in self._warned:
+                self._warned.add(doing)
+                log.warning(f"Could not {doing}; the items are not affected", exc_info=True)

@@ -1,0 +1,142 @@
+"""The stored report. docs/monitoring.md describes every field."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+VERSION = 1
+
+MAX_CELLS = 1000
+MAX_STEPS = 120
+MAX_SLOWEST = 10
+
+LATENCY_EDGES = [10 ** (step / 10 - 6) for step in range(111)]
+"""The upper edges of the histogram's buckets in seconds: ten a decade, from a microsecond. The last has no limit."""
+
+State = Literal["running", "success", "failed", "skipped", "stopped"]
+
+
+class UnreadableReport(Exception):
+    """What is stored under the report's key is damaged, or of another version."""
+
+
+class Counts(msgspec.Struct):
+    """A finished item is in exactly one of the first four."""
+
+    success: int = 0
+    kept: int = 0
+    skipped: int = 0
+    failed: int = 0
+    running: int = 0
+    retries: int = 0
+
+    @property
+    def done(self) -> int:
+        return self.success + self.kept + self.skipped + self.failed
+
+
+class ItemMap(msgspec.Struct):
+    """Finished items by state and cell. Index ``i`` is in cell ``i // cell_size``; the lists begin at ``first``."""
+
+    cell_size: int
+    first: int
+    success: list[int]
+    kept: list[int]
+    skipped: list[int]
+    failed: list[int]
+
+
+class Timeline(msgspec.Struct):
+    """How many items ended, and how many of those failed, in each ``step`` seconds. Kept items are not in it."""
+
+    step: float
+    ended: list[int]
+    failed: list[int]
+
+
+class Item(msgspec.Struct):
+    index: int
+    label: str | None
+    seconds: float
+    attempts: int
+
+
+class Failure(Item):
+    cause: str
+    message: str
+
+
+class Cause(msgspec.Struct):
+    """Failures with one exception type, raised in one place, with messages of one shape."""
+
+    id: str
+    type: str
+    message: str
+    where: str
+    traceback: str
+    count: int = 0
+
+
+class Report(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    name: str
+    ti_id: str
+    try_number: int
+    state: State
+    started_at: float
+    updated_at: float
+    start: int
+    stop: int
+    total: int
+    concurrency: int
+    policy: str
+    counts: Counts
+    map: ItemMap
+    timeline: Timeline
+    latency: list[int]
+    slowest: list[Item]
+    causes: list[Cause]
+    failures: list[Failure]
+    failed_bitmap: bytes
+    cut: list[str]
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def seconds(self) -> float:
+        return self.updated_at - self.started_at
+
+    def failed_bits(self) -> bytes:
+        """Return the bitmap unpacked: bit ``n % 8`` of byte ``n // 8`` is set if index ``start + n`` failed."""
+        return zlib.decompressobj().decompress(self.failed_bitmap, self.size // 8 + 1)
+
+    def failed_indexes(self) -> Iterator[int]:
+        for match in re.finditer(rb"[^\0]", self.failed_bits()):
+            byte, base = match[0][0], self.start + 8 * match.start()
+            yield from (base + bit for bit in range(8) if byte >> bit & 1)
+
+
+def encode(report: Report) -> Any:
+    """Return the report as JSON's own types."""
+    return msgspec.to_builtins(report)
+
+
+def decode(value: Any) -> Report:
+    version = value.get("version") if isinstance(value, dict) else None
+    if isinstance(version, int) and version != VERSION:
+        raise UnreadableReport(
+            f"The report has format version {version}, and this airflow-taskiter reads {VERSION}; upgrade it."
+        )
+    try:
+        report = msgspec.convert(value, Report)
+        report.failed_bits()
+    except (ValueError, msgspec.ValidationError, zlib.error) as error:
+        raise UnreadableReport(f"The stored report is damaged: {error}") from None
+    return report

@@ -1,0 +1,30 @@
+"""Makes users' text fit to be stored and shown: masked, short, and valid in any database."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from airflow.sdk.log import redact  # type: ignore[attr-defined]
+
+LABEL_LENGTH = 120
+
+# PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
+_UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
+    """Mask first and cut second: half a secret would no longer be recognised."""
+    text = str(redact(text))
+    if len(text) > limit:
+        text = "…" + text[1 - limit :] if keep_end else text[: limit - 1] + "…"
+    return _UNFIT.sub("\ufffd", text)
+
+
+def label_of(item: Any) -> str | None:
+    """Return the label of an outcome or an indexed task, on one line. Making a label runs users' code."""
+    try:
+        label = item.label
+        return None if label is None else masked(str(label), LABEL_LENGTH).replace("\n", " ")
+    except Exception:
+        return None

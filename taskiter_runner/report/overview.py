@@ -1,0 +1,174 @@
+"""What the tab and ``taskiter report`` show: a task's report, judged against the state Airflow has for it."""
+
+from __future__ import annotations
+
+import asyncio
+
+import httpx
+import msgspec
+
+from taskiter_runner.report.format import Report, State
+from taskiter_runner.report.pace import Pace, pace_of
+from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.report.shares import add_up
+from taskiter_runner.report.text import plural
+
+SHARES_SUFFIX = "__shares"
+
+_ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
+
+
+class Share(msgspec.Struct):
+    map_index: int
+    task_state: str | None
+    items: int | None
+    done: int
+    failed: int
+
+
+class Overview(msgspec.Struct, kw_only=True):
+    task_state: str | None
+    finished: bool
+    """Nothing will change unless someone clears the task."""
+    notes: list[str]
+    on_clear: str | None = None
+    pace: Pace | None = None
+    shares: list[Share] = []
+    report: Report | None = None
+
+
+def fetch(url: str, token: str, task: Task) -> Overview:
+    """Read one overview from the API server at ``url``. Raises `RestError`, `UnreadableReport` or httpx's errors."""
+
+    async def connect_and_read() -> Overview:
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx.AsyncClient(base_url=url, headers=headers, timeout=30) as client:
+            return await read(Rest(client), task)
+
+    return asyncio.run(connect_and_read())
+
+
+async def read(rest: Rest, task: Task) -> Overview:
+    instance = await rest.instance(task)
+    if instance and (report := await rest.report(instance)):
+        return await _of_one(rest, instance, report)
+    if task.map_index < 0:
+        shares_id = task.task_id.removesuffix(SHARES_SUFFIX) + SHARES_SUFFIX
+        if shares := await rest.mapped_instances(task._replace(task_id=shares_id)):
+            return await _of_shares(rest, instance, shares)
+    if instance is None:
+        raise RestError(404, f"There is no task instance {task}. If the task is mapped, give a map index.")
+    return _without_report(instance["state"])
+
+
+def _without_report(state: str | None) -> Overview:
+    if state == "success":
+        note = "This task doesn't iterate, so it has no items to show."
+    elif state in _ENDED:
+        note = "There are no items to show: this task doesn't iterate, or it ended before its first item."
+    elif state in ("running", "deferred"):
+        note = "There are no items to show yet: this task doesn't iterate, or it is still reading its input."
+    else:
+        note = "This try hasn't started. If the task iterates, its items will show once it does."
+    return Overview(task_state=state, finished=state in _ENDED, notes=[note])
+
+
+async def _of_one(rest: Rest, instance: Instance, report: Report) -> Overview:
+    state = instance["state"]
+    notes = _settle(report, instance, f"Try {report.try_number}")
+    on_clear = None
+    if state in _ENDED and report.state in ("success", "skipped"):
+        on_clear = f"A clear runs all {plural(report.size, 'item')} again."
+    elif state in _ENDED:
+        on_clear = await _after_failure(rest, [report], "A clear")
+    elif state == "up_for_retry":
+        on_clear = f"The retry runs {_left([report])}."
+    return Overview(
+        task_state=state,
+        finished=state in _ENDED,
+        notes=notes + _cuts(report),
+        on_clear=on_clear,
+        pace=pace_of(report),
+        report=report,
+    )
+
+
+async def _of_shares(rest: Rest, collector: Instance | None, instances: list[Instance]) -> Overview:
+    pairs = list(zip(instances, await asyncio.gather(*map(rest.report, instances)), strict=True))
+    states = {instance["state"] for instance in instances}
+    finished = states <= _ENDED and (collector is None or collector["state"] in _ENDED)
+    if not states <= _ENDED:
+        task_state = "running"
+    elif collector and collector["state"] != "upstream_failed":
+        task_state = collector["state"] if finished else "running"
+    else:
+        task_state = next((state for state in ("failed", "upstream_failed", "success") if state in states), "skipped")
+    if not (reports := [report for _, report in pairs if report]):
+        return _without_report(task_state)
+
+    notes = [n for one, report in pairs if report for n in _settle(report, one, f"Share {one['map_index']}")][:5]
+    newest = max(reports, key=lambda report: report.started_at)
+    if others := [report for report in reports if report.total != newest.total]:
+        reports = [report for report in reports if report.total == newest.total]
+        notes.append(f"Left out: {plural(len(others), 'share')} that ran over an input of another length.")
+    endings: dict[str | None, State] = {"running": "running", "success": "success", "skipped": "skipped"}
+    whole = add_up(reports, endings.get(task_state, "failed"))
+
+    on_clear = None
+    shares_id = instances[0]["task_id"]
+    if finished and (broken := [report for report in reports if report.state not in ("success", "skipped")]):
+        on_clear = await _after_failure(rest, broken, f"A clear of the failed instances of {shares_id}")
+    elif finished:
+        on_clear = f"A clear of {shares_id} runs all {plural(whole.size, 'item')} again."
+    return Overview(
+        task_state=task_state,
+        finished=finished,
+        notes=notes + _cuts(whole),
+        on_clear=on_clear,
+        pace=pace_of(whole),
+        shares=[_share(instance, report) for instance, report in pairs],
+        report=whole,
+    )
+
+
+def _share(instance: Instance, report: Report | None) -> Share:
+    figures = (report.size, report.counts.done, report.counts.failed) if report else (None, 0, 0)
+    return Share(instance["map_index"], instance["state"], *figures)
+
+
+def _settle(report: Report, instance: Instance, who: str) -> list[str]:
+    """Correct a report whose process died before it could close it, and explain where report and Airflow differ."""
+    state, notes = instance["state"], []
+    if report.state == "running" and (state in _ENDED or state == "up_for_retry"):
+        report.state, report.counts.running = "stopped", 0
+        notes.append(f"{who} ended without a final report, as after a hard kill. These are its last known figures.")
+    elif state == "failed" and report.state == "success":
+        notes.append(f"{who} got through its items, and failed or was marked failed afterwards; see its log.")
+    if state == "up_for_retry":
+        notes.append(f"{who} failed and Airflow will retry it. These figures are from the try that failed.")
+    return notes
+
+
+def _cuts(report: Report) -> list[str]:
+    notes = []
+    if "failures" in report.cut:
+        notes.append(f"Labels and messages are kept for {len(report.failures):,} of {report.counts.failed:,} failures.")
+    if "failed_bitmap" in report.cut:
+        notes.append("Only a final report has the index of every failed item; this one has the first.")
+    return notes
+
+
+async def _after_failure(rest: Rest, reports: list[Report], clear: str) -> str:
+    if await rest.clear_keeps_state():
+        return f"{clear} runs {_left(reports)}."
+    everything = plural(sum(report.size for report in reports), "item")
+    return f'{clear} with "Keep task state" runs {_left(reports)}. Without, it runs all {everything} again.'
+
+
+def _left(reports: list[Report]) -> str:
+    failed = sum(report.counts.failed for report in reports)
+    unfinished = sum(report.size - report.counts.done for report in reports)
+    parts = [f"{count:,} {what}" for what, count in (("failed", failed), ("unfinished", unfinished)) if count]
+    if not parts:
+        return "only items whose outcome was not stored or whose input has changed"
+    return f"the {' and '.join(parts)} item{'' if failed + unfinished == 1 else 's'}, and any whose input has changed"

@@ -1,0 +1,103 @@
+"""A report in words, for the task's log and the terminal."""
+
+from __future__ import annotations
+
+from taskiter_runner.report.format import Item, Report
+from taskiter_runner.report.pace import pace_of
+
+_ENDINGS = {
+    "running": "has been running for",
+    "success": "succeeded after",
+    "failed": "failed after",
+    "skipped": "was skipped after",
+    "stopped": "was stopped after",
+}
+
+
+def opening(report: Report, stored: int) -> str:
+    parts = [f"{plural(report.size, 'item')}"]
+    if report.size != report.total and report.size:
+        parts[0] += f" (indexes {report.start} to {report.stop - 1} of {report.total:,})"
+    parts.append(f"{report.concurrency:,} at a time")
+    if report.policy:
+        parts.append(report.policy)
+    if stored:
+        parts.append(f"{plural(stored, 'outcome')} stored by earlier tries, kept where the item is unchanged")
+    return f"Iterating {report.name}: {', '.join(parts)}"
+
+
+def progress(report: Report) -> str:
+    """Such as ``412/1,000 done (41%), 3 failed, 0 skipped, 64 running, 118/s, 5 s left``."""
+    counts, pace = report.counts, pace_of(report)
+    parts = [f"{counts.done:,}/{report.size:,} done ({100 * counts.done // report.size if report.size else 100}%)"]
+    parts += [f"{counts.kept:,} kept"] if counts.kept else []
+    parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
+    parts += [f"{counts.running:,} running"] if report.state == "running" else []
+    parts.append(rate(pace.items_per_second))
+    parts += [] if pace.seconds_left is None else [f"{duration(round(pace.seconds_left) or 1)} left"]
+    return ", ".join(parts)
+
+
+def progress_bar(report: Report, width: int = 24) -> str:
+    filled = width * report.counts.done // report.size if report.size else width
+    return f"[{'#' * filled}{'.' * (width - filled)}] {progress(report)}"
+
+
+def summary(report: Report) -> list[str]:
+    """Return the counts, then the failures by cause, then the slowest items."""
+    counts, pace = report.counts, pace_of(report)
+    parts = {
+        "succeeded": counts.success,
+        "kept from earlier tries": counts.kept,
+        "skipped": counts.skipped,
+        "failed": counts.failed,
+        "unfinished": report.size - counts.done,
+    }
+    told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
+    lines = [
+        f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {plural(report.size, 'item')}, {told}"
+    ]
+    if pace.median_seconds is not None and pace.p95_seconds is not None:
+        lines.append(
+            f"{rate(pace.items_per_second)}; half of the items took under {duration(pace.median_seconds)}"
+            f" and 95% under {duration(pace.p95_seconds)}"
+            + (f"; attempts beyond an item's first: {counts.retries:,}" if counts.retries else "")
+        )
+    lines += ["Failures by cause:"] if report.causes else []
+    for cause in report.causes:
+        examples = sorted((one for one in report.failures if one.cause == cause.id), key=lambda one: one.index)[:3]
+        more = f" and {cause.count - len(examples):,} more" if cause.count > len(examples) else ""
+        what = ": ".join(filter(None, [cause.type, cause.message.partition("\n")[0]]))
+        lines.append(f"  {cause.count:,} x {what}" + (f" (at {cause.where})" if cause.where else ""))
+        lines += [f"      {', '.join(item_name(report.name, one) for one in examples)}{more}"] if examples else []
+    lines += ["Slowest items:"] if report.slowest else []
+    return lines + [f"  {duration(one.seconds):>8}  {item_name(report.name, one)}" for one in report.slowest[:5]]
+
+
+def item_name(task: str, item: Item) -> str:
+    return f"{task}[{item.index}]" + (f" ({item.label})" if item.label else "")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def rate(per_second: float) -> str:
+    if not 0 < per_second < 1:
+        return f"{_figure(per_second)}/s"
+    return f"{_figure(per_second * 60)}/min" if per_second * 60 >= 1 else f"{_figure(per_second * 3600)}/h"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.001:
+        return f"{_figure(seconds * 1e6)} µs"
+    if seconds < 1:
+        return f"{_figure(seconds * 1000)} ms"
+    if seconds < 60:
+        return f"{_figure(seconds)} s"
+    minutes = int(seconds // 60)
+    return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.1f}".removesuffix(".0")

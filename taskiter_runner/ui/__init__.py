@@ -1,0 +1,1 @@
+"""The Items tab of a task instance in Airflow's UI."""

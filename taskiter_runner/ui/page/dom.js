@@ -1,0 +1,58 @@
+// Elements and figures. Nothing in the page is ever parsed as HTML: users' text goes in through `append`, as text.
+
+export const $ = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+/** A table row. A cell is a child, or `[className, ...children]`. */
+export const row = (...cells) =>
+  element("tr", "", ...cells.map((cell) => (Array.isArray(cell) ? element("td", ...cell) : element("td", "", cell))));
+
+const shown = new WeakMap();
+
+/** Replace a node's children only if `data` has changed, so that a refresh leaves selected text alone. */
+export function fill(node, data, make) {
+  const key = JSON.stringify(data);
+  if (shown.get(node) !== key) node.replaceChildren(...make(data));
+  shown.set(node, key);
+}
+
+export const count = (number) => number.toLocaleString("en-US");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const figure = (number) => count(number >= 10 ? Math.round(number) : Math.round(number * 10) / 10);
+
+export function duration(seconds) {
+  if (seconds < 0.0009995) return `${figure(seconds * 1e6)} µs`;
+  if (seconds < 0.9995) return `${figure(seconds * 1000)} ms`;
+  if (seconds < 59.5) return `${figure(seconds)} s`;
+  const whole = Math.round(seconds);
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  if (hours) return `${hours} h${minutes ? ` ${minutes} min` : ""}`;
+  return `${minutes} min${whole % 60 ? ` ${whole % 60} s` : ""}`;
+}
+
+/** The unit in which a rate is at least 1, as `[seconds, name]`. */
+export function rateUnit(perSecond) {
+  if (perSecond === 0 || perSecond >= 1) return [1, "s"];
+  return perSecond * 60 >= 1 ? [60, "min"] : [3600, "h"];
+}
+
+export function rate(perSecond) {
+  const [seconds, name] = rateUnit(perSecond);
+  return `${figure(perSecond * seconds)}/${name}`;
+}
+
+addEventListener("pointermove", ({ target, clientX, clientY }) => {
+  const tip = $("tip");
+  tip.hidden = !target.dataset?.tip;
+  if (tip.hidden) return;
+  tip.textContent = target.dataset.tip;
+  tip.style.left = `${Math.max(0, Math.min(clientX + 12, innerWidth - tip.offsetWidth - 20))}px`;
+  tip.style.top = `${clientY + 20 + tip.offsetHeight < innerHeight ? clientY + 16 : clientY - tip.offsetHeight - 8}px`;
+});
+document.documentElement.addEventListener("pointerleave", () => ($("tip").hidden = true));

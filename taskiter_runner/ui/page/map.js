@@ -1,0 +1,55 @@
+// The map: one square for each cell of the report, in index order.
+
+import { $, count, element } from "./dom.js";
+
+export const STATES = { kept: "kept", success: "succeeded", skipped: "skipped", failed: "failed" };
+
+export function drawMap(report, onPick) {
+  const { map } = report;
+  const cells = map.success.length;
+  const grid = $("map");
+  const worst = Math.max(...map.failed);
+  const failures = new Map(report.failures.map((failure) => [failure.index, failure]));
+
+  const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 9 : 18)));
+  grid.style.setProperty("--columns", [100, 50, 25, 20, 10].find((columns) => columns <= fitting));
+  if (grid.children.length !== cells) grid.replaceChildren(...map.success.map(() => element("i")));
+  $("map-caption").textContent =
+    map.cell_size === 1
+      ? "one square each, in index order"
+      : `${count(map.cell_size)} to a square, in index order${worst ? "; red if any failed" : ""}`;
+
+  [...grid.children].forEach((square, cell) => {
+    const first = Math.max(report.start, (map.first + cell) * map.cell_size);
+    const last = Math.min(report.stop, (map.first + cell + 1) * map.cell_size) - 1;
+    const size = last - first + 1;
+    const present = Object.keys(STATES).filter((state) => map[state][cell]);
+    const left = size - present.reduce((sum, state) => sum + map[state][cell], 0);
+    const failed = map.failed[cell];
+
+    square.className = failed ? "bad" : "";
+    square.style.background = failed ? redness(failed, worst) : layers(map, cell, present, size);
+    square.onclick = failed ? () => onPick(first, last) : null;
+    if (size === 1) {
+      const failure = failures.get(first);
+      const name = `Index ${first}${failure?.label ? ` (${failure.label})` : ""}`;
+      square.dataset.tip = `${name}: ${STATES[present[0]] ?? "unfinished"}\n${failure?.message ?? ""}`.trim();
+    } else {
+      const parts = present.map((state) => `${count(map[state][cell])} ${STATES[state]}`);
+      if (left) parts.push(`${count(left)} unfinished`);
+      square.dataset.tip = `Indexes ${first} to ${last}\n${parts.join(", ")}`;
+    }
+  });
+}
+
+/** One failure in a thousand must show, and a cluster must stand out from that. */
+function redness(failed, worst) {
+  const strength = 55 + 45 * (worst > 1 ? Math.log(failed) / Math.log(worst) : 1);
+  return `color-mix(in srgb, var(--failed) ${strength}%, var(--page))`;
+}
+
+function layers(map, cell, present, size) {
+  let filled = 0;
+  const stops = present.map((state) => `var(--${state}) 0 ${(filled += (100 * map[state][cell]) / size)}%`);
+  return `linear-gradient(to top, ${[...stops, "var(--waiting) 0 100%"].join(", ")})`;
+}
