@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,8 +29,9 @@ def free_port() -> int:
 
 
 def find_program(name: str) -> str | None:
-    """Return the path of a program on ``PATH``, or among PostgreSQL's, which Debian keeps off it."""
-    folders = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))), *os.get_exec_path()]
+    """Return the path of a program of this Python's, of PostgreSQL's (which Debian keeps apart) or on ``PATH``."""
+    postgresql = map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin")))
+    folders = [sysconfig.get_path("scripts"), *postgresql, *os.get_exec_path()]
     return shutil.which(name, path=os.pathsep.join(folders))
 
 

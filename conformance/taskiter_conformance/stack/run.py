@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
@@ -127,7 +128,14 @@ class Run:
     def requests(self, task: str) -> Counter[str]:
         """Count the Execution API requests of a task's latest try by route, such as ``GET /variables/{...}``."""
         caller = self.instances[task]["id"]
-        return Counter(route for sender, route in self.stack.requests.read() if sender == caller)
+        return Counter(route for sender, route, _ in self.stack.requests.read() if sender == caller)
+
+    def seconds(self, *task_ids: str) -> float:
+        """Return the time that Airflow records from the first start to the last end of these tasks' instances."""
+        instances = [instance for instance in self.instances.values() if instance["task_id"] in task_ids]
+        start = min(datetime.fromisoformat(instance["start_date"]) for instance in instances)
+        end = max(datetime.fromisoformat(instance["end_date"]) for instance in instances)
+        return (end - start).total_seconds()
 
     def explain(self) -> str:
         """Describe the run for a failure message: its states, and the end of each failed task's log."""
@@ -172,7 +180,13 @@ class Run:
         return response.text
 
     def execute(
-        self, task: str, *, api_url: str | None = None, env: Mapping[str, str] | None = None, **options: Any
+        self,
+        task: str,
+        *,
+        api_url: str | None = None,
+        env: Mapping[str, str] | None = None,
+        python: str | Path | None = None,
+        **options: Any,
     ) -> subprocess.Popen[bytes]:
         """
         Start a task's next try through ``execute_workload`` and return the supervisor's process.
@@ -182,7 +196,7 @@ class Run:
         """
         server = {"AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{(api_url or self.stack.url).rstrip('/')}/execution/"}
         command = ["-m", "airflow.sdk.execution_time.execute_workload", "--json-string", self.workload(task)]
-        python = self.stack.python["worker"]
+        python = python or self.stack.python["worker"]
         return self.stack.spawn("supervisor", python, *command, env={**server, **(env or {})}, **options)
 
     def _sql(self, statement: str) -> list[Any]:

@@ -14,7 +14,6 @@ ALWAYS = {
     "core.load_examples": False,
     "core.min_serialized_dag_update_interval": 0,
     "core.mp_start_method": "fork",
-    "core.parallelism": 8,
     "core.simple_auth_manager_users": "admin:admin,viewer:viewer",
     # A file is parsed when publish() asks for it, and at no other time.
     "dag_processor.file_parsing_sort_mode": "alphabetical",
@@ -28,6 +27,7 @@ ALWAYS = {
 TUNED = {
     "core.default_task_retry_delay": 0,
     "core.max_active_runs_per_dag": 64,
+    "core.parallelism": 8,
     # A busy machine must not turn a slow answer into a repeated request.
     "workers.execution_api_timeout": 30,
     # A task learns that it was cleared or marked failed from its next heartbeat.

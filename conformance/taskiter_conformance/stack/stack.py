@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import secrets
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -145,6 +146,12 @@ class Stack:
         """Start a process in the stack's environment, with Popen's ``options``. It ends with the stack."""
         return self._processes.start(name, command, {**self.env, **(env or {})}, **options)
 
+    def serve(self, name: str, *command: str | Path) -> str:
+        """Start a server whose standard input is a listening loopback socket, and return its URL."""
+        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+            self._processes.services[name] = self.spawn(name, *command, stdin=listener)
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
     def output(self, name: str) -> str:
         """Return what a component, or the processes spawned under this name, have printed."""
         return self._processes.log(name).read_text(errors="replace")
@@ -161,6 +168,7 @@ class Stack:
         (self.notes / "supervisors").mkdir(parents=True)
         (self.notes / "news").touch()
         self.requests = Notes(self.notes / "requests")
+        """Every Execution API request so far, as ``[task instance's id, route, bytes in the body]``."""
         (self.home / "airflow.cfg").touch()
         (self.home / "simple_auth_manager_passwords.json.generated").write_text(json.dumps(self.passwords))
         self.env = {

@@ -32,7 +32,8 @@ class Observed:
         async def note_then_send(message: Message) -> None:
             if message["type"] == "http.response.start" and path.startswith("/execution/"):
                 route = getattr(scope.get("route"), "path", path)
-                print(json.dumps([_caller(request), f"{request.method} {route}"]), file=self._requests)
+                size = int(request.headers.get("content-length", 0))
+                print(json.dumps([_caller(request), f"{request.method} {route}", size]), file=self._requests)
             await send(message)
 
         await self._app(scope, receive, note_then_send)
