@@ -31,7 +31,7 @@ _LIBRARIES = (_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib"
 # An HTTP status is the exception, because a 404 and a 503 call for different remedies.
 _PARTICULARS = re.compile(
     r"""(?P<status> (?: ^ | \b(?:http|status|code|error) \W{1,3} ) [45]\d\d \b )
-        | '[^']*' | "[^"]*" | (?<!\S) \S* [/@] \S* | \b [\w.-]* \d [\w.-]*""",
+        | '[^']*' | "[^"]*" | (?<!\S) \S* [/@] \S* | (?<![\w.-]) [\w.-]* \d [\w.-]*""",
     re.VERBOSE | re.IGNORECASE,
 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from airflow.sdk.log import redact  # type: ignore[attr-defined]
+from airflow.sdk.log import redact
 
 LABEL_LENGTH = 120
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 
 import httpx
 import msgspec
@@ -11,9 +12,12 @@ from taskiter_runner.report.format import Report, State
 from taskiter_runner.report.pace import Pace, pace_of
 from taskiter_runner.report.rest import Instance, Rest, RestError, Task
 from taskiter_runner.report.shares import add_up
-from taskiter_runner.report.text import plural
+from taskiter_runner.report.text import duration, plural
 
 SHARES_SUFFIX = "__shares"
+
+_SILENT_SECONDS = 180
+"""A running task reports once a minute, even if nothing has changed."""
 
 _ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
@@ -142,6 +146,8 @@ def _settle(report: Report, instance: Instance, who: str) -> list[str]:
     if report.state == "running" and (state in _ENDED or state == "up_for_retry"):
         report.state, report.counts.running = "stopped", 0
         notes.append(f"{who} ended without a final report, as after a hard kill. These are its last known figures.")
+    elif report.state == "running" and (silence := time.time() - report.updated_at) > _SILENT_SECONDS:
+        notes.append(f"{who} last reported {duration(silence)} ago; its worker may be lost or cut off.")
     elif state == "failed" and report.state == "success":
         notes.append(f"{who} got through its items, and failed or was marked failed afterwards; see its log.")
     if state == "up_for_retry":

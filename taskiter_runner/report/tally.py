@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Protocol
 
@@ -119,5 +119,5 @@ class Tally:
 
 def _cell_size(total: int) -> int:
     """Return the least of 1, 2, 5, 10, 20, ... that fits ``total`` items into the map."""
-    sizes = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    sizes: Iterator[int] = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
     return next(size for size in sizes if size * MAX_CELLS >= total)

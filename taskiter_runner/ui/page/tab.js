@@ -31,6 +31,7 @@ function followTheme() {
     .map((node) => getComputedStyle(node).backgroundColor)
     .find((colour) => colour !== "rgba(0, 0, 0, 0)");
   if (framed && behind) root.style.setProperty("--page", behind);
+  if (framed) root.style.setProperty("--font", getComputedStyle(parent.document.body).fontFamily);
 }
 
 async function poll() {
@@ -84,7 +85,7 @@ function drawProgress(report, pace) {
   $("state").className = `pill ${report.state}`;
   $("state").textContent = TITLES[report.state];
   $("done").textContent = count(done);
-  $("size").textContent = `of ${plural(size, "item")}${done < size ? ` · ${Math.floor((100 * done) / size)}%` : ""}`;
+  $("size").textContent = `of ${plural(size, "item")} done${done < size ? ` · ${Math.floor((100 * done) / size)}%` : ""}`;
   $("bar").setAttribute("aria-valuemax", size);
   $("bar").setAttribute("aria-valuenow", done);
   for (const part of $("bar").children) {

@@ -1,0 +1,78 @@
+"""A reporter on a channel and a clock that the test holds."""
+
+import uuid
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from taskiter_runner.report.format import decode
+
+
+@dataclass
+class Outcome:
+    index: int
+    state: str = "success"
+    kept: bool = False
+    seconds: float = 0.01
+    attempts: int = 1
+    label: str | None = None
+    error: BaseException | None = None
+
+
+class Rig:
+    outcome = Outcome
+
+    def __init__(self):
+        self.now = 0.0
+        self.sent = []
+
+    def send(self, message):
+        self.sent.append(message)
+
+    def start(self, total, window=None, **options):
+        from taskiter_runner.report.reporter import Reporter
+
+        ti = SimpleNamespace(id=uuid.UUID(int=1), dag_id="d", run_id="r", task_id="fetch", map_index=-1)
+        vars(ti).update(try_number=1, max_tries=0, stats_tags={})
+        defaults = {"name": "fetch", "concurrency": 4, "policy": None, "stored": 0, "running": lambda: 4}
+        self.reporter = Reporter(ti, window=window or range(total), total=total, **{**defaults, **options})
+        return self.reporter
+
+    def failure(self, index, error, **fields):
+        try:
+            raise error
+        except Exception:
+            return Outcome(index, "failed", error=error, **fields)
+
+    def finish(self, total, outcomes, state="failed", window=None):
+        """Report one batch a second into a try, and return the final report."""
+        reporter = self.start(total, window)
+        self.now += 1
+        reporter.record(list(outcomes))
+        reporter.close(state)
+        return self.report
+
+    @property
+    def report(self):
+        return decode(self.sent[-1].value)
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    from airflow.sdk.execution_time import task_runner
+
+    from taskiter_runner.report import reporter
+
+    rig = Rig()
+    rig.log = []
+
+    def keep(event, exc_info=None):
+        rig.log.append(SimpleNamespace(text=event, error=exc_info))
+
+    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", rig, raising=False)
+    monkeypatch.setattr(reporter, "time", SimpleNamespace(monotonic=lambda: rig.now, time=lambda: 1.7e9 + rig.now))
+    monkeypatch.setattr(reporter, "log", SimpleNamespace(info=keep, warning=keep, error=keep))
+    yield rig
+    if hasattr(rig, "reporter") and not rig.reporter._closed:
+        rig.reporter.close("stopped")

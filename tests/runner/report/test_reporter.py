@@ -1,0 +1,239 @@
+import gc
+import json
+import random
+import threading
+import weakref
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from taskiter_runner.report import text
+from taskiter_runner.report.format import Counts, UnreadableReport, decode, encode
+from taskiter_runner.report.pace import pace_of
+
+SAMPLE = json.loads(Path(__file__).with_name("report-v1.json").read_text())
+
+
+def test_every_outcome_is_counted_once(rig):
+    outcomes = [
+        rig.outcome(0),
+        rig.outcome(1, attempts=3),
+        rig.outcome(2, "skipped"),
+        rig.outcome(3, kept=True, seconds=99),
+        rig.failure(4, ValueError("bad"), attempts=2),
+    ]
+    report = rig.finish(6, outcomes)
+    assert report.counts == Counts(success=2, kept=1, skipped=1, failed=1, retries=3)
+    assert (report.map.success, report.map.failed) == ([1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0])
+    assert (report.map.kept, report.map.skipped) == ([0, 0, 0, 1, 0, 0], [0, 0, 1, 0, 0, 0])
+    assert sum(report.latency) == sum(report.timeline.ended) == len(report.slowest) == 4
+    assert report.cut == []
+
+
+def test_percentiles_and_slowest_items_match_the_durations(rig):
+    draw = random.Random(1)
+    outcomes = [rig.outcome(index, seconds=draw.lognormvariate(-3, 1)) for index in range(5000)]
+    outcomes[7].seconds, outcomes[8].seconds = 0.0, 1e7
+    reporter = rig.start(5000)
+    for at in range(0, 5000, 250):
+        reporter.record(outcomes[at : at + 250])
+    reporter.close("success")
+    ordered = sorted(outcomes, key=lambda outcome: outcome.seconds)
+    assert [item.index for item in rig.report.slowest] == [outcome.index for outcome in ordered[:-11:-1]]
+    assert pace_of(rig.report).median_seconds == pytest.approx(ordered[2500].seconds, rel=0.1)
+    assert pace_of(rig.report).p95_seconds == pytest.approx(ordered[4750].seconds, rel=0.1)
+
+
+def test_labels_are_read_only_for_failed_and_slowest_items(rig):
+    read = []
+
+    class Costly(rig.outcome):
+        label = property(lambda self: read.append(self.index), lambda self, _: None)
+
+    rig.finish(1000, [*(Costly(index, seconds=index) for index in range(999)), Costly(999, "failed")])
+    assert sorted(read) == list(range(989, 1000))
+
+
+def test_failures_group_by_the_shape_of_their_message(rig):
+    errors = [OSError(f"404 Client Error for url: https://x.example/users/{name}") for name in ("ann", "bob", "cy")]
+    errors += [OSError("503 Client Error for url: https://x.example/users/di")]
+    errors += [KeyError("ann"), KeyError("bob"), ValueError("row 404 is bad"), ValueError("row 17 is bad")]
+    report = rig.finish(8, map(rig.failure, range(8), errors))
+    found = [(cause.type, cause.count) for cause in report.causes]
+    assert found == [("OSError", 3), ("KeyError", 2), ("ValueError", 2), ("OSError", 1)]
+    assert report.causes[0].where.startswith("conftest.py:")
+    assert report.causes[0].traceback.endswith("/users/ann")
+
+
+def test_one_line_of_code_cannot_crowd_out_other_causes(rig):
+    wordy = [rig.failure(n, ValueError(f"no user {'x' * (n + 1)}")) for n in range(100)]
+    report = rig.finish(101, [*wordy, rig.failure(100, KeyError("late"))])
+    assert report.causes[0].count == 95
+    assert report.causes[-1].type == "KeyError"
+
+
+def test_a_report_of_many_failures_is_bounded_says_so_and_keeps_every_index(rig):
+    draw = random.Random(2)
+    failed = sorted(draw.sample(range(1_000_000, 2_000_000), 30_000))
+    kinds = [type(f"Error{n}", (Exception,), {})("x" * 3000) for n in range(50)]
+    reporter = rig.start(2_000_000, range(1_000_000, 2_000_000))
+    reporter.record([rig.outcome(index, "failed", error=draw.choice(kinds), label="l" * 999) for index in failed])
+    reporter.close("failed")
+    report = rig.report
+    assert list(report.failed_indexes()) == failed
+    assert report.cut == ["causes", "failures"]
+    assert sum(cause.count for cause in report.causes) == 30_000
+    assert len(json.dumps(rig.sent[-1].value)) < 320_000
+    assert sum(line.error is not None for line in rig.log) == 3 * 21
+    assert len(rig.log) < 150
+
+
+def test_a_report_without_failures_stays_small_however_long_the_task(rig):
+    reporter = rig.start(10**9)
+    for hour in range(100):
+        rig.now = hour * 3600.0
+        reporter.record([rig.outcome(hour * 10**7)])
+    reporter.close("stopped")
+    assert len(json.dumps(rig.sent[-1].value)) < 16_000
+    assert sum(rig.report.timeline.ended) == 100
+
+
+def test_a_live_report_cuts_a_large_bitmap_and_the_final_one_has_it_whole(rig, monkeypatch):
+    monkeypatch.setattr("taskiter_runner.report.reporter.LIVE_BITMAP_BYTES", 50)
+    failed = sorted(random.Random(3).sample(range(5000), 500))
+    reporter = rig.start(5000)
+    reporter.record([rig.outcome(index, "failed") for index in failed])
+    rig.now = 1
+    reporter.tick()
+    assert "failed_bitmap" in rig.report.cut
+    assert list(rig.report.failed_indexes()) == [index for index in failed if index < 400]
+    reporter.close("failed")
+    assert "failed_bitmap" not in rig.report.cut
+    assert list(rig.report.failed_indexes()) == failed
+
+
+def test_secrets_are_masked_even_where_the_text_is_cut(rig):
+    from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+    _secrets_masker().add_mask("hunter2-correct-horse")
+    failure = rig.failure(0, ValueError("x" * 285 + "hunter2-correct-horse"), label="y" * 110 + "hunter2-correct-horse")
+    report = rig.finish(1, [failure])
+    assert "hunter2" not in json.dumps(encode(report))
+    assert report.failures[0].label.endswith("y***")
+
+
+def test_unprintable_errors_and_labels_are_still_reported(rig):
+    class Mute(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    class Unlabelled(rig.outcome):
+        label = property(lambda self: 1 / 0, lambda self, _: None)
+
+    odd = rig.failure(1, ValueError("a\0b\udc80\x1b[2J"), label="two\nlines")
+    report = rig.finish(3, [rig.failure(0, Mute()), odd, Unlabelled(2, "failed")])
+    assert [failure.label for failure in report.failures] == [None, "two lines", None]
+    assert report.failures[1].message == "a\ufffdb\ufffd\ufffd[2J"
+
+
+def test_no_exception_is_kept(rig):
+    class Heavy(Exception):
+        pass
+
+    failure = rig.failure(0, Heavy())
+    error = weakref.ref(failure.error)
+    rig.start(1).record([failure])
+    rig.log.clear()
+    del failure
+    gc.collect()
+    assert error() is None
+
+
+def test_progress_is_steady_and_storing_slows_down(rig):
+    reporter = rig.start(72_000)
+    for tick in range(36_000):
+        rig.now = (tick + 1) / 10
+        reporter.record([rig.outcome(tick)])
+        reporter.tick()
+    assert len(rig.log) == pytest.approx(360, abs=5)
+    assert rig.log[1].text == "fetch: 100/72,000 done (0%), 0 failed, 0 skipped, 4 running, 10/s, 1 h 59 min left"
+    assert 240 < len(rig.sent) < 310
+
+
+def test_a_stalled_task_stores_once_a_minute(rig):
+    reporter = rig.start(5)
+    for rig.now in range(1, 300):
+        reporter.tick()
+    assert len(rig.sent) == 5
+
+
+def test_kept_items_do_not_flatter_the_rate(rig):
+    reporter = rig.start(1000)
+    rig.now = 5
+    reporter.record([rig.outcome(index, kept=index < 900) for index in range(920)])
+    reporter.tick()
+    assert (pace_of(rig.report).items_per_second, pace_of(rig.report).seconds_left) == (4, 20)
+
+
+def test_a_failing_channel_costs_one_warning_and_not_the_task(rig):
+    rig.send = lambda message: 1 / 0
+    reporter = rig.start(5)
+    for rig.now in range(1, 9):
+        reporter.tick()
+    reporter.close("success")
+    assert sorted(line.text for line in rig.log if line.error) == [
+        "Could not report progress; the items are not affected",
+        "Could not store the final report; the items are not affected",
+    ]
+
+
+def test_a_stopped_task_does_not_wait_for_the_server_and_its_final_report_lands_last(rig, monkeypatch):
+    monkeypatch.setattr("taskiter_runner.report.reporter.STOPPED_CLOSE_SECONDS", 0.01)
+    asked, answer, both = threading.Event(), threading.Event(), threading.Event()
+
+    def slow(message):
+        if message.value["state"] == "running":
+            asked.set()
+            answer.wait()
+        rig.sent.append(message)
+        if len(rig.sent) == 2:
+            both.set()
+
+    rig.send = slow
+    reporter = rig.start(5)
+    rig.now = 1
+    threading.Thread(target=reporter.tick, daemon=True).start()
+    assert asked.wait(30)
+    reporter.close("stopped")
+    assert "was not stored within" in rig.log[-1].text
+    answer.set()
+    assert both.wait(30)
+    rig.now = 100
+    reporter.tick()
+    assert [message.value["state"] for message in rig.sent] == ["running", "stopped"]
+
+
+def test_an_empty_share_is_reported(rig):
+    assert text.progress_bar(rig.finish(0, [], "success"), 4) == "[####] 0/0 done (100%), 0 failed, 0 skipped, 0/s"
+
+
+def test_a_stored_report_of_version_1_can_be_read():
+    report = decode(SAMPLE)
+    assert list(report.failed_indexes()) == [13, 18]
+    assert text.summary(report)[0] == "fetch failed after 1 s: 10 items, 8 succeeded, 2 failed"
+    assert msgspec.json.decode(msgspec.json.encode(encode(report))) == SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("value", "why"),
+    [
+        ({"version": 2}, "format version 2"),
+        ("s3://bucket/key", "damaged"),
+        ({**SAMPLE, "counts": None}, "damaged"),
+        ({**SAMPLE, "failed_bitmap": "AAAA"}, "damaged"),
+    ],
+)
+def test_an_unreadable_report_says_why(value, why):
+    with pytest.raises(UnreadableReport, match=why):
+        decode(value)
