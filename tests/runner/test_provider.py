@@ -15,7 +15,7 @@ def test_airflow_lists_the_package():
 
 
 def test_airflow_lists_the_options_beside_its_own():
-    listing = airflow("config", "list", "--defaults").stdout
+    listing = airflow("config", "list", "--defaults", "--show-values").stdout
     for option in options.ALL:
         assert f"AIRFLOW__{option.section}__{option.key}".upper() in listing
         assert f"# {option.key} = {option.default}\n" in listing
