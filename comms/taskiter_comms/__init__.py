@@ -38,11 +38,9 @@ def switch_on(comms: object, on_lost: Callable[[], object] | None = None) -> Non
 
 def child_address() -> Address:
     """Return what a spawned child passes to `connect_child`. It is picklable, and good until the task ends."""
-    from airflow.sdk.execution_time import task_runner
-
     from taskiter_comms import adapter
 
-    link = adapter.link_of(getattr(task_runner, "SUPERVISOR_COMMS", None))
+    link = adapter.current_link()
     if link is None:
         raise RuntimeError("This process has no channel to share; call switch_on() first")
     return link.address

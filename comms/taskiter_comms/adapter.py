@@ -97,19 +97,23 @@ def _lookups_abort(msg: Any) -> Iterator[None]:
         raise
 
 
-def link_of(comms: Any) -> Link | None:
+def _link_of(comms: Any) -> Link | None:
     return getattr(type(comms), "_taskiter_link", None)
+
+
+def current_link() -> Link | None:
+    return _link_of(getattr(task_runner, "SUPERVISOR_COMMS", None))
 
 
 def switch_on(comms: Any, on_lost: Callable[[], object] | None) -> None:
     in_process = hasattr(comms, "supervisor")
-    link = link_of(comms) or (_take_over_in_process(comms) if in_process else _take_over(comms))
+    link = _link_of(comms) or (_take_over_in_process(comms) if in_process else _take_over(comms))
     if on_lost is not None and not in_process:  # Under dag.test() the stream ends with every task.
         link.channel.watch(on_lost)
 
 
 def connect_child(address: Address) -> None:
-    link = link_of(getattr(task_runner, "SUPERVISOR_COMMS", None))
+    link = current_link()
     if link is None or link.address != address:
         comms: Any = _new_codec()
         _attach(comms, Link.of_child(comms, address))

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from taskiter_comms.frames import ProtocolError
+from taskiter_comms.frames import NO_ID, ProtocolError
 
 
 class Reply(NamedTuple):
@@ -83,6 +83,8 @@ class Calls:
 
     def answered(self, id: int) -> Call:
         """Return the call that a reply belongs to, and free its place."""
+        if id == NO_ID:
+            raise ProtocolError("the supervisor was sent bytes that are no request; the task's log says more")
         call = self._in_flight.pop(id, None)
         if call is None:
             raise ProtocolError(f"a reply came for request {id}, which is not in flight")

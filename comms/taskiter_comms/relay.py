@@ -37,12 +37,22 @@ class Address:
             raise
         return sock
 
+    @contextmanager
+    def inheritable_socket(self) -> Iterator[int]:
+        """Yield an inheritable descriptor, on which one child can speak Airflow's own protocol."""
+        with self.connect() as sock:
+            sock.set_inheritable(True)
+            try:
+                yield sock.fileno()
+            finally:
+                _hang_up(sock)  # Other children that started meanwhile hold copies.
+
 
 class Relay:
     """
     To a child, this is a stock supervisor: one thread serves its requests in order.
 
-    Any thread may call `socket_for_child` and `close`.
+    Any thread may call `close`.
     """
 
     def __init__(self, channel: Channel, next_id: Callable[[], int]) -> None:
@@ -58,16 +68,6 @@ class Relay:
         self._listener.bind(self.address.path)
         self._listener.listen(socket.SOMAXCONN)
         threading.Thread(target=self._accept, name="taskiter-relay", daemon=True).start()
-
-    @contextmanager
-    def socket_for_child(self) -> Iterator[int]:
-        """Yield an inheritable descriptor, on which one child can speak Airflow's own protocol."""
-        with self.address.connect() as sock:
-            sock.set_inheritable(True)
-            try:
-                yield sock.fileno()
-            finally:
-                _hang_up(sock)  # Other children that started meanwhile hold copies.
 
     def close(self) -> None:
         """End every child's stream, and take no more children."""

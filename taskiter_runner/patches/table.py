@@ -8,11 +8,69 @@ _ITERATION: tuple[Patch, ...] = ()
 
 # -- The channel
 
-_CHANNEL: tuple[Patch, ...] = ()
+_CHANNEL = (
+    Patch(
+        "channel-for-all",
+        "airflow.sdk.execution_time.task_runner:startup",
+        "taskiter_runner.patches.channel:switch_on_for_all",
+        "With [taskiter] channel = all, switches the channel on in every task, after any change of user.",
+        "msg",
+    ),
+    Patch(
+        "virtualenv-socket",
+        "airflow.providers.standard.operators.python:_execute_in_subprocess",
+        "taskiter_comms.virtualenvs:give_socket",
+        "A virtualenv child expects the channel as its stdin; once that is switched on, it gets a socket of its own.",
+        "cmd cwd env",
+    ),
+    Patch(
+        "mask-in-turn",
+        "airflow.sdk._shared.secrets_masker.secrets_masker:SecretsMasker.add_mask",
+        "taskiter_comms.masking:add_in_turn",
+        "Secrets that threads add at the same time would be left unmasked.",
+        "self secret name",
+    ),
+)
 
 # -- The supervisor
 
-_SUPERVISOR: tuple[Patch, ...] = ()
+_SUPERVISOR = (
+    Patch(
+        "supervisor-offer",
+        "airflow.sdk.execution_time.supervisor:ActivitySubprocess.start",
+        "taskiter_supervisor.hooks:offer",
+        "Tells the task, through its environment, that this supervisor can serve requests concurrently.",
+        "cls",
+    ),
+    Patch(
+        "supervisor-requests",
+        "airflow.sdk.execution_time.supervisor:ActivitySubprocess.handle_requests",
+        "taskiter_supervisor.hooks:await_hello",
+        "Once the task accepts the offer, serves its requests on worker threads, and answers undecodable ones.",
+        "self log",
+    ),
+    Patch(
+        "supervisor-exit",
+        "airflow.sdk.execution_time.supervisor:ActivitySubprocess._service_subprocess",
+        "taskiter_supervisor.hooks:service",
+        "When such a task exits, finishes its writes, and does not wait on sockets that a grandchild holds.",
+        "self max_wait_time",
+    ),
+    Patch(
+        "supervisor-heartbeat",
+        "airflow.sdk.api.client:TaskInstanceOperations.heartbeat",
+        "taskiter_supervisor.hooks:heartbeat",
+        "A slow heartbeat would hold up such a task's requests and logs; one that crossed its end would kill it.",
+        "self id pid",
+    ),
+    Patch(
+        "supervisor-cleanup",
+        "airflow.sdk.execution_time.supervisor:ActivitySubprocess.wait",
+        "taskiter_supervisor.hooks:wait",
+        "Ends the worker threads and their connections before the supervisor forks its next task.",
+        "self",
+    ),
+)
 
 # -- The report
 

@@ -1,0 +1,65 @@
+"""Serves one request through the SDK's own handler, and sees to it that the request gets an answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import msgspec
+from airflow.sdk.exceptions import ErrorType
+from airflow.sdk.execution_time.comms import ErrorResponse, _RequestFrame
+from pydantic import ValidationError
+
+from taskiter_comms import frames
+from taskiter_supervisor.outbox import Outbox
+
+_decoder = msgspec.msgpack.Decoder(_RequestFrame)
+
+Handler = Generator[None, _RequestFrame, None]
+
+
+class Answers:
+    """Any thread may call any method."""
+
+    def __init__(self, process: Any, new_handler: Callable[[], Handler], outbox: Outbox) -> None:
+        self._process = process
+        self._new_handler = new_handler
+        self._outbox = outbox
+
+    def decode(self, payload: bytes) -> _RequestFrame | None:
+        """Return the request, or refuse it and return None."""
+        try:
+            return _decoder.decode(payload)
+        except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
+            self.refuse(frames.salvage_id(payload), f"its frame is malformed: {error}")
+            return None
+
+    def serve(self, request: _RequestFrame) -> None:
+        sent = self._outbox.sent_by_this_thread
+        try:
+            handler = self._new_handler()
+            next(handler)
+            handler.send(request)
+        except Exception as error:  # The SDK failed in reporting a failure.
+            reason = repr(error)
+        else:
+            reason = ""
+        if self._outbox.sent_by_this_thread == sent:
+            self.refuse(request.id, reason or self.objection(request) or "the supervisor gave no answer")
+
+    def objection(self, request: _RequestFrame) -> str | None:
+        """Say why the SDK cannot decode a request, if it cannot. The values are left out: they may be secrets."""
+        try:
+            self._process.decoder.validate_python(request.body)
+        except ValidationError as error:
+            faults = error.errors(include_input=False)[:5]
+            if faults[0]["type"] == "union_tag_invalid":
+                return f"this Airflow has no request of type {faults[0]['ctx']['tag']!r}"
+            return "; ".join(f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}" for fault in faults)
+        return None
+
+    def refuse(self, request_id: int, reason: str) -> None:
+        message = f"The supervisor could not serve a request: {reason}"
+        self._process.process_log.error(message)
+        error = ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail={"status_code": 400, "message": message})
+        self._process.send_msg(None, request_id=request_id, error=error)

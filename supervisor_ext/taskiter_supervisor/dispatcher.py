@@ -1,0 +1,103 @@
+"""Runs requests on worker threads, each when its turn has come."""
+
+from __future__ import annotations
+
+import contextvars
+import socket
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from taskiter_comms import handshake
+from taskiter_supervisor.answers import Answers
+from taskiter_supervisor.clients import Clients
+from taskiter_supervisor.order import Access, Kind, Order, Turn
+
+
+class Dispatcher:
+    """
+    Only the supervisor's own thread calls it, and only `finish_writes` and `close` wait.
+
+    A worker that is done says so through a queue and makes `bell` readable, upon which `collect` is to be called.
+    """
+
+    def __init__(self, answers: Answers, clients: Clients) -> None:
+        self._answers = answers
+        self._clients = clients
+        self._order: Order[Any] = Order()
+        self._done: SimpleQueue[Turn[Any] | None] = SimpleQueue()
+        # Threads start as they are needed. There is one for the heartbeat, however many requests are in flight.
+        self._workers = ThreadPoolExecutor(handshake.MAX_REQUESTS + 1, "taskiter-requests")
+        self.bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+        self.endings_started = 0
+        self.endings_finished = 0
+
+    def take(self, payload: bytes) -> None:
+        if (request := self._answers.decode(payload)) is None:
+            return
+        access = Access.of(request.body)
+        if access.kind is Kind.LOCAL:
+            self._answers.serve(request)
+        elif access.kind is Kind.UNKNOWN and (objection := self._answers.objection(request)):
+            self._answers.refuse(request.id, objection)
+        else:
+            self._start(self._order.add(request, access))
+
+    def run(self, job: Callable[[], object], *, dispensable: bool, turn: Turn[Any] | None = None) -> Future[object]:
+        """Start a job on a worker, with a client of its own."""
+
+        def with_client() -> object:
+            with self._clients.borrow(dispensable=dispensable):
+                return job()
+
+        future = self._workers.submit(contextvars.copy_context().run, with_client)
+        future.add_done_callback(partial(self._ring, turn))
+        return future
+
+    def collect(self, bell: socket.socket) -> bool:
+        bell.recv(4096)
+        while not self._done.empty():
+            self._finished(self._done.get())
+        return True
+
+    def finish_writes(self) -> None:
+        """Now that the task has gone, drop its reads and wait for everything else that it asked for."""
+        self._clients.abandon()
+        for turn in [turn for turn in self._order if turn.access.kind is Kind.READ]:
+            self._start(self._order.finish(turn))
+        while any(self._order):
+            self._finished(self._done.get())
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self.bell.close()
+        self._clapper.close()
+
+    def _start(self, turns: list[Turn[Any]]) -> None:
+        ready = deque(turns)
+        while ready:
+            turn = ready.popleft()
+            if turn.access.kind is Kind.UNKNOWN:
+                self._answers.serve(turn.request)
+                ready += self._order.finish(turn)
+            else:
+                self.endings_started += turn.access.kind is Kind.ENDING
+                serve = partial(self._answers.serve, turn.request)
+                self.run(serve, dispensable=turn.access.kind is Kind.READ, turn=turn)
+
+    def _finished(self, turn: Turn[Any] | None) -> None:
+        if turn is not None:
+            self.endings_finished += turn.access.kind is Kind.ENDING
+            self._start(self._order.finish(turn))
+
+    def _ring(self, turn: Turn[Any] | None, future: Future[object]) -> None:
+        if turn is not None and isinstance(error := future.exception(), Exception):  # No client could be made.
+            self._answers.refuse(turn.request.id, repr(error))
+        self._done.put(turn)
+        with suppress(BlockingIOError):  # It is ringing already.
+            self._clapper.send(b"!")

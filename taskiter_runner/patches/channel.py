@@ -1,0 +1,25 @@
+"""``[taskiter] channel = all``: switches the channel on for a task that does not iterate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from taskiter_runner import options
+from taskiter_runner.patches import install
+
+
+def switch_on_for_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    started = wrapped(*args, **kwargs)  # With run_as_user it never returns: another program takes the socket over.
+    try:
+        wanted = options.channel() == "all"
+    except ValueError as error:
+        install.log.warning("%s", error)
+        return started
+    if wanted and set(install.states.values()) <= {install.APPLIED, install.WAITING}:
+        from airflow.sdk.execution_time import task_runner
+
+        import taskiter_comms
+
+        taskiter_comms.switch_on(task_runner.SUPERVISOR_COMMS)
+    return started
