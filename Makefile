@@ -12,12 +12,21 @@ READY := $(VENV)/installed
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test lint clean
+.PHONY: install test test-install demo bench lint clean
 
 install: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-install: $(READY)
+	$(BIN)/python -m pytest tests/release/install $(ARGS)
+
+demo: $(READY)
+	$(BIN)/taskiter demo $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

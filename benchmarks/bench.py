@@ -1,0 +1,79 @@
+"""The stack that all cases share, and the ways they run a Dag on it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from taskiter_conformance.stack import DagImportError, Run, Stack, StackError
+
+HERE = Path(__file__).parent
+TIMEOUT = 900
+
+
+class Bench:
+    """An untuned Airflow that holds the Dags of ``dags/``. In each, ``work`` is timed and ``check`` reads it back."""
+
+    def __init__(self, stack: Stack, scale: float) -> None:
+        self.stack = stack
+        self.service = stack.serve("service", sys.executable, "-P", HERE / "service.py")
+        self._scale = scale
+        self._kept: dict[tuple[str, int], Run] = {}
+        stack.set_connection("service", "http", host=self.service)
+        try:
+            stack.publish({path.name: path.read_text() for path in (HERE / "dags").glob("*.py")})
+        except DagImportError as error:  # The cases that need these files fail; the others can run.
+            print(error, file=sys.stderr)
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self._scale))
+
+    def trigger(self, dag_id: str, items: int, *, held: bool = False, **conf: Any) -> Run:
+        return self.stack.trigger(dag_id, {"items": items, "service": self.service, **conf}, held=held)
+
+    def run(self, dag_id: str, items: int, **conf: Any) -> Run:
+        """Run a Dag through the scheduler, with nothing else running."""
+        return checked(self.trigger(dag_id, items, **conf).wait(TIMEOUT), items)
+
+    def once(self, dag_id: str, items: int) -> Run:
+        """Run a Dag unless an earlier case has."""
+        if (dag_id, items) not in self._kept:
+            self._kept[dag_id, items] = self.run(dag_id, items)
+        return self._kept[dag_id, items]
+
+    @cached_property
+    def expand_rate(self) -> float:
+        """The items per second of ``.expand()`` over a no-op function."""
+        items = self.scaled(100)
+        return items / self.run("expanded", items).seconds("work")
+
+    def peak_megabytes(self, run: Run, task: str) -> float:
+        return int((self.stack.notes / f"peak-{run.instances[task]['id']}").read_text()) / 1e6
+
+
+@contextmanager
+def started(database: Literal["sqlite", "postgresql"], scale: float) -> Iterator[Bench]:
+    with Stack(tuned=False, database=database, config={"core.plugins_folder": HERE / "plugins"}) as stack:
+        bench = Bench(stack, scale)
+        bench.run("empty", 0)  # The first run on a stack pays for the API server's imports.
+        yield bench
+
+
+def execute(run: Run, task: str, *, ends: str = "success", **options: Any) -> None:
+    """Run a task of a held run through ``execute_workload``, where it can have an environment of its own."""
+    run.execute(task, **options).wait(TIMEOUT)
+    if run.states[task] != ends:
+        raise StackError(run.explain())
+
+
+def checked(run: Run, items: int) -> Run:
+    """Return the run, if its ``check`` task found every result in its place."""
+    if run.states["check"] != "success":
+        raise StackError(run.explain())
+    if (found := run.xcom("check")) != items:
+        raise StackError(f"{run} read back {found:,} results instead of {items:,}")
+    return run

@@ -1,0 +1,27 @@
+"""The cases by name. Each takes the bench and yields rows."""
+
+from benchmarks.cases import checkpoints, controls, costs, deferral, scale, throughput
+
+CASES = {
+    case.__name__.replace("_", "-"): case
+    for case in (
+        throughput.no_op,
+        throughput.classic,
+        throughput.pools,
+        throughput.waits,
+        throughput.http,
+        throughput.wide,
+        scale.million,
+        scale.mapped_read,
+        costs.features,
+        costs.bystanders,
+        checkpoints.retry,
+        checkpoints.long_resume,
+        checkpoints.object_storage,
+        deferral.deferrable,
+        deferral.waiting_threads,
+        controls.rate_limit,
+        controls.processes,
+        controls.spread,
+    )
+}
