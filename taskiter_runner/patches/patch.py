@@ -1,4 +1,4 @@
-"""One named change to Airflow, and how it is checked and applied."""
+"""One named touchpoint with Airflow, and how it is checked and applied."""
 
 from __future__ import annotations
 
@@ -9,6 +9,11 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import wrapt
+
+SUPPORTED_VERSIONS = ("3.3", "3.4")
+
+stepped_aside = False
+"""Once true, every wrapper calls straight through to Airflow's own code."""
 
 
 class Misfit(Exception):
@@ -21,7 +26,8 @@ class Patch(NamedTuple):
 
     ``ours`` is imported when the patched function is first called, so that a process pays only for what it uses.
     For ``kind="wrap"`` it has wrapt's signature, ``(wrapped, instance, args, kwargs)``; for ``kind="add"`` it is a
-    plain function that becomes a new method.
+    plain function that becomes a new method. ``kind="use"`` changes nothing: it checks a private name that the
+    module ``ours`` calls.
     """
 
     name: str
@@ -31,9 +37,9 @@ class Patch(NamedTuple):
     reason: str
     parameters: str = ""
     """The target's leading parameters, separated by spaces. A release may add more after them."""
-    kind: Literal["wrap", "add"] = "wrap"
-    versions: tuple[str, ...] = ()
-    """The Airflow minor versions that the patch is for; empty for every supported one."""
+    kind: Literal["wrap", "add", "use"] = "wrap"
+    versions: tuple[str, ...] | None = SUPPORTED_VERSIONS
+    """The Airflow minor versions that the patch is for; None for any, supported or not."""
 
     @property
     def module(self) -> str:
@@ -48,11 +54,11 @@ class Patch(NamedTuple):
             return
         if not hasattr(owner, attribute):
             raise Misfit(f"{self.target} is missing")
-        original = inspect.getattr_static(owner, attribute)
-        found = list(inspect.signature(getattr(original, "__func__", original)).parameters)
-        expected = self.parameters.split()
-        if found[: len(expected)] != expected:
-            raise Misfit(f"{self.target} takes ({', '.join(found)}), not ({', '.join(expected)})")
+        if expected := self.parameters.split():
+            original = inspect.getattr_static(owner, attribute)
+            found = list(inspect.signature(getattr(original, "__func__", original)).parameters)
+            if found[: len(expected)] != expected:
+                raise Misfit(f"{self.target} takes ({', '.join(found)}), not ({', '.join(expected)})")
 
     def apply(self, module: ModuleType) -> None:
         owner, attribute = self._locate(module)
@@ -61,8 +67,12 @@ class Patch(NamedTuple):
             ours.__name__ = ours.__qualname__ = attribute
             ours.__doc__ = self.reason
             setattr(owner, attribute, ours)
-        else:
-            wrapt.wrap_function_wrapper(owner, attribute, ours)
+        elif self.kind == "wrap":
+
+            def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+                return wrapped(*args, **kwargs) if stepped_aside else ours(wrapped, instance, args, kwargs)
+
+            wrapt.wrap_function_wrapper(owner, attribute, wrapper)
 
     def _locate(self, module: ModuleType) -> tuple[Any, str]:
         class_name, _, attribute = self.target.partition(":")[2].rpartition(".")

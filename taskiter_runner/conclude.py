@@ -1,0 +1,136 @@
+"""What the task ends with, once its items have ended: its result, its state, and the tasks that it skips."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from airflow.sdk.definitions.retry_policy import RetryAction
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+
+from taskiter_runner.indexed.labels import describe
+from taskiter_runner.job import Job
+from taskiter_runner.offload import in_background
+from taskiter_runner.record import followups
+from taskiter_runner.record.recorder import Recorder
+from taskiter_runner.record.tally import Tally
+from taskiter_runner.results import publish
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk.assets import AssetEvents
+from taskiter_runner.sdk.instance import will_retry
+
+log = logging.getLogger("taskiter")
+
+_FAILURES_NAMED = 5
+_SKIPPED_WITH_ANY_PARENT = ("all_success", "none_skipped", "all_done_min_one_success")
+
+
+class ItemsFailed(AirflowException):
+    """More items failed than are tolerated."""
+
+
+class ItemsFailedForGood(ItemsFailed, AirflowFailException):
+    """And one of them forbids a retry."""
+
+
+@dataclass
+class Conclusion:
+    error: BaseException | None = None
+    """What the task raises to fail or to be skipped."""
+    assets: AssetEvents = field(default_factory=AssetEvents)
+    clean_up: Callable[[], None] = lambda: None
+    """For when Airflow has stored the task's success."""
+
+    @property
+    def state(self) -> str:
+        return "skipped" if isinstance(self.error, AirflowSkipException) else "failed" if self.error else "success"
+
+
+def warn_of_long_expansion(job: Job, total: int) -> None:
+    if total > publish.longest_expansion() and (expanding := publish.expanding_dependants(job)):
+        log.warning(
+            "%s expands over the results of these %s items, and [core] max_map_length is %s. "
+            "Unless enough of them are skipped, this task will fail at its end; use .iterate() there",
+            *(expanding, f"{total:,}", f"{publish.longest_expansion():,}"),
+        )
+
+
+def without_items(job: Job) -> Conclusion:
+    if job.node.do_xcom_push:
+        publish.push_handles(job, {}, [], 0)
+    return Conclusion(AirflowSkipException("The input is empty"))
+
+
+def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Conclusion:
+    """Raises if the task fails for a reason that belongs to no item."""
+    job.stop.check()
+    tally = recorder.tally
+    saving = in_background(recorder.save)
+    if tally.failed > allowed:
+        saving.result()
+        recorder.followups.finish()
+        return Conclusion(_fail(job, recorder, total=total, allowed=allowed))
+    if tally.succeeded + tally.skipped + tally.failed != total:
+        raise RuntimeError(f"{job.name} lost track of some of its {total:,} items; this is a bug in airflow-taskiter")
+    parts = publish.write_parts(job, recorder.ledger.in_order())
+    failures = publish.write_parts(job, tally.failures.in_order())[xcoms.RETURN_KEY] if tally.failures else []
+    if not saving.result() and not recorder.save() and recorder.followups.awaits_checkpoint:
+        raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
+    recorder.followups.finish()
+    publish.push_handles(job, parts, failures, total)
+    job.stop.check()
+    recorder.checkpoint.mark_finished()
+    if tally.skipped == total:
+        return Conclusion(AirflowSkipException("Every item was skipped"))
+    if tally.skipped:
+        skip_children(job)
+    return Conclusion(None, tally.assets, recorder.checkpoint.discard)
+
+
+def skip_children(job: Job) -> None:
+    """Skip the tasks that a skipped instance of a mapped task would skip."""
+    group = job.node.get_closest_mapped_task_group()
+    children = [
+        child
+        for child in job.node.downstream_list
+        if child.trigger_rule in _SKIPPED_WITH_ANY_PARENT and not child.is_teardown
+    ]
+    now: list[str | tuple[str, int]] = [
+        (child.task_id, job.ti.map_index) if group and child.get_closest_mapped_task_group() is group else child.task_id
+        for child in children
+    ]
+    if children:
+        xcoms.skip_downstream(job.ti, sorted(child.task_id for child in children), now)
+
+
+def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFailed:
+    """Fire the failed items' callbacks in place of the task's, and return the task's error."""
+    tally, decision, node = recorder.tally, recorder.followups.decision, job.node
+    is_final = tally.forbids_retry is not None or (decision is not None and decision.action is RetryAction.FAIL)
+    if decision is not None:
+        node.retry_policy = followups.Decided(decision)
+    if is_final or decision is None or decision.action.value != "reschedule":
+        state = "up_for_retry" if will_retry(job.ti) and not is_final else "failed"
+        for outcome in tally.first_failures:
+            job.stop.check()
+            followups.fire(outcome, state)
+            node.on_failure_callback, node.on_retry_callback = [], []
+    kind = ItemsFailedForGood if tally.forbids_retry else ItemsFailed
+    error = kind(failure_message(tally, total=total, allowed=allowed))
+    error.__cause__ = (tally.forbids_retry or tally.first_failures[0]).error
+    return error
+
+
+def failure_message(tally: Tally, *, total: int, allowed: int) -> str:
+    summary = f"{tally.failed:,} of {total:,} items failed"
+    if allowed:
+        summary += f", and {allowed:,} may"
+    if unstarted := total - tally.succeeded - tally.skipped - tally.failed:
+        summary += f"; fail_fast left {unstarted:,} unstarted"
+    lines = [
+        f"{each.task.name}: {describe(each.error)}" for each in tally.first_failures[:_FAILURES_NAMED] if each.error
+    ]
+    if tally.failed > len(lines):
+        lines.append(f"and {tally.failed - len(lines):,} more")
+    return "\n  ".join([f"{summary}:", *lines])

@@ -1,0 +1,1 @@
+"""Parse time: from `.iterate()` to a node of the Dag."""

@@ -1,0 +1,55 @@
+"""Where `.iterate()` and its kin lead."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, overload
+
+from taskiter_runner.patches import install
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseOperator, XComArg
+    from airflow.sdk.bases.decorator import Task
+    from airflow.sdk.definitions.mappedoperator import OperatorPartial
+
+    from taskiter_runner.define.recipe import Recipe
+
+
+@overload
+def iterate(target: OperatorPartial, /, **inputs: Any) -> BaseOperator: ...
+
+
+@overload
+def iterate(target: Task[..., Any], /, **inputs: Any) -> XComArg: ...
+
+
+def iterate(target: Any, /, **inputs: Any) -> Any:
+    """
+    Return ``target.iterate(**inputs)``, in a form that a type checker accepts.
+
+    :param target: A ``@task`` function, or the result of an operator's ``partial()``.
+    """
+    import airflow  # noqa: F401 - It loads the entry point.
+
+    install.require()
+    if not hasattr(target, "iterate"):
+        raise TypeError(f"iterate() needs a @task function or an operator's partial(), not a {type(target).__name__}")
+    return target.iterate(**inputs)
+
+
+def define_product(target: Any, inputs: dict[str, Any]) -> Any:
+    from taskiter_runner.define import recipe
+
+    return _added_to_dag(recipe.of_product(target, inputs))
+
+
+def define_rows(target: Any, rows: Any, *, strict: bool) -> Any:
+    from taskiter_runner.define import recipe
+
+    return _added_to_dag(recipe.of_rows(target, rows, strict=strict))
+
+
+def _added_to_dag(recipe: Recipe) -> Any:
+    from taskiter_runner.define.operator import IteratedOperator
+
+    node = IteratedOperator.of(recipe)
+    return node.output if recipe.pattern.is_decorated else node

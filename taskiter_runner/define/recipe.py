@@ -1,0 +1,118 @@
+"""`Recipe`: all that a Dag file says about an iterated task, checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from airflow.sdk import BaseSensorOperator
+from airflow.sdk.bases.skipmixin import SkipMixin
+
+from taskiter_runner.fingerprint import Canon
+from taskiter_runner.inputs.items import Product, Rows, check_row, checked_total
+from taskiter_runner.inputs.sources import check_iterable
+from taskiter_runner.policy import ItemPolicy, label_fields
+from taskiter_runner.sdk.pattern import Pattern, Target
+from taskiter_runner.sdk.xcom_args import Reference
+
+WIDEST = 100_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pattern: Pattern
+    inputs: Product | Rows
+    concurrency: int | None
+    policy: ItemPolicy
+
+    def digest(self) -> str:
+        """Changes when the input or a partial argument is edited, and is the same in every process."""
+        pattern = self.pattern
+        names = list(self.inputs.value) if isinstance(self.inputs, Product) else None  # Their order is the items'.
+        values = [_in_order(each) for each in self.inputs.value.values()] if names else self.inputs.value
+        parts = [names, values, pattern.operator_arguments, pattern.function_arguments, self.concurrency]
+        return Canon("ignored", lenient=True).digest([*parts, repr(self.policy)])[:16]
+
+
+def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
+    # Airflow checks the names against empty lists. It would walk the real ones, however long.
+    pattern = _pattern(target, lambda each: each.expand(**{name: [] for name in inputs}), "iterate")
+    literals = {name: value for name, value in inputs.items() if not isinstance(value, Reference)}
+    for name, value in literals.items():
+        check_iterable(value, f"the argument {name!r} of {pattern.mapped.task_id}")
+    checked_total(math.prod(map(len, literals.values())))
+    recipe = _checked(pattern, Product(inputs))
+    known = {*inputs, *pattern.operator_arguments, *pattern.function_arguments}
+    if recipe.policy.label and (unknown := set(label_fields(recipe.policy.label)) - known):
+        raise ValueError(
+            f"the label of {pattern.mapped.task_id} names {min(unknown)!r}, which is none of its arguments; "
+            f'try "{{{next(iter(inputs))}}}"'
+        )
+    return recipe
+
+
+def of_rows(target: Target, rows: Any, *, strict: bool) -> Recipe:
+    pattern = _pattern(target, lambda each: each.expand_kwargs([], strict=strict), "iterate_kwargs")
+    if not isinstance(rows, Reference):
+        if isinstance(rows, str | bytes) or not isinstance(rows, Sequence):
+            raise TypeError(
+                f"iterate_kwargs() needs a list of mappings or a task's output, not a {type(rows).__name__}"
+            )
+        checked_total(len(rows))
+        names: set[str] = set()
+        for row in rows:
+            if not isinstance(row, Reference):
+                check_row(row)
+                names.update(row)
+        with _reworded("iterate_kwargs"):
+            pattern.check_names(sorted(names))
+    return _checked(pattern, Rows(rows))
+
+
+def _pattern(target: Target, expand: Callable[[Any], Any], method: str) -> Pattern:
+    with _reworded(method):
+        return Pattern(target, expand)
+
+
+def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
+    name = pattern.mapped.task_id
+    _refuse_unsuitable(pattern)
+    concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
+    if concurrency is not None and (type(concurrency) is not int or not 1 <= concurrency <= WIDEST):
+        raise ValueError(
+            f"task_concurrency of {name} is {concurrency!r}, but must be a whole number from 1 to {WIDEST:,}"
+        )
+    if policy is not None and not isinstance(policy, ItemPolicy):
+        raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
+    return Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
+
+
+def _refuse_unsuitable(pattern: Pattern) -> None:
+    kind = pattern.operator_class
+    subject = f"{pattern.mapped.task_id} can't iterate: {pattern.mapped.operator_name}"
+    if any(base.__name__ == "HITLOperator" for base in kind.__mro__):
+        raise TypeError(f"{subject} waits for a person, who answers once per task instance. Use .expand()")
+    if issubclass(kind, SkipMixin) and not issubclass(kind, BaseSensorOperator):
+        raise TypeError(
+            f"{subject} chooses which tasks run next, and its items could disagree. "
+            "Use .expand(), or iterate a plain task and branch on its results"
+        )
+
+
+def _in_order(value: Any) -> Any:
+    return list(value.items()) if isinstance(value, Mapping) else value
+
+
+@contextmanager
+def _reworded(method: str) -> Iterator[None]:
+    """Airflow's messages speak of the method that we called on the user's behalf."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        message = str(error).replace("expand against", "iterate over")
+        for theirs in ("expand_kwargs()", "expand()", "partial()"):
+            message = message.replace(theirs, f"{method}()")
+        raise type(error)(message) from None

@@ -1,0 +1,145 @@
+"""
+Digests of values that are the same in every process.
+
+A value's canonical text tells types apart, also in keys, and ignores the order of sets and dicts. Objects are described
+by what pickle would ask them for; nothing is pickled.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import blake2b
+from types import CodeType
+from typing import Any, Literal
+
+from airflow.sdk import DAG
+from airflow.sdk.definitions.xcom_arg import XComArg
+
+from taskiter_runner.results.iterable import XComIterable
+from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Reference
+
+SCALARS = frozenset({int, str, float, bool, bytes, type(None)})
+
+NONE = 0
+"""The fingerprint of an item that has none. It matches nothing."""
+
+
+class Canon:
+    """
+    Writes canonical texts. Any thread may use one.
+
+    :param callables: What counts of a callable: nothing, its name, or its code.
+    :param lenient: Stand in a type's name for a value that can't be described, instead of raising.
+    :param on_read: Called before each value of a lazy upstream is read.
+    :param on_unreadable: Called with the error when such a value can't be read. A marker stands in for it.
+    """
+
+    def __init__(
+        self,
+        callables: Literal["ignored", "name", "code"],
+        *,
+        lenient: bool = False,
+        on_read: Callable[[], None] = lambda: None,
+        on_unreadable: Callable[[BaseException], None] = lambda error: None,
+    ) -> None:
+        self.known: dict[int, str] = {}
+        """Texts by id, for values that the caller keeps alive and unchanged."""
+        self._callables = callables
+        self._lenient = lenient
+        self._on_read = on_read
+        self._on_unreadable = on_unreadable
+
+    def digest(self, value: Any) -> str:
+        return blake2b(self.text(value).encode(), digest_size=16).hexdigest()
+
+    def text(self, value: Any) -> str:
+        kind = type(value)
+        if kind in SCALARS:
+            return ascii(value)
+        if known := self.known.get(id(value)):
+            return known
+        try:
+            if kind is dict:
+                return "{" + ",".join(sorted([f"{self.text(k)}:{self.text(v)}" for k, v in value.items()])) + "}"
+            if kind is list or kind is tuple:
+                if SCALARS.issuperset(map(type, value)):
+                    return ascii(value)
+                return f"{kind.__name__}({','.join(map(self.text, value))})"
+            return self._other(value)
+        except Exception:
+            if self._lenient:
+                return _name(kind)
+            raise
+
+    def _other(self, value: Any) -> str:
+        if isinstance(value, set | frozenset):
+            return f"{_name(type(value))}({','.join(sorted(map(self.text, value)))})"
+        if isinstance(value, (XComIterable, *LAZY_SEQUENCES)):
+            return self._lazy(value)
+        if isinstance(value, XComArg):
+            return f"reference({value!r})" if self._callables != "ignored" else self._references(value)
+        if isinstance(value, Reference):
+            return self._references(value)
+        if isinstance(value, DAG) or hasattr(value, "node_id"):
+            return f"node({getattr(value, 'node_id', '')!a})"
+        if callable(value):
+            return self._callable(value)
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return f"global({reduced!a})"
+        _, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
+        return f"{_name(type(value))}{self.text((arguments, state, list(members or ()), dict(pairs or ())))}"
+
+    def _references(self, value: Reference) -> str:
+        tasks = [(operator.task_id, key) for operator, key in value.iter_references()]
+        return f"{_name(type(value))}{self.text((tasks, getattr(value, 'value', None)))}"
+
+    def _callable(self, value: Any) -> str:
+        if self._callables == "ignored" and not isinstance(value, type):
+            return "code"
+        if self._callables == "code":
+            return self._code(value)
+        if hasattr(value, "__qualname__"):
+            cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+            bound = getattr(value, "__self__", None) if inspect.ismethod(value) else None
+            return f"{_name(value)}{self.text((cells, getattr(value, '__defaults__', None), bound))}"
+        return f"{_name(type(value))}{self.text(value.__reduce_ex__(4)[1:3])}"
+
+    def _code(self, value: Any) -> str:
+        if isinstance(value, type):
+            functions = [vars(value)[name] for name in sorted(vars(value)) if inspect.isfunction(vars(value)[name])]
+            return self.text(functions)
+        function = inspect.unwrap(getattr(value, "func", value))
+        return self._compiled(function.__code__) if hasattr(function, "__code__") else _name(type(value))
+
+    def _compiled(self, code: CodeType) -> str:
+        constants = [self._compiled(each) if isinstance(each, CodeType) else self.text(each) for each in code.co_consts]
+        return self.text((code.co_code, code.co_names, constants))
+
+    def _lazy(self, sequence: Sequence[Any]) -> str:
+        digest = blake2b(digest_size=16)
+        for text in self._read(sequence):
+            digest.update(f"{text},".encode())
+        return f"sequence({digest.hexdigest()})"
+
+    def _read(self, sequence: Sequence[Any]) -> Iterable[str]:
+        for position in range(len(sequence)):
+            self._on_read()
+            try:
+                value = sequence[position]
+            except Exception as error:
+                self._on_unreadable(error)
+                yield "unreadable"
+            else:
+                yield self.text(value)
+
+
+def of_text(text: str) -> int:
+    """Return the 64-bit fingerprint of a canonical text. It is never `NONE`."""
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) or 1
+
+
+def _name(named: Any) -> str:
+    """Leave out the module: that of a Dag file holds a hash of its path, which differs between workers."""
+    return ascii(named.__qualname__)

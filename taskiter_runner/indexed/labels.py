@@ -1,0 +1,49 @@
+"""What an item, and what went wrong with it, are called in logs, errors and reports."""
+
+from __future__ import annotations
+
+import traceback
+from collections import ChainMap
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.log import redact
+
+if TYPE_CHECKING:
+    from taskiter_runner.indexed.task import IndexedTask
+
+_LONGEST_LABEL = 200
+_LONGEST_ERROR = 500
+
+
+class Labels:
+    """Any thread may use it."""
+
+    def __init__(self, task_name: str, label: str | None, template: Any, shared: dict[str, Any]) -> None:
+        self._task_name = task_name
+        self._label = label
+        self._template = template
+        self._shared = shared
+
+    def of(self, task: IndexedTask) -> str | None:
+        """None if there is no label, or if it can't be made from this item."""
+        try:
+            if self._label is not None:
+                return _masked(self._label.format_map(ChainMap(task.item.arguments, self._shared)), _LONGEST_LABEL)
+            if self._template is not None:
+                return _masked(str(self._template.render(task.context)), _LONGEST_LABEL)
+        except Exception:
+            pass
+        return None
+
+    def name(self, index: int, label: str | None) -> str:
+        return f"{self._task_name}[{index}]" + (f" ({label})" if label else "")
+
+
+def describe(error: BaseException) -> str:
+    summary = traceback.TracebackException(type(error), error, None, compact=True)
+    return _masked(f"{type(error).__name__}: {summary}".removesuffix(": "), _LONGEST_ERROR)
+
+
+def _masked(text: str, longest: int) -> str:
+    text = str(redact(text))  # Before cutting, or half a secret would escape the mask.
+    return text if len(text) <= longest else text[: longest - 1] + "…"

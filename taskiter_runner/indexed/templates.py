@@ -1,0 +1,73 @@
+"""Telling which values need rendering at all, and a Jinja environment that compiles each template once."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from airflow.sdk import DAG, ObjectStoragePath
+
+from taskiter_runner.indexed.isolation import members
+
+_NEVER_RENDERED = frozenset({int, float, bool, bytes, type(None)})
+_CONTAINERS = frozenset({list, tuple, set, dict})
+
+# Besides its own syntax, Jinja changes line endings and drops a final one.
+_CHANGED_BY_JINJA = re.compile(r"\{[{%#]|\r|\n\Z").search
+
+
+class Templates:
+    """Any thread may use it, once `settled` is filled."""
+
+    def __init__(self, dag: DAG, *, native: bool | None) -> None:
+        self.environment = dag.get_template_env()
+        for method in ("from_string", "get_template"):
+            setattr(self.environment, method, _remembering(getattr(self.environment, method)))
+        self.settled: set[int] = set()
+        """The ids of values, alive for the whole run, that are known to need no rendering or that must get none."""
+        is_native = dag.render_template_as_native_obj if native is None else native
+        self._renders_all_text = is_native or bool(dag.jinja_environment_kwargs)
+
+    def is_dynamic(self, value: Any, extensions: tuple[str, ...], settled: set[int]) -> bool:
+        """
+        Say whether Airflow's rendering could give anything but an equal value.
+
+        :param extensions: The endings that make a string the name of a template file.
+        :param settled: More ids of the kind in `settled`. Those of the parts that need no rendering are added.
+        """
+        kind = type(value)
+        if kind in _NEVER_RENDERED or id(value) in settled:
+            return False
+        if id(value) in self.settled:
+            dynamic = False
+        elif kind is str:
+            dynamic = self._renders_all_text or value.endswith(extensions) or _CHANGED_BY_JINJA(value) is not None
+        else:
+            dynamic = kind not in _CONTAINERS and _is_rendered_as_a_whole(value)
+            for member in members(value):
+                dynamic |= self.is_dynamic(member, extensions, settled)
+        if not dynamic:
+            settled.add(id(value))
+        return dynamic
+
+
+def settle(value: Any, settled: set[int]) -> None:
+    """Mark a value from an upstream task as data, and its parts too, since an operator may take it apart."""
+    if type(value) not in _NEVER_RENDERED and id(value) not in settled:
+        settled.add(id(value))
+        for member in members(value):
+            settle(member, settled)
+
+
+def _is_rendered_as_a_whole(value: Any) -> bool:
+    if isinstance(value, str | list | tuple | set | dict | ObjectStoragePath):  # A subclass comes back as its base.
+        return True
+    return hasattr(value, "template_fields") or (hasattr(value, "resolve") and not isinstance(value, os.PathLike))
+
+
+def _remembering(load: Callable[..., Any]) -> Callable[..., Any]:
+    remembered = lru_cache(maxsize=256)(load)
+    return lambda source, *more, **options: load(source, *more, **options) if more or options else remembered(source)

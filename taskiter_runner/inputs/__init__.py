@@ -1,0 +1,1 @@
+"""Reading the input: from literals and upstream tasks to a stream of items."""

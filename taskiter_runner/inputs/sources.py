@@ -1,0 +1,166 @@
+"""
+One input as a length and a way to get the value at a position.
+
+``get`` raises `InputError` when the input as a whole can't be read. Any other exception belongs to that one position.
+The SDK's own wrappers for map, zip and concat would take some of those for the end of the input.
+"""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
+from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
+
+from taskiter_runner.indexed.isolation import private_copy
+from taskiter_runner.patches.chunking import chunks_of
+from taskiter_runner.patches.reading import opened
+from taskiter_runner.results.format import ResultUnavailable
+from taskiter_runner.results.iterable import XComIterable, refuse_gaps
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk.xcom_args import Reference, is_arg_set, sequences_under
+
+
+class InputError(RuntimeError):
+    pass
+
+
+class Source(NamedTuple):
+    length: int
+    get: Callable[[int], Any]
+
+
+def check_iterable(value: Any, what: str) -> None:
+    if isinstance(value, str | bytes | bytearray) or not isinstance(value, Sequence | Mapping):
+        remedy = (
+            "use sorted(), as a set has no order" if isinstance(value, set | frozenset) else "pass a list or a dict"
+        )
+        kind = "None" if value is None else f"a {type(value).__name__}"
+        raise TypeError(f"can't iterate over {what}, which is {kind}; {remedy}")
+
+
+class Opener:
+    """Opens the inputs of one try, reading each upstream once. What it returns is for one thread."""
+
+    def __init__(self, context: Any, repeated: set[tuple[str, str]], check_stop: Callable[[], None]) -> None:
+        self._context = context
+        self._repeated = repeated
+        """The upstream XComs, as (task id, key), whose values are wanted more than once."""
+        self._check_stop = check_stop
+        self._opened: dict[Any, tuple[Any, Source]] = {}
+
+    def open(self, value: Any, what: str) -> Source:
+        if isinstance(value, MapXComArg):
+            return _mapped(self.open(value.arg, what), value.callables)
+        if isinstance(value, ZipXComArg):
+            parts = [self.open(arg, what) for arg in value.args]
+            for reference in value.iter_references():
+                for sequence in sequences_under(self._leaf(PlainXComArg(*reference), what)[0]):
+                    refuse_gaps(sequence)
+            return _zipped(parts, value.fillvalue)
+        if isinstance(value, ConcatXComArg):
+            return _concatenated([self._open_for_concat(arg, what) for arg in value.args])
+        return self._leaf(value, what)[1]
+
+    def _open_for_concat(self, value: Any, what: str) -> Source:
+        if isinstance(value, PlainXComArg) and isinstance(resolved := self._leaf(value, what)[0], Mapping):
+            return _held(list(resolved))  # As with .expand(), a dict gives its keys here.
+        return self.open(value, what)
+
+    def _leaf(self, value: Any, what: str) -> tuple[Any, Source]:
+        key = (value.operator.task_id, value.key) if isinstance(value, PlainXComArg) else id(value)
+        if key not in self._opened:
+            self._check_stop()
+            resolved = value.resolve(self._context) if isinstance(value, Reference) else value
+            check_iterable(resolved, what)
+            if isinstance(resolved, LazyXComSequence | XComIterable):
+                source = _of_result(resolved) if isinstance(resolved, XComIterable) else _of_mapped_task(resolved, what)
+                source = _spooled(source, self._check_stop) if key in self._repeated else source
+            else:
+                source = _held(list(resolved.items()) if isinstance(resolved, Mapping) else resolved)
+            self._opened[key] = resolved, source
+        return self._opened[key]
+
+
+def _held(values: Sequence[Any]) -> Source:
+    return Source(len(values), values.__getitem__)
+
+
+def _of_result(result: XComIterable[Any]) -> Source:
+    def get(position: int) -> Any:
+        try:
+            return result[position]
+        except ResultUnavailable as error:
+            raise InputError(str(error)) from error
+
+    return Source(len(result), get)
+
+
+def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Source:
+    def get(position: int) -> Any:
+        try:
+            stored = chunks_of(sequence).stored(position)
+        except IndexError:
+            raise InputError(
+                f"{what} ended at {position:,} of {len(sequence):,} values; was its task cleared?"
+            ) from None
+        except Exception as error:
+            raise InputError(f"{what} can't be read: {error}") from error
+        return opened(xcoms.load(stored))
+
+    return Source(len(sequence), get)
+
+
+def _spooled(source: Source, check_stop: Callable[[], None]) -> Source:
+    """Keep what has been read in a file with no name, which only this process can reach, and so can safely unpickle."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115 - It goes when the source does.
+    ends = array("q", [0])
+    errors: dict[int, Exception] = {}
+
+    def get(position: int) -> Any:
+        while (unread := len(ends) - 1) <= position:
+            check_stop()
+            file.seek(ends[-1])
+            try:
+                data = pickle.dumps(source.get(unread))
+            except InputError:
+                raise
+            except Exception as error:
+                errors[unread], data = error, b""
+            ends.append(ends[-1] + file.write(data))
+        if position in errors:
+            raise errors[position].with_traceback(None)
+        file.seek(ends[position])
+        return pickle.loads(file.read(ends[position + 1] - ends[position]))
+
+    return Source(source.length, get)
+
+
+def _mapped(source: Source, callables: Sequence[Callable[[Any], Any]]) -> Source:
+    def get(position: int) -> Any:
+        value = private_copy(source.get(position))  # A callable may change it, and it may be wanted again.
+        for function in callables:
+            value = function(value)
+        return value
+
+    return Source(source.length, get)
+
+
+def _zipped(sources: list[Source], fill: Any) -> Source:
+    length = (max if is_arg_set(fill) else min)(source.length for source in sources)
+    return Source(length, lambda at: tuple([source.get(at) if at < source.length else fill for source in sources]))
+
+
+def _concatenated(sources: list[Source]) -> Source:
+    def get(position: int) -> Any:
+        for source in sources[:-1]:
+            if position < source.length:
+                return source.get(position)
+            position -= source.length
+        return sources[-1].get(position)
+
+    return Source(sum(source.length for source in sources), get)

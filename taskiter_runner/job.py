@@ -1,0 +1,42 @@
+"""`Job`: what every part of one try needs to know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from taskiter_runner.define.operator import IteratedOperator
+    from taskiter_runner.define.recipe import Recipe
+    from taskiter_runner.indexed.lookups import Lookups
+    from taskiter_runner.policy import ItemPolicy
+    from taskiter_runner.run.stop import Stop
+
+
+@dataclass(frozen=True)
+class Job:
+    node: IteratedOperator
+    """The copy of the Dag's node that Airflow is running."""
+    recipe: Recipe
+    item_fields: dict[str, Any]
+    """The node's callbacks, hooks and assets, as arguments for each item's operator."""
+    context: Any
+    stop: Stop
+    lookups: Lookups
+
+    @property
+    def ti(self) -> Any:
+        return self.context["ti"]
+
+    @property
+    def name(self) -> str:
+        """The task id that the user gave."""
+        return self.recipe.pattern.mapped.task_id
+
+    @property
+    def policy(self) -> ItemPolicy:
+        return self.recipe.policy
+
+    @property
+    def is_in_mapped_group(self) -> bool:
+        return self.node.get_closest_mapped_task_group() is not None

@@ -1,0 +1,81 @@
+"""The wrappers that make `LazyXComSequence` read a mapped upstream in chunks."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from taskiter_runner import options
+from taskiter_runner.patches.reading import opened
+
+if TYPE_CHECKING:
+    from taskiter_runner.results.chunks import Chunks
+
+_ONE_VALUE: ContextVar[bool] = ContextVar("taskiter_one_value", default=False)
+
+# By id: the stock class has slots, and hashes by reading all its values.
+_chunks: dict[int, Chunks] = {}
+
+
+def chunks_of(sequence: Any, chunk_size: int | None = None) -> Chunks:
+    if (chunks := _chunks.get(id(sequence))) is None:
+        from taskiter_runner.results.chunks import Chunks
+        from taskiter_runner.sdk.xcoms import slice_reader
+
+        made = Chunks(slice_reader(sequence), chunk_size or options.xcom_sequence_chunk_size())
+        if (chunks := _chunks.setdefault(id(sequence), made)) is made:
+            weakref.finalize(sequence, _chunks.pop, id(sequence))
+    return chunks
+
+
+def init(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) -> None:
+    chunk_size = kwargs.pop("chunk_size", None)
+    if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
+        raise ValueError(f"chunk_size is {chunk_size!r}, but must be a whole number, 1 or more")
+    wrapped(*args, **kwargs)
+    if chunk_size:
+        chunks_of(sequence, chunk_size)
+
+
+def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) -> Any:
+    from taskiter_runner.sdk import xcoms
+
+    key = args[0] if args else kwargs["key"]
+    if isinstance(key, slice):
+        return [opened(value) for value in wrapped(key)]
+    if not hasattr(key, "__index__"):
+        return wrapped(key)  # Raises the stock TypeError.
+    index = operator.index(key)
+    if index < 0 and (index := index + len(sequence)) < 0:
+        raise IndexError(key)
+    return opened(xcoms.load(chunks_of(sequence).stored(index, alone=_ONE_VALUE.get())))
+
+
+async def aget(self: Any, index: int) -> Any:
+    from taskiter_runner.offload import offloaded
+    from taskiter_runner.sdk import xcoms
+
+    if xcoms.is_default_backend() and isinstance(index, int) and chunks_of(self).holds(index):
+        return self[index]
+    return await offloaded(self.__getitem__, index)
+
+
+async def aiterate(self: Any) -> AsyncIterator[Any]:
+    for index in count():
+        try:
+            value = await aget(self, index)
+        except IndexError:
+            return
+        yield value
+
+
+def resolve_one(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    token = _ONE_VALUE.set(True)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _ONE_VALUE.reset(token)

@@ -1,0 +1,73 @@
+"""The wrappers and methods that let a Dag file call `.iterate()`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from taskiter_runner.patches import install
+
+OPTIONS = ("task_concurrency", "item_policy")
+
+DETACHED: ContextVar[bool] = ContextVar("taskiter_detached", default=False)
+"""While true, `.expand()` builds its operator without adding it to the Dag."""
+
+
+def iterate_method(self: Any, /, **inputs: Any) -> Any:
+    return _api().define_product(self, inputs)
+
+
+def iterate_kwargs_method(self: Any, kwargs: Any, *, strict: bool = True) -> Any:
+    return _api().define_rows(self, kwargs, strict=strict)
+
+
+def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    stock_partial = wrapped(*args, **kwargs)
+
+    @functools.wraps(stock_partial)
+    def partial(*positional: Any, **arguments: Any) -> Any:
+        ours = {name: arguments.pop(name) for name in OPTIONS if _is_option(name, arguments)}
+        defaults = arguments.get("default_args")
+        result = stock_partial(*positional, **arguments)
+        result.kwargs.update(ours)
+        if defaults and any(name in defaults for name in OPTIONS):
+            result.kwargs[_TASK_DEFAULTS] = defaults  # partial() itself forgets them.
+        return result
+
+    return partial
+
+
+_TASK_DEFAULTS = "taskiter_default_args"
+
+
+def task_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the ``default_args`` that were given to ``partial()`` or to the decorator."""
+    return arguments.get(_TASK_DEFAULTS) or arguments.get("default_args") or {}
+
+
+def register_mapped(wrapped: Callable[..., Any], operator: Any, args: Any, kwargs: Any) -> None:
+    operator.partial_kwargs.pop(_TASK_DEFAULTS, None)
+    if DETACHED.get():
+        return
+    for name in OPTIONS:
+        if _is_option(name, operator.partial_kwargs) and operator.partial_kwargs.pop(name) is not None:
+            raise TypeError(
+                f"{operator.task_id} has {name}, which only an iterated task takes; remove it, or use .iterate()"
+            )
+    wrapped(*args, **kwargs)
+
+
+def _is_option(name: str, arguments: dict[str, Any]) -> bool:
+    # An operator may have an item_policy argument of its own. Airflow has reserved task_concurrency.
+    return name in arguments and (
+        name == "task_concurrency" or type(arguments[name]).__module__ == "taskiter_runner.policy"
+    )
+
+
+def _api() -> Any:
+    install.require()  # First, as what follows may not import on an unsupported Airflow.
+    from taskiter_runner.define import api
+
+    return api

@@ -1,0 +1,92 @@
+"""The wrappers that let items share lookups. Outside an iteration they call straight through."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from taskiter_runner.indexed.lookups import Lookups
+
+shared: Lookups | None = None
+"""Set for as long as an iteration runs."""
+
+_masking = threading.RLock()
+
+
+def get_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if shared is None:
+        return wrapped(*args, **kwargs)
+    return shared.get(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
+
+
+def aget_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if shared is None:
+        return wrapped(*args, **kwargs)
+    return shared.aget(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
+
+
+def get_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if shared is None:
+        return wrapped(*args, **kwargs)
+    return shared.get(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
+
+
+def aget_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    if shared is None:
+        return wrapped(*args, **kwargs)
+    return shared.aget(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
+
+
+def change_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _forget_variable(*args, **kwargs)
+
+
+async def achange_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return await wrapped(*args, **kwargs)
+    finally:
+        _forget_variable(*args, **kwargs)
+
+
+def mask_secret(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
+    masked = set() if shared is None else shared.masked
+    if (secret := repr((args, kwargs))) not in masked:
+        wrapped(*args, **kwargs)
+        masked.add(secret)
+
+
+async def amask_secret(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
+    masked = set() if shared is None else shared.masked
+    if (secret := repr((args, kwargs))) not in masked:
+        await wrapped(*args, **kwargs)
+        masked.add(secret)
+
+
+def add_mask(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    with _masking:
+        return wrapped(*args, **kwargs)
+
+
+def _variable(key: str, deserialize_json: bool) -> tuple[str, str, bool]:
+    return "variable", key, bool(deserialize_json)
+
+
+def _forget_variable(key: str, *_: Any, **__: Any) -> None:
+    if shared is not None:
+        shared.forget(_variable(key, False))
+        shared.forget(_variable(key, True))
+
+
+def _start_afresh_in_child() -> None:
+    """A forked child has none of the threads that may hold the lock or be in the middle of a lookup."""
+    global _masking, shared
+    _masking, shared = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

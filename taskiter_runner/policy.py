@@ -1,0 +1,165 @@
+"""`ItemPolicy`, and the reading of its spellings."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import string
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+_UNITS = {
+    **dict.fromkeys(["ms", "millisecond", "milliseconds"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_NUMBER = r"\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d*)?|\.\d+"
+_RATE = re.compile(rf"({_NUMBER})\s*(?:[a-z]+\s*)??(?:/|\b(?:per|every|an?)\b)\s*({_NUMBER})?\s*([a-z]+)")
+_PERCENTAGE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:%|percent)")
+
+
+class Rate(NamedTuple):
+    """At most ``starts`` in any ``seconds``."""
+
+    starts: int
+    seconds: float
+
+    @classmethod
+    def of(cls, starts: float, seconds: float) -> Rate:
+        """Round a fractional number of starts down, or below one, stretch the window."""
+        return cls(int(starts), seconds) if starts >= 1 else cls(1, seconds / starts)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class ItemPolicy:
+    """
+    How the items of an iterated task are retried, limited and named. Durations are seconds or a ``timedelta``.
+
+    :param retries: How often a failed item is tried again in place.
+    :param retry_delay: The wait before an item's first retry. It doubles with each further one, with jitter.
+    :param retry_on: Which errors are retried: exception classes, or a function from the exception to a bool.
+    :param timeout: The longest that one attempt may take.
+    :param rate_limit: The most starts in any window, retries included: ``"100/s"``, ``"5 per second"``.
+    :param tolerated_failures: How many items may fail while the task succeeds: a count, or ``"1%"``.
+    :param fail_fast: Start nothing more once more items have failed than are tolerated.
+    :param run_in: Where sync items run: ``"thread"`` or ``"process"``.
+    :param label: A format string over an item's arguments that names it in logs, errors and reports.
+    :param revision: Change it to stop trusting the checkpoints of earlier tries.
+    """
+
+    retries: int = 0
+    retry_delay: float | timedelta = 1
+    retry_on: type[BaseException] | Collection[type[BaseException]] | Callable[[Any], bool] = Exception
+    timeout: float | timedelta | None = None
+    rate_limit: str | None = None
+    tolerated_failures: int | str = 0
+    fail_fast: bool = False
+    run_in: Literal["thread", "process"] = "thread"
+    label: str | None = None
+    revision: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.retry_on, list | set | frozenset):
+            object.__setattr__(self, "retry_on", tuple(sorted(self.retry_on, key=repr)))
+        if isinstance(self.run_in, str):
+            spelt = self.run_in.strip().lower()
+            object.__setattr__(self, "run_in", {"threads": "thread", "processes": "process"}.get(spelt, spelt))
+        for name, (is_valid, expected) in _CHECKS.items():
+            if not is_valid(value := getattr(self, name)):
+                raise ValueError(f"ItemPolicy.{name} is {value!r}, but must be {expected}")
+
+    def __repr__(self) -> str:
+        # A Dag's default_args are serialized through this text, so it holds no memory address.
+        changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return f"ItemPolicy({', '.join(f'{name}={_shown(getattr(self, name))}' for name in changed)})"
+
+
+def seconds(duration: float | timedelta) -> float:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+def parse_rate(text: str) -> Rate | None:
+    match = _RATE.fullmatch(text.strip().lower())
+    if not match or match[3] not in _UNITS:
+        return None
+    starts, units = (float(number.replace(",", "")) for number in (match[1], match[2] or "1"))
+    return Rate.of(starts, units * _UNITS[match[3]]) if starts and units else None
+
+
+def failures_allowed(tolerated: int | str, total: int) -> int:
+    """Return how many of ``total`` items may fail. A percentage rounds down."""
+    if isinstance(tolerated, str) and (match := _PERCENTAGE.fullmatch(tolerated.strip().lower())):
+        return int(Fraction(match[1]) * total / 100)
+    return int(tolerated)
+
+
+def label_fields(label: str) -> list[str]:
+    """Return the arguments that a label names."""
+    fields = (field for _, field, _, _ in string.Formatter().parse(label) if field is not None)
+    return [re.split(r"[.\[]", field)[0] for field in fields]
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shown, value))})"
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, int | float | timedelta) and not isinstance(value, bool) and 0 <= seconds(value) < math.inf
+
+
+def _is_exception_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+def _is_error_filter(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_exception_class, value))
+    return _is_exception_class(value) if isinstance(value, type) else callable(value)
+
+
+def _is_tolerance(value: object) -> bool:
+    if not isinstance(value, str):
+        return _is_count(value)
+    match = _PERCENTAGE.fullmatch(value.strip().lower())
+    return Fraction(match[1]) <= 100 if match else value.strip().isdecimal()
+
+
+def _is_label(value: object) -> bool:
+    try:
+        return isinstance(value, str) and all(field.isidentifier() for field in label_fields(value))
+    except ValueError:
+        return False
+
+
+_CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "retries": (_is_count, "a whole number, 0 or more, such as 3"),
+    "retry_delay": (_is_duration, "seconds or a timedelta, such as 0.5"),
+    "retry_on": (_is_error_filter, "exception classes or a function, such as (ConnectionError, TimeoutError)"),
+    "timeout": (
+        lambda value: value is None or (_is_duration(value) and seconds(value)),
+        "seconds or a timedelta above 0, such as 30",
+    ),
+    "rate_limit": (
+        lambda value: value is None or (isinstance(value, str) and parse_rate(value)),
+        'starts per unit of time, such as "100/s", "600/min" or "5 per second"',
+    ),
+    "tolerated_failures": (_is_tolerance, 'a count or a percentage, such as 10 or "1%"'),
+    "fail_fast": (lambda value: isinstance(value, bool), "True or False"),
+    "run_in": (lambda value: value in ("thread", "process"), '"thread" or "process"'),
+    "label": (
+        lambda value: value is None or _is_label(value),
+        'a format string with named fields, such as "{user_id}"',
+    ),
+    "revision": (lambda value: value is None or type(value) in (str, int), 'a string or a whole number, such as "2"'),
+}

@@ -1,0 +1,1 @@
+"""Recording outcomes: in a local ledger at once, and in checkpoints soon after."""

@@ -1,0 +1,1 @@
+"""Results: how they are stored in pages, and how a downstream task reads them."""

@@ -1,0 +1,79 @@
+"""Storing the ledger's rows as results: one sequence for the return values, and one for each pushed key."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowFailException, XComForMappingNotPushed
+
+from taskiter_runner.job import Job
+from taskiter_runner.record import rows
+from taskiter_runner.results.format import VERSION, Handle, Page, Part, to_stored
+from taskiter_runner.results.writer import PartWriter, store_page
+from taskiter_runner.sdk import xcoms
+
+
+def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
+    """Store the pages, and return the parts by XCom key."""
+    token = secrets.token_hex(6)
+
+    def store(page: Page) -> None:
+        job.stop.check()
+        store_page(job.ti, page)
+
+    def writer_for(key: str) -> PartWriter:
+        if key not in writers:
+            writers[key] = PartWriter(job.ti.task_id, f"taskiter.page.{token}.{len(writers)}", store)
+        return writers[key]
+
+    writers: dict[str, PartWriter] = {}
+    add_result = writer_for(xcoms.RETURN_KEY).add
+    for row in in_order:
+        index, _, value, extras = rows.read(row)
+        if value != rows.SKIPPED and value != rows.NO_VALUE:
+            add_result(index, value)
+        if extras:
+            for key, text in rows.pushed_in(extras):
+                if key != xcoms.RETURN_KEY:
+                    writer_for(key).add(index, text)
+    return {key: writer.finish() for key, writer in writers.items()}
+
+
+def push_handles(job: Job, parts: dict[str, list[Part]], failures: list[Part], total: int) -> None:
+    """Make the results visible, the return value last. Every page is stored by now."""
+
+    def handle(key: str) -> Any:
+        ti = job.ti
+        return to_stored(Handle(VERSION, ti.dag_id, ti.run_id, job.name, total, parts.get(key, []), failures))
+
+    for key in parts.keys() - {xcoms.RETURN_KEY}:
+        job.stop.check()
+        xcoms.push(job.ti, key, handle(key))
+    length = sum(sum(part.counts) for part in parts.get(xcoms.RETURN_KEY, []))
+    expanding = expanding_dependants(job)
+    if not (length or job.node.do_xcom_push):
+        if expanding:
+            raise XComForMappingNotPushed
+        return
+    job.stop.check()
+    try:
+        xcoms.push(job.ti, xcoms.RETURN_KEY, handle(xcoms.RETURN_KEY), length if expanding else None)
+    except Exception as error:
+        if expanding and length > longest_expansion():
+            raise AirflowFailException(
+                f"{expanding} can't .expand() over the {length:,} results of {job.name}, as [core] max_map_length is "
+                f"{longest_expansion():,}. Use .iterate() there and clear {job.name}: its finished items are kept"
+            ) from error
+        raise
+
+
+def expanding_dependants(job: Job) -> str:
+    """Name the tasks and groups that expand over this task's result."""
+    return ", ".join(dependant.node_id for dependant in job.node.iter_mapped_dependants())
+
+
+def longest_expansion() -> int:
+    return int(conf.getint("core", "max_map_length", fallback=1024))

@@ -1,0 +1,1 @@
+"""Running indexed tasks, so many at a time, until they are done or the run is stopped."""

@@ -1,0 +1,64 @@
+"""What every start waits for: the rate limit, and the end of a pause that a server asked for."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from taskiter_runner.policy import Rate
+
+_MARGIN = 1.01
+"""A request takes a varying time to reach the server that counts it."""
+_CATCH_UP = 0.02
+"""Starts that a late timer held back by up to this many seconds are made good."""
+
+
+@dataclass(slots=True)
+class Permit:
+    used_at: float = math.inf
+    """When the start really happened, which for a thread is later than the permit was given."""
+
+
+class Gate:
+    """
+    Starts are spaced evenly, and each also waits until the start ``rate.starts`` before it is a whole window old.
+
+    Any thread may `pause` and ask `is_open`; `enter` is for the loop.
+    """
+
+    def __init__(self, rate: Rate | None) -> None:
+        self._rate = rate
+        self._paused_until = 0.0
+        self._next_start = 0.0
+        self._recent: deque[Permit] = deque(maxlen=rate.starts if rate else 0)
+        self._queue = asyncio.Lock()
+
+    def is_open(self) -> bool:
+        """Say whether a start needs no `enter`."""
+        return self._rate is None and (not self._paused_until or time.monotonic() >= self._paused_until)
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    async def enter(self, is_called_off: Callable[[], bool]) -> Permit | None:
+        """Wait for a permit, unless the start is called off first. The caller must set its ``used_at``."""
+        async with self._queue:
+            while not is_called_off() and (delay := self._opens_at() - time.monotonic()) > 0:
+                await asyncio.sleep(0.005 if delay == math.inf else min(delay, 0.5))
+            if is_called_off():
+                return None
+            self._recent.append(permit := Permit())
+            if self._rate:
+                spacing = _MARGIN * self._rate.seconds / self._rate.starts
+                now = time.monotonic()
+                self._next_start = (max(self._next_start, now - _CATCH_UP) if self._next_start else now) + spacing
+            return permit
+
+    def _opens_at(self) -> float:
+        is_full = self._rate and len(self._recent) == self._rate.starts
+        window_ends = self._recent[0].used_at + _MARGIN * self._rate.seconds if self._rate and is_full else 0
+        return max(self._paused_until, self._next_start, window_ends)

@@ -1,0 +1,85 @@
+"""
+The stop flag.
+
+- It is set once, by a signal handler or any thread, with no lock. The first cause is the one that the task fails with.
+- It is asked before every read, start, retry and wait. After it is set, no item starts and none is recorded.
+- The main thread watches it, and then winds the run down; see `taskiter_runner.run.watch`.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from airflow.sdk.exceptions import AirflowException
+
+from taskiter_runner import options
+
+
+class Stopped(BaseException):
+    """Unwinds a thread of ours once the flag is set. It is no Exception, so that nothing takes it for a failed item."""
+
+
+class Killed(AirflowException):
+    """The task was told to end. Airflow retries it if it has a try left."""
+
+
+class Stop:
+    def __init__(self) -> None:
+        self._causes: list[tuple[BaseException, float]] = []
+        self.cause: BaseException | None = None
+
+    def set(self, cause: BaseException) -> None:
+        self._causes.append((cause, time.monotonic()))  # Atomic, so that racing callers agree on the first.
+        self.cause = self._causes[0][0]
+
+    def kill(self, reason: str) -> None:
+        """Set the flag, and bound the life of the process."""
+        self.set(Killed(reason))
+        _thread.start_new_thread(_end_process_in_time, (time.monotonic(),))  # Unlike threading, it takes no lock.
+
+    @property
+    def at(self) -> float:
+        """When it was set, on the monotonic clock."""
+        return self._causes[0][1]
+
+    def check(self) -> None:
+        if self.cause:
+            raise Stopped
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self.check()
+
+    def thread(self, name: str, work: Callable[[], object]) -> threading.Thread:
+        """Start a thread that can't keep the process alive, and whose failure stops the run."""
+
+        def run() -> None:
+            try:
+                work()
+            except Stopped:
+                pass
+            except BaseException as error:
+                self.set(error)
+
+        thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(run,), name=f"taskiter-{name}", daemon=True
+        )
+        thread.start()
+        return thread
+
+
+def _end_process_in_time(since: float) -> None:
+    from taskiter_runner.run.children import descendants, kill_all
+    from taskiter_runner.sdk.execution import has_own_process
+
+    if has_own_process():
+        try:
+            time.sleep(max(0, since + 0.95 * options.kill_grace_seconds() - time.monotonic()))
+            kill_all(descendants())
+        finally:
+            os._exit(1)

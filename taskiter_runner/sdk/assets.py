@@ -1,0 +1,55 @@
+"""The asset events of all items, as the one set that the task emits."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import Any
+
+from airflow.sdk.api.datamodels._generated import AssetProfile
+from airflow.sdk.exceptions import AirflowFailException
+
+MOST_EVENTS = 1000
+
+
+class AssetEvents:
+    """For one thread at a time."""
+
+    def __init__(self) -> None:
+        self.successes = 0
+        self._outlets: dict[str, dict[str, Any]] = {}
+        self._events: dict[str, dict[str, Any]] = {}
+        self._described: Counter[tuple[str, str]] = Counter()
+        """By asset, how many items said anything about its event."""
+
+    def add(self, text: str) -> None:
+        outlets, events = json.loads(text)
+        self._outlets.update((_identity(outlet), outlet) for outlet in outlets)
+        self._events.update((_identity(event), event) for event in events)
+        self._described.update({_asset(event) for event in events if "source_alias_name" not in event})
+        if max(len(self._events), len(self._outlets)) > MOST_EVENTS:
+            raise AirflowFailException(
+                f"the items emit more than {MOST_EVENTS:,} distinct asset events, the limit for one task; "
+                "give them fewer distinct extras and partitions, or emit one event downstream"
+            )
+
+    def add_to(self, message: Any) -> None:
+        """Complete the message that reports the task's success."""
+        declared = {_identity(outlet.model_dump(mode="json")) for outlet in message.task_outlets}
+        events = dict(self._events)
+        for outlet in message.task_outlets:
+            # An item that says nothing emits a bare event. Airflow adds one only if no other is there.
+            if 0 < self._described[outlet.name, outlet.uri] < self.successes:
+                bare = {"dest_asset_key": {"name": outlet.name, "uri": outlet.uri}, "extra": {}}
+                events[_identity(bare)] = bare
+        added = [AssetProfile(**outlet) for identity, outlet in self._outlets.items() if identity not in declared]
+        message.task_outlets = [*message.task_outlets, *added]
+        message.outlet_events = list(events.values())
+
+
+def _identity(value: dict[str, Any]) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _asset(event: dict[str, Any]) -> tuple[str, str]:
+    return event["dest_asset_key"]["name"], event["dest_asset_key"]["uri"]

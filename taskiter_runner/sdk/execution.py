@@ -1,0 +1,112 @@
+"""
+Running one operator for a task instance: its hooks, its callbacks and its asset events.
+
+The runner's own function for this can't serve an indexed task. It exports to the environment and arms a process-wide
+timer without asking the task instance, and it can't await.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import structlog
+from airflow.sdk import BaseOperator
+from airflow.sdk.bases.operator import ExecutorSafeguard
+from airflow.sdk.execution_time import comms, task_runner
+from airflow.sdk.execution_time.callback_runner import create_executable_runner
+from airflow.sdk.execution_time.timeout import timeout
+
+from taskiter_runner.sdk.xcoms import send
+
+log = structlog.get_logger(logger_name="task")
+
+
+def execute(ti: Any, context: Any, method: Callable[..., Any]) -> Any:
+    """Call ``execute`` or ``resume_execution`` with the hooks around it. The caller provides a context of variables."""
+    ti.export_context_to_env()
+    before(ti.task, context)
+    ExecutorSafeguard.tracker.set(ti.task)
+    with _time_limit(ti):
+        result = method(context=context)
+    after(ti.task, context, result)
+    return result
+
+
+async def aexecute(operator: Any, context: Any) -> Any:
+    """The caller sees to `before` and `after`, which may block."""
+    ExecutorSafeguard.tracker.set(operator)
+    return note_returned_assets(operator, await operator.aexecute(context))
+
+
+def note_returned_assets(operator: Any, result: Any) -> Any:
+    """A decorated task's returned assets become its outlets."""
+    return operator._handle_output(result) if hasattr(operator, "_handle_output") else result
+
+
+def has_hooks(operator: BaseOperator) -> bool:
+    return bool(
+        operator._pre_execute_hook
+        or operator._post_execute_hook
+        or operator.on_execute_callback
+        or _overrides(operator, "pre_execute")
+        or _overrides(operator, "post_execute")
+    )
+
+
+def before(operator: BaseOperator, context: Any) -> None:
+    if operator._pre_execute_hook is not None:
+        _call(operator._pre_execute_hook, context)
+    if _overrides(operator, "pre_execute"):
+        _call(operator.pre_execute, context)
+    if operator.on_execute_callback:
+        fire(operator, "on_execute_callback", context)
+
+
+def after(operator: BaseOperator, context: Any, result: Any) -> None:
+    if operator._post_execute_hook is not None:
+        _call(operator._post_execute_hook, context, result)
+    if _overrides(operator, "post_execute"):
+        _call(operator.post_execute, context)
+
+
+def fire(operator: BaseOperator, kind: Any, context: Any) -> None:
+    """Run the callbacks of one kind. Their errors are logged."""
+    task_runner._run_task_state_change_callbacks(operator, kind, context, log)
+
+
+def asset_events(context: Any) -> list[dict[str, Any]]:
+    return list(task_runner._serialize_outlet_events(context["outlet_events"]))
+
+
+def asset_profiles(outlets: list[Any]) -> list[dict[str, Any]]:
+    return [profile.model_dump(mode="json") for profile in task_runner._build_asset_profiles(outlets)]
+
+
+def channel() -> Any:
+    return task_runner.SUPERVISOR_COMMS
+
+
+def has_own_process() -> bool:
+    """False under ``dag.test()``, where the task runs in the caller's process."""
+    return isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), comms.CommsDecoder)
+
+
+def trigger_dag_run(request: Any) -> bool:
+    """Start the run that a `DagRunTriggerException` asks for. False if it exists already."""
+    fields = {name: getattr(request, name) for name in ("logical_date", "run_after", "conf", "reset_dag_run", "note")}
+    reply = send(comms.TriggerDagRun(dag_id=request.trigger_dag_id, run_id=request.dag_run_id, **fields))
+    return not isinstance(reply, comms.ErrorResponse)
+
+
+def _time_limit(ti: Any) -> AbstractContextManager[Any]:
+    return timeout(ti.task.execution_timeout.total_seconds()) if ti.enforces_execution_timeout() else nullcontext()
+
+
+def _overrides(operator: BaseOperator, hook: str) -> bool:
+    return getattr(getattr(operator, hook), "__func__", None) is not getattr(BaseOperator, hook)
+
+
+def _call(hook: Callable[..., Any], context: Any, *more: Any) -> None:
+    create_executable_runner(hook, context["outlet_events"], logger=log).run(context, *more)

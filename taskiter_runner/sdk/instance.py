@@ -1,0 +1,105 @@
+"""`IndexedTaskInstance`, the ``ti`` that an indexed task sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from pydantic import ConfigDict
+
+if TYPE_CHECKING:
+    from taskiter_runner.indexed.task import IndexedTask
+
+_set = object.__setattr__
+
+
+class IndexedTaskInstance(RuntimeTaskInstance):
+    """Reads as the iterated task's instance but for the index. Whatever makes a request is left to that parent."""
+
+    model_config = ConfigDict(defer_build=True)
+    __slots__ = ("_indexed", "_parent")
+
+    index: int
+
+    def export_context_to_env(self) -> None:
+        """Do nothing: the process has one environment, and the parent has filled it."""
+
+    def enforces_execution_timeout(self) -> bool:
+        """The parent's timeout bounds the whole task."""
+        return False
+
+    def get_template_context(self) -> Any:
+        return _indexed(self).context
+
+    def xcom_push(self, key: str, value: Any) -> None:
+        _indexed(self).push(key, value)
+
+    async def axcom_push(self, key: str, value: Any) -> None:
+        self.xcom_push(key, value)
+
+    def xcom_pull(self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any) -> Any:
+        if self._is_own(task_ids, dag_id, *a, **k):
+            return _indexed(self).pulled(key, k.get("default"))
+        request = (task_ids, dag_id, key, *a)
+        return _indexed(self).pull(repr((request, k)), lambda: _parent(self).xcom_pull(*request, **k))
+
+    async def axcom_pull(
+        self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any
+    ) -> Any:
+        if self._is_own(task_ids, dag_id, *a, **k):
+            return _indexed(self).pulled(key, k.get("default"))
+        return await _parent(self).axcom_pull(task_ids, dag_id, key, *a, **k)
+
+    def get_relevant_upstream_map_indexes(self, *args: Any, **kwargs: Any) -> Any:
+        return _parent(self).get_relevant_upstream_map_indexes(*args, **kwargs)
+
+    def get_first_reschedule_date(self, context: Any) -> Any:
+        return _indexed(self).first_poke()
+
+    @property
+    def log_url(self) -> str:
+        return _parent(self).log_url
+
+    def _is_own(self, task_ids: Any, dag_id: Any, include_prior_dates: bool = False, **more: Any) -> bool:
+        return (
+            task_ids in (None, self.task_id, self.task.task_id)
+            and dag_id in (None, self.dag_id)
+            and more.get("run_id") in (None, self.run_id)
+            and not include_prior_dates
+        )
+
+
+def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Callable[[IndexedTask, Any], Any]:
+    """Return a function from an indexed task and its operator to its ``ti``. Validation would take 50 times as long."""
+    fields = parent.__dict__
+    private = {**(parent.__pydantic_private__ or {}), "_cached_template_context": None}
+    given = {*parent.model_fields_set, "index"}
+
+    def make(indexed: IndexedTask, operator: Any) -> IndexedTaskInstance:
+        ti = object.__new__(IndexedTaskInstance)
+        own = {**fields, "task": operator, "index": indexed.index}
+        if not keeps_map_index:
+            own["map_index"] = indexed.index
+        _set(ti, "__dict__", own)
+        _set(ti, "__pydantic_fields_set__", given.copy())
+        _set(ti, "__pydantic_extra__", None)
+        _set(ti, "__pydantic_private__", private.copy())
+        _set(ti, "_indexed", indexed)
+        _set(ti, "_parent", parent)
+        return ti
+
+    return make
+
+
+def will_retry(ti: RuntimeTaskInstance) -> bool:
+    """Say whether the task has a try left."""
+    return bool(ti._ti_context_from_server and ti._ti_context_from_server.should_retry)
+
+
+def _indexed(ti: Any) -> IndexedTask:
+    return ti._indexed  # type: ignore[no-any-return]
+
+
+def _parent(ti: Any) -> RuntimeTaskInstance:
+    return ti._parent  # type: ignore[no-any-return]

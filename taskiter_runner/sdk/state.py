@@ -1,0 +1,48 @@
+"""Where checkpoints are kept: the task state store, and for their rows the XCom backend."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.sdk.configuration import conf
+from airflow.sdk.execution_time import comms
+from airflow.sdk.execution_time import context as sdk_context
+
+from taskiter_runner.sdk import xcoms
+
+
+class CheckpointStorage:
+    """One task instance's keys. Any thread may call any method."""
+
+    def __init__(self, ti: Any, accessor: Any) -> None:
+        self._ti = ti
+        self._accessor = accessor
+
+    def get(self, key: str) -> Any:
+        return self._accessor.get(key)
+
+    def set(self, key: str, value: Any) -> None:
+        if sdk_context._get_worker_state_store_backend() is not None:
+            self._accessor.set(key, value)
+            return
+        # The accessor would log a warning for each value above 64 KB.
+        days = conf.getint("state_store", "default_retention_days")
+        expires_at = datetime.now(UTC) + timedelta(days=days) if days > 0 else None
+        xcoms.send(comms.SetTaskStateStore(ti_id=self._ti.id, key=key, value=value, expires_at=expires_at))
+
+    def delete(self, key: str) -> None:
+        self._accessor.delete(key)
+
+    @property
+    def holds_data_elsewhere(self) -> bool:
+        return not xcoms.is_default_backend()
+
+    def store(self, name: str, value: Any) -> Any:
+        return xcoms.store(self._ti, name, value)
+
+    def load(self, stored: Any) -> Any:
+        return xcoms.load(stored)
+
+    def purge(self, stored: Any) -> None:
+        xcoms.purge("taskiter.checkpoint", stored)
