@@ -34,6 +34,10 @@ class Rate(NamedTuple):
         """Round a fractional number of starts down, or below one, stretch the window."""
         return cls(int(starts), seconds) if starts >= 1 else cls(1, seconds / starts)
 
+    def share(self, shares: int) -> Rate:
+        """Return the rate that so many can each keep without exceeding this one together."""
+        return Rate.of(self.starts / shares, self.seconds)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ItemPolicy:

@@ -43,10 +43,22 @@ FEW_THREADS = 32
 
 
 class Attempts:
-    """`run` is for the loop. The methods that are not coroutines run on any thread, in the item's own variables."""
+    """
+    `run` is for the loop. The methods that are not coroutines run on any thread, in the item's own variables.
+
+    :param shares: How many task instances share the rate limit evenly.
+    """
 
     def __init__(
-        self, builder: Builder, feed: Feed, recorder: Recorder, running: Running, *, width: int, allowed: int
+        self,
+        builder: Builder,
+        feed: Feed,
+        recorder: Recorder,
+        running: Running,
+        *,
+        width: int,
+        allowed: int,
+        shares: int = 1,
     ) -> None:
         self.threads = Threads(FEW_THREADS)
         self._builder = builder
@@ -56,7 +68,8 @@ class Attempts:
         self._running = running
         self._stop = builder.job.stop
         self._policy = policy = builder.job.policy
-        self._gate = Gate(parse_rate(policy.rate_limit) if policy.rate_limit else None)
+        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
+        self._gate = Gate(rate and rate.share(shares))
         self._timeout = None if policy.timeout is None else seconds(policy.timeout)
         self._starts_on_loop = builder.job.recipe.pattern.seems_async
         self._most_threads = max(width, FEW_THREADS)
