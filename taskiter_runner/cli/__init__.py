@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 COMMANDS: dict[str, str] = {
+    "doctor": "Check that iteration would work in this environment.",
     "report": "Show the progress and the failed items of an iterated task.",
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import time
+from time import sleep
 
 import httpx
 import msgspec
@@ -80,7 +80,7 @@ def _watch(url: str, token: str, task: Task, overview: Overview) -> Overview:
             print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
         elif line != shown:
             print(shown := line, file=sys.stderr, flush=True)
-        time.sleep(WATCH_SECONDS)
+        sleep(WATCH_SECONDS)
         try:
             overview, failures = fetch(url, token, task), 0
         except (httpx.TransportError, RestError) as error:

@@ -14,6 +14,7 @@ import msgspec
 import structlog
 
 from taskiter_runner.report import store, text
+from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
 from taskiter_runner.report.format import Counts, Report, State, encode
 from taskiter_runner.report.masking import masked
@@ -86,6 +87,7 @@ class Reporter:
             if policy is not None and not repr(policy).endswith("()"):
                 self._constants["policy"] = masked(repr(policy), 500)
             log.info(text.opening(self._snapshot("running"), stored))
+            self._undo_attribution = attribute_output(name)
 
     def record(self, batch: Sequence[Outcome]) -> None:
         with self._harmless("count finished items"):

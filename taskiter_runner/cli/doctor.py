@@ -1,0 +1,90 @@
+"""``taskiter doctor``: whether iteration would work in this environment. It needs no database and no server."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+from collections.abc import Iterable
+from importlib import metadata
+
+from taskiter_runner import options
+from taskiter_runner.patches import install
+from taskiter_runner.patches.table import PATCHES
+
+_PACKAGES = ("airflow-taskiter", "apache-airflow-core", "apache-airflow-task-sdk", "msgspec", "structlog", "wrapt")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 1 if iteration would not work."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _section("Versions", [("Python", platform.python_version()), *((name, _version(name)) for name in _PACKAGES)])
+    problems: list[str] = []
+    try:
+        importlib.import_module("airflow")  # Its entry point installs the patches, as in a worker.
+        _section("Patches", _patches(problems))
+        _section("Options", _options(problems))
+        _section("Backends", _backends(problems))
+        if obstacle := install.obstacle():
+            problems.insert(0, obstacle)
+    except Exception as error:
+        problems.append(f"{type(error).__name__}: {error}")
+    if not problems:
+        print("Iteration works in this environment.")
+        return 0
+    print("Iteration would not work:", *(f"  {problem}" for problem in dict.fromkeys(problems)), sep="\n")
+    return 1
+
+
+def _section(title: str, rows: Iterable[tuple[str, str]]) -> None:
+    rows = list(rows)
+    width = max((len(name) for name, _ in rows), default=0)
+    print(title, *(f"  {name:{width}}  {value}" for name, value in rows), "", sep="\n")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
+    for patch in PATCHES:
+        if patch.name not in install.states:
+            other_version = patch.versions and install.airflow_version() not in patch.versions
+            yield patch.name, f"only for Airflow {', '.join(patch.versions)}" if other_version else "off"
+            continue
+        try:
+            importlib.import_module(patch.module)  # Which applies the patch.
+            importlib.import_module(patch.ours.partition(":")[0])  # A worker would, at the first call.
+            state = install.states[patch.name]
+        except Exception as error:
+            state = f"{type(error).__name__}: {error}"
+        if state != install.APPLIED:
+            problems.append(f"the patch {patch.name} does not fit: {state}")
+        yield patch.name, state
+
+
+def _options(problems: list[str]) -> Iterable[tuple[str, str]]:
+    for option in options.ALL:
+        try:
+            yield str(option), str(option())
+        except ValueError as error:
+            problems.append(str(error))
+            yield str(option), "invalid"
+
+
+def _backends(problems: list[str]) -> Iterable[tuple[str, str]]:
+    from airflow.configuration import conf
+
+    backend = conf.get("core", "xcom_backend")
+    try:
+        importlib.import_module("airflow.sdk.execution_time.xcom")  # Which loads the backend.
+    except Exception as error:
+        problems.append(f"[core] xcom_backend {backend} can't be loaded: {error}")
+    yield "[core] xcom_backend", str(backend)
+    for section, key in (("workers", "state_store_backend"), ("state_store", "clear_on_success")):
+        yield f"[{section}] {key}", conf.get(section, key, fallback="") or "none"

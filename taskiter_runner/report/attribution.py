@@ -1,0 +1,92 @@
+"""Puts an item's name in front of whatever its code logs or prints, at no cost to items that do neither."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterable, MutableMapping
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextvars import ContextVar
+from typing import Any, TextIO, cast
+
+import structlog
+
+from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.report.masking import label_of
+
+_LONGEST_PARTIAL_LINE = 65536
+
+_labelling: ContextVar[bool] = ContextVar("taskiter_labelling", default=False)
+
+
+def attribute_output(task: str) -> Callable[[], None]:
+    """Prefix this process's log records and printed lines with ``task[17] (label):``. Return the way to undo it."""
+
+    def prefix() -> str:
+        item = CURRENT.get()
+        if item is None or _labelling.get():  # Rendering a label can itself log.
+            return ""
+        token = _labelling.set(True)
+        label = label_of(item)
+        _labelling.reset(token)
+        return f"{task}[{item.index}] ({label}): " if label else f"{task}[{item.index}]: "
+
+    def processor(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+        if text := prefix():
+            # With arguments, the message is still a format string.
+            event["event"] = f"{text.replace('%', '%%') if event.get('positional_args') else text}{event.get('event')}"
+        return event
+
+    with ExitStack() as undo:
+        # The lists are changed in place, because loggers that exist already hold them.
+        chains = [getattr(handler.formatter, "foreign_pre_chain", None) for handler in logging.root.handlers]
+        for chain in [structlog.get_config()["processors"], *chains]:
+            if isinstance(chain, list) and processor not in chain:
+                chain.insert(0, processor)
+                undo.callback(chain.remove, processor)
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            prefixed = _PrefixedStream(stream, prefix)
+            undo.callback(prefixed.finish_lines)
+            undo.enter_context(redirect(cast(TextIO, prefixed)))
+        return undo.pop_all().close
+
+
+class _PrefixedStream:
+    """
+    Writes items' text a whole line at a time, since ``print`` writes in pieces between which threads take turns.
+
+    Any thread may write. Each has one unfinished line at most, which is ended when another item writes on that thread.
+    """
+
+    def __init__(self, stream: TextIO, prefix: Callable[[], str]) -> None:
+        self._stream = stream
+        self._prefix = prefix
+        self._partial: dict[int, tuple[str, str]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if not (prefix := self._prefix()) or not isinstance(text, str):
+            return self._stream.write(text)
+        thread = threading.get_ident()
+        owner, begun = self._partial.pop(thread, (prefix, ""))
+        if owner != prefix or len(begun) > _LONGEST_PARTIAL_LINE:
+            self._stream.write(f"{owner}{begun}\n")
+            begun = ""
+        *lines, rest = (begun + text).split("\n")
+        if lines:
+            self._stream.write("".join(f"{prefix}{line}\n" for line in lines))
+        if rest:
+            self._partial[thread] = (prefix, rest)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def finish_lines(self) -> None:
+        while self._partial:
+            owner, begun = self._partial.popitem()[1]
+            self._stream.write(f"{owner}{begun}\n")
