@@ -6,6 +6,7 @@ import asyncio
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from taskiter_comms.calls import Outcome
@@ -23,22 +24,17 @@ class _LoopQueue:
         self._ready.append((future, outcome))
         if not self._woken:
             self._woken = True
-            try:
-                self._loop.call_soon_threadsafe(self._drain)
-            except RuntimeError:  # The loop was closed with a call waiting.
-                self._ready.clear()
+            with suppress(RuntimeError):  # The loop has been closed.
+                for _ in range(2):  # A signal handler that raises costs the loop one callback, and the loop runs on.
+                    self._loop.call_soon_threadsafe(self._drain)
 
     def _drain(self) -> None:
-        try:
-            self._woken = False
-            while self._ready:
-                future, outcome = self._ready[0]
-                if not future.done():
-                    future.set_result(outcome)
-                self._ready.popleft()
-        except BaseException:  # A signal handler raised; the loop may well run on.
-            self._loop.call_soon(self._drain)
-            raise
+        self._woken = False
+        while self._ready:
+            future, outcome = self._ready[0]
+            if not future.done():
+                future.set_result(outcome)
+            self._ready.popleft()
 
 
 class _LoopQueues:

@@ -15,6 +15,7 @@ from importlib.metadata import version
 
 COMMANDS: dict[str, str] = {
     "doctor": "Check that iteration would work in this environment.",
+    "conformance": "Prove the channel and the supervisor against the Airflow that is installed here.",
     "report": "Show the progress and the failed items of an iterated task.",
 }
 
