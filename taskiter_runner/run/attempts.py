@@ -27,6 +27,7 @@ from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.record.recorder import Recorder
 from taskiter_runner.run import retries
 from taskiter_runner.run.gate import Gate, Permit
+from taskiter_runner.run.place import Place
 from taskiter_runner.run.running import Running
 from taskiter_runner.run.stop import Stopped
 from taskiter_runner.run.threads import Threads
@@ -51,7 +52,7 @@ class Attempts:
 
     def __init__(
         self,
-        builder: Builder,
+        builder: Builder | Place,
         feed: Feed,
         recorder: Recorder,
         running: Running,
