@@ -33,6 +33,18 @@ class AssetEvents:
                 "give them fewer distinct extras and partitions, or emit one event downstream"
             )
 
+    def to_stored(self) -> dict[str, Any]:
+        """Return all of it as JSON's own types, for `merge` in another process."""
+        described = [[*asset, count] for asset, count in self._described.items()]
+        events = json.dumps([list(self._outlets.values()), list(self._events.values())])
+        return {"successes": self.successes, "events": events, "described": described}
+
+    def merge(self, stored: dict[str, Any]) -> None:
+        described = self._described + Counter({(name, uri): count for name, uri, count in stored["described"]})
+        self.add(stored["events"])
+        self._described = described
+        self.successes += stored["successes"]
+
     def add_to(self, message: Any) -> None:
         """Complete the message that reports the task's success."""
         declared = {_identity(outlet.model_dump(mode="json")) for outlet in message.task_outlets}
