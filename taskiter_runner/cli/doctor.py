@@ -54,18 +54,20 @@ def _version(package: str) -> str:
 def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
     for patch in PATCHES:
         if patch.name not in install.states:
-            other_version = patch.versions and install.airflow_version() not in patch.versions
-            yield patch.name, f"only for Airflow {', '.join(patch.versions)}" if other_version else "off"
+            if patch.versions and install.airflow_version() not in patch.versions:
+                yield patch.name, f"only for Airflow {', '.join(patch.versions)}"
+            else:
+                yield patch.name, "off"
             continue
         try:
             importlib.import_module(patch.module)  # Which applies the patch.
-            importlib.import_module(patch.ours.partition(":")[0])  # A worker would, at the first call.
-            state = install.states[patch.name]
+            if install.states[patch.name] == install.APPLIED:
+                importlib.import_module(patch.ours.partition(":")[0])  # A worker would, at the first call.
         except Exception as error:
-            state = f"{type(error).__name__}: {error}"
-        if state != install.APPLIED:
-            problems.append(f"the patch {patch.name} does not fit: {state}")
-        yield patch.name, state
+            problems.append(f"{type(error).__name__}: {error}")
+            yield patch.name, "can't be loaded"
+        else:
+            yield patch.name, install.states[patch.name]
 
 
 def _options(problems: list[str]) -> Iterable[tuple[str, str]]:

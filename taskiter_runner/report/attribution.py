@@ -8,34 +8,40 @@ import threading
 from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
-from typing import Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import structlog
 
 from taskiter_runner.indexed.current import CURRENT
-from taskiter_runner.report.masking import label_of
+from taskiter_runner.report.masking import one_line
+
+if TYPE_CHECKING:
+    from taskiter_runner.indexed.task import IndexedTask
 
 _LONGEST_PARTIAL_LINE = 65536
 
 _labelling: ContextVar[bool] = ContextVar("taskiter_labelling", default=False)
+"""Rendering a label can itself log, and that line must not ask for the label again."""
 
 
 def attribute_output(task: str) -> Callable[[], None]:
     """Prefix this process's log records and printed lines with ``task[17] (label):``. Return the way to undo it."""
 
-    def prefix() -> str:
-        item = CURRENT.get()
-        if item is None or _labelling.get():  # Rendering a label can itself log.
-            return ""
-        token = _labelling.set(True)
-        label = label_of(item)
-        _labelling.reset(token)
+    def prefix(item: IndexedTask) -> str:
+        label = None
+        if not _labelling.get():
+            token = _labelling.set(True)
+            try:
+                label = one_line(item.label)
+            finally:
+                _labelling.reset(token)
         return f"{task}[{item.index}] ({label}): " if label else f"{task}[{item.index}]: "
 
     def processor(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        if text := prefix():
+        if (item := CURRENT.get()) is not None:
             # With arguments, the message is still a format string.
-            event["event"] = f"{text.replace('%', '%%') if event.get('positional_args') else text}{event.get('event')}"
+            text = prefix(item).replace("%", "%%") if event.get("positional_args") else prefix(item)
+            event["event"] = f"{text}{event.get('event', '')}"
         return event
 
     with ExitStack() as undo:
@@ -59,27 +65,27 @@ class _PrefixedStream:
     Any thread may write. Each has one unfinished line at most, which is ended when another item writes on that thread.
     """
 
-    def __init__(self, stream: TextIO, prefix: Callable[[], str]) -> None:
+    def __init__(self, stream: TextIO, prefix: Callable[[IndexedTask], str]) -> None:
         self._stream = stream
         self._prefix = prefix
-        self._partial: dict[int, tuple[str, str]] = {}
+        self._partial: dict[int, tuple[IndexedTask, str]] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        if not (prefix := self._prefix()) or not isinstance(text, str):
+        if (item := CURRENT.get()) is None or not isinstance(text, str):  # Libraries probe a stream with bytes.
             return self._stream.write(text)
         thread = threading.get_ident()
-        owner, begun = self._partial.pop(thread, (prefix, ""))
-        if owner != prefix or len(begun) > _LONGEST_PARTIAL_LINE:
-            self._stream.write(f"{owner}{begun}\n")
+        owner, begun = self._partial.pop(thread, (item, ""))
+        if owner is not item or len(begun) > _LONGEST_PARTIAL_LINE:
+            self._write_lines(owner, [begun])
             begun = ""
         *lines, rest = (begun + text).split("\n")
         if lines:
-            self._stream.write("".join(f"{prefix}{line}\n" for line in lines))
+            self._write_lines(item, lines)
         if rest:
-            self._partial[thread] = (prefix, rest)
+            self._partial[thread] = (item, rest)
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -89,4 +95,8 @@ class _PrefixedStream:
     def finish_lines(self) -> None:
         while self._partial:
             owner, begun = self._partial.popitem()[1]
-            self._stream.write(f"{owner}{begun}\n")
+            self._write_lines(owner, [begun])
+
+    def _write_lines(self, item: IndexedTask, lines: list[str]) -> None:
+        prefix = self._prefix(item)
+        self._stream.write("".join(f"{prefix}{line}\n" for line in lines))

@@ -11,9 +11,9 @@ from collections import Counter
 
 import msgspec
 
+from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.report.format import Cause, Failure
-from taskiter_runner.report.masking import label_of, masked
-from taskiter_runner.report.tally import Outcome
+from taskiter_runner.report.masking import masked, one_line
 
 MAX_CAUSES = 20
 MAX_SHAPES_PER_PLACE = 5
@@ -73,7 +73,7 @@ class Failures:
         if cause is self._other:
             message = f"{_type(outcome.error)}: {message}"
         seconds = round(outcome.seconds, 6)
-        failure = Failure(outcome.index, label_of(outcome), seconds, outcome.attempts, cause.id, message)
+        failure = Failure(outcome.index, one_line(outcome.label), seconds, outcome.attempts, cause.id, message)
         self.listed.append(failure)
         self._listed_bytes += len(msgspec.json.encode(failure))
         return (cause, failure) if among_first else None

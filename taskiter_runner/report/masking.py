@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from airflow.sdk.log import redact
 
@@ -21,10 +20,5 @@ def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
     return _UNFIT.sub("\ufffd", text)
 
 
-def label_of(item: Any) -> str | None:
-    """Return the label of an outcome or an indexed task, on one line. Making a label runs users' code."""
-    try:
-        label = item.label
-        return None if label is None else masked(str(label), LABEL_LENGTH).replace("\n", " ")
-    except Exception:
-        return None
+def one_line(label: str | None) -> str | None:
+    return label and masked(label, LABEL_LENGTH).replace("\n", " ")

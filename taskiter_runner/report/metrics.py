@@ -10,8 +10,8 @@ from typing import Any
 
 from airflow.sdk.observability.stats import Stats
 
+from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.report.format import Counts, Report
-from taskiter_runner.report.tally import Outcome
 
 _COUNTERS = ("success", "kept", "skipped", "failed", "retries")
 

@@ -13,13 +13,14 @@ from typing import Any, cast
 import msgspec
 import structlog
 
+from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
 from taskiter_runner.report.format import Counts, Report, State, encode
 from taskiter_runner.report.masking import masked
 from taskiter_runner.report.metrics import Metrics
-from taskiter_runner.report.tally import Outcome, Tally
+from taskiter_runner.report.tally import Tally
 
 PROGRESS_SECONDS = 10.0
 METRICS_SECONDS = 5.0

@@ -7,8 +7,8 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Protocol
 
+from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.report.format import (
     LATENCY_EDGES,
     MAX_CELLS,
@@ -19,21 +19,9 @@ from taskiter_runner.report.format import (
     ItemMap,
     Timeline,
 )
-from taskiter_runner.report.masking import label_of
+from taskiter_runner.report.masking import one_line
 
 _SECONDS = attrgetter("seconds")
-
-
-class Outcome(Protocol):
-    index: int
-    state: str
-    kept: bool
-    seconds: float
-    attempts: int
-    error: BaseException | None
-
-    @property
-    def label(self) -> str | None: ...
 
 
 class Tally:
@@ -62,7 +50,7 @@ class Tally:
                 cells.kept[cell] += 1
                 continue
             seconds.append(outcome.seconds)
-            attempts += outcome.attempts or 1  # An item whose input was bad may have failed without an attempt.
+            attempts += outcome.attempts
             if outcome.state == "success":
                 success[cell] += 1
             elif outcome.state == "skipped":
@@ -112,7 +100,7 @@ class Tally:
         candidates = [outcome for outcome in batch if outcome.seconds >= least and not outcome.kept]
         ranked: list[Item | Outcome] = heapq.nlargest(MAX_SLOWEST, [*self.slowest, *candidates], key=_SECONDS)
         self.slowest = [
-            one if isinstance(one, Item) else Item(one.index, label_of(one), one.seconds, one.attempts)
+            one if isinstance(one, Item) else Item(one.index, one_line(one.label), one.seconds, one.attempts)
             for one in ranked
         ]
 

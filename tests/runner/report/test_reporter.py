@@ -128,12 +128,9 @@ def test_unprintable_errors_and_labels_are_still_reported(rig):
         def __str__(self):
             raise RuntimeError
 
-    class Unlabelled(rig.outcome):
-        label = property(lambda self: 1 / 0, lambda self, _: None)
-
     odd = rig.failure(1, ValueError("a\0b\udc80\x1b[2J"), label="two\nlines")
-    report = rig.finish(3, [rig.failure(0, Mute()), odd, Unlabelled(2, "failed")])
-    assert [failure.label for failure in report.failures] == [None, "two lines", None]
+    report = rig.finish(2, [rig.failure(0, Mute()), odd])
+    assert [failure.label for failure in report.failures] == [None, "two lines"]
     assert report.failures[1].message == "a\ufffdb\ufffd\ufffd[2J"
 
 

@@ -1,4 +1,4 @@
-"""An XCom backend that keeps every value in a file and, like many, takes everything stored for a reference of its own."""
+"""An XCom backend that keeps values in files and, like many, takes whatever is stored for a reference of its own."""
 
 import json
 import os
