@@ -43,8 +43,9 @@ class Canon:
         on_read: Callable[[], None] = lambda: None,
         on_unreadable: Callable[[BaseException], None] = lambda error: None,
     ) -> None:
-        self.known: dict[int, str] = {}
-        """Texts by id, for values that the caller keeps alive and unchanged."""
+        self.is_remembering = False
+        """While true, each lazy upstream that is met is remembered, so that it is read only once."""
+        self._known: dict[int, tuple[str, Any]] = {}
         self._callables = callables
         self._lenient = lenient
         self._on_read = on_read
@@ -53,12 +54,16 @@ class Canon:
     def digest(self, value: Any) -> str:
         return blake2b(self.text(value).encode(), digest_size=16).hexdigest()
 
+    def remember(self, value: Any) -> None:
+        """From now on, let a digest stand for this very object, which must not change."""
+        self._known[id(value)] = self.digest(value), value
+
     def text(self, value: Any) -> str:
         kind = type(value)
         if kind in SCALARS:
             return ascii(value)
-        if known := self.known.get(id(value)):
-            return known
+        if known := self._known.get(id(value)):
+            return known[0]
         try:
             if kind is dict:
                 return "{" + ",".join(sorted([f"{self.text(k)}:{self.text(v)}" for k, v in value.items()])) + "}"
@@ -121,7 +126,10 @@ class Canon:
         digest = blake2b(digest_size=16)
         for text in self._read(sequence):
             digest.update(f"{text},".encode())
-        return f"sequence({digest.hexdigest()})"
+        text = f"sequence({digest.hexdigest()})"
+        if self.is_remembering:
+            self._known[id(sequence)] = text, sequence
+        return text
 
     def _read(self, sequence: Sequence[Any]) -> Iterable[str]:
         for position in range(len(sequence)):

@@ -45,6 +45,7 @@ class Builder:
         self.function_arguments = self._share(pattern.function_arguments, pattern.function_arguments)
         self._params = self._share(job.context["params"], ())
         self._shared = (self._operator_arguments, self.function_arguments, self._params)
+        self._guards = [guard for shared in self._shared for guard in shared.guards]
         self._label_template = pattern.base_arguments.get("map_index_template")
         self.labels = Labels(
             job.name,
@@ -114,12 +115,11 @@ class Builder:
                 settle(value, settled)
         extensions = tuple(operator.template_ext)
         all_fields = patterns.renders_its_own_way(operator.__class__)
+        values = {field: getattr(operator, field) for field in operator.template_fields}  # Alive, for their ids' sake.
         fields = [
             field
-            for field in operator.template_fields
-            if templates.is_dynamic(value := getattr(operator, field), extensions, settled)
-            or callable(value)
-            or all_fields
+            for field, value in values.items()
+            if templates.is_dynamic(value, extensions, settled) or callable(value) or all_fields
         ]
         if not fields:
             return []
@@ -127,9 +127,10 @@ class Builder:
         try:
             patterns.render(operator, fields, task.context, templates.environment, settled)
             if operator.start_from_trigger and (start := operator.start_trigger_args) and start.trigger_kwargs:
-                start.trigger_kwargs |= {
-                    field: getattr(operator, field) for field in start.trigger_kwargs.keys() & fields
-                }
+                for field in start.trigger_kwargs.keys() & fields:
+                    start.trigger_kwargs[field] = operator.render_template(
+                        start.trigger_kwargs[field], task.context, templates.environment, settled
+                    )
         finally:
             task.is_rendering = False
         return [getattr(operator, field) for field in fields]
@@ -150,7 +151,7 @@ class Builder:
         return Canon("code", lenient=True).digest(code)
 
     def check_shared_values(self) -> None:
-        for guard in (guard for shared in self._shared for guard in shared.guards):
+        for guard in self._guards:
             if guard.has_changed():
                 raise SharedValueChanged(
                     f"an item of {self.job.name} changed {guard.name}, which all items share because it holds more "
@@ -171,18 +172,18 @@ class Builder:
 
     def _digest_shared_inputs(self) -> str | None:
         canon, node = self._shared_canon, self.job.node
+        canon.is_remembering = True  # A lazy or large value may also be part of each item's rendered fields.
         try:
-            for shared in self._shared:
-                for value in shared.values.values():
-                    # Kept, so that a lazy or large value is read once even if it is part of a rendered field.
-                    if not isinstance(value, str | int | float) and not _is_copied(value, shared):
-                        canon.known[id(value)] = canon.digest(value)
+            for guard in self._guards:
+                canon.remember(guard.value)
             values = [_without_code(shared.values) for shared in self._shared]
             stored = (node.do_xcom_push, node.multiple_outputs)
             return canon.digest([values, _without_code(self._pattern.defaults), stored, self.job.policy.revision])
         except Exception as error:
             self._warn_once("shared", f"The partial arguments of {self.job.name}", error)
             return None
+        finally:
+            canon.is_remembering = False
 
     def _warn_unreadable(self, error: BaseException) -> None:
         if "unreadable" not in self._warned:
@@ -193,10 +194,6 @@ class Builder:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s can't be fingerprinted (%s), so a retry runs them again", subject, describe(error))
-
-
-def _is_copied(value: Any, shared: SharedArguments) -> bool:
-    return not any(value is large for large in shared.large.values()) and private_copy(value) is not value
 
 
 def _without_code(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -19,29 +19,29 @@ MOST_COPIED = 200
 _DATA_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__", "template_fields", "openapi_types")
 
 
-def private_copy(value: Any, *, comparable: bool = False) -> Any:
+def private_copy(value: Any, is_shared: Callable[[Any], bool] | None = None) -> Any:
     """
     Copy containers and data objects, all the way down. Anything else, such as a client or a function, is shared.
 
-    :param comparable: Share also the data objects whose copy would not equal them.
+    :param is_shared: Picks more values to share.
     """
     kind: Any = type(value)
-    if kind in SCALARS:
+    if kind in SCALARS or (is_shared and is_shared(value)):
         return value
     if kind is dict:
-        return {k: v if type(v) in SCALARS else private_copy(v, comparable=comparable) for k, v in value.items()}
+        return {key: each if type(each) in SCALARS else private_copy(each, is_shared) for key, each in value.items()}
     if kind is list or kind is tuple:
-        return kind([each if type(each) in SCALARS else private_copy(each, comparable=comparable) for each in value])
-    if not is_data(kind) or (comparable and kind.__eq__ is object.__eq__):
+        return kind([each if type(each) in SCALARS else private_copy(each, is_shared) for each in value])
+    if not is_data(kind):
         return value
     if isinstance(value, tuple):
-        return tuple.__new__(kind, private_copy(list(value), comparable=comparable))
+        return tuple.__new__(kind, [private_copy(each, is_shared) for each in value])
     clone = copy.copy(value)
     if isinstance(value, dict | list | deque):
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            clone[key] = private_copy(member, comparable=comparable)
+            clone[key] = private_copy(member, is_shared)
     for name, member in _attributes(value).items():
-        object.__setattr__(clone, name, private_copy(member, comparable=comparable))
+        object.__setattr__(clone, name, private_copy(member, is_shared))
     return clone
 
 
@@ -78,14 +78,21 @@ class Guarded:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
-        self._value = [value]  # In a list, which compares by identity first.
-        self._original = private_copy(self._value, comparable=True)
+        self.value = value
+        try:
+            self._original = private_copy(value, _equals_only_itself)
+        except RecursionError:  # It contains itself, and so can't be compared either.
+            self._original = value
 
     def has_changed(self) -> bool:
         try:
-            return bool(self._value != self._original)
+            return bool([self.value] != [self._original])  # Lists compare their members by identity first.
         except Exception:  # Only a changed member gets as far as an __eq__ that can fail, such as an array's.
             return True
+
+
+def _equals_only_itself(value: Any) -> bool:
+    return not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
 
 
 def _attributes(value: Any) -> dict[str, Any]:

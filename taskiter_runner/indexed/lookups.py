@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import copy
 import threading
-import time
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError, ErrorType
@@ -65,7 +65,7 @@ class Lookups:
     def _find(self, key: Hashable) -> tuple[_Lookup, bool]:
         with self._lock:
             lookup = self._entries.get(key)
-            if lookup is not None and time.monotonic() < lookup.expires:
+            if lookup is not None and monotonic() < lookup.expires:
                 return lookup, False
             self._entries.pop(key, None)
             if len(self._entries) >= _MOST_ENTRIES:
@@ -79,10 +79,10 @@ class Lookups:
         try:
             value = fetch()
         except BaseException as error:
-            lookup.expires = time.monotonic() + self._seconds if _says_not_found(error) else 0
+            lookup.expires = monotonic() + self._seconds if _says_not_found(error) else 0
             lookup.set_exception(error)
         else:
-            lookup.expires = time.monotonic() + self._seconds
+            lookup.expires = monotonic() + self._seconds
             lookup.set_result(value)
         finally:
             self._fetching.now = False

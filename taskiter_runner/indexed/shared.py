@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from taskiter_runner.fingerprint import SCALARS
-from taskiter_runner.indexed.isolation import Guarded, is_large, private_copy
+from taskiter_runner.indexed.isolation import Guarded, is_large, members, private_copy
 from taskiter_runner.indexed.templates import Templates, settle
 from taskiter_runner.sdk.xcom_args import Reference
+
+_OF_CALLS = ("op_args", "op_kwargs")
+"""Each entry of these is an argument in its own right, with a size of its own."""
 
 
 class SharedArguments:
@@ -30,24 +32,30 @@ class SharedArguments:
             name: _resolved(value, context, templates.settled) if name in templated else value
             for name, value in values.items()
         }
-        dynamic = {
-            name
-            for name, value in self.values.items()
-            if name in templated and templates.is_dynamic(value, extensions, set())
-        }
-        self.has_templates = bool(dynamic)
-        # Rendering writes into some objects, so what it touches is copied whatever its size.
-        self.large = {name: value for name, value in self.values.items() if name not in dynamic and is_large(value)}
-        self.guards = [Guarded(name, value) for name, value in self.large.items()]
-        templates.settled.update(map(id, self.large.values()))
-        self._copied = [name for name, value in self.values.items() if type(value) not in SCALARS]
-        self._copied = [name for name in self._copied if name not in self.large]
+        self.has_templates = False
+        self.guards: list[Guarded] = []
+        for name, value in self.values.items():
+            static: set[int] = set()
+            is_dynamic = name in templated and templates.is_dynamic(value, extensions, static)
+            self.has_templates |= is_dynamic
+            # Rendering writes into some objects, so what it touches is copied whatever its size.
+            parts = _static_parts(value, static) if is_dynamic else members(value) if name in _OF_CALLS else [value]
+            self.guards += [Guarded(name, part) for part in parts if is_large(part)]
+        large = {id(guard.value) for guard in self.guards}
+        templates.settled.update(large)
+        self._is_large = (lambda value: id(value) in large) if large else None
+        self._copied = [name for name, value in self.values.items() if private_copy(value, self._is_large) is not value]
 
     def fresh(self) -> dict[str, Any]:
         values = self.values.copy()
         for name in self._copied:
-            values[name] = private_copy(values[name])
+            values[name] = private_copy(values[name], self._is_large)
         return values
+
+
+def _static_parts(value: Any, static: set[int]) -> Iterator[Any]:
+    for member in members(value):
+        yield from [member] if id(member) in static else _static_parts(member, static)
 
 
 def _resolved(value: Any, context: Mapping[str, Any], settled: set[int]) -> Any:

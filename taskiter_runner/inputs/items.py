@@ -8,11 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from taskiter_runner.inputs.sources import InputError, Opener, Source
+from taskiter_runner.inputs.sources import MOST_ITEMS, InputError, Opener, Source
 from taskiter_runner.run.stop import Stopped
 from taskiter_runner.sdk.xcom_args import Reference
-
-MOST_ITEMS = 10_000_000
 
 
 @dataclass(slots=True)

@@ -24,6 +24,8 @@ from taskiter_runner.results.iterable import XComIterable, refuse_gaps
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.xcom_args import Reference, is_arg_set, sequences_under
 
+MOST_ITEMS = 10_000_000
+
 
 class InputError(RuntimeError):
     pass
@@ -36,11 +38,10 @@ class Source(NamedTuple):
 
 def check_iterable(value: Any, what: str) -> None:
     if isinstance(value, str | bytes | bytearray) or not isinstance(value, Sequence | Mapping):
-        remedy = (
-            "use sorted(), as a set has no order" if isinstance(value, set | frozenset) else "pass a list or a dict"
-        )
-        kind = "None" if value is None else f"a {type(value).__name__}"
-        raise TypeError(f"can't iterate over {what}, which is {kind}; {remedy}")
+        remedy = "use sorted(), as it has no order" if isinstance(value, set | frozenset) else "pass a list or a dict"
+        raise TypeError(f"can't iterate over {what}, which is of type {type(value).__name__}; {remedy}")
+    if isinstance(value, range) and value[MOST_ITEMS:]:  # It may be too long for len().
+        raise ValueError(f"{what} has too many items, and the limit is {MOST_ITEMS:,}; make each item a batch")
 
 
 class Opener:

@@ -51,6 +51,8 @@ class Pattern:
         }
         for name in ("is_setup", "is_teardown", "on_failure_fail_dagrun"):
             self.operator_arguments.pop(name, None)
+        # A decorator's own arguments would be checked only when an item's operator is made.
+        validate_mapping_kwargs(self.operator_class, "partial", self.operator_arguments)
         self.defaults = {
             name: value
             for name, value in defaults.items()

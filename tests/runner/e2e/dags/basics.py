@@ -5,11 +5,6 @@ import decimal
 from airflow.sdk import BaseOperator, dag, get_current_context, task
 
 
-@task
-def shown(values):
-    return repr(list(values))
-
-
 class Greet(BaseOperator):
     template_fields = ("greeting", "name")
 

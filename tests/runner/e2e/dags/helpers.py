@@ -1,0 +1,42 @@
+"""Shared by the Dag files beside it."""
+
+from airflow.sdk import BaseOperator, task
+
+from taskiter_runner import XComIterable
+
+
+@task(trigger_rule="all_done")
+def shown(**results):
+    """Each result as the repr of its (index, value) pairs, or of its values if it has no gaps."""
+    pairs = {name: list(result.items()) for name, result in results.items() if isinstance(result, XComIterable)}
+    return {
+        name: repr([value for _, value in each] if [i for i, _ in each] == list(range(len(each))) else each)
+        for name, each in pairs.items()
+    }
+
+
+@task
+def give(value):
+    return value
+
+
+@task(task_concurrency=4)
+def echo(**arguments):
+    arguments = {name: arguments[name] for name in "abx" if name in arguments}
+    return arguments["x"] if "x" in arguments else tuple(arguments.values())
+
+
+class Echo(BaseOperator):
+    template_fields = ("x", "shared")
+    template_ext = (".sql",)
+
+    def __init__(self, *, x, shared=None, **kwargs):
+        super().__init__(**kwargs)
+        self.x, self.shared = x, shared
+
+    def execute(self, context):
+        return self.x if self.shared is None else (self.x, self.shared)
+
+
+def named(decorated, task_id, **options):
+    return decorated.override(task_id=task_id, **options)

@@ -1,0 +1,80 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+
+from taskiter_runner.patches import install
+from taskiter_runner.patches.patch import Misfit, Patch
+from taskiter_runner.patches.table import PATCHES
+
+TRY_TO_ITERATE = """
+import json
+from airflow.sdk import DAG, task
+import airflow.sdk.execution_time.task_runner
+with DAG("d"):
+    echo = task(lambda x: x, task_id="echo")
+    echo(1), echo.expand(x=[1])
+    try:
+        outcome = repr(echo.iterate(x=[1]))
+    except Exception as error:
+        outcome = f"{type(error).__name__}: {error}"
+print(json.dumps(outcome))
+"""
+
+
+def in_new_process(before, **env):
+    done = subprocess.run(
+        [sys.executable, "-c", before + TRY_TO_ITERATE], env={**os.environ, **env}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), (done.stdout + done.stderr).count("Other tasks are not affected")
+
+
+def changing(module, statement):
+    """Code that alters an SDK module just before our patches see it, as another Airflow would have it."""
+    return f"import wrapt\n@wrapt.when_imported({module!r})\ndef change(module): {statement}\n"
+
+
+def test_every_patch_has_its_own_name_and_fits_this_airflow():
+    for patch in PATCHES:
+        if patch.name in install.states:
+            importlib.import_module(patch.module)
+    assert len({patch.name for patch in PATCHES}) == len(PATCHES)
+    assert {name: state for name, state in install.states.items() if state != install.APPLIED} == {}
+
+
+def test_installing_again_wraps_nothing_twice():
+    from airflow.sdk.execution_time import task_runner
+
+    before = task_runner._push_xcom_if_needed
+    install.install()
+    assert task_runner._push_xcom_if_needed is before
+
+
+def test_a_target_with_other_parameters_is_a_misfit():
+    module = ModuleType("sdk")
+    module.send = lambda message, timeout: None
+    Patch("send", "sdk:send", "", "", "message").check(module)
+    with pytest.raises(Misfit, match=r"takes \(message, timeout\), not \(msg\)"):
+        Patch("send", "sdk:send", "", "", "msg").check(module)
+
+
+def test_misfits_warn_once_and_break_only_iterate():
+    runner = "airflow.sdk.execution_time.task_runner"
+    outcome, warnings = in_new_process(changing(runner, "del module._push_xcom_if_needed, module._xcom_push"))
+    assert outcome.startswith("RuntimeError: .iterate() is unavailable: the patch push-result does not fit")
+    assert warnings == 1
+
+
+def test_an_airflow_with_its_own_iterate_keeps_it():
+    own = "module._TaskDecorator.iterate = lambda self, **inputs: 'theirs'"
+    assert in_new_process(changing("airflow.sdk.bases.decorator", own)) == ("'theirs'", 0)
+
+
+def test_the_enabled_option_turns_everything_off():
+    outcome, warnings = in_new_process("", AIRFLOW__TASKITER__ENABLED="False")
+    assert (outcome.partition(":")[0], warnings) == ("AttributeError", 0)

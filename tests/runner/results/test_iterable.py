@@ -1,0 +1,135 @@
+import asyncio
+import copy
+import datetime
+import decimal
+import json
+import pickle
+from functools import partial
+from pathlib import Path
+
+import pytest
+from airflow.sdk import serde
+from airflow.sdk.definitions.xcom_arg import _MapResult, _ZipResult
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from taskiter_runner.patches.reading import opened
+from taskiter_runner.results import codec, writer
+from taskiter_runner.results.format import VERSION, Handle, ResultUnavailable, to_stored
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def result_of(server, ti, monkeypatch):
+    """Stores values by index, three to a page."""
+    monkeypatch.setattr(writer, "PAGE_VALUES", 3)
+
+    def store(values, name="pages"):
+        part = writer.PartWriter("producer", name, partial(writer.store_page, ti))
+        for index, value in values.items():
+            part.add(index, codec.encode(value))
+        result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())))
+        server.requests.clear()
+        return result
+
+    return store
+
+
+def test_a_result_reads_like_a_list(result_of):
+    values = [None, *range(1, 10)]
+    result = result_of(dict(enumerate(values)))
+    assert (len(result), result[0], result[-1], result[8:1:-3], result[20:]) == (10, None, 9, [8, 5, 2], [])
+    assert list(reversed(result)) == values[::-1]
+    assert result == values != result[1:]
+    assert (str(result), result.index(4), 4 in result) == (str(values), 4, True)
+    assert pickle.loads(pickle.dumps(result)) == copy.deepcopy(result) == values
+    for position in (10, -11):
+        with pytest.raises(IndexError):
+            result[position]
+
+
+def test_reading_in_order_costs_one_request_a_page(result_of, server):
+    async def read(result):
+        return [value async for value in result]
+
+    for reader in (list, lambda result: result[:], lambda result: asyncio.run(read(result))):
+        assert reader(result_of({index: index for index in range(10)})) == list(range(10))
+        assert len(server.requests) == 4
+
+
+def test_a_small_result_costs_no_request(result_of, server):
+    assert result_of({0: "a", 1: "b"}) == ["a", "b"]
+    assert server.requests == []
+
+
+def test_items_give_the_indexes_around_gaps(result_of):
+    values = {index: str(index) for index in (1, 2, 5, 6, 7, 8, 20)}
+    assert dict(result_of(values).items()) == values
+
+
+def test_a_value_that_is_changed_reads_as_before(result_of):
+    result = result_of({0: [1]})
+    result[0].append(2)
+    assert result[0] == [1]
+
+
+@pytest.mark.parametrize("fault", ["missing", "another run", "a path", "cut short"])
+def test_a_bad_page_is_an_error_that_no_wrapper_swallows(result_of, server, fault):
+    result = result_of(dict.fromkeys(range(6), 1))
+    result_of(dict.fromkeys(range(6), 2), "other")
+    [page] = server.values["pages.1"]
+    server.values["pages.1"] = {
+        "missing": [],
+        "another run": server.values["other.1"],
+        "a path": ["file:///gone"],
+        "cut short": [{**page, "values": "1\n1"}],
+    }[fault]
+    for reader in (result, _MapResult(result, [str]), _ZipResult([result], fillvalue=0)):
+        with pytest.raises(ResultUnavailable, match="page 1 of the result of producer"):
+            list(reader)
+
+
+def test_a_class_outside_the_allow_list_is_refused_at_its_own_position(result_of, server):
+    result = result_of(dict.fromkeys(range(4), 1))
+    server.values["pages.0"][0]["values"] = '1\n{"__classname__":"shlex.shlex","__version__":0,"__data__":{}}\n1'
+    assert result[0] == result[2] == 1
+    with pytest.raises(ImportError, match="allow list"):
+        result[1]
+
+
+keys = st.text("a_1", max_size=3) | st.integers(0, 2) | st.just("__type")
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.dates() | st.decimals(0, 9),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner) | st.sets(st.integers()),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(values)
+def test_a_value_comes_back_as_it_does_from_an_ordinary_xcom(value):
+    text = codec.encode(value)
+    stock = serde.deserialize(json.loads(json.dumps(serde.serialize(value))))
+    assert repr(codec.decode(text)) == repr(stock)
+    assert text.isascii()
+    assert not set(text) & set("\t\n\0")
+
+
+@pytest.mark.parametrize("form", ["handle", "passed_on"])
+def test_a_result_stored_in_format_1_opens(server, form):
+    sample = json.loads((SAMPLES / "result-1.json").read_text())
+    server.values = sample["pages"] if form == "handle" else {}
+    result = opened(serde.deserialize(sample[form]))
+    assert list(result.items()) == [
+        (0, None),
+        (1, (1, "é\n")),
+        (4, {"when": datetime.date(2026, 1, 2)}),
+        (5, decimal.Decimal("1.5")),
+    ]
+    assert result.failures == [(3, "user 3", "ValueError: bad")]
+
+
+def test_a_result_of_a_later_format_says_what_to_do():
+    with pytest.raises(ResultUnavailable, match="format version 2; upgrade"):
+        opened({"__taskiter_result__": 2})

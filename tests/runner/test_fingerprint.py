@@ -1,0 +1,97 @@
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import os
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+
+import pytest
+from airflow.sdk.definitions.xcom_arg import _MapResult
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from taskiter_runner.fingerprint import Canon
+
+
+@dataclasses.dataclass
+class Point:
+    x: object
+
+
+class Colour(enum.Enum):
+    RED = 1
+    BLUE = 2
+
+
+def scaled(factor):
+    return lambda x: x * factor
+
+
+DISTINCT = [
+    *(1, "1", 1.0, True, b"1", None, "None", decimal.Decimal(1), Colour.RED, Colour.BLUE, Point(1), Point("1")),
+    *([1], (1,), {1}, frozenset({1}), [[1]], ["1"], [1, 2], [2, 1], ["1,2"], ["1", "2"], [], (), {}, set(), range(1)),
+    *({1: 0}, {"1": 0}, {"a": [1]}, {"a": (1,)}, OrderedDict(a=1), {"a": 1}, {"a": 1, "b": 2}, {"a": 2, "b": 1}),
+    datetime.datetime(2020, 1, 1),
+    datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+    *(min, max, scaled(1), scaled(2), functools.partial(min, 1), functools.partial(min, 2)),
+]
+
+
+def test_different_items_have_different_texts():
+    assert len({Canon("name").text(value) for value in DISTINCT}) == len(DISTINCT)
+
+
+json_like = st.recursive(
+    st.none() | st.integers(0, 2) | st.text("1',:[]{}", max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.integers(0, 1) | st.text("1:,", max_size=2), inner),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(json_like, json_like)
+def test_texts_are_equal_exactly_when_values_are(one, other):
+    assert (Canon("name").text(one) == Canon("name").text(other)) == (one == other)
+
+
+def test_a_digest_is_the_same_under_another_hash_seed_and_dict_order():
+    script = (
+        "import sys; from taskiter_runner.fingerprint import Canon\n"
+        "keys = sorted('abcdefgh', reverse=sys.argv[1] == '1')\n"
+        "print(Canon('name').digest([set(keys), {key: frozenset([key, 'z']) for key in keys}]))"
+    )
+    runs = [
+        subprocess.Popen([sys.executable, "-c", script, seed], env={**os.environ, "PYTHONHASHSEED": seed}, stdout=-1)
+        for seed in "12"
+    ]
+    one, other = (run.communicate()[0].split()[-1] for run in runs)
+    assert one == other
+    assert len(one) == 32
+
+
+def test_code_counts_only_where_it_is_asked_for():
+    first, second = {"f": lambda x: x + 1}, {"f": lambda x: x + 2}
+    assert Canon("ignored").digest(first) == Canon("ignored").digest(second)
+    assert Canon("code").digest(first) != Canon("code").digest(second)
+
+
+def test_a_value_with_no_description_raises_unless_the_canon_is_lenient():
+    with pytest.raises(TypeError):
+        Canon("name").text([threading.Lock()])
+    assert "lock" in Canon("name", lenient=True).text([threading.Lock()])
+
+
+def test_a_lazy_sequence_counts_by_its_values_is_read_once_and_survives_an_unreadable_one():
+    reads, problems = [], []
+    canon = Canon("ignored", on_unreadable=problems.append)
+    canon.is_remembering = True
+    lazy = _MapResult([1, 0, 2], [lambda x: reads.append(x) or 2 // x])
+
+    assert canon.text([lazy]) == canon.text([lazy])
+    assert reads == [1, 0, 2]
+    assert [type(problem) for problem in problems] == [ZeroDivisionError]
+    assert canon.text(lazy) != canon.text(_MapResult([1, 0, 1], [lambda x: 2 // x]))
