@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from airflow.sdk import BaseSensorOperator
+from airflow.sdk import BaseSensorOperator, XComArg
 from airflow.sdk.bases.skipmixin import SkipMixin
 
 from taskiter_runner.fingerprint import Canon
 from taskiter_runner.inputs.items import Product, Rows, check_row, checked_total
 from taskiter_runner.inputs.sources import check_iterable
 from taskiter_runner.policy import ItemPolicy, label_fields
+from taskiter_runner.sdk.node import loop_around
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
 
@@ -80,6 +81,7 @@ def _pattern(target: Target, expand: Callable[[Any], Any], method: str) -> Patte
 def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     name = pattern.mapped.task_id
     _refuse_unsuitable(pattern)
+    _refuse_input_from_a_loop(pattern, inputs)
     concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
     if concurrency is not None and (type(concurrency) is not int or not 1 <= concurrency <= WIDEST):
         raise ValueError(
@@ -100,6 +102,17 @@ def _refuse_unsuitable(pattern: Pattern) -> None:
             f"{subject} chooses which tasks run next, and its items could disagree. "
             "Use .expand(), or iterate a plain task and branch on its results"
         )
+
+
+def _refuse_input_from_a_loop(pattern: Pattern, inputs: Product | Rows) -> None:
+    given = inputs.value
+    values = given.values() if isinstance(given, Mapping) else given if isinstance(given, Sequence) else [given]
+    for producer, _ in XComArg.iter_xcom_references([value for value in values if isinstance(value, XComArg)]):
+        if (loop := loop_around(producer)) is not None and loop is not loop_around(pattern.mapped):
+            raise ValueError(
+                f"{pattern.mapped.task_id} can't iterate over {producer.task_id}, which has a result for each pass of "
+                f"the loop {loop.group_id}. Iterate inside that loop, or over a task after it that returns the items"
+            )
 
 
 def _in_order(value: Any) -> Any:

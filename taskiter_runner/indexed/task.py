@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import pkgutil
 from collections.abc import Callable, Hashable, Mapping
@@ -16,7 +15,7 @@ from airflow.sdk.exceptions import TaskDeferred
 from taskiter_runner import fingerprint
 from taskiter_runner.record import rows
 from taskiter_runner.results import codec
-from taskiter_runner.sdk import execution, pattern
+from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 
 if TYPE_CHECKING:
@@ -52,6 +51,7 @@ class IndexedTask:
     def prepare(self) -> None:
         """Make the operator and render its templates."""
         self._context = self.builder.make_context(self)
+        pods.label(self.operator, self.index)
         rendered = self.builder.render(self)
         self.fingerprint = self.fingerprint or self.builder.fingerprint(self.item, rendered)
         self.is_async = pattern.only_awaits(self.operator.__class__) and self.operator.is_async
@@ -86,6 +86,9 @@ class IndexedTask:
     def has_on_kill(self) -> bool:
         return type(self.operator).on_kill is not BaseOperator.on_kill
 
+    def on_kill(self) -> None:
+        self.operator.on_kill()
+
     # -- Steps
 
     def execute(self) -> Any:
@@ -98,13 +101,7 @@ class IndexedTask:
         return execution.execute(self._context["ti"], self._context, operator.execute)
 
     async def aexecute(self) -> Any:
-        operator, context = self.operator, self._context
-        if not execution.has_hooks(operator):
-            return await execution.aexecute(operator, context)
-        await asyncio.to_thread(execution.before, operator, context)
-        result = await execution.aexecute(operator, context)
-        await asyncio.to_thread(execution.after, operator, context, result)
-        return result
+        return await execution.aexecute(self._context["ti"], self._context)
 
     def poke_again(self) -> Any:
         self.reschedules += 1

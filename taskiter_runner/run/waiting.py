@@ -32,6 +32,9 @@ WAITS = (TaskDeferred, AirflowRescheduleException, DagRunTriggerException)
 
 Step = Callable[[], Any]
 
+_FAIL = "__fail__"
+_RUN_TRIGGER = "airflow.providers.standard.triggers.external_task.DagStateTrigger"
+
 
 async def wait_out(task: IndexedTask, request: BaseException) -> Step:
     """Wait for one of `WAITS`, and return the task's next step. Raises what the task is to end with."""
@@ -40,8 +43,7 @@ async def wait_out(task: IndexedTask, request: BaseException) -> Step:
     if isinstance(request, AirflowRescheduleException):
         await asyncio.sleep((request.reschedule_date - datetime.now(UTC)).total_seconds())
         return task.poke_again
-    await _triggered_run(task, request)
-    return _nothing
+    return await _triggered_run(task, request)
 
 
 async def _deferred(task: IndexedTask, deferral: TaskDeferred) -> Step:
@@ -57,8 +59,9 @@ async def _deferred(task: IndexedTask, deferral: TaskDeferred) -> Step:
         async with limit:
             event = await _first_event(trigger, is_timed_out=limit.expired)
     except Exception as error:
-        failure = {"error": "Trigger timeout"} if limit.expired() else _trigger_failure(error)
-        return partial(task.resume, "__fail__", failure)
+        if limit.expired():
+            return partial(task.resume, _FAIL, {"error": "Trigger timeout"})
+        return partial(_resume_after_failure, task, error)
     if not isinstance(event, BaseTaskEndEvent):
         return partial(task.resume, deferral.method_name, {**arguments, "event": _as_if_stored(event.payload)})
     for key, value in (event.xcoms or {}).items():
@@ -86,19 +89,28 @@ async def _first_event(trigger: Any, is_timed_out: Callable[[], bool]) -> Any:
         await _logging_errors(trigger.cleanup)
 
 
-async def _triggered_run(task: IndexedTask, request: Any) -> None:
+async def _triggered_run(task: IndexedTask, request: Any) -> Step:
     dag_id, run_id = request.trigger_dag_id, request.dag_run_id
     if not await asyncio.to_thread(execution.trigger_dag_run, request):
         kind = AirflowSkipException if request.skip_when_already_exists else AirflowFailException
         raise kind(f"the run {run_id} of {dag_id} exists already")
     task.push("trigger_run_id", run_id)
+    if request.wait_for_completion and request.deferrable:
+        trigger = pkgutil.resolve_name(_RUN_TRIGGER)(
+            dag_id,
+            request.allowed_states + request.failed_states,
+            run_ids=[run_id],
+            poll_interval=request.poke_interval,
+        )
+        return await _deferred(task, TaskDeferred(trigger=trigger, method_name="execute_complete"))
     while request.wait_for_completion:
         await asyncio.sleep(request.poke_interval)
         state = await asyncio.to_thread(task.context["ti"].get_dagrun_state, dag_id, run_id)
         if state in request.failed_states:
             raise AirflowException(f"the run {run_id} of {dag_id} is in the failed state {state}")
         if state in request.allowed_states:
-            return
+            break
+    return _nothing
 
 
 async def _logging_errors(method: Callable[[], Any]) -> None:
@@ -117,8 +129,13 @@ def _as_if_stored(value: Any) -> Any:
     return serde.deserialize(serde.serialize(value))
 
 
-def _trigger_failure(error: Exception) -> dict[str, Any]:
-    return {"error": "Trigger failure", "traceback": traceback.format_exception(error)}
+def _resume_after_failure(task: IndexedTask, cause: Exception) -> Any:
+    """The operator raises an error of Airflow's. `ItemPolicy` looks for the trigger's own among its causes."""
+    try:
+        return task.resume(_FAIL, {"error": "Trigger failure", "traceback": traceback.format_exception(cause)})
+    except Exception as error:
+        error.__cause__ = error.__cause__ or cause
+        raise
 
 
 def _nothing() -> None:

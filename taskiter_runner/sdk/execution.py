@@ -7,6 +7,7 @@ timer without asking the task instance, and it can't await.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -18,6 +19,7 @@ from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.callback_runner import create_executable_runner
 from airflow.sdk.execution_time.timeout import timeout
 
+from taskiter_runner.indexed.isolation import private_copy
 from taskiter_runner.sdk.xcoms import send
 
 log = structlog.get_logger(logger_name="task")
@@ -34,10 +36,18 @@ def execute(ti: Any, context: Any, method: Callable[..., Any]) -> Any:
     return result
 
 
-async def aexecute(operator: Any, context: Any) -> Any:
-    """The caller sees to `before` and `after`, which may block."""
+async def aexecute(ti: Any, context: Any) -> Any:
+    """The same for an async operator. Its hooks may block, so they get a thread."""
+    operator, is_hooked = ti.task, has_hooks(ti.task)
+    ti.export_context_to_env()
+    if is_hooked:
+        await asyncio.to_thread(before, operator, context)
     ExecutorSafeguard.tracker.set(operator)
-    return note_returned_assets(operator, await operator.aexecute(context))
+    with _time_limit(ti):
+        result = note_returned_assets(operator, await operator.aexecute(context))
+    if is_hooked:
+        await asyncio.to_thread(after, operator, context, result)
+    return result
 
 
 def note_returned_assets(operator: Any, result: Any) -> Any:
@@ -73,6 +83,7 @@ def after(operator: BaseOperator, context: Any, result: Any) -> None:
 
 def fire(operator: BaseOperator, kind: Any, context: Any) -> None:
     """Run the callbacks of one kind. Their errors are logged."""
+    vars(operator)[kind] = private_copy(getattr(operator, kind))  # A notifier renders its templates in place.
     task_runner._run_task_state_change_callbacks(operator, kind, context, log)
 
 

@@ -42,6 +42,8 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         if self._is_own(task_ids, dag_id, *a, **k):
             return _indexed(self).pulled(key, k.get("default"))
         request = (task_ids, dag_id, key, *a)
+        if k.get("map_indexes") == self.index:  # No other item will ask for this.
+            return _parent(self).xcom_pull(*request, **k)
         return _indexed(self).pull(repr((request, k)), lambda: _parent(self).xcom_pull(*request, **k))
 
     async def axcom_pull(

@@ -49,6 +49,14 @@ def arguments_for(pattern: Pattern) -> dict[str, Any]:
     return arguments
 
 
+def loop_around(operator: Any) -> Any:
+    """Return the Dag loop that a task is in, or None. Airflow 3.3 has no such class."""
+    group = operator.task_group
+    while group is not None and type(group).__name__ != "LoopTaskGroup":
+        group = group.parent_group
+    return group
+
+
 def take_item_fields(node: BaseOperator, pattern: Pattern) -> dict[str, Any]:
     """
     Return what each item's operator gets from the node, and take from the node what must not also run for it.
