@@ -57,8 +57,11 @@ def warn_of_long_expansion(job: Job, total: int) -> None:
 
 
 def without_items(job: Job) -> Conclusion:
+    if job.share:
+        job.share.hand_over(job, publish.Results(0))
+        return Conclusion()
     if job.node.do_xcom_push:
-        publish.push_handles(job, {}, [], 0)
+        publish.push_handles(job, publish.Results(0))
     return Conclusion(AirflowSkipException("The input is empty"))
 
 
@@ -78,14 +81,22 @@ def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Co
     if not saving.result() and not recorder.save() and recorder.followups.awaits_checkpoint:
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     recorder.followups.finish()
-    publish.push_handles(job, parts, failures, total)
+    results = publish.Results(total, tally.skipped, tally.failed, parts, failures, tally.assets)
+    (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
     recorder.checkpoint.mark_finished()
-    if tally.skipped == total:
+    conclusion = Conclusion() if job.share else with_results(job, results)
+    conclusion.clean_up = recorder.checkpoint.discard
+    return conclusion
+
+
+def with_results(job: Job, results: publish.Results) -> Conclusion:
+    """For the results of the whole input, once they are pushed."""
+    if results.skipped == results.items:
         return Conclusion(AirflowSkipException("Every item was skipped"))
-    if tally.skipped:
+    if results.skipped:
         skip_children(job)
-    return Conclusion(None, tally.assets, recorder.checkpoint.discard)
+    return Conclusion(None, results.assets)
 
 
 def skip_children(job: Job) -> None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from taskiter_runner.indexed.lookups import Lookups
     from taskiter_runner.policy import ItemPolicy
     from taskiter_runner.run.stop import Stop
+    from taskiter_runner.spread.share import Share
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Job:
     context: Any
     stop: Stop
     lookups: Lookups
+    share: Share | None = None
+    """Set if this task instance runs only a share of the items."""
 
     @property
     def ti(self) -> Any:

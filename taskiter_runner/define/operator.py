@@ -15,6 +15,7 @@ from taskiter_runner.sdk import node as nodes
 
 if TYPE_CHECKING:
     from taskiter_runner.conclude import Conclusion
+    from taskiter_runner.job import Job
     from taskiter_runner.sdk.assets import AssetEvents
 
 
@@ -31,15 +32,26 @@ class IteratedOperator(nodes.DisguisedOperator):
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         """Make the node and add it to its Dag."""
-        pattern = recipe.pattern
-        node = cls(**nodes.arguments_for(pattern))
-        node.look_like(pattern)
+        node = cls.made_of(recipe)
+        XComArg.apply_upstream_relationship(node, node.taken)
+        return node
+
+    @classmethod
+    def made_of(cls, recipe: Recipe) -> Self:
+        """The same, without edges."""
+        node = cls(**nodes.arguments_for(recipe.pattern))
+        node.look_like(recipe.pattern)
         node.recipe, node._stop = recipe, Stop()
+        return node
+
+    @property
+    def taken(self) -> list[Any]:
+        """The arguments in which an upstream's output counts."""
+        pattern = self.recipe.pattern
         templated = [
             value for name, value in pattern.operator_arguments.items() if name in pattern.mapped.template_fields
         ]
-        XComArg.apply_upstream_relationship(node, [recipe.inputs.value, templated, pattern.function_arguments])
-        return node
+        return [self.recipe.inputs.value, templated, pattern.function_arguments]
 
     @property
     def iterated(self) -> str:
@@ -58,13 +70,12 @@ class IteratedOperator(nodes.DisguisedOperator):
     def execute(self, context: Any) -> None:
         from taskiter_runner.indexed.lookups import Lookups
         from taskiter_runner.job import Job
-        from taskiter_runner.run.iteration import Iteration
 
         install.require()
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
         job = Job(self, self.recipe, self._item_fields, context, self._stop, lookups)
-        self._conclusion = Iteration(job).run()
+        self._conclusion = self._run(job)
         self.on_success_callback = [self._clean_up]
         if self._conclusion.error is not None:
             raise self._conclusion.error
@@ -79,6 +90,11 @@ class IteratedOperator(nodes.DisguisedOperator):
         if self._stop.cause:
             raise self._stop.cause
         return self._conclusion.assets
+
+    def _run(self, job: Job) -> Conclusion:
+        from taskiter_runner.run.iteration import Iteration
+
+        return Iteration(job).run()
 
     def _clean_up(self, context: Any) -> None:
         # Airflow runs this callback even if it could not report the success, and then the retry needs the checkpoint.

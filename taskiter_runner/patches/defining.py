@@ -23,6 +23,10 @@ def iterate_kwargs_method(self: Any, kwargs: Any, *, strict: bool = True) -> Any
     return _api().define_rows(self, kwargs, strict=strict)
 
 
+def spread_method(self: Any, across: Any) -> Any:
+    return _api().Spread(self, across)
+
+
 def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     stock_partial = wrapped(*args, **kwargs)
 

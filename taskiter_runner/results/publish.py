@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from airflow.sdk.configuration import conf
@@ -14,6 +16,20 @@ from taskiter_runner.record import rows
 from taskiter_runner.results.format import VERSION, Handle, Page, Part, to_stored
 from taskiter_runner.results.writer import PartWriter, store_page
 from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk.assets import AssetEvents
+
+
+@dataclass
+class Results:
+    """What some items have left, with every page stored."""
+
+    items: int
+    skipped: int = 0
+    failed: int = 0
+    parts: dict[str, list[Part]] = field(default_factory=dict)
+    """By XCom key."""
+    failures: list[Part] = field(default_factory=list)
+    assets: AssetEvents = field(default_factory=AssetEvents)
 
 
 def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
@@ -39,15 +55,23 @@ def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
             for key, text in rows.pushed_in(extras):
                 if key != xcoms.RETURN_KEY:
                     writer_for(key).add(index, text)
-    return {key: writer.finish() for key, writer in writers.items()}
+    parts = {key: writer.finish() for key, writer in writers.items()}
+    if job.share:  # The collector's handle lists the parts of all shares, and would grow with pages inside them.
+        for part in chain.from_iterable(parts.values()):
+            while part.inline:
+                store(part.inline.pop())
+    return parts
 
 
-def push_handles(job: Job, parts: dict[str, list[Part]], failures: list[Part], total: int) -> None:
-    """Make the results visible, the return value last. Every page is stored by now."""
+def push_handles(job: Job, results: Results) -> None:
+    """Make the results visible, the return value last."""
+    parts = results.parts
 
     def handle(key: str) -> Any:
         ti = job.ti
-        return to_stored(Handle(VERSION, ti.dag_id, ti.run_id, job.name, total, parts.get(key, []), failures))
+        return to_stored(
+            Handle(VERSION, ti.dag_id, ti.run_id, job.name, results.items, parts.get(key, []), results.failures)
+        )
 
     for key in parts.keys() - {xcoms.RETURN_KEY}:
         job.stop.check()
@@ -72,7 +96,7 @@ def push_handles(job: Job, parts: dict[str, list[Part]], failures: list[Part], t
 
 def expanding_dependants(job: Job) -> str:
     """Name the tasks and groups that expand over this task's result."""
-    return ", ".join(dependant.node_id for dependant in job.node.iter_mapped_dependants())
+    return ", ".join(dependant.node_id for dependant in job.node.dag.get_task(job.name).iter_mapped_dependants())
 
 
 def longest_expansion() -> int:

@@ -11,6 +11,7 @@ import taskiter_comms
 from taskiter_runner import conclude
 from taskiter_runner.indexed.builder import Builder
 from taskiter_runner.inputs.feed import Feed
+from taskiter_runner.inputs.items import Items
 from taskiter_runner.job import Job
 from taskiter_runner.patches import lookups
 from taskiter_runner.policy import failures_allowed
@@ -22,6 +23,7 @@ from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.run import watch
 from taskiter_runner.run.attempts import Attempts
 from taskiter_runner.run.cpus import usable_cpus
+from taskiter_runner.run.place import place_for
 from taskiter_runner.run.running import Running
 from taskiter_runner.run.slots import Slots
 from taskiter_runner.sdk import execution
@@ -33,6 +35,7 @@ class Iteration:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._shares = job.share.across if job.share else 1
         self._running = Running()
         self._slots: Slots | None = None
         self._recorder: Recorder | None = None
@@ -57,8 +60,7 @@ class Iteration:
     def drive(self) -> None:
         job, stop = self._job, self._job.stop
         stop.check()
-        items = job.recipe.inputs.open(job.context, stop.check)
-        window = range(items.total)
+        items, window = self._open_input()
         if not window:
             self._conclusion = conclude.without_items(job)
             return
@@ -77,14 +79,15 @@ class Iteration:
             running=self._running.__len__,
         )
         tally = Tally(ledger, window, lists_failures=allowed > 0)
-        self._recorder = recorder = Recorder(job, ledger, checkpoint, tally, reporter, builder.check_shared_values)
+        place = place_for(builder)  # It may fork, so it comes before the recorder's threads.
+        self._recorder = recorder = Recorder(job, ledger, checkpoint, tally, reporter, place.check_shared_values)
         feed = Feed(items.read(window), stop, recorder.is_behind)
-        attempts = Attempts(builder, feed, recorder, self._running, width=width, allowed=allowed)
+        attempts = Attempts(place, feed, recorder, self._running, width=width, allowed=allowed, shares=self._shares)
         self._slots = Slots(attempts, feed, stop, width)
         self._slots.run()
         stop.check()
         recorder.close()
-        self._conclusion = conclude.after_items(job, recorder, total=items.total, allowed=allowed)
+        self._conclusion = conclude.after_items(job, recorder, total=len(window), allowed=allowed)
         self._close_report(self._conclusion.state)
 
     def interrupt(self) -> list[Future[None]]:
@@ -99,6 +102,13 @@ class Iteration:
         self._close_report("stopped" if watch.was_told_to(self._job.stop) else "failed")
         if self._recorder is not None:
             self._recorder.followups.finish()
+
+    def _open_input(self) -> tuple[Items, range]:
+        job = self._job
+        if job.share:
+            return job.share.open(job)
+        items = job.recipe.inputs.open(job.context, job.stop.check)
+        return items, range(items.total)
 
     def _resumed_checkpoint(self, builder: Builder, ledger: Ledger) -> Checkpoint:
         job = self._job
@@ -117,7 +127,8 @@ class Iteration:
     def _concurrency(self) -> int:
         node = self._job.node
         limits = [limit for limit in (node.max_active_tis_per_dag, node.max_active_tis_per_dagrun) if limit]
-        return self._job.recipe.concurrency or min(limits, default=0) or usable_cpus()
+        # Such a limit also bounds how many shares run at once, so together they stay within it.
+        return self._job.recipe.concurrency or (max(1, min(limits) // self._shares) if limits else usable_cpus())
 
     def _close_report(self, state: str) -> None:
         if self._reporter is not None and next(self._closings, False):

@@ -1,0 +1,199 @@
+"""
+The nodes of a spread task ``t``: ``[t__across] >> t__shares >> t``.
+
+Users hold only ``t``, the collector. What leads to it, and what says how its items are run, is passed on to the shares.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+from airflow.sdk import BaseOperator, TriggerRule, XComArg
+
+from taskiter_runner.define.operator import IteratedOperator
+from taskiter_runner.define.recipe import Recipe
+from taskiter_runner.run.stop import Stop, Stopped
+from taskiter_runner.sdk import node as nodes
+from taskiter_runner.sdk import shares as sdk
+from taskiter_runner.sdk.xcom_args import Reference
+from taskiter_runner.spread import across as acrosses
+
+if TYPE_CHECKING:
+    from taskiter_runner.conclude import Conclusion
+    from taskiter_runner.job import Job
+
+# The tasks beside the shares run no item, and have these values whatever the Dag says.
+_ONLY_FOR_SHARES: dict[str, Any] = {
+    "pool": "default_pool",
+    "pool_slots": 1,
+    "max_active_tis_per_dag": None,
+    "max_active_tis_per_dagrun": None,
+    "retry_policy": None,
+}
+# They do run where the shares run, since they need the same Dag file and this package.
+_WHERE_AND_HOW = (
+    *("owner", "queue", "executor", "executor_config", "run_as_user", "priority_weight", "weight_rule"),
+    *("retries", "retry_delay", "retry_exponential_backoff", "max_retry_delay", "execution_timeout"),
+    *("on_failure_callback", "on_retry_callback", "email", "email_on_failure", "email_on_retry"),
+)
+_FOR_SHARES = frozenset(
+    (
+        *_ONLY_FOR_SHARES,
+        *_WHERE_AND_HOW,
+        *("trigger_rule", "is_setup", "is_teardown", "on_failure_fail_dagrun", "resources", "inlets"),
+        *("depends_on_past", "ignore_first_depends_on_past", "wait_for_past_depends_before_skipping"),
+        *("on_execute_callback", "on_success_callback", "on_skipped_callback"),
+        *("allow_nested_operators", "render_template_as_native_obj", "logger_name"),
+    )
+)
+
+
+class Collector(IteratedOperator):
+    """Has the user's task id, the result, the outlets and the downstream tasks."""
+
+    shallow_copy_attrs = (*IteratedOperator.shallow_copy_attrs, "across")
+
+    across: int | Reference
+
+    @classmethod
+    def spread(cls, recipe: Recipe, across: Any) -> Self:
+        """Make the nodes and add them to their Dag."""
+        mapped = recipe.pattern.mapped
+        if group := mapped.get_closest_mapped_task_group():
+            raise TypeError(
+                f"{mapped.task_id} can't be spread inside the mapped task group {group.group_id}, as Airflow can't map "
+                "a task there. Use .iterate() without .spread(): each instance of the group runs on its own anyway"
+            )
+        if mapped.dag is None:
+            raise ValueError(f"{mapped.task_id} can't be spread outside a Dag; define it inside one, or pass dag=")
+        if not isinstance(across, Reference):
+            across = acrosses.checked(across, mapped.task_id)
+        node = cls.made_of(recipe)
+        numbers = (
+            AcrossOperator.of(recipe, across).output if isinstance(across, Reference) else acrosses.numbers(across)
+        )
+        shares = Shares.like(recipe.pattern, node.shares_id, ShareOperator, _fields_of_shares(node), share=numbers)
+        sdk.link(shares, node)
+        XComArg.apply_upstream_relationship(shares, node.taken)
+        vars(node).update(_ONLY_FOR_SHARES, across=across)
+        node.settle()
+        return node
+
+    @property
+    def shares_id(self) -> str:
+        return self.task_id + acrosses.SHARES_SUFFIX
+
+    def settle(self) -> None:
+        """Put right what Airflow has just done to this task's edges or flags."""
+        shares = self.dag.get_task(self.shares_id)
+        sdk.move_upstreams(self, shares, keep={self.shares_id})
+        # The second waits for all shares even when one has failed, and otherwise ends as the first would.
+        must_be_plain = self.dag.fail_fast or self.is_setup
+        vars(self)["trigger_rule"] = TriggerRule.ALL_SUCCESS if must_be_plain else TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
+        for teardown in (task for task in self.downstream_list if self.is_setup and task.is_teardown):
+            sdk.link(shares, teardown)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _FOR_SHARES and "across" in vars(self) and self.dag.task_dict.get(self.task_id) is self:
+            if self.dag.last_loaded is None:  # After that come cluster policies, which visit the shares themselves.
+                self.dag.get_task(self.shares_id).partial_kwargs[name] = getattr(self, name)
+                vars(self).update(_ONLY_FOR_SHARES)
+            self.settle()
+
+    def _run(self, job: Job) -> Conclusion:
+        from taskiter_runner.spread.collect import collect
+        from taskiter_runner.spread.join import SharesFailed
+
+        try:
+            return collect(job, acrosses.resolved(self.across, job.name, job.context))
+        except SharesFailed:
+            self.on_failure_callback, self.email = [], None  # The shares have raised the alarm.
+            raise
+        except Stopped:
+            assert job.stop.cause is not None
+            raise job.stop.cause from None
+
+
+class Shares(sdk.DisguisedMappedOperator):
+    """To the scheduler, a task that is mapped over the shares' numbers. It holds nothing of the recipe."""
+
+    def prepare_for_execution(self) -> Any:
+        collector = self.get_dag().get_task(self.task_id.removesuffix(acrosses.SHARES_SUFFIX))  # type: ignore[union-attr]
+        assert isinstance(collector, Collector)
+        node = self.unmap(
+            {
+                **sdk.hooks_of(collector),
+                **{name: getattr(collector, name) for name in ("outlets", "do_xcom_push", "multiple_outputs")},
+                "map_index_template": None,
+            }
+        )
+        assert isinstance(node, ShareOperator)
+        node.look_like(collector.recipe.pattern)
+        node.recipe, node.across, node._stop = collector.recipe, collector.across, Stop()
+        node.returns_dag_result = False
+        running = node.prepare_for_execution()
+        running.outlets = []  # The items have them by now, and the collector emits their events.
+        return running
+
+
+class ShareOperator(IteratedOperator):
+    """What an instance of `Shares` becomes on its worker."""
+
+    across: int | Reference
+
+    def _run(self, job: Job) -> Conclusion:
+        from dataclasses import replace
+
+        from taskiter_runner.spread.share import Share
+
+        if outlets := job.item_fields.get("outlets"):
+            sdk.offer_asset_state(job.context, self.inlets, outlets)
+        share = Share(job.ti.map_index, acrosses.resolved(self.across, job.name, job.context))
+        return super()._run(replace(job, share=share))
+
+
+class AcrossOperator(BaseOperator):
+    """Turns an upstream's number into a list of that length, which is what Airflow can map over."""
+
+    custom_operator_name = "spread"
+    shallow_copy_attrs = ("across",)
+
+    across: Reference
+
+    @classmethod
+    def of(cls, recipe: Recipe, across: Reference) -> Self:
+        given = nodes.arguments_for(recipe.pattern)
+        kept = (*_WHERE_AND_HOW, "dag", "task_group", "params", "start_date", "end_date")
+        # Otherwise it would get them from default_args.
+        unwanted = ("inlets", "outlets", "pre_execute", "post_execute", "map_index_template")
+        node = cls(
+            task_id=given["task_id"] + acrosses.ACROSS_SUFFIX,
+            **{name: given[name] for name in kept if name in given},
+            **_ONLY_FOR_SHARES,
+            **dict.fromkeys((*unwanted, "on_execute_callback", "on_success_callback", "on_skipped_callback")),
+            trigger_rule=TriggerRule.ALL_SUCCESS,
+            do_xcom_push=True,
+            multiple_outputs=False,
+        )
+        XComArg.apply_upstream_relationship(node, across)
+        node.across = across
+        return node
+
+    @property
+    def _name(self) -> str:
+        return self.task_id.removesuffix(acrosses.ACROSS_SUFFIX)
+
+    def execute(self, context: Any) -> list[int]:
+        return acrosses.numbers(acrosses.resolved(self.across, self._name, context))
+
+
+def _fields_of_shares(collector: Collector) -> dict[str, Any]:
+    given = collector.recipe.pattern.base_arguments
+    fields = {name: value for name, value in given.items() if name in _FOR_SHARES}
+    fields |= {name: True for name in ("is_setup", "is_teardown", "on_failure_fail_dagrun") if getattr(collector, name)}
+    if collector.depends_on_past:  # On the past of the whole task, which is the collector's.
+        fields |= {"depends_on_past": True, "wait_for_downstream": True}
+    if shown := given.get("task_display_name"):
+        fields["task_display_name"] = f"{shown} (shares)"
+    return fields
