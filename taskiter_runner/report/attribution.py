@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, MutableMapping
@@ -69,6 +70,7 @@ class _PrefixedStream:
         self._stream = stream
         self._prefix = prefix
         self._partial: dict[int, tuple[IndexedTask, str]] = {}
+        self._pid = os.getpid()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -91,6 +93,12 @@ class _PrefixedStream:
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
             self.write(line)
+
+    def flush(self) -> None:
+        # Nobody calls finish_lines in a forked worker, which flushes after each item.
+        if os.getpid() != self._pid and (partial := self._partial.pop(threading.get_ident(), None)):
+            self._write_lines(partial[0], [partial[1]])
+        self._stream.flush()
 
     def finish_lines(self) -> None:
         while self._partial:

@@ -16,8 +16,8 @@ from taskiter_runner.report.text import duration, plural
 
 SHARES_SUFFIX = "__shares"
 
-_SILENT_SECONDS = 180
-"""A running task reports once a minute, even if nothing has changed."""
+_SILENT_SECONDS = 90
+"""A running task reports at least every 15 seconds, even if nothing has changed."""
 
 _ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 

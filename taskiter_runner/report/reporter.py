@@ -17,7 +17,7 @@ from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
-from taskiter_runner.report.format import Counts, Report, State, encode
+from taskiter_runner.report.format import Report, State, encode
 from taskiter_runner.report.masking import masked
 from taskiter_runner.report.metrics import Metrics
 from taskiter_runner.report.tally import Tally
@@ -27,7 +27,6 @@ METRICS_SECONDS = 5.0
 FIRST_STORE_SECONDS = 1.0
 STORE_SECONDS = (2.0, 15.0)
 """The live report's interval grows from the first to the second, as a thirtieth of the time so far."""
-IDLE_STORE_SECONDS = 60.0
 LIVE_BITMAP_BYTES = 32_000
 CLOSE_SECONDS = 60.0
 STOPPED_CLOSE_SECONDS = 0.8
@@ -81,7 +80,6 @@ class Reporter:
         self._storing = threading.Lock()
         self._closed = False
         self._progress_at, self._metrics_at, self._store_at = PROGRESS_SECONDS, METRICS_SECONDS, FIRST_STORE_SECONDS
-        self._last_stored: tuple[Counts | None, float] = (None, 0.0)
         self._warned: set[str] = set()
         self._undo_attribution: Callable[[], None] = lambda: None
         with self._harmless("open the report"):
@@ -139,10 +137,7 @@ class Reporter:
 
     def _store_live(self, report: Report, now: float) -> None:
         try:
-            counts, stored_at = self._last_stored
-            if report.counts != counts or now - stored_at >= IDLE_STORE_SECONDS:
-                store.write(self._ti, encode(report))
-                self._last_stored = (report.counts, now)
+            store.write(self._ti, encode(report))
         finally:
             self._store_at = self._elapsed() + min(max(now / 30, STORE_SECONDS[0]), STORE_SECONDS[1])
 

@@ -95,8 +95,8 @@ def duration(seconds: float) -> str:
         return f"{_figure(seconds * 1000)} ms"
     if seconds < 60:
         return f"{_figure(seconds)} s"
-    minutes = int(seconds // 60)
-    return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def _figure(number: float) -> str:

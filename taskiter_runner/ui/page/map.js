@@ -11,7 +11,7 @@ export function drawMap(report, onPick) {
   const worst = Math.max(...map.failed);
   const failures = new Map(report.failures.map((failure) => [failure.index, failure]));
 
-  const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 9 : 18)));
+  const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 7.5 : 18)));
   grid.style.setProperty("--columns", [100, 50, 25, 20, 10].find((columns) => columns <= fitting));
   if (grid.children.length !== cells) grid.replaceChildren(...map.success.map(() => element("i")));
   $("map-caption").textContent =

@@ -1,4 +1,5 @@
 import contextvars
+import multiprocessing
 import sys
 from types import SimpleNamespace
 
@@ -39,3 +40,13 @@ def test_a_label_that_prints_does_not_recurse(capsys):
     inside(Noisy(), print, "hello")
     undo()
     assert capsys.readouterr().out.splitlines() == ["t[3]: rendering", "t[3] (x): hello"]
+
+
+def test_a_forked_worker_loses_no_unfinished_line(capfd):
+    undo = attribute_output("t")
+    arguments = (SimpleNamespace(index=4, label=None), print, "half")
+    worker = multiprocessing.get_context("fork").Process(target=inside, args=arguments, kwargs={"end": ""})
+    worker.start()
+    worker.join()
+    undo()
+    assert capfd.readouterr().out == "t[4]: half\n"

@@ -158,11 +158,13 @@ def test_progress_is_steady_and_storing_slows_down(rig):
     assert 240 < len(rig.sent) < 310
 
 
-def test_a_stalled_task_stores_once_a_minute(rig):
-    reporter = rig.start(5)
+def test_the_rate_of_a_stalled_task_falls(rig):
+    reporter = rig.start(500)
+    reporter.record([rig.outcome(index) for index in range(100)])
     for rig.now in range(1, 300):
         reporter.tick()
-    assert len(rig.sent) == 5
+    assert rig.report.seconds > 280
+    assert text.progress(rig.report).split(", ")[-2] in ("20/min", "21/min")
 
 
 def test_kept_items_do_not_flatter_the_rate(rig):
