@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ def switch_on_for_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: An
     try:
         wanted = options.channel() == "all"
     except ValueError as error:
-        install.log.warning("%s", error)
+        logging.getLogger("taskiter").warning("%s", error)
         return started
-    if wanted and set(install.states.values()) <= {install.APPLIED, install.WAITING}:
+    if wanted and not install.obstacle():
         from airflow.sdk.execution_time import task_runner
 
         import taskiter_comms

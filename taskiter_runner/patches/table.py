@@ -26,13 +26,6 @@ _CHANNEL = (
         "A virtualenv child expects the channel as its stdin; once that is switched on, it gets a socket of its own.",
         "cmd cwd env",
     ),
-    Patch(
-        "mask-in-turn",
-        "airflow.sdk._shared.secrets_masker.secrets_masker:SecretsMasker.add_mask",
-        "taskiter_comms.masking:add_in_turn",
-        "Secrets that threads add at the same time would be left unmasked.",
-        "self secret name",
-    ),
 )
 
 # -- The supervisor

@@ -63,3 +63,5 @@ class Case:
     """Runs in the suite's process: sets faults, starts the task, and judges what it did."""
     argument: object = None
     """JSON for `Probe.argument`."""
+    iterated: bool = False
+    """With a patched runner, the body is the one item of an iterated task."""

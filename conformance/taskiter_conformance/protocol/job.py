@@ -59,6 +59,7 @@ class Job:
         order = {
             "inside": f"{inside.__module__}:{inside.__qualname__}",
             "argument": self.case.argument,
+            "iterated": self.case.iterated,
             "pairing": self.pairing,
             "api_url": self.proxy.url,
             "workload": self.run.workload("probe"),

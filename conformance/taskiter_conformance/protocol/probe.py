@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import pkgutil
@@ -28,6 +29,24 @@ def leave_mark(folder: Path, name: str, text: str = "") -> None:
     draft.replace(folder / name)
 
 
+def prepare_runner() -> bool:
+    """As a job's task parses its Dag, patch the runner if the job says so. Return whether the task is to iterate."""
+    if FOLDER_VARIABLE not in os.environ:
+        return False
+    order = _read_order()
+    if not Pairing(*order["pairing"]).runner:
+        return False
+    from taskiter_runner.patches.install import install
+
+    os.environ["AIRFLOW__TASKITER__ENABLED"] = "True"
+    install()  # A task that a stock supervisor forked has inherited no patches.
+    return bool(order["iterated"])
+
+
+def _read_order() -> Any:
+    return json.loads(Path(os.environ[FOLDER_VARIABLE], "order").read_text())
+
+
 class Probe:
     """What a case's body is given. The variables ``a``, ``b``, ``c`` and ``held`` have their name as their value."""
 
@@ -35,7 +54,7 @@ class Probe:
         from airflow.sdk.execution_time import comms, task_runner
 
         self.folder = Path(os.environ[FOLDER_VARIABLE])
-        self._order = json.loads((self.folder / "order").read_text())
+        self._order = _read_order()
         self._messages = comms
         self.argument = self._order["argument"]
         self.pairing = Pairing(*self._order["pairing"])
@@ -84,15 +103,11 @@ class Probe:
 
     def _choose_sides(self) -> None:
         if self.pairing.runner:
-            from taskiter_runner.patches.install import install
-
-            os.environ["AIRFLOW__TASKITER__ENABLED"] = "True"
-            install()  # A task that a stock supervisor forked has inherited no patches.
             taskiter_comms.switch_on(self.comms, lambda: self.mark("lost"))
         elif self.pairing.supervisor:
             from airflow.sdk._shared.secrets_masker import SecretsMasker
 
-            SecretsMasker.add_mask = SecretsMasker.add_mask.__wrapped__  # type: ignore[attr-defined,method-assign]
+            SecretsMasker.add_mask = inspect.unwrap(SecretsMasker.add_mask)  # type: ignore[method-assign]
             # Without the hello the supervisor would stay stock, and the pairing would show nothing of it.
             self.comms.socket.sendall(frames.encode(frames.NO_ID, {"type": handshake.HELLO}))
 

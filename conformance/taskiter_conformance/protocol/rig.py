@@ -25,11 +25,13 @@ _CONFIG = {
 _DAGS = """
 from airflow.sdk import DAG, Asset, AssetAlias, task
 
-from taskiter_conformance.protocol.probe import Probe
+from taskiter_conformance.protocol.probe import Probe, prepare_runner
+
+iterated = prepare_runner()
 
 
 @task
-def probe(**context):
+def probe(item=None, **context):
     Probe(context).run()
 
 
@@ -38,7 +40,7 @@ def downstream(): ...
 
 
 with DAG("conformance"):
-    probe() >> downstream()
+    (probe.iterate(item=[1]) if iterated else probe()) >> downstream()
 """
 
 

@@ -21,7 +21,6 @@ import psutil
 
 from taskiter_conformance.protocol.probe import FOLDER_VARIABLE, leave_mark
 
-# What each task would otherwise import for itself.
 _WARM = (
     "airflow.dag_processing.dagbag",
     "airflow.providers.standard.decorators.python",
@@ -29,6 +28,14 @@ _WARM = (
     "airflow.sdk.execution_time.supervisor",
     "airflow.sdk.execution_time.task_runner",
 )
+
+
+def import_what_tasks_need() -> None:
+    from airflow.providers_manager import ProvidersManager
+
+    for name in _WARM:
+        importlib.import_module(name)
+    ProvidersManager().initialize_providers_configuration()
 
 
 def supervise(folder: Path, execute: Any, workloads: Any) -> None:
@@ -54,13 +61,10 @@ def supervise(folder: Path, execute: Any, workloads: Any) -> None:
 def main() -> None:
     gc.disable()
     from airflow.executors import workloads
-    from airflow.providers_manager import ProvidersManager
     from airflow.sdk.execution_time.execute_workload import execute_workload
     from pydantic import TypeAdapter
 
-    for name in _WARM:
-        importlib.import_module(name)
-    ProvidersManager().initialize_providers_configuration()
+    import_what_tasks_need()
     decoder: Any = TypeAdapter(workloads.All)
     gc.freeze()
     gc.enable()

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from datetime import UTC, datetime
 
 import psutil
@@ -23,6 +24,16 @@ from taskiter_conformance.protocol.case import (
 from taskiter_conformance.protocol.job import HEARTBEAT, Job
 from taskiter_conformance.protocol.probe import Probe, in_thread
 from taskiter_conformance.proxy import Fault
+
+
+def terminated_task(probe: Probe) -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.5)  # Work that takes no notice of the signal.
+
+
+def fails(job: Job) -> None:
+    job.start()
+    job.expect_end("failed")
 
 
 def terminated_supervisor(probe: Probe) -> None:
@@ -124,6 +135,7 @@ def slow_success_outside(job: Job) -> None:
 
 CASES = (
     Case("heartbeats during a slow terminal state", WITH_SUPERVISOR, slow_success, slow_success_outside),
+    Case("SIGTERM to the task", WITH_RUNNER, terminated_task, fails, iterated=True),
     Case("SIGTERM to the supervisor", WITH_SUPERVISOR, terminated_supervisor),
     Case("SIGKILL to the supervisor", WITH_RUNNER, killed_supervisor, killed_supervisor_outside),
     Case("SIGKILL to the task in a stalled read", WITH_SUPERVISOR, dying_in_a_read, dying_in_a_read_outside),
