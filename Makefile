@@ -8,11 +8,12 @@ VENV := .venv-$(AIRFLOW)-$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
+MORE :=
 
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-install demo bench lint clean
+.PHONY: install test test-install test-distributed demo bench lint clean
 
 install: $(READY)
 
@@ -21,6 +22,11 @@ test: $(READY)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest tests/release/install $(ARGS)
+
+# Celery has an environment of its own, since it would slow the start of every other stack.
+test-distributed:
+	$(MAKE) install VENV=$(VENV)-celery MORE="-r tests/distributed/requirements.txt"
+	$(VENV)-celery/bin/python -m pytest tests/distributed $(ARGS)
 
 demo: $(READY)
 	$(BIN)/taskiter demo $(ARGS)
@@ -45,5 +51,5 @@ $(UV):
 $(READY): pyproject.toml requirements-dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)
 	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --editable ".[conformance]" -r requirements-dev.txt \
-		apache-airflow==$(AIRFLOW) apache-airflow-core==$(AIRFLOW) apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%)
+		apache-airflow==$(AIRFLOW) apache-airflow-core==$(AIRFLOW) apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%) $(MORE)
 	touch $@

@@ -10,17 +10,25 @@ import resource
 import sys
 import time
 import traceback
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks import channel
 from benchmarks.bench import started
 from benchmarks.cases import CASES
 from benchmarks.rows import Row, markdown
+from taskiter_conformance.protocol import rig as rigs
+
+CHANNEL_CASES = {f"channel-{name}": case for name, case in channel.CASES.items()}
+NAMES = [*CASES, *CHANNEL_CASES]
 
 
 def parse() -> argparse.Namespace:
-    cases = "".join(f"\n  {name:<16}{case.__doc__}" for name, case in CASES.items())
+    cases = "".join(f"\n  {name:<17}{case.__doc__}" for name, case in CASES.items())
+    cases += f"\n  {', '.join(CHANNEL_CASES)}"
     parser = argparse.ArgumentParser(
         "python -m benchmarks", None, __doc__, f"cases:{cases}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -31,8 +39,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the table as Markdown")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the no-op rates, as .svg or .png")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"no case is called {unknown[0]}; there are {', '.join(CASES)}")
+    if unknown := [name for name in arguments.cases if name not in NAMES]:
+        parser.error(f"no case is called {unknown[0]}; there are {', '.join(NAMES)}")
     if not 0 < arguments.scale <= 1:
         parser.error("--scale must be above 0 and at most 1")
     if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
@@ -65,6 +73,16 @@ def save(arguments: argparse.Namespace, results: dict[str, list[Row]], broken: l
         draw(rows, arguments.plot)
 
 
+def chosen_cases(arguments: argparse.Namespace) -> Generator[tuple[str, Iterator[Row]], None, None]:
+    """Yield each case's name and rows, with the stack that it needs running, and no other."""
+    if names := [name for name in CASES if name in (arguments.cases or NAMES)]:
+        with started(arguments.database, arguments.scale) as bench:
+            yield from ((name, CASES[name](bench)) for name in names)
+    if names := [name for name in CHANNEL_CASES if name in (arguments.cases or NAMES)]:
+        with rigs.started(env={"PYTHONPATH": str(Path(__file__).parent.parent)}) as rig:
+            yield from ((name, CHANNEL_CASES[name](rig, arguments.scale)) for name in names)
+
+
 def main() -> int:
     arguments = parse()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -74,11 +92,11 @@ def main() -> int:
     results: dict[str, list[Row]] = {}
     broken = []
     began = time.monotonic()
-    with started(arguments.database, arguments.scale) as bench:
-        for name in dict.fromkeys(arguments.cases or CASES):
+    with closing(chosen_cases(arguments)) as cases:
+        for name, rows in cases:
             print(f"\n== {name} (at {time.monotonic() - began:.0f} s)", flush=True)
             try:
-                for row in CASES[name](bench):
+                for row in rows:
                     results.setdefault(name, []).append(row)
                     print(row, flush=True)
             except Exception:

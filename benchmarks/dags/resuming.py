@@ -1,10 +1,9 @@
 import os
 import random
-import time
 from collections import Counter
 
 from airflow.sdk import DAG, get_current_context, task
-from common import check, count_in_order, numbers
+from common import count_in_order, numbers
 
 with DAG("one_failure"):
 
@@ -25,17 +24,6 @@ with DAG("one_failure"):
     results = work.iterate(x=numbers())
     check_numbers(results)
     count_by_process(results)
-
-with DAG("slow_run"):
-
-    @task(retries=1, retry_delay=0, task_concurrency=1)
-    def work(x, ti=None, dag_run=None):
-        time.sleep(dag_run.conf["interval"])
-        if x == dag_run.conf["items"] - 1 and ti.try_number == 1:
-            raise ValueError("the last item fails once")
-        return x
-
-    check(work.iterate(x=numbers()))
 
 
 def noise(seed, size):

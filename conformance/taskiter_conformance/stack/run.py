@@ -118,7 +118,8 @@ class Run:
         files = (folder / f"map_index={map_index}" if map_index >= 0 else folder).glob(
             f"attempt={try_number or '*'}.log"
         )
-        in_order = sorted(files, key=lambda file: int(file.stem.partition("=")[2]))
+        # A triggerer writes to attempt=1.log.trigger.3.log.
+        in_order = sorted(files, key=lambda file: (int(file.name.partition("=")[2].partition(".")[0]), file.name))
         return [json.loads(line) for file in in_order for line in file.read_bytes().split(b"\n")[:-1]]
 
     def log(self, task: str, try_number: int | None = None) -> str:

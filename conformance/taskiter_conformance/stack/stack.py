@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
 import socket
 import subprocess
@@ -59,7 +60,8 @@ class Stack:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.passwords = {"admin": secrets.token_hex(8), "viewer": secrets.token_hex(8)}
-        self.python = {name: str((python or {}).get(name, sys.executable)) for name in [*_COMMANDS, "worker"]}
+        chosen = {**dict.fromkeys([*_COMMANDS, "worker"], sys.executable), **(python or {})}
+        self.python = {name: os.path.abspath(path) for name, path in chosen.items()}
         self.components = tuple(components)
         self._database = database
         self._config = settings.as_environment(
