@@ -5,6 +5,7 @@ The rules:
 
 - Rows count only if the header's ``inputs`` are this try's, and a slot only if it is of the header's generation.
 - A header that says ``finished`` counts for a retry, and never after a clear.
+- The header counts a slot before that is written, so a slot that has landed is always found.
 - Nothing that is read can fail the task. What can't be read or trusted runs again.
 - Small slots at the top are merged like the digits of a binary counter, so that their number follows the bytes stored
   and not the time taken. A merge overwrites the lowest of them; the others stay behind, known by their lower serial.
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import threading
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,7 +78,7 @@ class _Held:
 
 
 class Checkpoint:
-    """For one thread at a time."""
+    """`resume` comes first. Then any thread may call any method."""
 
     def __init__(self, storage: Storage, ledger: Ledger, *, inputs: str, code: str, this_round: str) -> None:
         self.stored_up_to = 0
@@ -84,6 +86,7 @@ class Checkpoint:
         self._storage = storage
         self._ledger = ledger
         self._round = this_round
+        self._lock = threading.Lock()
         self._header = Header(VERSION, secrets.token_hex(8), inputs, code)
         self._stored_header: Header | None = None
         self._slots: list[_Held] = []
@@ -99,6 +102,7 @@ class Checkpoint:
         except Exception as error:
             log.warning("The checkpoint can't be read, so every item runs: %s", describe(error))
             return
+        check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
         if earlier is None:
             if expected:
                 log.warning("No checkpoint of the last try was found, so every item runs")
@@ -113,34 +117,44 @@ class Checkpoint:
 
     def save(self, up_to: int) -> None:
         """Store the ledger's rows before an offset. If this raises, the next call takes up where it failed."""
-        while self._unconfirmed or self._written_up_to() < up_to:
-            number, slot, held = self._unconfirmed = self._unconfirmed or self._next_write(up_to)
-            self._storage.set(f"{KEY}.{number}", msgspec.to_builtins(slot))
-            replaced, self._slots[number:], self._unconfirmed = self._slots[number:], [held], None
-            self._header = msgspec.structs.replace(self._header, slots=max(self._header.slots, number + 1))
-            self._purge(replaced)
-        if self._slots:
-            self._write_header(self._header)
-        self.stored_up_to = self._written_up_to()
+        with self._lock:
+            while self._unconfirmed or self._written_up_to() < up_to:
+                number, slot, _ = self._unconfirmed = self._unconfirmed or self._next_write(up_to)
+                self._storage.set(f"{KEY}.{number}", msgspec.to_builtins(slot))
+                self._confirm_write()
 
     def mark_finished(self) -> None:
         """See to it that a clear runs everything again, or raise."""
-        try:
-            self._write_header(msgspec.structs.replace(self._header, finished=self._round))
-        except Exception as error:
-            log.warning("The checkpoint can't be marked as finished, so it is removed: %s", describe(error))
-            self._storage.delete(KEY)
+        with self._lock:
+            try:
+                self._write_header(finished=self._round)
+            except Exception as error:
+                log.warning("The checkpoint can't be marked as finished, so it is removed: %s", describe(error))
+                self._storage.delete(KEY)
 
-    def abandon_write(self) -> None:
-        """Give up a write that keeps failing, and what it left with the XCom backend."""
-        if self._unconfirmed:
-            self._purge([self._unconfirmed[2]])
-            self._unconfirmed = None
+    def settle_write(self) -> None:
+        """After the last `save` has raised: find out whether its write landed, and purge what is then of no use."""
+        with self._lock:
+            if self._unconfirmed is None:
+                return
+            number, slot, held = self._unconfirmed
+            try:
+                has_landed = self._read_slot(self._header, number).serial == slot.serial
+            except LookupError:
+                has_landed = False
+            except Exception:  # An orphan costs less than a slot that points at nothing.
+                return
+            if has_landed:
+                self._confirm_write()
+            else:
+                self._unconfirmed = None
+                self._purge([held])
 
     def discard(self) -> None:
         """Remove it all, as far as the stores allow."""
-        self.abandon_write()
-        self._remove(self._header.slots, self._slots)
+        with self._lock:
+            unconfirmed = [self._unconfirmed[2]] if self._unconfirmed else []
+            self._remove(self._header.slots, [*self._slots, *unconfirmed])
 
     def _written_up_to(self) -> int:
         return self._slots[-1].span.stop if self._slots else 0
@@ -152,13 +166,22 @@ class Checkpoint:
             if len(below) > 2 * (up_to - start) or up_to - below.start > SLOT_BYTES:
                 break
             number, start = number - 1, below.start
+        self._write_header(slots=max(self._header.slots, number + 1))
         text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
         self._serial += 1
         stored = self._storage.store(f"{KEY}.{secrets.token_hex(8)}", {"rows": text})
         slot = Slot(VERSION, self._header.generation, self._serial, zlib.crc32(text.encode()), stored)
         return number, slot, _Held(range(start, start + len(text)), self._reference(slot))
 
-    def _write_header(self, header: Header) -> None:
+    def _confirm_write(self) -> None:
+        assert self._unconfirmed
+        number, _, held = self._unconfirmed
+        replaced, self._slots[number:], self._unconfirmed = self._slots[number:], [held], None
+        self.stored_up_to = held.span.stop
+        self._purge(replaced)
+
+    def _write_header(self, **changes: Any) -> None:
+        self._header = header = msgspec.structs.replace(self._header, **changes)
         if header != self._stored_header:
             self._stored_header = None  # Unknown, should the reply be lost.
             self._storage.set(KEY, msgspec.to_builtins(header))

@@ -41,6 +41,7 @@ class Ledger:
             self._fingerprints = array("Q", [fingerprints.NONE]) * len(self._window)
             self._flags = bytearray(len(self._window))
         errors, offset = [], self.end
+        self._write(text)  # First, so that whatever raises, no index points past the file's end.
         for row in text.split("\n")[:-1]:
             index, fingerprint, value, extras = rows.read(row)
             try:
@@ -56,7 +57,6 @@ class Ledger:
                     self._offsets[at], self._fingerprints[at] = offset, fingerprint
                     self._flags[at] = _SKIPPED * (value == rows.SKIPPED) | _HAS_EXTRAS * bool(extras)
             offset += len(row) + 1
-        self._write(text)
         return errors
 
     def kept_state(self, index: int, fingerprint: int) -> Literal["success", "skipped"] | None:
@@ -106,6 +106,7 @@ class Ledger:
                 yield block[start : block.index("\n", start)]
 
     def _write(self, text: str) -> None:
+        self._file.seek(self.end)  # Over whatever a write to a full disk left.
         self._file.write(text.encode("ascii"))
         self._file.flush()
         self.end += len(text)

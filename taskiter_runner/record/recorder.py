@@ -17,6 +17,7 @@ from taskiter_runner.record.ledger import Ledger
 from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.record.tally import Tally
 from taskiter_runner.report.reporter import Reporter
+from taskiter_runner.run.children import reaped_so_far
 
 log = logging.getLogger("taskiter")
 
@@ -53,6 +54,9 @@ class Recorder:
         self._closed = threading.Event()
         self._saving = threading.Lock()
         self._is_failing = False
+        self._distrust: Exception | None = None
+        self._stop = job.stop
+        self._reaped = reaped_so_far()
         # The rest of the interval is for the batch and the request.
         self._interval = 0.7 * options.checkpoint_seconds()
         self._writer = job.stop.thread("recorder", self._write_batches)
@@ -70,10 +74,13 @@ class Recorder:
     def save(self) -> bool:
         """Store all that is in the ledger, and say whether that worked."""
         with self._saving:
+            if self._distrust:  # Also if the cause has gone, as when an item has undone its change.
+                raise self._distrust
             up_to = self.ledger.end
             try:
                 self._check_trust()
-            except Exception:
+            except Exception as error:
+                self._distrust = error
                 self.checkpoint.discard()
                 raise
             try:
@@ -83,7 +90,7 @@ class Recorder:
                     log.warning("A checkpoint could not be stored; the next one will try again: %s", describe(error))
                 self._is_failing = True
                 if self._closed.is_set():
-                    self.checkpoint.abandon_write()
+                    self.checkpoint.settle_write()
             else:
                 self._is_failing = False
             self.followups.release(self.checkpoint.stored_up_to)
@@ -93,11 +100,21 @@ class Recorder:
         is_last = False
         while not is_last:
             is_last = self._closed.wait(_BATCH_SECONDS)
-            if batch := [self._outcomes.popleft() for _ in range(len(self._outcomes))]:
+            if batch := self._take_batch():
                 self.ledger.append((outcome.index, outcome.row) for outcome in batch if not outcome.kept)
                 self.followups.add(batch, self.ledger.end)
-                self._reporter.record(batch)  # type: ignore[arg-type]
+                self._reporter.record(batch)
                 self.tally.add(batch)
+
+    def _take_batch(self) -> list[Outcome]:
+        batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        # Airflow signals the whole process group. An item whose child died of that can return half an answer before
+        # the signal's handler has set the flag.
+        if batch and self._reaped != (reaped := reaped_so_far()):
+            self._reaped = reaped
+            if self._stop.was_signalled():
+                return [outcome for outcome in batch if outcome.kept]
+        return batch
 
     def _save_now_and_then(self) -> None:
         last = time.monotonic()

@@ -32,6 +32,8 @@ class Stop:
     def __init__(self) -> None:
         self._causes: list[tuple[BaseException, float]] = []
         self.cause: BaseException | None = None
+        self.turns = 0
+        """How often the main thread has looked at it. A signal's handler runs on that thread, between two looks."""
 
     def set(self, cause: BaseException) -> None:
         self._causes.append((cause, time.monotonic()))  # Atomic, so that racing callers agree on the first.
@@ -46,6 +48,13 @@ class Stop:
     def at(self) -> float:
         """When it was set, on the monotonic clock."""
         return self._causes[0][1]
+
+    def was_signalled(self) -> bool:
+        """Say whether the task has been told to end, first waiting for the handler of any signal that is under way."""
+        enough = self.turns + 2
+        while self.turns < enough and not self.cause:
+            time.sleep(0.005)
+        return isinstance(self.cause, Killed)
 
     def check(self) -> None:
         if self.cause:
@@ -79,7 +88,7 @@ def _end_process_in_time(since: float) -> None:
 
     if has_own_process():
         try:
-            time.sleep(max(0, since + 0.95 * options.kill_grace_seconds() - time.monotonic()))
+            time.sleep(max(0, since + 0.9 * options.kill_grace_seconds() - time.monotonic()))
             kill_all(descendants())
         finally:
             os._exit(1)

@@ -6,7 +6,7 @@ Once the stop flag is set, and counting in shares of ``[taskiter] kill_grace_sec
 - at once, each running operator's ``on_kill()`` is called, coroutines are cancelled and a last checkpoint is written;
 - by 0.5, child processes are killed, whether or not those calls have returned;
 - by 0.7, the task fails with the flag's cause, leaving the rest for its terminal state and callbacks;
-- by 1, if the cause was a signal or the loss of the supervisor, the process ends whatever it is doing.
+- at 0.9, if the cause was a signal or the loss of the supervisor, the process ends whatever it is doing.
 """
 
 from __future__ import annotations
@@ -39,9 +39,10 @@ def watch(run: Watched, stop: Stop) -> None:
     """Return when the run has ended by itself. Raise the flag's cause if it was stopped, or if it failed."""
     grace = options.kill_grace_seconds()
     others = set() if execution.has_own_process() else descendants()
-    driver = stop.thread("run", run.drive)
     try:
+        driver = stop.thread("run", run.drive)
         while driver.is_alive() and not stop.cause:
+            stop.turns += 1
             driver.join(0.02)
     except BaseException as error:  # execution_timeout, or Ctrl-C.
         stop.set(error)
@@ -49,8 +50,8 @@ def watch(run: Watched, stop: Stop) -> None:
         return
     if threading.current_thread() is threading.main_thread() and execution.has_own_process():
         signal.setitimer(signal.ITIMER_REAL, 0)  # A timeout must not now cut this short.
-    children = descendants()  # Now, since on_kill() may end a process and orphan its children.
     saver = stop.thread("last-checkpoint", run.save_what_is_finished)
+    children = descendants()  # Now, since on_kill() may end a process and orphan its children.
     futures.wait(run.interrupt(), _left(stop, 0.5 * grace))
     kill_all((children | descendants()) - others)
     saver.join(_left(stop, 0.7 * grace))
