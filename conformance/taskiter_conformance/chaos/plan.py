@@ -1,0 +1,130 @@
+"""What a seed stands for."""
+
+from __future__ import annotations
+
+import random
+from typing import Literal, Self, get_args
+
+import msgspec
+
+Fault = Literal[
+    "sigterm-task",
+    "sigkill-task",
+    "sigterm-supervisor",
+    "sigkill-supervisor",
+    "timeout",
+    "mark-failed",
+    "clear",
+    "api-errors",
+    "outage",
+    "lost-reply",
+]
+Moment = Literal["input", "fingerprint", "mid-item", "mid-write", "after-last"]
+Kind = Literal["sync", "async", "operator", "process"]
+Change = Literal["nothing", "item", "shared"]
+LastStep = Literal["result", "finished", "success", "clean-up"]
+
+FAULTS: tuple[Fault, ...] = get_args(Fault)
+MOMENTS: tuple[Moment, ...] = get_args(Moment)
+API_FAULTS = FAULTS[-3:]
+SHARES = 2
+_SECONDS_OF_ITEMS = 5  # Time for three checkpoints, at their default interval.
+
+
+class Strike(msgspec.Struct, frozen=True):
+    """What is done to one try."""
+
+    fault: Fault
+    moment: Moment
+    progress: float
+    """For mid-item and mid-write: the share of the remaining items that comes before it."""
+    last_step: LastStep
+    """For after-last: which request."""
+    lands: bool
+    """Whether the server has acted on the request at which the try is held."""
+    hangs: bool
+    """Whether that request stays unanswered for as long as the task lives."""
+    size: int
+    """How many requests fail, or for how many half seconds."""
+    keeps_state: bool
+    """Whether a clear asks Airflow 3.4 to keep the task state."""
+    then_changes: Change
+
+    @classmethod
+    def drawn(cls, draw: random.Random, fault: Fault, moment: Moment) -> Self:
+        return cls(
+            fault,
+            moment,
+            progress=draw.uniform(0.1, 0.95),
+            # Airflow disarms the timeout before it reports the success, and waits for the API to take the failure.
+            last_step=draw.choice(get_args(LastStep)[: 2 if fault == "timeout" else None]),
+            lands=draw.random() < 0.5,
+            hangs=draw.random() < 0.4 and fault != "timeout",
+            size=draw.choice([1, 2, 4, 8, 1000] if fault != "outage" else [1, 3, 10]),
+            keeps_state=draw.random() < 0.85,
+            then_changes=draw.choices(get_args(Change), [5, 2, 1])[0],
+        )
+
+    @property
+    def stops(self) -> bool:
+        """Whether it tells the task to end, and does so before the task has reported its success."""
+        is_late = self.moment == "after-last" and self.last_step in ("success", "clean-up")
+        return self.fault not in API_FAULTS and not is_late
+
+    def __str__(self) -> str:
+        return f"{self.fault} at {self.moment}" + (f" ({self.last_step})" if self.moment == "after-last" else "")
+
+
+class Plan(msgspec.Struct, frozen=True):
+    seed: int
+    kind: Kind
+    object_storage: bool
+    spread: bool
+    items: int
+    width: int
+    padding: int
+    """Bytes added to each result."""
+    flaky: list[int]
+    """The indexes whose first attempt in each try fails."""
+    broken: list[int]
+    """The indexes that fail for good in the first try."""
+    on_kill: Literal["returns", "calls", "hangs"]
+    strikes: list[Strike]
+    clears_success: bool
+
+    @classmethod
+    def of(cls, seed: int) -> Self:
+        """Any 10 seeds in a row have every fault, and any 50 have it at every moment."""
+        draw = random.Random(seed)
+        fault = FAULTS[seed % len(FAULTS)]
+        strikes = [Strike.drawn(draw, fault, MOMENTS[(seed + seed // len(FAULTS)) % len(MOMENTS)])]
+        if draw.random() < 0.5:  # Only a try that follows some work has anything to lose early on.
+            earlier = Strike.drawn(draw, draw.choice(FAULTS[:5]), draw.choice(MOMENTS[2:4]))
+            strikes.insert(0, earlier)
+        items = draw.choice([24, 60, 200])
+        last = strikes[-1]
+        may_fail = len(strikes) == 1 and last.moment != "after-last" and fault in API_FAULTS
+        return cls(
+            seed,
+            kind=draw.choice(["sync", "sync", "async", "async", "operator", "operator", "process"]),
+            object_storage=draw.random() < 0.5,
+            spread=draw.random() < 0.15,
+            items=items,
+            width=draw.choice([1, 2, 4] if items < 100 else [4, 16]),
+            padding=draw.choice([0, 0, 500, 500, 20_000]),
+            flaky=draw.sample(range(items), draw.choice([0, 3])),
+            broken=draw.sample(
+                range(items // SHARES), 2 if may_fail or draw.random() < 0.2 * (len(strikes) - 1) else 0
+            ),
+            on_kill=draw.choice(["returns", "calls", "hangs"]),
+            strikes=strikes,
+            clears_success=draw.random() < 0.15 or (last.moment, last.last_step) == ("after-last", "clean-up"),
+        )
+
+    @property
+    def item_seconds(self) -> float:
+        return _SECONDS_OF_ITEMS * self.width * (SHARES if self.spread else 1) / self.items
+
+    def __str__(self) -> str:
+        traits = [self.kind, *["spread"] * self.spread, *["object storage"] * self.object_storage]
+        return f"{', then '.join(map(str, self.strikes))}; {self.items} items, {', '.join(traits)}"

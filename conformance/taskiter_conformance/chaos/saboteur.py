@@ -1,0 +1,157 @@
+"""Standing between one try and the API server: finding a strike's moment, failing requests, and noting what landed."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from taskiter_conformance.chaos.journal import Journal
+from taskiter_conformance.chaos.plan import API_FAULTS, Strike
+from taskiter_conformance.proxy import Exchange, Response
+
+_HEADER = r".*/taskiter\.checkpoint"
+_SLOT = rf"{_HEADER}\.\d+"
+_CHECKPOINT = rf"{_HEADER}(\.\d+)?"
+_REQUESTS = {
+    "input": r"GET .*/xcoms/.*/items/.*",
+    "fingerprint": r"GET .*/xcoms/.*/shared/.*",
+    "mid-write": rf"PUT {_SLOT}",
+    "result": r"POST .*/xcoms/.*/(return_value|taskiter\.share)",
+    "clean-up": rf"DELETE {_CHECKPOINT}",
+}
+
+
+@dataclass
+class Write:
+    """A request that stores part of a checkpoint."""
+
+    sent: float
+    answered: float = math.inf
+    succeeded: bool = False
+    """As far as the task can tell."""
+
+
+@dataclass
+class Traffic:
+    writes: list[Write] = field(default_factory=list)
+    stored: set[int] = field(default_factory=set)
+    """The indexes in the checkpoint's slots that the server took."""
+    finished: bool | None = None
+    """What the last header that the server took says."""
+    removed: bool = False
+    """Whether the header was deleted after a request had failed."""
+    reported_success: bool = False
+    failed_routes: list[str] = field(default_factory=list)
+
+
+class Saboteur:
+    """`before` and `after` are for the proxy's threads."""
+
+    def __init__(self, strike: Strike | None, journal: Journal, finishes_first: int) -> None:
+        self.traffic = Traffic()
+        self.reached = threading.Event()
+        self.released = threading.Event()
+        self.reached_at = math.inf
+        self._strike = strike
+        self._journal = journal
+        self._finishes_first = finishes_first
+        self._lock = threading.Lock()
+        self._held: Exchange | None = None
+        self._failing: set[int] = set()
+        self._writes: dict[int, Write] = {}
+
+    def reach(self) -> None:
+        self.reached_at = time.monotonic()
+        self.reached.set()
+
+    def before(self, exchange: Exchange) -> Response | None:
+        strike = self._strike
+        with self._lock:
+            self.traffic.reported_success |= _reports_success(exchange)
+            if re.fullmatch(f"PUT {_CHECKPOINT}", exchange.route):
+                self._writes[id(exchange)] = write = Write(exchange.arrived)
+                self.traffic.writes.append(write)
+            if strike is None:
+                return None
+            if not self.reached.is_set() and self._held is None and self._is_the_moment(strike, exchange):
+                if strike.fault in API_FAULTS:
+                    self.reach()
+                else:
+                    self._held = exchange
+            if fails := self._fails(strike, exchange):
+                self.traffic.failed_routes.append(exchange.route)
+                self._failing.add(id(exchange))
+        if exchange is self._held and not strike.lands:
+            self._hold()
+        if not fails or strike.fault == "lost-reply":
+            return None
+        self._answered(exchange, succeeded=False)
+        if strike.fault == "outage":
+            raise ConnectionAbortedError
+        return Response(500, b'{"detail": "injected"}')
+
+    def after(self, exchange: Exchange, response: Response) -> None:
+        if response.status < 300:
+            self._note_landing(exchange)
+        if exchange is self._held:
+            self._hold()
+        is_failing = id(exchange) in self._failing
+        self._answered(exchange, succeeded=response.status < 300 and not is_failing)
+        if is_failing and response.status != 500:
+            raise ConnectionAbortedError
+
+    def _is_the_moment(self, strike: Strike, exchange: Exchange) -> bool:
+        step = strike.last_step if strike.moment == "after-last" else strike.moment
+        if step == "success":
+            return _reports_success(exchange)
+        if step == "finished":
+            return bool(re.fullmatch(f"PUT {_HEADER}", exchange.route) and _value(exchange).get("finished"))
+        if step == "mid-item" or not re.fullmatch(_REQUESTS[step], exchange.route):
+            return False
+        if step == "clean-up":  # A checkpoint of other inputs is removed too.
+            return self.traffic.reported_success
+        return step != "mid-write" or len(self._journal("finish")) >= self._finishes_first
+
+    def _fails(self, strike: Strike, exchange: Exchange) -> bool:
+        if strike.fault not in API_FAULTS or not self.reached.is_set():
+            return False
+        if strike.fault == "outage":
+            return time.monotonic() < self.reached_at + strike.size / 2
+        return not exchange.route.endswith("/heartbeat") and len(self.traffic.failed_routes) < strike.size
+
+    def _hold(self) -> None:
+        if not self.reached.is_set():
+            self.reach()
+        self.released.wait()
+
+    def _answered(self, exchange: Exchange, *, succeeded: bool) -> None:
+        if write := self._writes.get(id(exchange)):
+            write.answered, write.succeeded = time.monotonic(), succeeded
+
+    def _note_landing(self, exchange: Exchange) -> None:
+        if re.fullmatch(f"PUT {_HEADER}", exchange.route):
+            self.traffic.finished = bool(_value(exchange).get("finished"))
+        elif re.fullmatch(f"DELETE {_HEADER}", exchange.route):
+            self.traffic.finished, self.traffic.removed = False, bool(self.traffic.failed_routes)
+        elif re.fullmatch(f"PUT {_SLOT}", exchange.route):
+            stored = _value(exchange)["stored"]
+            if isinstance(stored, str):
+                try:
+                    stored = json.loads(Path(stored.removeprefix("file://")).read_bytes())
+                except FileNotFoundError:  # The task has given this write up.
+                    return
+            self.traffic.stored |= {int(row.partition(" ")[0]) for row in stored["rows"].splitlines()}
+
+
+def _value(exchange: Exchange) -> Any:
+    return json.loads(exchange.body)["value"]
+
+
+def _reports_success(exchange: Exchange) -> bool:
+    return exchange.route.endswith("/state") and json.loads(exchange.body)["state"] == "success"

@@ -1,0 +1,74 @@
+"""Running trials several at a time, and printing what they found."""
+
+from __future__ import annotations
+
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+
+from taskiter_conformance.chaos import rig
+from taskiter_conformance.chaos.one_try import Broken
+from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan, Strike
+from taskiter_conformance.chaos.trial import Trial
+
+_AT_ONCE = 6  # A trial mostly waits for its items.
+
+
+@dataclass(frozen=True)
+class Result:
+    plan: Plan
+    struck: list[Strike]
+    failure: str | None = None
+    log: str = ""
+
+
+def run(seeds: Iterable[int]) -> Iterator[Result]:
+    """Start an Airflow, and yield each seed's result in order."""
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    with rig.started() as started:
+        try:
+            yield from pool.map(partial(_result, started), map(Plan.of, seeds))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def main(trials: int, first_seed: int | None) -> int:
+    first_seed = secrets.randbelow(10**6) if first_seed is None else first_seed
+    seeds = range(first_seed, first_seed + trials)
+    print(f"Seeds {seeds[0]} to {seeds[-1]} on Airflow {version('apache-airflow')}. Starting...\n", flush=True)
+    results = []
+    for result in run(seeds):
+        results.append(result)
+        print(f"{result.plan.seed:>7}  {'BROKEN' if result.failure else 'ok':<6}  {result.plan}", flush=True)
+        if result.failure:
+            print(f"{'':17}{result.failure}", flush=True)
+            print(
+                result.log
+                if trials == 1
+                else f"{'':17}Replay: taskiter conformance --chaos 1 --seed {result.plan.seed}"
+            )
+    broken = sum(result.failure is not None for result in results)
+    print(f"\n{_table(results)}\n\n{broken} of {trials} trials broke an invariant.")
+    return int(broken > 0)
+
+
+def _result(started: rig.Rig, plan: Plan) -> Result:
+    trial = Trial(started, plan)
+    try:
+        trial.run()
+    except Broken as broken:
+        return Result(plan, trial.struck, str(broken), trial.log())
+    return Result(plan, trial.struck)
+
+
+def _table(results: list[Result]) -> str:
+    counts = Counter((strike.fault, strike.moment) for result in results for strike in result.struck)
+    rows = [["Faults that struck", *MOMENTS, "total"]]
+    for fault in FAULTS:
+        row = [counts[fault, moment] for moment in MOMENTS]
+        rows.append([fault, *map(str, [*row, sum(row)])])
+    return "\n".join(f"{name:<20}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows)

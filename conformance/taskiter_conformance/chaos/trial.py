@@ -1,0 +1,188 @@
+"""One plan from its first try to its result, doing between the tries what a scheduler or a user would."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from taskiter_conformance.chaos import verdict
+from taskiter_conformance.chaos.one_try import Broken, Try
+from taskiter_conformance.chaos.order import expected_value
+from taskiter_conformance.chaos.plan import API_FAULTS, SHARES, Plan, Strike
+from taskiter_conformance.chaos.rig import Rig
+
+_INPUT_UNREAD = "An upstream value can't be read", "can't be fingerprinted"
+_CHECKPOINT_UNREAD = "The checkpoint can't be read", "Part of the checkpoint can't be restored"
+
+
+class Trial:
+    """For one thread. Of a spread task, the first share is the one that is struck."""
+
+    def __init__(self, rig: Rig, plan: Plan) -> None:
+        self.struck: list[Strike] = []
+        """The strikes whose moment came."""
+        self._rig = rig
+        self._plan = plan
+        self._task = "work__shares[0]" if plan.spread else "work"
+        self._window = range(plan.items // SHARES if plan.spread else plan.items)
+        self._items = [[index, "first"] for index in range(plan.items)]
+        self._shared = ["a", "b"]
+        self._promises: list[verdict.Promise] = []
+        self._executions: dict[str, int] = {}
+        self._is_finished = False
+        self._was_cleared = False
+        self._may_leave_keys = False
+        self._may_leave_objects = False
+        with rig.writing:
+            self._run = rig.stack.trigger("chaos_spread" if plan.spread else "chaos", held=True)
+        self._write("POST", "items", self._items)
+        for position, value in enumerate(self._shared):
+            self._write("POST", "shared", value, position)
+
+    def run(self) -> None:
+        """Raises `Broken`."""
+        state = None
+        for number, strike in enumerate(self._plan.strikes):
+            if state == "success":
+                self._clear_success()
+            state = self._try(strike, self._plan.broken if number == 0 else [])
+            if state != "success":
+                self._change_input(strike)
+        if state != "success":
+            self._try_cleanly()
+        if self._plan.clears_success:
+            self._clear_success()
+            self._try_cleanly()
+        self._check_nothing_is_kept_twice()
+        for task in [f"work__shares[{share}]" for share in range(1, SHARES)] + ["work"] if self._plan.spread else []:
+            self._run_to_success(task)
+        results = json.loads((self._run_to_success("read").folder / "results").read_text())
+        expected = [repr(expected_value(self._plan, item, self._shared)) for item in self._items]
+        verdict.check_results(results, expected, self._executions)
+
+    def log(self) -> str:
+        return self._run.log(self._task)
+
+    def _try(self, strike: Strike | None, broken: list[int]) -> str | None:
+        """Run and judge one try. Unless it succeeded, leave the task ready for the next."""
+        done = set(self._executions.values())
+        tried = Try(self._rig, self._plan, strike, [index for index in self._window if index not in done])
+        self._was_cleared, logged_before = False, self.log()
+        tried.run(self._workload(self._task), broken, self._steer)
+        self._judge(tried, logged_before)
+        state = self._run.states[self._task]
+        if state == "running":
+            self._report_lost(tried)
+        elif strike and state in ("failed", "restarting"):
+            self._clear(keeps_state=strike.keeps_state)
+        if self._was_cleared:
+            if self._is_finished:
+                self._expect_all_to_run()
+            elif strike and self._rig.clear_discards_state and not strike.keeps_state:
+                self._promises = []
+        return state
+
+    def _try_cleanly(self) -> None:
+        if (state := self._try(None, [])) != "success":
+            raise Broken(f"a try without a fault ended as {state}")
+
+    def _judge(self, tried: Try, logged_before: str) -> None:
+        traffic, strike = tried.saboteur.traffic, tried.strike
+        log = self.log().removeprefix(logged_before) if traffic.failed_routes else ""
+        if any(warning in log for warning in (*_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
+            self._promises, self._may_leave_keys = [], True
+        verdict.check_stop(tried)
+        verdict.check_repeats(tried, self._promises)
+        if traffic.removed:
+            self._promises = []
+        elif not any(warning in log for warning in _INPUT_UNREAD):
+            self._promises += verdict.promises_of(tried)
+        self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
+        self._is_finished = self._is_finished if traffic.finished is None else traffic.finished
+        if strike and tried.was_struck:
+            self.struck.append(strike)
+            self._is_finished |= strike.moment == "after-last" and strike.last_step == "clean-up"
+            self._may_leave_keys |= traffic.reported_success
+            is_unanswered = strike.hangs or (
+                strike.fault in API_FAULTS and not all(w.succeeded for w in traffic.writes[-1:])
+            )
+            self._may_leave_objects |= strike.fault.startswith("sigkill") or is_unanswered
+
+    def _run_to_success(self, task: str) -> Try:
+        tried = Try(self._rig, self._plan, None, [])
+        tried.run(self._workload(task), [], self._steer)
+        if self._run.states[task] != "success":
+            raise Broken(f"{task} ended as {self._run.states[task]}:\n{self._run.log(task)[-2000:]}")
+        self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
+        return tried
+
+    def _check_nothing_is_kept_twice(self) -> None:
+        if self._may_leave_keys:
+            return
+        statement = "SELECT key FROM task_state_store WHERE run_id = :run_id AND key LIKE 'taskiter.checkpoint%'"
+        if keys := self._rig.stack.sql(statement, run_id=self._run.run_id):
+            raise Broken(f"the task succeeded and kept its checkpoint: {[key for (key,) in keys]}")
+        files = [path for path in self._rig.objects.glob(f"*/*{self._run.run_id}*/**/*") if path.is_file()]
+        if self._plan.object_storage and not files:
+            raise Broken("the results are not in object storage")
+        orphans = [path.name for path in files if path.read_bytes().startswith(b'{"rows"')]
+        if orphans and not self._may_leave_objects:
+            raise Broken(f"objects of a checkpoint were orphaned: {orphans}")
+
+    # -- As the scheduler
+
+    def _workload(self, task: str) -> str:
+        with self._rig.writing:
+            return self._run.workload(task)
+
+    def _report_lost(self, tried: Try) -> None:
+        address = f"/execution/task-instances/{self._run.instances[self._task]['id']}/state"
+        body = {"state": "up_for_retry", "end_date": datetime.now(UTC).isoformat()}
+        with self._rig.writing:
+            answer = self._rig.stack.http.patch(address, json=body, headers={"Authorization": tried.authorization})
+        answer.raise_for_status()
+
+    # -- As a user
+
+    def _steer(self, strike: Strike) -> None:
+        if strike.fault == "clear":
+            self._clear(keeps_state=strike.keeps_state)
+        else:
+            with self._rig.writing:
+                self._run.mark(self._task)
+
+    def _clear(self, *, keeps_state: bool) -> None:
+        options = {"keep_task_state": keeps_state} if self._rig.clear_discards_state else {}
+        with self._rig.writing:
+            self._run.clear(self._task, **options)
+        self._was_cleared = True
+        self._may_leave_keys |= self._rig.clear_discards_state and not keeps_state
+
+    def _clear_success(self) -> None:
+        self._clear(keeps_state=True)
+        self._expect_all_to_run()
+
+    def _expect_all_to_run(self) -> None:
+        self._promises, self._executions, self._is_finished = [], {}, False
+
+    def _change_input(self, strike: Strike) -> None:
+        if strike.then_changes == "shared":
+            self._shared[1] += "+"
+            self._write("PATCH", "shared", self._shared[1], 1)
+            self._promises, self._executions = [], {}
+        elif strike.then_changes == "item":
+            index = min(self._executions.values(), default=0)
+            self._items[index][1] = f"{self._items[index][1]}+"
+            self._write("PATCH", "items", self._items)
+            for promise in self._promises:
+                promise.items.discard(index)
+
+    def _write(self, method: str, task_id: str, value: Any, map_index: int = -1) -> None:
+        address = f"{self._run.path}/taskInstances/{task_id}/xcomEntries"
+        body = {"value": value, "map_index": map_index}
+        with self._rig.writing:
+            if method == "POST":
+                self._rig.stack.api(method, address, json={**body, "key": "return_value"})
+            else:
+                self._rig.stack.api(method, f"{address}/return_value", json=body)

@@ -1,0 +1,110 @@
+"""
+The invariants. Those that involve time are judged at the default options.
+
+The only time that is not counted against a task is time measured to be someone else's: a checkpoint write that the
+API has not answered, and a thread that the machine gave no CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from taskiter_conformance.chaos.one_try import Broken, Try
+from taskiter_conformance.chaos.saboteur import Write
+
+CHECKPOINT_SECONDS = 2
+GRACE_SECONDS = 3
+
+
+@dataclass
+class Promise:
+    """Items that no later try may run."""
+
+    items: set[int]
+    because: str
+    but_for: int = 0
+    """How many of them may have been in flight: they had said that they were done, and had yet to return."""
+
+
+def check_stop(tried: Try) -> None:
+    journal, strike, stopped_at = tried.journal, tried.strike, tried.stopped_at
+    if strike and tried.was_struck and strike.stops and tried.saboteur.traffic.reported_success:
+        raise Broken("a stopped try reported success")
+    if tried.left:
+        raise Broken(f"processes were left: {', '.join(tried.left)}")
+    if twice := [name for name, calls in Counter(entry.detail for entry in journal("on_kill")).items() if calls > 1]:
+        raise Broken(f"on_kill() ran more than once for {len(twice)} items")
+    if not strike or stopped_at == math.inf:
+        return
+    could_act = strike.fault != "sigkill-task"
+    is_due = could_act and tried.plan.kind == "operator" and strike.stops and journal("held")
+    if is_due and tried.held not in journal.items("on_kill"):
+        raise Broken(f"on_kill() did not run for item {tried.held}, which was running")
+    if (took := tried.last_seen_alive - stopped_at) - tried.starved > GRACE_SECONDS:
+        raise Broken(f"the task lived {took:.2f} s after it was stopped, {tried.starved:.2f} s of them without a CPU")
+    # Each slot may have taken an item just before.
+    seen = max([stopped_at, *(entry.at for entry in journal("sigterm")[:1])])
+    if len(late := [entry.item for entry in journal("start") if entry.at > seen]) > tried.plan.width:
+        raise Broken(f"items {_some(late)} started after the stop")
+
+
+def check_repeats(tried: Try, promises: list[Promise]) -> None:
+    started = tried.journal.items("start")
+    for promise in promises:
+        if len(repeated := started & promise.items) > promise.but_for:
+            raise Broken(f"items {_some(repeated)} ran again, though {promise.because}")
+        promise.items, promise.but_for = promise.items - repeated, promise.but_for - len(repeated)
+
+
+def promises_of(tried: Try) -> Iterator[Promise]:
+    traffic, finishes = tried.saboteur.traffic, tried.journal("finish")
+    yield Promise(set(traffic.stored), "the server had taken their checkpoint")
+    struck_at = min(tried.saboteur.reached_at, tried.stopped_at)
+    if struck_at < math.inf:
+        old = {
+            entry.item
+            for entry in finishes
+            if struck_at - entry.at - seconds_waited(traffic.writes, entry.at, struck_at) > CHECKPOINT_SECONDS
+        }
+        yield Promise(old, f"they had finished over {CHECKPOINT_SECONDS} s before the fault")
+    is_hard = tried.was_struck and tried.strike is not None and tried.strike.fault.startswith("sigkill")
+    if is_hard or not all(write.succeeded for write in traffic.writes[-1:]):
+        return
+    stopped_at = tried.stopped_at
+    if stopped_at == math.inf:
+        yield Promise({entry.item for entry in finishes}, "their try had ended by itself")
+    elif seconds_waited(traffic.writes, stopped_at, math.inf) + tried.starved < GRACE_SECONDS / 2:
+        started, ended = (
+            sum(entry.at < stopped_at for event in events for entry in tried.journal(event))
+            for events in (["start"], ["finish", "fail"])
+        )
+        done = {entry.item for entry in finishes if entry.at < stopped_at}
+        yield Promise(done, "they had finished before the stop", max(0, tried.plan.width - (started - ended)))
+
+
+def check_results(results: list[list[str]], expected: list[str], executions: dict[str, int]) -> None:
+    """``executions`` gives the index of each execution whose result may be used."""
+    if len(results) != len(expected):
+        raise Broken(f"there are {len(results)} results of {len(expected)} items")
+    if wrong := [index for index, (value, _) in enumerate(results) if value != expected[index]]:
+        got, wanted = results[wrong[0]][0][:80], expected[wrong[0]][:80]
+        raise Broken(f"items {_some(wrong)} differ from a clean run: {got} is not {wanted}")
+    if stale := [index for index, (_, name) in enumerate(results) if executions.get(name) != index]:
+        raise Broken(f"items {_some(stale)} have a result from before a clear, or of an execution that was cut short")
+
+
+def seconds_waited(writes: Iterable[Write], start: float, end: float) -> float:
+    """Return for how much of a span some write was unanswered."""
+    total = 0.0
+    for write in sorted(writes, key=lambda write: write.sent):
+        total += max(0, min(write.answered, end) - max(write.sent, start))
+        start = max(start, write.answered)
+    return total
+
+
+def _some(indexes: Iterable[int]) -> str:
+    listed = sorted(indexes)
+    return ", ".join(map(str, listed[:8])) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
