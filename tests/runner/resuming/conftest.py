@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+
+@pytest.fixture
+def values():
+    """``values(run, task)`` is a result that is small enough to be inside its handle."""
+
+    def values(run, task="work", key="return_value"):
+        (part,) = run.xcom(task, key)["parts"]
+        return [json.loads(text) for text in part["inline"][0]["values"].split("\n")]
+
+    return values
+
+
+@pytest.fixture
+def diary(stack):
+    def lines(name):
+        path = stack.home / "diary" / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    return lines
+
+
+@pytest.fixture
+def stored(stack):
+    """``stored(run)`` is the run's checkpoints in the metadata database, by key."""
+    statement = "SELECT key, value FROM task_state_store WHERE run_id = :run_id AND key LIKE 'taskiter.checkpoint%'"
+    return lambda run: dict(map(tuple, stack.sql(statement, run_id=run.run_id)))
+
+
+@pytest.fixture
+def keeping_state(stack):
+    """The options with which a task clear keeps the task state. None are needed, or known, before Airflow 3.4."""
+    from airflow import __version__
+
+    return {} if __version__.startswith("3.3") else {"keep_task_state": True}

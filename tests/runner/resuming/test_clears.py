@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+DAGS = ["dags/diary.py", "dags/clears.py"]
+
+
+@pytest.mark.parametrize("clear", ["run", "task", "task, keeping its state"])
+def test_a_clear_resumes_after_failure_and_runs_all_after_success(dags, values, stored, keeping_state, clear):
+    tasks, options = ["work"] * (clear != "run"), keeping_state if "keeping" in clear else {}
+    is_discarded = clear == "task" and bool(keeping_state)
+    run = dags.trigger("last_fails_once").wait()
+    assert stored(run) and "text of the" not in json.dumps(stored(run))
+    assert values(run.clear(*tasks, **options).wait()) == ([2, 2, 2] if is_discarded else [1, 1, 2])
+    assert not stored(run)
+    assert values(run.clear(*tasks, **options).wait()) == [3, 3, 3]
+    assert not [record for record in run.log_records("work") if "checkpoint" in record["event"].lower()]
+
+
+def test_a_finished_checkpoint_that_is_still_there_does_not_outlast_a_clear(dags, diary, stored):
+    run = dags.trigger("all_skip").wait()
+    assert stored(run)
+    assert run.clear().wait().states == {"work": "skipped"}
+    assert sorted(diary("skipped")) == ["1", "1", "2", "2"]
+
+
+def test_a_damaged_checkpoint_makes_its_items_run_again(dags, values):
+    run = dags.trigger("last_fails_once").wait()
+    statement = r"UPDATE task_state_store SET value = replace(value, ' 1\n', ' 7\n') WHERE run_id = :run_id"
+    dags.sql(statement, run_id=run.run_id)
+    assert values(run.clear().wait()) == [2, 2, 2]
+    assert "missing or damaged" in run.log("work", 2)
+
+
+def test_a_hard_kill_keeps_what_finished_beside_a_slow_item(dags, values, stored):
+    run = dags.trigger("first_hangs_once")
+    dags.wait_until(lambda: any(r"\n4 " in value or '"4 ' in value for value in stored(run).values()))
+    run.process("work").kill()
+    assert values(run.wait()) == [2, 1, 1, 1, 1]
+
+
+def test_a_lazy_upstream_counts_by_its_values(dags, values, keeping_state):
+    run = dags.trigger("lazy_upstreams").wait()
+    run.clear("as_shared", "as_items", **keeping_state).wait()
+    assert "2 kept" in run.log("as_shared", 2)
+    run.clear().wait()
+    assert values(run, "as_shared") == [3, 3, 3]
+    assert values(run, "as_items") == [1, 3, 3, 3]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_object_storage_holds_the_checkpoint_and_then_only_the_results(dags, stored, tmp_path):
+    env = {
+        "AIRFLOW__CORE__XCOM_BACKEND": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_PATH": tmp_path.as_uri(),
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_THRESHOLD": "2000",
+    }
+    run = dags.trigger("last_fails_once", {"size": 100_000}, held=True)
+    run.execute("work", env=env).wait()
+    assert len(json.dumps(stored(run))) < 2000
+    assert 200_000 < sum(map(len, files_in(tmp_path).values())) < 201_000
+    run.clear().execute("work", env=env).wait()
+    assert run.states == {"work": "success"} and not stored(run)
+    (page,) = files_in(tmp_path).values()
+    assert [json.loads(text)[0] for text in json.loads(page)["values"].split("\n")] == [1, 1, 2]
+
+
+def test_a_state_store_backend_on_the_worker_holds_the_checkpoint_until_success(dags, values, stored, tmp_path):
+    backend = "airflow.providers.common.io.state_store.backend.StateStoreObjectStorageBackend"
+    env = {
+        "AIRFLOW__WORKERS__STATE_STORE_BACKEND": backend,
+        "AIRFLOW__COMMON_IO__STATE_STORE_OBJECTSTORAGE_PATH": tmp_path.as_uri(),
+    }
+    run = dags.trigger("last_fails_once", held=True)
+    run.execute("work", env=env).wait()
+    assert stored(run) and "rows" not in json.dumps(stored(run))
+    assert any(b"rows" in content for content in files_in(tmp_path).values())
+    run.clear().execute("work", env=env).wait()
+    assert values(run) == [1, 1, 2]
+    assert not stored(run) and not [path for path in files_in(tmp_path) if "checkpoint" in path.name]
