@@ -69,5 +69,10 @@ def _is_rendered_as_a_whole(value: Any) -> bool:
 
 
 def _remembering(load: Callable[..., Any]) -> Callable[..., Any]:
-    remembered = lru_cache(maxsize=256)(load)
+    @lru_cache(maxsize=256)
+    def remembered(source: Any) -> Any:
+        template = load(source)
+        template.globals = dict(template.globals)  # Airflow walks them for each rendering, and a ChainMap is slow.
+        return template
+
     return lambda source, *more, **options: load(source, *more, **options) if more or options else remembered(source)

@@ -27,7 +27,7 @@ def a_result_serves_every_kind_of_reader():
     one = named(echo, "one").iterate(x=[None])
     few = named(echo, "few").iterate(x=[3, 4])
     read(shuffled.iterate(x=range(100)), "{{ ti.xcom_pull('shuffled')[99][0] }}", f"{one} {few}") << [one, few]
-    named(give, "expanded").expand(value=few.map(str))
+    named(give, "expanded").expand(value=few.map(lambda x: str(x)))
 
 
 @dag
