@@ -7,6 +7,7 @@ by what pickle would ask them for; nothing is pickled.
 
 from __future__ import annotations
 
+import copyreg
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
@@ -17,7 +18,7 @@ from airflow.sdk import DAG
 from airflow.sdk.definitions.xcom_arg import XComArg
 
 from taskiter_runner.results.iterable import XComIterable
-from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Reference
+from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
 
 SCALARS = frozenset({int, str, float, bool, bytes, type(None)})
 
@@ -86,11 +87,14 @@ class Canon:
             return f"reference({value!r})" if self._callables != "ignored" else self._references(value)
         if isinstance(value, Reference):
             return self._references(value)
-        if isinstance(value, DAG) or hasattr(value, "node_id"):
-            return f"node({getattr(value, 'node_id', '')!a})"
+        if isinstance(value, DAG):
+            return f"dag({value.dag_id!a})"
+        if isinstance(value, Node):
+            return f"node({value.node_id!a})"
         if callable(value):
             return self._callable(value)
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return f"global({reduced!a})"
         _, arguments, state, members, pairs = (*reduced, None, None, None)[:5]

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
+from airflow.sdk.definitions._internal.node import DAGNode
 from airflow.sdk.definitions._internal.types import is_arg_set
 from airflow.sdk.definitions.xcom_arg import _ConcatResult, _MapResult, _ZipResult
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
-__all__ = ["LAZY_SEQUENCES", "Reference", "is_arg_set", "sequences_under"]
+__all__ = ["LAZY_SEQUENCES", "Node", "Reference", "is_arg_set", "sequences_under"]
+
+Node = DAGNode
+"""An operator or a task group."""
 
 Reference = ResolveMixin
 """An `XComArg`, a Dag's or a mapped task group's argument, or a ``literal()``: it has ``resolve(context)``."""

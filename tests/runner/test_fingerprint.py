@@ -4,6 +4,7 @@ import decimal
 import enum
 import functools
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from taskiter_runner.fingerprint import Canon
 @dataclasses.dataclass
 class Point:
     x: object
+    node_id: str = "the same"
 
 
 class Colour(enum.Enum):
@@ -35,6 +37,7 @@ DISTINCT = [
     *(1, "1", 1.0, True, b"1", None, "None", decimal.Decimal(1), Colour.RED, Colour.BLUE, Point(1), Point("1")),
     *([1], (1,), {1}, frozenset({1}), [[1]], ["1"], [1, 2], [2, 1], ["1,2"], ["1", "2"], [], (), {}, set(), range(1)),
     *({1: 0}, {"1": 0}, {"a": [1]}, {"a": (1,)}, OrderedDict(a=1), {"a": 1}, {"a": 1, "b": 2}, {"a": 2, "b": 1}),
+    *(re.compile("a"), re.compile("b")),
     datetime.datetime(2020, 1, 1),
     datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
     *(min, max, scaled(1), scaled(2), functools.partial(min, 1), functools.partial(min, 2)),
