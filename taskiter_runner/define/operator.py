@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from airflow.sdk import BaseOperator, XComArg
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class IteratedOperator(nodes.DisguisedOperator):
     """An ordinary task to the scheduler. On a worker it hands its recipe to an `Iteration`."""
 
-    shallow_copy_attrs = ("recipe", "_stop")
+    shallow_copy_attrs: Sequence[str] = ("recipe", "_stop")
 
     recipe: Recipe
     _stop: Stop
@@ -60,7 +61,8 @@ class IteratedOperator(nodes.DisguisedOperator):
 
     @classmethod
     def get_serialized_fields(cls) -> frozenset[str]:
-        return frozenset({*BaseOperator.get_serialized_fields(), "iterated"})
+        # Airflow would store the source of pre_execute and post_execute.
+        return frozenset({*(name for name in BaseOperator.get_serialized_fields() if "_hook" not in name), "iterated"})
 
     def prepare_for_execution(self) -> Self:
         running = super().prepare_for_execution()

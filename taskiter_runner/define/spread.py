@@ -6,6 +6,8 @@ Users hold only ``t``, the collector. What leads to it, and what says how its it
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from airflow.sdk import BaseOperator, TriggerRule, XComArg
@@ -36,13 +38,17 @@ _WHERE_AND_HOW = (
     *("retries", "retry_delay", "retry_exponential_backoff", "max_retry_delay", "execution_timeout"),
     *("on_failure_callback", "on_retry_callback", "email", "email_on_failure", "email_on_retry"),
 )
+_FOR_ITEMS = ("on_execute_callback", "on_success_callback", "on_skipped_callback")
+_NOT_FROM_DEFAULTS: dict[str, Any] = dict.fromkeys(
+    (*_FOR_ITEMS, "inlets", "outlets", "pre_execute", "post_execute", "map_index_template")
+)
 _FOR_SHARES = frozenset(
     (
         *_ONLY_FOR_SHARES,
         *_WHERE_AND_HOW,
         *("trigger_rule", "is_setup", "is_teardown", "on_failure_fail_dagrun", "resources", "inlets"),
         *("depends_on_past", "ignore_first_depends_on_past", "wait_for_past_depends_before_skipping"),
-        *("on_execute_callback", "on_success_callback", "on_skipped_callback"),
+        *_FOR_ITEMS,
         *("allow_nested_operators", "render_template_as_native_obj", "logger_name"),
     )
 )
@@ -83,9 +89,13 @@ class Collector(IteratedOperator):
     def shares_id(self) -> str:
         return self.task_id + acrosses.SHARES_SUFFIX
 
+    @property
+    def _shares(self) -> Any:
+        return self.dag.get_task(self.shares_id)
+
     def settle(self) -> None:
         """Put right what Airflow has just done to this task's edges or flags."""
-        shares = self.dag.get_task(self.shares_id)
+        shares = self._shares
         sdk.move_upstreams(self, shares, keep={self.shares_id})
         # The second waits for all shares even when one has failed, and otherwise ends as the first would.
         must_be_plain = self.dag.fail_fast or self.is_setup
@@ -97,8 +107,10 @@ class Collector(IteratedOperator):
         super().__setattr__(name, value)
         if name in _FOR_SHARES and "across" in vars(self) and self.dag.task_dict.get(self.task_id) is self:
             if self.dag.last_loaded is None:  # After that come cluster policies, which visit the shares themselves.
-                self.dag.get_task(self.shares_id).partial_kwargs[name] = getattr(self, name)
+                self._shares.partial_kwargs[name] = copy.copy(getattr(self, name))
                 vars(self).update(_ONLY_FOR_SHARES)
+                if name in _WHERE_AND_HOW and isinstance(self.across, Reference):
+                    setattr(self.dag.get_task(self.task_id + acrosses.ACROSS_SUFFIX), name, copy.copy(value))
             self.settle()
 
     def _run(self, job: Job) -> Conclusion:
@@ -143,8 +155,6 @@ class ShareOperator(IteratedOperator):
     across: int | Reference
 
     def _run(self, job: Job) -> Conclusion:
-        from dataclasses import replace
-
         from taskiter_runner.spread.share import Share
 
         if outlets := job.item_fields.get("outlets"):
@@ -165,13 +175,11 @@ class AcrossOperator(BaseOperator):
     def of(cls, recipe: Recipe, across: Reference) -> Self:
         given = nodes.arguments_for(recipe.pattern)
         kept = (*_WHERE_AND_HOW, "dag", "task_group", "params", "start_date", "end_date")
-        # Otherwise it would get them from default_args.
-        unwanted = ("inlets", "outlets", "pre_execute", "post_execute", "map_index_template")
         node = cls(
             task_id=given["task_id"] + acrosses.ACROSS_SUFFIX,
             **{name: given[name] for name in kept if name in given},
             **_ONLY_FOR_SHARES,
-            **dict.fromkeys((*unwanted, "on_execute_callback", "on_success_callback", "on_skipped_callback")),
+            **_NOT_FROM_DEFAULTS,
             trigger_rule=TriggerRule.ALL_SUCCESS,
             do_xcom_push=True,
             multiple_outputs=False,
