@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 import re
 import string
@@ -92,7 +93,7 @@ def parse_rate(text: str) -> Rate | None:
     if not match or match[3] not in _UNITS:
         return None
     starts, units = (float(number.replace(",", "")) for number in (match[1], match[2] or "1"))
-    return Rate.of(starts, units * _UNITS[match[3]]) if starts and units else None
+    return Rate.of(starts, units * _UNITS[match[3]]) if 0 < starts < 1e15 and 0 < units < 1e15 else None
 
 
 def failures_allowed(tolerated: int | str, total: int) -> int:
@@ -129,7 +130,11 @@ def _is_exception_class(value: object) -> bool:
 def _is_error_filter(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_exception_class, value))
-    return _is_exception_class(value) if isinstance(value, type) else callable(value)
+    return _is_exception_class(value) if isinstance(value, type) else _is_sync_function(value)
+
+
+def _is_sync_function(value: object) -> bool:
+    return callable(value) and not inspect.iscoroutinefunction(value)
 
 
 def _is_tolerance(value: object) -> bool:
@@ -140,8 +145,11 @@ def _is_tolerance(value: object) -> bool:
 
 
 def _is_label(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
     try:
-        return isinstance(value, str) and all(field.isidentifier() for field in label_fields(value))
+        conversions = {conversion for *_, conversion in string.Formatter().parse(value)}
+        return conversions <= {None, "r", "s", "a"} and all(field.isidentifier() for field in label_fields(value))
     except ValueError:
         return False
 
@@ -149,7 +157,7 @@ def _is_label(value: object) -> bool:
 _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
     "retries": (_is_count, "a whole number, 0 or more, such as 3"),
     "retry_delay": (_is_duration, "seconds or a timedelta, such as 0.5"),
-    "retry_on": (_is_error_filter, "exception classes or a function, such as (ConnectionError, TimeoutError)"),
+    "retry_on": (_is_error_filter, "exception classes or a sync function, such as (ConnectionError, TimeoutError)"),
     "timeout": (
         lambda value: value is None or (_is_duration(value) and seconds(value)),
         "seconds or a timedelta above 0, such as 30",

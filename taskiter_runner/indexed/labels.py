@@ -23,6 +23,7 @@ class Labels:
         self._label = label
         self._template = template
         self._shared = shared
+        self.needs_context = label is None and template is not None
 
     def of(self, task: IndexedTask) -> str | None:
         """None if there is no label, or if it can't be made from this item."""

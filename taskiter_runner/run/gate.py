@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class Gate:
     def __init__(self, rate: Rate | None) -> None:
         self._rate = rate
         self._paused_until = 0.0
+        self._pausing = threading.Lock()
         self._next_start = 0.0
         self._recent: deque[Permit] = deque(maxlen=rate.starts if rate else 0)
         self._queue = asyncio.Lock()
@@ -41,8 +43,12 @@ class Gate:
         """Say whether a start needs no `enter`."""
         return self._rate is None and (not self._paused_until or time.monotonic() >= self._paused_until)
 
-    def pause(self, seconds: float) -> None:
-        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+    def pause(self, seconds: float) -> bool:
+        """Say whether this begins a pause, and does not just fall within one or lengthen it."""
+        with self._pausing:
+            now, until = time.monotonic(), self._paused_until
+            self._paused_until = max(until, now + seconds)
+        return now >= until
 
     async def enter(self, is_called_off: Callable[[], bool]) -> Permit | None:
         """Wait for a permit, unless the start is called off first. The caller must set its ``used_at``."""

@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import random
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+from taskiter_runner.indexed.labels import describe
+from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.policy import ItemPolicy, seconds
 from taskiter_runner.record.tally import FORBID_A_RETRY
+from taskiter_runner.run.gate import Gate
 
 log = logging.getLogger("taskiter")
 
 LONGEST_WAIT = 300.0
 """The cap, in seconds, on backoff and on Retry-After."""
+_MOST_CAUSES = 20
+_MOST_LOGGED = 10
 
 
-def is_retried(policy: ItemPolicy, error: BaseException, attempt: int) -> bool:
-    if attempt > policy.retries or isinstance(error, FORBID_A_RETRY):
-        return False
-    if isinstance(policy.retry_on, type | tuple):
-        return any(isinstance(each, policy.retry_on) for each in _with_causes(error))
-    try:
-        return bool(policy.retry_on(error))  # type: ignore[operator]
-    except Exception:
-        log.exception("ItemPolicy.retry_on failed, so the item is not retried")
-        return False
+class Retries:
+    """Any thread may use it, in the variables of the item that its log lines are about."""
 
+    def __init__(self, policy: ItemPolicy, gate: Gate) -> None:
+        self._policy = policy
+        self._gate = gate
+        self._retries = itertools.count(1)
+        self._pauses = itertools.count(1)
 
-def backoff(policy: ItemPolicy, attempt: int) -> float:
-    """Return the wait after a failed attempt: ``retry_delay``, doubling up to the cap, and up to half as much again."""
-    first = seconds(policy.retry_delay)
-    return min(first * 2.0 ** min(attempt - 1, 64), max(first, LONGEST_WAIT)) * random.uniform(1, 1.5)
+    def follow(self, task: IndexedTask, error: BaseException) -> bool:
+        """Say whether another attempt follows this failed one. Either way, make the pause that its server asks for."""
+        if (pause := retry_after(error)) and self._gate.pause(pause):
+            _log_the_first(self._pauses, f"The server sent Retry-After, so no item starts for {pause:.3g} s")
+        if task.attempt > self._policy.retries or isinstance(error, FORBID_A_RETRY) or not self._wants(error):
+            return False
+        attempts = f"Attempt {task.attempt} of {self._policy.retries + 1}"
+        _log_the_first(self._retries, f"{attempts} failed, and another will follow", error)
+        return True
+
+    def backoff(self, attempt: int) -> float:
+        """Return the wait after a failed attempt: ``retry_delay``, doubling up to the cap, plus up to 50% of jitter."""
+        first = seconds(self._policy.retry_delay)
+        return min(first * 2.0 ** min(attempt - 1, 64), max(first, LONGEST_WAIT)) * random.uniform(1, 1.5)
+
+    def _wants(self, error: BaseException) -> bool:
+        retry_on = self._policy.retry_on
+        if isinstance(retry_on, type | tuple):
+            return any(isinstance(each, retry_on) for each in _with_causes(error))
+        try:
+            return bool(retry_on(error))  # type: ignore[operator]
+        except Exception:
+            log.exception("ItemPolicy.retry_on failed, so the item is not retried")
+            return False
 
 
 def retry_after(error: BaseException) -> float:
@@ -57,10 +80,18 @@ def _seconds_in(value: str) -> float:
         return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
 
 
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Hooks wrap a client's error in their own, with or without ``from``."""
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__
+def _with_causes(error: BaseException) -> Iterator[BaseException]:
+    """Hooks wrap a client's error in their own, with or without ``from``, and task groups wrap it in a group."""
+    errors = [error]
+    for each in itertools.islice(errors, _MOST_CAUSES):
+        yield each
+        if isinstance(each, BaseExceptionGroup):
+            errors += each.exceptions
+        elif (cause := each.__context__ if each.__cause__ is None else each.__cause__) is not None:
+            errors.append(cause)
+
+
+def _log_the_first(count: Iterator[int], message: str, error: BaseException | None = None) -> None:
+    if (number := next(count)) <= _MOST_LOGGED:
+        last = "; more such lines are left out" if number == _MOST_LOGGED else ""
+        log.warning("%s%s%s", message, "" if error is None else f": {describe(error)}", last)

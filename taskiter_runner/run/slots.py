@@ -34,6 +34,7 @@ class Slots:
             asyncio.run(self._run())
         finally:
             self._ended.set_result(None)
+        self._attempts.close()
 
     def cancel(self) -> Future[None]:
         """Cancel every coroutine. The future is done when they have ended."""

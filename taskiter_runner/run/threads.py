@@ -9,6 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from taskiter_runner.indexed.current import CURRENT
+
 T = TypeVar("T")
 
 _IDLE_SECONDS = 1
@@ -32,6 +34,8 @@ class Threads(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
+        if (task := CURRENT.get()) is not None:  # Also for an async item's to_thread(), which can hang like any step.
+            task.in_thread = future
         with self._changed:
             self._jobs.append((future, partial(fn, *args, **kwargs)))
             self._changed.notify()

@@ -1,0 +1,123 @@
+"""The workers, as the task sees them."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+from collections import deque
+from contextlib import suppress
+
+import psutil
+
+from taskiter_runner.indexed.builder import Builder, SharedValueChanged
+from taskiter_runner.run.children import kill_all
+from taskiter_runner.run.processes import wire
+from taskiter_runner.run.processes.server import ForkServer, Lines
+from taskiter_runner.run.processes.worker import Reply, Worker
+from taskiter_runner.sdk import forked
+
+_SECONDS_TO_DIE = 1
+
+
+class WorkerDied(RuntimeError):
+    """The process that ran an item ended before the item did."""
+
+
+class Process:
+    """One thread at a time may `send` and `receive`, and any may `kill`."""
+
+    def __init__(self, pid: int, lines: Lines) -> None:
+        self._pid = pid
+        self._lines = lines
+
+    def send(self, request: bytes) -> bool:
+        """False if the process has ended."""
+        try:
+            self._lines.work.send_bytes(request)
+        except OSError:
+            return False
+        return True
+
+    def receive(self) -> Reply:
+        with suppress(EOFError, OSError):
+            return Reply(*pickle.loads(self._lines.work.recv_bytes()))
+        raise self.death()
+
+    def death(self) -> WorkerDied:
+        """Only for a process that has ended."""
+        try:
+            code = self._lines.control.recv()
+        except (EOFError, OSError):
+            return WorkerDied("the worker process ended")
+        if code >= 0:
+            return WorkerDied(f"the worker process exited with code {code}")
+        hint = "; if it ran out of memory, lower task_concurrency" if code == -signal.SIGKILL else ""
+        return WorkerDied(f"the worker process was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
+
+    def kill(self, patience: float) -> None:
+        """Give it so long for ``on_kill()`` and for cancelling its coroutine, then end it and all that it started."""
+        control = self._lines.control
+        family = self._family()  # Now, since its children will be orphans.
+        with suppress(OSError):
+            control.send_bytes(b"")
+        control.poll(patience)
+        kill_all(family | self._family())
+        control.poll(_SECONDS_TO_DIE)
+
+    def _family(self) -> set[psutil.Process]:
+        with suppress(psutil.Error):
+            if not self._lines.control.poll():  # Otherwise the pid may be another's by now.
+                process = psutil.Process(self._pid)
+                return {process, *process.children(recursive=True)}
+        return set()
+
+
+class Pool:
+    """It starts a worker whenever none is idle, so the slots bound their number. Any thread may use it."""
+
+    def __init__(self, builder: Builder) -> None:
+        wire.note_classes()
+        self._server = ForkServer(Worker(builder).serve)
+        self._idle: deque[Process] = deque()
+        self._changed: str | None = None
+        self._is_closed = False
+        self._watcher = builder.job.stop.thread("fork-server", self._watch_server)
+
+    def take(self) -> Process:
+        with suppress(IndexError):
+            return self._idle.pop()
+        return self.start()
+
+    def start(self) -> Process:
+        try:
+            return Process(*self._server.start_worker())
+        except (EOFError, OSError) as error:
+            raise RuntimeError(f"a worker process can't be started ({error!r}); lower task_concurrency") from error
+
+    def give_back(self, process: Process) -> None:
+        self._idle.append(process)
+
+    def reply_of(self, process: Process) -> Reply:
+        reply = process.receive()
+        forked.mask_here(reply.secrets)
+        self._changed = self._changed or reply.changed
+        return reply
+
+    def check_shared_values(self) -> None:
+        if self._changed:
+            raise SharedValueChanged(self._changed)
+
+    def close(self) -> None:
+        """For when no item is running."""
+        for process in [process for process in self._idle if process.send(pickle.dumps(None))]:
+            with suppress(WorkerDied):
+                self.reply_of(process)
+        self._is_closed = True
+        self._server.close()
+        self._watcher.join()
+        self._idle.clear()
+
+    def _watch_server(self) -> None:
+        self._server.wait()
+        if not self._is_closed:
+            raise RuntimeError("the process that starts the worker processes has died")

@@ -1,0 +1,144 @@
+"""The fork server: a process with one thread. It starts workers, reports their end and ends them with the task."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn
+
+from taskiter_runner.run.children import descendants, kill_all
+
+_POLL_SECONDS = 0.02
+
+
+class Lines(NamedTuple):
+    """One end of the two connections to a worker. Both end when it does."""
+
+    work: Connection
+    control: Connection
+    """The server sends the worker's pid, or why there is none, and later its exit code. The task sends a kill."""
+
+
+class ForkServer:
+    """Make it while no other thread holds a lock. After that, any thread may use it."""
+
+    def __init__(self, work: Callable[[Lines], None]) -> None:
+        self._requests, theirs = socket.socketpair()
+        self._requests.setblocking(True)
+
+        def serve() -> None:
+            self._requests.close()
+            _serve(theirs, work)
+
+        with theirs:
+            self._pid = _fork(serve)
+
+    def start_worker(self) -> tuple[int, Lines]:
+        (work, their_work), (control, their_control) = Pipe(), Pipe()
+        with their_work, their_control:
+            socket.send_fds(self._requests, [b"w"], [their_work.fileno(), their_control.fileno()])
+        if isinstance(pid := control.recv(), OSError):
+            raise pid
+        return pid, Lines(work, control)
+
+    def close(self) -> None:
+        """Have it kill all workers and end."""
+        self._requests.shutdown(socket.SHUT_RDWR)
+
+    def wait(self) -> None:
+        with suppress(ChildProcessError):  # Something else in the task has reaped it.
+            os.waitpid(self._pid, 0)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            if hasattr(stream, "finish_lines"):  # It holds back an item's unfinished line, to put a name before it.
+                stream.finish_lines()
+            stream.flush()
+
+
+def leave(code: int) -> NoReturn:
+    flush_output()
+    os._exit(code)
+
+
+def _fork(main: Callable[[], None]) -> int:
+    """Run ``main`` in a process group of its own: the task decides when it ends, and after which ``on_kill()``."""
+    flush_output()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # The channel's threads are idle.
+        if pid := os.fork():
+            return pid
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Unlike SIG_IGN, this is not passed on to other programs.
+        os.setpgid(0, 0)
+        main()
+        leave(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        leave(1)
+
+
+def _serve(requests: socket.socket, work: Callable[[Lines], None]) -> None:
+    gc.freeze()  # A collection in a worker would copy every page that it looks at.
+    requests.settimeout(_POLL_SECONDS)
+    workers: dict[int, Lines] = {}
+
+    def become_worker(lines: Lines) -> None:
+        requests.close()
+        for others in workers.values():
+            others.work.close()
+            others.control.close()
+        work(lines)
+
+    def start(lines: Lines) -> None:
+        answer: int | OSError
+        try:
+            answer = _fork(lambda: become_worker(lines))
+            workers[answer] = lines
+        except OSError as error:
+            answer = error
+        lines.control.send(answer)
+
+    try:
+        while True:
+            _reap(workers)
+            with suppress(TimeoutError):
+                request, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+                if not request:
+                    return
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                start(Lines(*map(Connection, descriptors)))
+    finally:
+        kill_all(descendants())
+        for pid in workers:
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+
+
+def _reap(workers: dict[int, Lines]) -> None:
+    while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        pid, status = ended
+        lines = workers.pop(pid)
+        _kill_group(pid)
+        with suppress(OSError):
+            lines.control.send(os.waitstatus_to_exitcode(status))
+        for line in lines:  # Shut down, since a child of the worker may hold a copy.
+            with line, socket.socket(fileno=os.dup(line.fileno())) as same, suppress(OSError):
+                same.shutdown(socket.SHUT_RDWR)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)

@@ -1,0 +1,103 @@
+"""`ProcessTask`: what stands in the task for an attempt that a worker runs."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from taskiter_runner import options
+from taskiter_runner.indexed.builder import Builder
+from taskiter_runner.indexed.function import FunctionTask
+from taskiter_runner.indexed.task import IndexedTask
+from taskiter_runner.inputs.items import Item
+from taskiter_runner.run.processes import wire
+from taskiter_runner.run.processes.pool import Pool, Process
+from taskiter_runner.run.stop import Stopped
+
+
+class ProcessTask(IndexedTask):
+    """Its one step blocks until the worker answers. Its own operator never runs, and is there for the callbacks."""
+
+    may_wait = False
+    has_on_kill = True
+
+    def __init__(self, builder: Builder, item: Item, pool: Pool) -> None:
+        super().__init__(builder, item)
+        self._pool = pool
+        self._process: Process | None = None
+        self._is_killed = False
+        self._lock = threading.Lock()
+        self._label: str | None = None
+        self._lacks_operator = False
+
+    def prepare(self) -> None:
+        if isinstance(plain := self.builder.task_for(self.item), FunctionTask):
+            plain.prepare()
+            self.fingerprint, self._lacks_operator = plain.fingerprint, True
+        else:
+            self._make_operator()
+
+    def reserve(self) -> None:
+        """Get a worker now, so that the time this takes counts towards no timeout and bunches no starts."""
+        self._process = self._pool.take()
+
+    @property
+    def context(self) -> Any:
+        if self._lacks_operator and self._context is None:
+            self._make_operator()
+        return super().context
+
+    @property
+    def label(self) -> str | None:
+        return self._label or super().label
+
+    def execute(self) -> Any:
+        """Return the row that the worker made."""
+        process = self._hand_over()
+        reply = self._pool.reply_of(process)
+        self._release()
+        self._pushed, self._label = reply.pushed, reply.label
+        if isinstance(reply.ending, wire.PackedError):
+            raise reply.ending.unpack()
+        return reply.ending
+
+    def row_for(self, result: Any) -> str:
+        return result  # type: ignore[no-any-return]
+
+    def on_kill(self) -> None:
+        """Returns once the worker has ended."""
+        with self._lock:
+            self._is_killed, process = True, self._process
+        if process is not None:
+            process.kill(options.kill_grace_seconds() / 2)
+
+    def _make_operator(self) -> None:
+        super().prepare()
+        self.is_async = False
+        if self.builder.job.recipe.pattern.is_decorated:  # As running it would.
+            self._context.update(self.operator.op_kwargs)
+
+    def _hand_over(self) -> Process:
+        item = self.item
+        try:
+            request = wire.dumps((item.index, item.arguments, tuple(item.literals), self.attempt, self.fingerprint))
+        except Exception as error:
+            self._release()
+            raise TypeError(
+                f"the item can't be sent to a worker process ({error}); pass what can't be pickled through partial()"
+            ) from error
+        if (process := self._process) is None or not process.send(request):  # It died while idle.
+            process = self._pool.start()
+            with self._lock:
+                if self._is_killed:
+                    raise Stopped
+                self._process = process
+            if not process.send(request):
+                raise process.death()
+        return process
+
+    def _release(self) -> None:
+        with self._lock:
+            if self._process is not None and not self._is_killed:
+                self._pool.give_back(self._process)
+            self._process = None

@@ -1,0 +1,165 @@
+"""Inside a worker: the main thread runs one attempt after another, and a second thread waits for a kill."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine, Hashable
+from concurrent import futures
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from taskiter_runner import options
+from taskiter_runner.indexed.builder import Builder, SharedValueChanged
+from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.indexed.lookups import Lookups
+from taskiter_runner.indexed.task import IndexedTask
+from taskiter_runner.inputs.items import Item
+from taskiter_runner.patches import lookups
+from taskiter_runner.run.processes.server import Lines, flush_output, leave
+from taskiter_runner.run.processes.wire import PackedError
+from taskiter_runner.run.running import Running
+from taskiter_runner.run.stop import Killed
+from taskiter_runner.run.waiting import WAITS, wait_out
+from taskiter_runner.sdk import forked
+
+_STDERR = 2
+_WORK_PER_CHECK = 20
+"""Comparing the shared values with their originals takes at most one part in so many of a worker's time."""
+
+
+class Reply(NamedTuple):
+    """The answer to an attempt, or to None, which asks for a last check of the shared values."""
+
+    ending: str | PackedError | None
+    pushed: dict[str, str] | None
+    label: str | None
+    """Only if it comes from ``map_index_template``, which can read what the item put into its context."""
+    secrets: list[str]
+    """Those that the worker has come to mask since its last reply."""
+    changed: str | None
+    """The complaint, if an item has changed a value that all items share."""
+
+
+class Worker:
+    """
+    Made in the task, and copied into each worker by the fork.
+
+    Each worker shares lookups between its own items, and starts afresh once any worker has written a variable.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._stop = builder.job.stop
+        self._running = Running()
+        self._runner = asyncio.Runner()
+        self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
+        self._secrets = forked.NewSecrets()
+        self._next_check = 0.0
+        self._last_write = mmap.mmap(-1, 8)
+        self._seen_write: bytes | None = None
+
+    def serve(self, lines: Lines) -> None:
+        # Airflow leaves a Python handler behind when it parses a Dag, under which a real fault repeats for ever.
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        faulthandler.enable(_STDERR, all_threads=False)
+        forked.take_own_log_stream()
+        if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
+            numpy_random.seed()
+        threading.Thread(target=self._await_kill, args=(lines,), name="taskiter-kill", daemon=True).start()
+        with suppress(EOFError, OSError):
+            while True:
+                reply = contextvars.copy_context().run(self._answer, lines.work.recv_bytes())
+                flush_output()
+                lines.work.send_bytes(pickle.dumps(tuple(reply)))
+        threading.Event().wait()  # The other thread may be in the middle of on_kill(), and ends the process.
+
+    def _answer(self, request: bytes) -> Reply:
+        task = None
+        ending: str | PackedError
+        try:
+            if (attempt := pickle.loads(request)) is None:
+                return Reply(None, None, None, [], self._changed_value())
+            index, arguments, literals, number, fingerprint = attempt
+            task = self._builder.task_for(Item(index, arguments, literals))
+            task.attempt, task.fingerprint = number, fingerprint
+            ending = self._run(task)
+        except BaseException as error:
+            ending = PackedError.of(error)
+        label = task.label if task and self._builder.labels.needs_context else None
+        changed = self._changed_value() if time.monotonic() >= self._next_check else None
+        return Reply(ending, task._pushed if task else None, label, self._secrets.take(), changed)
+
+    def _run(self, task: IndexedTask) -> str:
+        CURRENT.set(task)
+        if (last_write := self._last_write[:]) != self._seen_write:
+            self._seen_write, lookups.shared = last_write, _AnnouncingLookups(self._last_write)
+        fingerprint = task.fingerprint
+        task.prepare()
+        task.fingerprint, task.started = fingerprint, time.monotonic()  # Pickling may have changed how it reads.
+        self._running.add(task)
+        try:
+            step: Callable[[], Any] = (lambda: self._await(task.aexecute())) if task.is_async else task.execute
+            while True:
+                self._stop.check()
+                try:
+                    return task.row_for(step())
+                except WAITS as error:
+                    request = error
+                step = self._await(wait_out(task, request))
+        finally:
+            if not self._stop.cause:  # Otherwise it is due its on_kill().
+                self._running.discard(task)
+
+    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Every item gets the same loop, so a client that one of them has made serves the next."""
+        ended: futures.Future[None] = futures.Future()
+        loop = self._runner.get_loop()
+        self._awaited = awaited, _ = loop.create_task(coroutine), ended
+        try:
+            if self._stop.cause:
+                awaited.cancel()
+            return loop.run_until_complete(awaited)
+        finally:
+            self._awaited = None
+            ended.set_result(None)
+
+    def _await_kill(self, lines: Lines) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                lines.control.recv_bytes()
+            self._stop.set(Killed("the worker process was told to stop"))
+            ending = self._running.kill_all()
+            if awaited := self._awaited:
+                awaited[0].get_loop().call_soon_threadsafe(awaited[0].cancel)
+                ending.append(awaited[1])
+            futures.wait(ending)
+        finally:
+            leave(0)
+
+    def _changed_value(self) -> str | None:
+        began = time.monotonic()
+        try:
+            self._builder.check_shared_values()
+        except SharedValueChanged as error:
+            return str(error)
+        self._next_check = began + _WORK_PER_CHECK * (time.monotonic() - began)
+        return None
+
+
+class _AnnouncingLookups(Lookups):
+    def __init__(self, last_write: mmap.mmap) -> None:
+        super().__init__(options.lookup_cache_seconds())
+        self._last_write = last_write
+
+    def forget(self, key: Hashable) -> None:
+        super().forget(key)
+        self._last_write[:] = os.urandom(len(self._last_write))

@@ -1,0 +1,43 @@
+"""What a forked worker needs of the SDK's logging: a stream of its own, and the task to mask what it masks."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import structlog
+from airflow.sdk._shared.secrets_masker import _secrets_masker
+from airflow.sdk.execution_time import comms
+
+from taskiter_runner.sdk import execution
+
+
+def take_own_log_stream() -> None:
+    """On a shared stream, the long lines of two processes run into each other. Loggers keep the descriptor's number."""
+    stream = getattr(structlog.get_config()["logger_factory"], "io", None)
+    if stream is not None and execution.has_own_process():
+        (descriptor,) = execution.channel().send(comms.ResendLoggingFD()).fds
+        os.dup2(descriptor, stream.fileno(), inheritable=False)
+        os.close(descriptor)
+
+
+class NewSecrets:
+    """For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._known = set(_secrets_masker().patterns)
+
+    def take(self) -> list[str]:
+        """Return the secrets that this process has come to mask since the last call."""
+        patterns = _secrets_masker().patterns
+        if len(patterns) == len(self._known):
+            return []
+        new = patterns - self._known
+        self._known |= new
+        return [re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL) for pattern in new]
+
+
+def mask_here(secrets: list[str]) -> None:
+    """The supervisor has heard of them from the worker."""
+    if secrets:
+        _secrets_masker().add_mask([*secrets])
