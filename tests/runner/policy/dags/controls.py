@@ -1,0 +1,128 @@
+import threading
+import time
+from datetime import timedelta
+
+import httpx
+from airflow.sdk import BaseOperator, dag, get_current_context, task
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+from kit import attempt, every_kind, note, noted, seen
+
+from taskiter_runner import ItemPolicy
+
+
+def misbehave(x):
+    if x == "twice flaky" and attempt() < 3:
+        raise ConnectionError("not yet")
+    if x == "broken":
+        raise ConnectionError(f"attempt {attempt()}")
+    if x == "wrong":
+        raise ValueError("not a number")
+    if x == "final":
+        raise AirflowFailException("for good") from ConnectionError()
+    if x == "skipped":
+        raise AirflowSkipException from ConnectionError()
+    return x
+
+
+@dag
+def retried():
+    xs = ["twice flaky", "broken", "wrong", "final", "skipped", "fine"]
+    policy = {"retries": 2, "retry_delay": timedelta(milliseconds=100), "retry_on": [ConnectionError]}
+    seen(every_kind(misbehave, xs, **policy, tolerated_failures="50%", label="x={x}"))
+
+
+@dag
+def paced():
+    def work(x):
+        if x == 0 and attempt() == 1:
+            note("refused")
+            response = httpx.Response(429, headers={"Retry-After": "1"}, request=httpx.Request("GET", "http://api"))
+            try:
+                response.raise_for_status()
+            except httpx.HTTPStatusError as error:
+                raise AirflowException("429:Too Many Requests") from error
+        if x % 4 == 3 and attempt() == 1:
+            raise ConnectionError
+
+    every_kind(work, range(8), retries=1, retry_delay=0, rate_limit="5 per second", options={"task_concurrency": 8})
+
+
+@dag
+def failing_fast():
+    def work(x):
+        if x in (1, 3) and get_current_context()["ti"].try_number == 1:
+            raise ValueError(x)
+        return x
+
+    options = {"task_concurrency": 1, "retries": 1, "map_index_template": "number {{ ti.index }}"}
+    seen(every_kind(work, range(6), tolerated_failures=1, fail_fast=True, options=options))
+
+
+class Blocked(BaseOperator):
+    def __init__(self, *, x, **kwargs):
+        super().__init__(**kwargs)
+        self.x, self.released = x, False
+
+    def execute(self, context):
+        note("start")
+        if attempt() > 1:
+            while self.x == "ignores on_kill" and not noted("late", 1):
+                time.sleep(0.01)
+            return "second"
+        while not (self.released if self.x == "heeds on_kill" else attempt() > 1):
+            time.sleep(0.01)
+        context["ti"].xcom_push("late", True)
+        note("late")
+        return "late"
+
+    def on_kill(self):
+        note("on_kill")
+        self.released = True
+
+
+@dag
+def timed_out():
+    def takes(x):
+        return 600 if x == "always" or (x == "once" and attempt() == 1) else 0
+
+    policy = {"timeout": 2, "retries": 1, "retry_delay": 0, "tolerated_failures": 1, "label": "{x}"}
+    blocked = Blocked.partial(task_id="blocked", task_concurrency=2, item_policy=ItemPolicy(**policy))
+    results = every_kind(str, ["once", "always", "never"], takes=takes, **policy)
+    seen({**results, "blocked": blocked.iterate(x=["heeds on_kill", "ignores on_kill"]).output})
+
+
+@dag
+def too_many_abandoned_threads_fail_the_task():
+    options = {"task_concurrency": 20}
+    every_kind(
+        str, range(500), takes=lambda x: 600, kinds=["sync"], timeout=0.3, tolerated_failures=500, options=options
+    )
+
+
+@dag
+def waiting_for_a_retry_holds_no_thread():
+    @task(task_concurrency=50, item_policy=ItemPolicy(retries=1, retry_delay=4))
+    def work(x):
+        note("start")
+        if x and attempt() == 1:
+            time.sleep(0.2)
+            raise ConnectionError
+        while not x and (starts := len(noted("start"))) <= 50:
+            note("threads", starts=starts, count=sum(each.name == "taskiter-item" for each in threading.enumerate()))
+            time.sleep(0.1)
+
+    work.iterate(x=range(50))
+
+
+@dag(tags=["steered"])
+def stopped_while_waiting():
+    every_kind(misbehave, ["broken", "fine"], kinds=["sync", "coroutine"], retries=1, retry_delay=200, rate_limit="1/h")
+
+
+retried()
+paced()
+failing_fast()
+timed_out()
+too_many_abandoned_threads_fail_the_task()
+waiting_for_a_retry_holds_no_thread()
+stopped_while_waiting()
