@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,9 @@ from taskiter_comms import handshake
 from taskiter_supervisor.answers import Answers
 from taskiter_supervisor.clients import Clients
 from taskiter_supervisor.order import Access, Kind, Order, Turn
+
+# A killed task has seconds to report its failure and run its callbacks, and a read can stall for minutes.
+_FAILURE_PATIENCE_SECONDS = 0.3
 
 
 class Dispatcher:
@@ -34,6 +38,7 @@ class Dispatcher:
         self._workers = ThreadPoolExecutor(handshake.MAX_REQUESTS + 1, "taskiter-requests")
         self.bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
+        self._failure: tuple[Turn[Any], float] | None = None
         self.endings_started = 0
         self.endings_finished = 0
 
@@ -46,7 +51,15 @@ class Dispatcher:
         elif access.kind is Kind.UNKNOWN and (objection := self._answers.objection(request)):
             self._answers.refuse(request.id, objection)
         else:
-            self._start(self._order.add(request, access))
+            turn = self._order.add(request, access)
+            if access.kind is Kind.ENDING and (request.body or {}).get("state") in ("failed", "up_for_retry"):
+                self._failure = turn, time.monotonic() + _FAILURE_PATIENCE_SECONDS
+            self._start([] if turn.waits_for else [turn])
+
+    def hurry(self) -> None:
+        """Let a failure that has waited long enough pass the reads in flight, which are still answered."""
+        if self._failure and self._failure[0].waits_for and time.monotonic() > self._failure[1]:
+            self._pass([turn for turn in self._order if turn.access.kind is Kind.READ and not turn.waits_for])
 
     def run(self, job: Callable[[], object], *, dispensable: bool, turn: Turn[Any] | None = None) -> Future[object]:
         """Start a job on a worker, with a client of its own."""
@@ -68,8 +81,7 @@ class Dispatcher:
     def finish_writes(self) -> None:
         """Now that the task has gone, drop its reads and wait for everything else that it asked for."""
         self._clients.abandon()
-        for turn in [turn for turn in self._order if turn.access.kind is Kind.READ]:
-            self._start(self._order.finish(turn))
+        self._pass([turn for turn in self._order if turn.access.kind is Kind.READ])
         while any(self._order):
             self._finished(self._done.get())
 
@@ -89,6 +101,10 @@ class Dispatcher:
                 self.endings_started += turn.access.kind is Kind.ENDING
                 serve = partial(self._answers.serve, turn.request)
                 self.run(serve, dispensable=turn.access.kind is Kind.READ, turn=turn)
+
+    def _pass(self, turns: list[Turn[Any]]) -> None:
+        for turn in turns:
+            self._start(self._order.finish(turn))
 
     def _finished(self, turn: Turn[Any] | None) -> None:
         if turn is not None:

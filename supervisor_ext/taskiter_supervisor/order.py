@@ -99,15 +99,15 @@ class Order(Generic[T]):
     def __iter__(self) -> Iterator[Turn[T]]:
         return iter(self._followers)
 
-    def add(self, request: T, access: Access) -> list[Turn[T]]:
-        """Take a request, and return its turn if it may start now."""
+    def add(self, request: T, access: Access) -> Turn[T]:
+        """Take a request and return its turn, which may start now if it waits for none."""
         turn = Turn(request, access)
         for earlier, followers in self._followers.items():
             if access.conflicts_with(earlier.access):
                 followers.append(turn)
                 turn.waits_for += 1
         self._followers[turn] = []
-        return [] if turn.waits_for else [turn]
+        return turn
 
     def finish(self, turn: Turn[T]) -> list[Turn[T]]:
         """Take a request out, served or not, and return those that may start now. A second time does nothing."""

@@ -51,6 +51,7 @@ class Session:
     def service(self, stock: Callable[..., int | None], max_wait_time: float, *args: Any, **kwargs: Any) -> int | None:
         """Take one turn of the SDK's loop. The task's exit is reported only once its writes are done."""
         exit_code = stock(min(max_wait_time, _POLL_SECONDS), *args, **kwargs)
+        self._dispatcher.hurry()
         if exit_code is not None:
             if self._exited_at is None:
                 self._exited_at = time.monotonic()

@@ -62,7 +62,8 @@ def test_any_order_of_finishing_gives_the_answers_of_serving_one_at_a_time(steps
     order, running = Order(), []
     for number, step in enumerate([*steps, *[7] * len(made)]):
         if isinstance(step, tuple):
-            running += order.add((number, *step), access(step[0], key=step[1]))
+            turn = order.add((number, *step), access(step[0], key=step[1]))
+            running += [] if turn.waits_for else [turn]
         elif running:
             turn = running.pop(step % len(running))
             serve(*found, *turn.request)
@@ -73,8 +74,8 @@ def test_any_order_of_finishing_gives_the_answers_of_serving_one_at_a_time(steps
 
 def test_a_request_dropped_before_its_turn_never_starts_and_holds_up_nothing():
     order = Order()
-    (write,) = order.add("write", access("PutVariable", key="a"))
-    order.add("read", access("GetVariable", key="a"))
+    write = order.add("write", access("PutVariable", key="a"))
+    read = order.add("read", access("GetVariable", key="a"))
     order.add("end", access("SucceedTask"))
-    assert order.finish(list(order)[1]) == []
+    assert order.finish(read) == []
     assert [turn.request for turn in order.finish(write)] == ["end"]

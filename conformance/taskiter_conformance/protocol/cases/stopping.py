@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 import psutil
 
@@ -81,12 +82,19 @@ def dying_in_a_read(probe: Probe) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def dying_in_a_read_outside(job: Job) -> None:
+def with_a_read_stalled(state: str, job: Job) -> None:
     arrived, _ = job.hold()
     job.start()
     job.wait_until(arrived.is_set, "the read to reach the API")
     job.mark("held")
-    job.expect_end("failed")
+    job.expect_end(state)
+
+
+def failing_in_a_read(probe: Probe) -> None:
+    in_thread(probe.read, "held")
+    probe.wait_for("held")
+    probe.send("RetryTask", end_date=datetime.now(UTC))
+    os._exit(0)
 
 
 def leaving_early(probe: Probe) -> None:
@@ -138,7 +146,13 @@ CASES = (
     Case("SIGTERM to the task", WITH_RUNNER, terminated_task, fails, iterated=True),
     Case("SIGTERM to the supervisor", WITH_SUPERVISOR, terminated_supervisor),
     Case("SIGKILL to the supervisor", WITH_RUNNER, killed_supervisor, killed_supervisor_outside),
-    Case("SIGKILL to the task in a stalled read", WITH_SUPERVISOR, dying_in_a_read, dying_in_a_read_outside),
+    Case(
+        "SIGKILL to the task in a stalled read",
+        WITH_SUPERVISOR,
+        dying_in_a_read,
+        partial(with_a_read_stalled, "failed"),
+    ),
+    Case("a failure past a stalled read", WITH_BOTH, failing_in_a_read, partial(with_a_read_stalled, "up_for_retry")),
     Case("an exit with requests unanswered", WITH_BOTH, leaving_early, leaving_early_outside),
     Case("a grandchild that outlives the task", WITH_SUPERVISOR, surviving_grandchild, surviving_grandchild_outside),
 )
