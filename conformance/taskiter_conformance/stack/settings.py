@@ -22,14 +22,14 @@ ALWAYS = {
     "dag_processor.refresh_interval": 10**8,
     "dag_processor.stale_dag_threshold": 0,
     "logging.colored_console_log": False,
+    # A busy machine must not turn a slow answer into a repeated request.
+    "workers.execution_api_timeout": 30,
 }
 
 TUNED = {
     "core.default_task_retry_delay": 0,
     "core.max_active_runs_per_dag": 64,
     "core.parallelism": 8,
-    # A busy machine must not turn a slow answer into a repeated request.
-    "workers.execution_api_timeout": 30,
     # A task learns that it was cleared or marked failed from its next heartbeat.
     "workers.min_heartbeat_interval": 2,
 }
