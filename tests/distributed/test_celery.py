@@ -1,0 +1,54 @@
+"""The tests share one cluster, and the last of them leaves it a worker short."""
+
+import subprocess
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+DAGS = "dags/across_workers.py"
+
+pytestmark = [pytest.mark.needs("initdb", "redis-server"), pytest.mark.timeout(600)]
+
+
+def notes(stack, kind):
+    """Return (index, worker) for each time that an item was started, or stored."""
+    file = stack.home / kind
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [(int(index), worker) for index, worker in map(str.split, lines)]
+
+
+def kill_machine(worker):
+    main = psutil.Process(worker.pid)
+    processes = [main, *main.children(recursive=True)]
+    for end in (psutil.Process.suspend, psutil.Process.kill):  # So that none of them sees another go.
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                end(process)
+
+
+@pytest.mark.parametrize("component", ["scheduler", "api-server"])
+def test_the_server_lacks_the_package(stack, component):
+    command = [stack.python[component], "-c", "import taskiter_runner"]
+    answer = subprocess.run(command, env=stack.env, cwd=stack.home, capture_output=True, text=True)
+    assert "No module named 'taskiter_runner'" in answer.stderr
+
+
+def test_each_worker_loads_the_entry_point_and_the_patched_supervisor(workers, dags):
+    assert dags.trigger("supervisors").wait().xcom("joined") == ["first answered", "second answered"]
+
+
+def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):
+    run = dags.trigger("killed_midway")
+    dags.wait_until(lambda: len(notes(dags, "stored")) == 1000, "each share to store its first half")
+    lost = {index // 500 for index, worker in notes(dags, "stored") if worker == "first"}
+    assert len(lost) == 2
+
+    kill_machine(workers["first"])
+    (dags.home / "go_on").touch()
+
+    assert run.wait().xcom("listed") == [[x, x * x] for x in range(2000)]
+    assert [run.tries[f"square__shares[{n}]"] for n in range(4)] == [2 if n in lost else 1 for n in range(4)]
+    starts = Counter(index for index, _ in notes(dags, "started"))
+    assert {index for index, count in starts.items() if count > 1} == {500 * n + 250 for n in lost}
