@@ -1,0 +1,109 @@
+"""Each invariant can fail, and the seeds cover what they are said to."""
+
+import math
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from taskiter_conformance.chaos import verdict
+from taskiter_conformance.chaos.journal import Entry, Journal
+from taskiter_conformance.chaos.one_try import Broken
+from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan
+from taskiter_conformance.chaos.saboteur import Traffic, Write
+
+
+class Told(Journal):
+    def __init__(self, entries):
+        self.entries = [Entry(at, 1, event, item, f"execution {item}") for at, event, item in entries]
+
+    def __call__(self, event):
+        return [entry for entry in self.entries if entry.event == event]
+
+
+def a_try(*entries, fault="sigterm-task", traffic=None, **facts):
+    """A try of two operators at a time, struck mid-item at second 10."""
+    plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2)
+    usual = {"was_struck": True, "stopped_at": 10, "last_seen_alive": 11, "starved": 0, "left": [], "held": 5}
+    return SimpleNamespace(
+        plan=plan,
+        strike=msgspec.structs.replace(plan.strikes[-1], fault=fault, moment="mid-item"),
+        journal=Told(entries),
+        saboteur=SimpleNamespace(traffic=traffic or Traffic(), reached_at=10),
+        **{**usual, **facts},
+    )
+
+
+def ran(*finishes):
+    return [entry for item, at in enumerate(finishes) for entry in [(at - 0.1, "start", item), (at, "finish", item)]]
+
+
+def may_repeat(tried, *items):
+    try:
+        verdict.check_repeats(a_try(*[(20, "start", item) for item in items]), list(verdict.promises_of(tried)))
+    except Broken:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("tried", "complaint"),
+    [
+        (a_try(traffic=Traffic(reported_success=True)), "reported success"),
+        (a_try(left=["sleep"]), "were left"),
+        (a_try((10.1, "on_kill", 1), (10.2, "on_kill", 1)), "more than once"),
+        (a_try((9, "held", 5)), "did not run"),
+        (a_try(last_seen_alive=13.1), "lived 3.10 s"),
+        (a_try(last_seen_alive=13.6, starved=0.5), "lived 3.60 s"),
+        (a_try(*[(10.1, "start", item) for item in range(3)]), "started after"),
+    ],
+)
+def test_a_bad_stop_is_named(tried, complaint):
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_stop(tried)
+
+
+def test_a_hard_kill_may_repeat_only_the_last_two_seconds():
+    tried = a_try(*ran(7.9, 8.1), fault="sigkill-task")
+    assert may_repeat(tried, 1) and not may_repeat(tried, 0)
+
+
+def test_time_spent_waiting_for_the_api_is_not_counted_twice():
+    writes = [Write(8, 9, True), Write(8.5, 9, True), Write(11, 20, True)]
+    tried = a_try(*ran(6.9, 7.1), fault="sigkill-task", traffic=Traffic(writes))
+    assert may_repeat(tried, 1) and not may_repeat(tried, 0)
+
+
+def test_what_the_server_took_may_never_repeat():
+    assert not may_repeat(a_try(*ran(9.9), fault="sigkill-task", traffic=Traffic(stored={0})), 0)
+
+
+def test_a_signal_may_repeat_only_as_many_as_can_have_been_in_flight():
+    tried = a_try(*ran(9.7, 9.8, 9.9), (9.9, "start", 3))
+    assert may_repeat(tried, 2, 3) and not may_repeat(tried, 1, 2, 3)
+
+
+def test_a_try_that_ends_by_itself_may_repeat_nothing_unless_its_last_write_failed():
+    ended = {"fault": "api-errors", "stopped_at": math.inf}
+    assert not may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11), Write(13, 14, True)]), **ended), 0)
+    assert may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11, True), Write(13, 14)]), **ended), 0)
+
+
+@pytest.mark.parametrize(
+    ("results", "complaint"),
+    [
+        ([["a", "first"]], "1 results of 2"),
+        ([["b", "second"], ["a", "first"]], "differ from a clean run"),
+        ([["a", "first"], ["b", "earlier"]], "from before a clear"),
+    ],
+)
+def test_a_short_wrong_or_stale_result_is_named(results, complaint):
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_results(results, ["a", "b"], {"first": 0, "second": 1})
+
+
+@pytest.mark.parametrize("first", [0, 123_457])
+def test_fifty_seeds_in_a_row_have_every_fault_at_every_moment(first):
+    strikes = [Plan.of(seed).strikes[-1] for seed in range(first, first + 50)]
+    assert len({(strike.fault, strike.moment) for strike in strikes}) == len(FAULTS) * len(MOMENTS)
+    assert Plan.of(first) == Plan.of(first)
