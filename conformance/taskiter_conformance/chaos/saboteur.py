@@ -47,6 +47,7 @@ class Traffic:
     removed: bool = False
     """Whether the header was deleted after a request had failed."""
     reported_success: bool = False
+    was_hindered_after_success: bool = False
     failed_routes: list[str] = field(default_factory=list)
 
 
@@ -87,6 +88,9 @@ class Saboteur:
             if fails := self._fails(strike, exchange):
                 self.traffic.failed_routes.append(exchange.route)
                 self._failing.add(id(exchange))
+            self.traffic.was_hindered_after_success |= self.traffic.reported_success and (
+                fails or exchange is self._held
+            )
         if exchange is self._held and not strike.lands:
             self._hold()
         if not fails or strike.fault == "lost-reply":

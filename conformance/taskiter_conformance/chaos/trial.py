@@ -103,7 +103,7 @@ class Trial:
         if strike and tried.was_struck:
             self.struck.append(strike)
             self._is_finished |= strike.moment == "after-last" and strike.last_step == "clean-up"
-            self._may_leave_keys |= traffic.reported_success
+            self._may_leave_keys |= traffic.was_hindered_after_success
             is_unanswered = strike.hangs or (
                 strike.fault in API_FAULTS and not all(w.succeeded for w in traffic.writes[-1:])
             )
