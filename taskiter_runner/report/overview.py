@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 import httpx
 import msgspec
@@ -84,9 +85,9 @@ async def _of_one(rest: Rest, instance: Instance, report: Report) -> Overview:
     if state in _ENDED and report.state in ("success", "skipped"):
         on_clear = f"A clear runs all {plural(report.size, 'item')} again."
     elif state in _ENDED:
-        on_clear = await _after_failure(rest, [report], "A clear")
+        on_clear = await _after_failure(rest, report, "A clear")
     elif state == "up_for_retry":
-        on_clear = f"The retry runs {_left([report])}."
+        on_clear = f"The retry runs {_left(report.counts.failed, report.size - report.counts.done)}."
     return Overview(
         task_state=state,
         finished=state in _ENDED,
@@ -120,10 +121,14 @@ async def _of_shares(rest: Rest, collector: Instance | None, instances: list[Ins
 
     on_clear = None
     shares_id = instances[0]["task_id"]
-    if finished and (broken := [report for report in reports if report.state not in ("success", "skipped")]):
-        on_clear = await _after_failure(rest, broken, f"A clear of the failed instances of {shares_id}")
+    if finished and "failed" in states:
+        ended_well = [report for report in reports if report.state in ("success", "skipped")]
+        clear = f"A clear of the failed instances of {shares_id}, with downstream tasks,"
+        on_clear = await _after_failure(rest, whole, clear, leaving=ended_well)
     elif finished:
-        on_clear = f"A clear of {shares_id} runs all {plural(whole.size, 'item')} again."
+        on_clear = f"A clear of {shares_id}, with downstream tasks, runs all {plural(whole.size, 'item')} again."
+        if task_state == "failed":
+            notes.insert(0, f"No share failed, but together they were not accepted; the log of {whole.name} says why.")
     return Overview(
         task_state=task_state,
         finished=finished,
@@ -164,16 +169,17 @@ def _cuts(report: Report) -> list[str]:
     return notes
 
 
-async def _after_failure(rest: Rest, reports: list[Report], clear: str) -> str:
+async def _after_failure(rest: Rest, report: Report, clear: str, leaving: Sequence[Report] = ()) -> str:
+    """``leaving`` has the shares that the clear does not touch."""
+    failed = report.counts.failed - sum(share.counts.failed for share in leaving)
+    left = _left(failed, report.size - report.counts.done)
     if await rest.clear_keeps_state():
-        return f"{clear} runs {_left(reports)}."
-    everything = plural(sum(report.size for report in reports), "item")
-    return f'{clear} with "Keep task state" runs {_left(reports)}. Without, it runs all {everything} again.'
+        return f"{clear} runs {left}."
+    everything = plural(report.size - sum(share.size for share in leaving), "item")
+    return f'{clear} runs {left}. That needs "Keep task state"; without it, all {everything} run again.'
 
 
-def _left(reports: list[Report]) -> str:
-    failed = sum(report.counts.failed for report in reports)
-    unfinished = sum(report.size - report.counts.done for report in reports)
+def _left(failed: int, unfinished: int) -> str:
     parts = [f"{count:,} {what}" for what, count in (("failed", failed), ("unfinished", unfinished)) if count]
     if not parts:
         return "only items whose outcome was not stored or whose input has changed"

@@ -51,7 +51,13 @@ class Rest:
 
     async def instance(self, task: Task) -> Instance | None:
         mapped = f"/{task.map_index}" if task.map_index >= 0 else ""
-        return await self._get(_path(task) + mapped, task.region)
+        try:
+            return await self._get(_path(task) + mapped, task.region)
+        except RestError as error:
+            # A task in a Dag loop has an instance for each pass, and Airflow asks which is meant.
+            if error.status == 400 and not mapped and (latest := await self._latest_pass(task)):
+                return latest
+            raise
 
     async def mapped_instances(self, task: Task) -> list[Instance]:
         found: list[Instance] = []
@@ -83,6 +89,11 @@ class Rest:
         """Say whether clearing a task keeps its state store, and so its checkpoint, without being asked to."""
         answer = await self._get("/version", {})
         return answer is not None and answer["version"].startswith("3.3.")
+
+    async def _latest_pass(self, task: Task) -> Instance | None:
+        query = {"task_id": task.task_id, "order_by": "-id", "limit": 1}  # Ids grow with time.
+        page = await self._get(_path(task).rpartition("/")[0], query)
+        return next((one for one in page["task_instances"] if one["map_index"] < 0), None) if page else None
 
     async def _get(self, path: str, params: Mapping[str, Any]) -> dict[str, Any] | None:
         async with self._at_once:

@@ -124,6 +124,16 @@ def test_the_command_prints_text_or_json(runs, report):
     assert report(runs("mixed"), "talk")[0] == 0
 
 
+def test_the_shares_of_a_spread_task_add_up(runs, report):
+    whole = json.loads(report(runs("spread"), "split", "--json")[1])
+    assert (whole["task_state"], whole["failed_indexes"]) == ("failed", [1, 29])
+    assert whole["report"]["counts"]["success"] == 28
+    assert [cause["count"] for cause in whole["report"]["causes"]] == [2]
+    assert [share["task_state"] for share in whole["shares"]] == ["failed", "success", "failed"]
+    last = json.loads(report(runs("spread"), "split__shares", "--map-index", "2", "--json")[1])
+    assert (last["report"]["start"], last["failed_indexes"]) == (20, [29])
+
+
 def test_the_command_says_why_it_has_nothing_to_show(runs, report, monkeypatch):
     assert report(runs("mixed"), "plain")[:2] == (2, "This task doesn't iterate, so it has no items to show.\n")
     assert "no task instance nope" in report(runs("mixed"), "nope")[2]
@@ -161,7 +171,6 @@ def test_a_task_can_be_followed_through_its_run_its_wait_for_a_retry_and_a_clear
     assert list(overview().report.failed_indexes()) == [4]
     assert overview().on_clear.startswith("The retry runs the 1 failed item,")
 
-    dags.set_variable("gate", "shut")
     dags.sql("UPDATE dag SET is_paused = true WHERE dag_id = 'waiting'")
     run.clear("gated")
     assert overview().report is None

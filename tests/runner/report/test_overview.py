@@ -71,7 +71,7 @@ def test_what_a_clear_reruns_depends_on_the_ending_and_on_airflow(server, rig, f
     server.add("t", "failed", failed)
     assert server.overview("t").on_clear.startswith("A clear runs the 1 failed and 3 unfinished items")
     server.version = "3.4.0"
-    assert server.overview("t").on_clear.endswith("Without, it runs all 10 items again.")
+    assert server.overview("t").on_clear.endswith("without it, all 10 items run again.")
     server.add("t", "success", rig.finish(2, [rig.outcome(0), rig.failure(1, ValueError())], "success"))
     assert server.overview("t").on_clear == "A clear runs all 2 items again."
 
@@ -102,7 +102,7 @@ def test_shares_add_up_to_the_report_of_one_task(server, rig, task_id):
     assert list(overview.report.failed_indexes()) == list(range(3, 2503, 97))
     assert sum(overview.report.timeline.ended) == 2503
     assert [share.items for share in overview.shares] == [834, 835, 834]
-    assert overview.on_clear.startswith("A clear of the failed instances of t__shares runs the 26 failed items")
+    assert "failed instances of t__shares, with downstream tasks, runs the 26 failed items" in overview.on_clear
 
 
 def test_the_items_of_a_share_that_has_not_reported_are_unfinished(server, rig):
@@ -112,6 +112,16 @@ def test_the_items_of_a_share_that_has_not_reported_are_unfinished(server, rig):
     overview = server.overview("t")
     assert (overview.report.state, overview.report.counts.done, overview.report.size) == ("running", 5, 10)
     assert not overview.finished
+
+
+def test_a_clear_of_failed_shares_leaves_tolerated_failures_alone(server, rig):
+    outcomes = [rig.failure(0, ValueError()), *map(rig.outcome, range(1, 5))]
+    server.version = "3.4.0"
+    server.add("t", "failed")
+    server.add("t__shares", "success", rig.finish(10, outcomes, "success", range(5)), 0)
+    server.add("t__shares", "failed", None, 1)
+    assert "runs the 5 unfinished items" in server.overview("t").on_clear
+    assert "all 5 items run again" in server.overview("t").on_clear
 
 
 def test_a_missing_task_is_named(server):

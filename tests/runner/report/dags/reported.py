@@ -51,6 +51,16 @@ def mixed():
 
 
 @dag
+def spread():
+    @task
+    def split(n):
+        if n in (1, 29):
+            raise ValueError(f"no {n}")
+
+    split.spread(across=3).iterate(n=range(30))
+
+
+@dag
 def private():
     @task
     def secret(n):
@@ -72,5 +82,6 @@ def waiting():
 
 
 mixed()
+spread()
 private()
 waiting()

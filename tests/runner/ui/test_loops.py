@@ -1,0 +1,21 @@
+from importlib.metadata import version
+
+import pytest
+
+DAGS = "dags/looped.py"
+
+pytestmark = pytest.mark.skipif(version("apache-airflow-core").startswith("3.3."), reason="Dag loops came with 3.4")
+
+
+def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(runs, stack):
+    run = runs("looped")
+
+    def overview(**query):
+        response = stack.http.get("/taskiter/dags/looped/overview.json", params={"run_id": run.run_id, **query})
+        return response.raise_for_status().json()
+
+    instances = stack.api("GET", f"{run.path}/taskInstances", params={"task_id": "passes.inner"})["task_instances"]
+    first = min(instances, key=lambda instance: instance["region_index"])
+    assert overview(task_id="passes.inner", region_id=first["region_id"], region_index=0)["report"]["total"] == 3
+    assert overview(task_id="passes.inner")["report"]["total"] == 4
+    assert "doesn't iterate" in overview(task_id="passes.numbers")["notes"][0]
