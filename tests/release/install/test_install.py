@@ -1,0 +1,82 @@
+"""Installing as a user does, into new environments. These tests download packages; `make test-install` runs them."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+pytestmark = [pytest.mark.needs("uv", "git"), pytest.mark.timeout(900)]
+
+PACKAGES = ["taskiter_runner", "taskiter_comms", "taskiter_supervisor", "taskiter_conformance"]
+
+PLAIN_DAG = """
+from airflow.sdk import DAG, task
+with DAG("plain"):
+    task(lambda values: sum(values), task_id="total")(task(lambda x: x * 2, task_id="double").expand(x=[1, 2]))
+"""
+
+
+@pytest.fixture
+def install(uv, tmp_path):
+    """Install a requirement with the given Airflow in a new environment, and return its folder of programs."""
+
+    def install(source, airflow, *constraints):
+        uv("venv", "--python", sys.executable, tmp_path / "venv")
+        pins = [
+            f"apache-airflow=={airflow}",
+            f"apache-airflow-core=={airflow}",
+            f"apache-airflow-task-sdk==1{airflow[1:]}",
+        ]
+        ours = f"airflow-taskiter[conformance] @ {source}"
+        uv("pip", "install", "--python", tmp_path / "venv", "--compile-bytecode", ours, *pins, *constraints)
+        return tmp_path / "venv" / "bin"
+
+    return install
+
+
+@pytest.fixture
+def call(tmp_path):
+    env = {**os.environ, "AIRFLOW_HOME": str(tmp_path / "airflow")}
+    options = {"cwd": tmp_path, "env": env, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return lambda *command: subprocess.run(command, **options)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_an_installed_package_is_complete_and_runs_the_demo(kind, install, call, dist, checkout):
+    sources = {
+        "wheel": next(dist.glob("*.whl")).as_uri(),
+        "sdist": next(dist.glob("*.tar.gz")).as_uri(),
+        "git": f"git+{checkout.as_uri()}",
+    }
+    programs = install(sources[kind], version("apache-airflow-core"))
+
+    [packages] = programs.parent.glob("lib/python*/site-packages")
+    assert [name for name in PACKAGES if not (packages / name / "py.typed").exists()] == []
+    [licence] = packages.glob("airflow_taskiter-*.dist-info/licenses/LICENSE")
+    assert "Apache License" in licence.read_text()
+
+    demo = call(programs / "taskiter", "demo", "--items", "200")
+    assert demo.returncode == 0, demo.stdout
+    assert "199 records" in demo.stdout
+
+
+def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, call, dist, tmp_path):
+    # That release's Execution API fails to start with later versions of these, with or without this package.
+    programs = install(next(dist.glob("*.whl")).as_uri(), "3.2.2", "cadwyn<7", "pydantic<2.14")
+    (dags := tmp_path / "airflow" / "dags").mkdir(parents=True)
+    (dags / "plain.py").write_text(PLAIN_DAG)
+
+    [warning] = call(programs / "python", "-c", "import airflow, airflow.sdk").stdout.splitlines()
+    assert "Other tasks are not affected" in warning
+    for command in (["db", "migrate"], ["dags", "test", "plain"]):
+        done = call(programs / "airflow", *command)
+        assert done.returncode == 0, done.stdout
+    assert "Returned value was: 6" in done.stdout
+
+    for node in ("task(lambda x: x, task_id='t')", "BaseOperator.partial(task_id='t')"):
+        source = f"from airflow.sdk import DAG, BaseOperator, task\nwith DAG('iterated'): {node}.iterate(x=[1])"
+        refused = call(programs / "python", "-c", source)
+        assert refused.returncode == 1
+        assert "needs Airflow 3.3 or 3.4, and this is 3.2" in refused.stdout.splitlines()[-1]
