@@ -26,7 +26,8 @@ class Dispatcher:
     """
     Only the supervisor's own thread calls it, and only `finish_writes` and `close` wait.
 
-    A worker that is done says so through a queue and makes `bell` readable, upon which `collect` is to be called.
+    A worker that is done says so through a queue. If anything may be waiting for that, it also makes `bell` readable,
+    upon which `answer_bell` is to be called.
     """
 
     def __init__(self, answers: Answers, clients: Clients) -> None:
@@ -38,6 +39,7 @@ class Dispatcher:
         self._workers = ThreadPoolExecutor(handshake.MAX_REQUESTS + 1, "taskiter-requests")
         self.bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
+        self._any_waiting = False
         self._failure: tuple[Turn[Any], float] | None = None
         self.endings_started = 0
         self.endings_finished = 0
@@ -51,13 +53,19 @@ class Dispatcher:
         elif access.kind is Kind.UNKNOWN and (objection := self._answers.objection(request)):
             self._answers.refuse(request.id, objection)
         else:
+            self._collect()
             turn = self._order.add(request, access)
             if access.kind is Kind.ENDING and (request.body or {}).get("state") in ("failed", "up_for_retry"):
                 self._failure = turn, time.monotonic() + _FAILURE_PATIENCE_SECONDS
-            self._start([] if turn.waits_for else [turn])
+            if turn.waits_for:
+                self._any_waiting = True  # First, so that a worker either sees this or is collected now.
+                self._collect()
+            else:
+                self._start([turn])
 
-    def hurry(self) -> None:
-        """Let a failure that has waited long enough pass the reads in flight, which are still answered."""
+    def tick(self) -> None:
+        """Catch up. A failure that has waited long enough passes the reads in flight, which are still answered."""
+        self._collect()
         if self._failure and self._failure[0].waits_for and time.monotonic() > self._failure[1]:
             self._pass([turn for turn in self._order if turn.access.kind is Kind.READ and not turn.waits_for])
 
@@ -72,10 +80,9 @@ class Dispatcher:
         future.add_done_callback(partial(self._ring, turn))
         return future
 
-    def collect(self, bell: socket.socket) -> bool:
+    def answer_bell(self, bell: socket.socket) -> bool:
         bell.recv(4096)
-        while not self._done.empty():
-            self._finished(self._done.get())
+        self._collect()
         return True
 
     def finish_writes(self) -> None:
@@ -102,6 +109,11 @@ class Dispatcher:
                 serve = partial(self._answers.serve, turn.request)
                 self.run(serve, dispensable=turn.access.kind is Kind.READ, turn=turn)
 
+    def _collect(self) -> None:
+        while not self._done.empty():
+            self._finished(self._done.get())
+        self._any_waiting = any(turn.waits_for for turn in self._order)
+
     def _pass(self, turns: list[Turn[Any]]) -> None:
         for turn in turns:
             self._start(self._order.finish(turn))
@@ -115,5 +127,6 @@ class Dispatcher:
         if turn is not None and isinstance(error := future.exception(), Exception):  # No client could be made.
             self._answers.refuse(turn.request.id, repr(error))
         self._done.put(turn)
-        with suppress(BlockingIOError):  # It is ringing already.
-            self._clapper.send(b"!")
+        if turn is None or self._any_waiting:
+            with suppress(BlockingIOError):  # It is ringing already.
+                self._clapper.send(b"!")

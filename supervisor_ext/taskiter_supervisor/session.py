@@ -43,7 +43,7 @@ class Session:
         self._exited_at: float | None = None
         _, on_close = process.selector.get_key(self._socket).data
         process.selector.modify(self._socket, selectors.EVENT_READ, (self._on_readable, on_close))
-        process.selector.register(self._dispatcher.bell, selectors.EVENT_READ, (self._dispatcher.collect, on_close))
+        process.selector.register(self._dispatcher.bell, selectors.EVENT_READ, (self._dispatcher.answer_bell, on_close))
         self._sigterm_before: Any = None
         if self._thread is threading.main_thread():
             self._sigterm_before = signal.signal(signal.SIGTERM, self._forward)
@@ -51,7 +51,7 @@ class Session:
     def service(self, stock: Callable[..., int | None], max_wait_time: float, *args: Any, **kwargs: Any) -> int | None:
         """Take one turn of the SDK's loop. The task's exit is reported only once its writes are done."""
         exit_code = stock(min(max_wait_time, _POLL_SECONDS), *args, **kwargs)
-        self._dispatcher.hurry()
+        self._dispatcher.tick()
         if exit_code is not None:
             if self._exited_at is None:
                 self._exited_at = time.monotonic()

@@ -64,7 +64,6 @@ def every_request(probe: Probe) -> None:
         ask("SetExecutionTimeout", None, timeout_seconds=600)
     if "UpdateDagRunNote" in installed:
         ask("UpdateDagRunNote", "OKResponse", ti_id=probe.ti.id, note="noted")
-        ask("GetDagRun", "DagRunResult", "note", "noted", dag_id=probe.ti.dag_id, run_id=probe.ti.run_id)
     expect_all_covered(installed, ask.exercised)
 
 
@@ -150,6 +149,8 @@ def every_request_outside(job: Job) -> None:
     expect("*** and *** are hidden" in job.log(), "the line sent on the new logging descriptor is missing or unmasked")
     stored = [json.loads(put.body) for put in job.proxy.exchanges("PUT */rtif") if put.status == 201]
     expect({"field": "rendered"} in stored, "the rendered fields did not reach the server")
+    if job.proxy.exchanges("*note*"):
+        expect_equal(job.run.stack.api("GET", job.run.path)["note"], "noted", "the run's note")
 
 
 def ending(probe: Probe) -> None:
