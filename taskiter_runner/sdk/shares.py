@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from airflow.sdk import BaseOperator
 from airflow.sdk.definitions._internal.expandinput import DictOfListsExpandInput
+from airflow.sdk.definitions._internal.node import validate_key
 from airflow.sdk.definitions._internal.setup_teardown import SetupTeardownContext
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.execution_time.context import AssetStateStoreAccessors
@@ -21,6 +22,7 @@ class DisguisedMappedOperator(MappedOperator):
         cls, pattern: Pattern, task_id: str, operator_class: type[BaseOperator], fields: dict[str, Any], **over: Any
     ) -> Self:
         """Make the task and add it to its Dag. ``fields`` are serialized."""
+        validate_key(task_id)  # A mapped task's constructor leaves a long id for the database to refuse.
         mapped = pattern.mapped
         same = ("dag", "task_group", "params", "start_date", "end_date", "ui_color", "ui_fgcolor", "task_type")
         node = cls(

@@ -62,6 +62,11 @@ def test_spreading_is_refused_inside_a_mapped_group(dag):
         task_group(group_id="group")(lambda x: spread()).expand(x=[1])
 
 
+def test_an_id_with_no_room_for_the_suffix_is_refused(dag):
+    with pytest.raises(ValueError, match="less than 250 characters"):
+        task(echo, task_id="t" * 245).spread(across=2).iterate(x=[1])
+
+
 def test_spreading_is_refused_outside_a_dag():
     with pytest.raises(ValueError, match="t can't be spread outside a Dag"):
         spread()

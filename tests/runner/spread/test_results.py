@@ -46,6 +46,13 @@ def test_a_branch_chooses_a_spread_task_by_its_id(run):
     }
 
 
+def test_limits_are_divided_among_the_shares(run):
+    starts = run.xcom("listed")
+    for number, share in enumerate((starts[:3], starts[3:])):
+        assert max(share) - min(share) > 0.9  # Three starts at two a second.
+        assert "3 at a time" in run.log(f"started__shares[{number}]")
+
+
 def test_bad_numbers_of_shares_fail_without_a_retry(run):
     assert "many can't be spread across 'many' task instances" in run.log("many__across")
     assert "none can't spread 1 items across 0 task instances" in run.log("none__shares[0]")

@@ -1,3 +1,5 @@
+import time
+
 from airflow.sdk import Asset, BaseOperator, dag, get_current_context, task, task_group
 from airflow.sdk.exceptions import AirflowSkipException
 
@@ -115,6 +117,16 @@ def a_branch_chooses_a_spread_task_by_its_id():
 
 
 @dag
+def limits_are_divided_among_the_shares(across=2):
+    @task(max_active_tis_per_dag=6, item_policy=ItemPolicy(rate_limit="4/s"))
+    def started(a, b):
+        return time.monotonic()
+
+    mapped, iterated = task(echo, task_id="mapped").expand(x=[1]), task(echo, task_id="iterated").iterate(x=range(6))
+    listed(started.spread(across=across).iterate(a=mapped, b=iterated))
+
+
+@dag
 def bad_numbers_of_shares_fail_without_a_retry():
     @task(multiple_outputs=True)
     def plan():
@@ -131,4 +143,5 @@ keys_failures_and_assets_are_joined()
 skips_count_over_all_shares()
 empty_input_skips_also_across_zero()
 a_branch_chooses_a_spread_task_by_its_id()
+limits_are_divided_among_the_shares()
 bad_numbers_of_shares_fail_without_a_retry()
