@@ -64,7 +64,8 @@ class FunctionTask(IndexedTask):
     def context(self) -> Any:
         if self._context is None:
             operator = self._call.clone()
-            operator.__dict__["op_kwargs"] = self._arguments
+            arguments = self._arguments
+            operator.__dict__["op_kwargs"] = {name: arguments[name] for name in self._call.names if name in arguments}
             context = self.builder.context_around(self, operator)
             context.update(self._arguments, templates_dict=None)
             self._context = context

@@ -2,4 +2,33 @@
 
 from taskiter_runner.patches.patch import Patch
 
-OPERATORS: tuple[Patch, ...] = ()
+_INSTANCE = "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"
+_OURS = "taskiter_runner.patches.as_if_mapped"
+
+OPERATORS = (
+    *(
+        Patch(
+            f"{name.replace('_', '-')}-by-index",
+            f"{_INSTANCE}.{name}",
+            f"{_OURS}:{name}",
+            "map_indexes and a list of task ids select an iterated task's values as they do a mapped task's.",
+            "self task_ids dag_id key include_prior_dates map_indexes default run_id",
+        )
+        for name in ("xcom_pull", "axcom_pull")
+    ),
+    Patch(
+        "loop-results-joined",
+        "airflow.sdk.definitions.xcom_arg:PlainXComArg.resolve",
+        f"{_OURS}:resolve",
+        "Outside a loop, the results of all its passes are one sequence.",
+        "self context",
+        versions=("3.4",),
+    ),
+    Patch(
+        "dag-dependencies",
+        "airflow.serialization.serialized_objects:OperatorSerialization.detect_dependencies",
+        f"{_OURS}:detect_dependencies",
+        "Shows the Dags that an iterated TriggerDagRunOperator or ExternalTaskSensor is tied to.",
+        "cls op",
+    ),
+)

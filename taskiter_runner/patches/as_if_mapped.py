@@ -1,0 +1,67 @@
+"""The wrappers for where Airflow treats a mapped task specially. Any task may import this, so it imports little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def xcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> Any:
+    request = _named(args, kwargs)
+    if not (iterated := _iterated_among(ti, request)):
+        return wrapped(**request)
+    from taskiter_runner.results import pulling
+
+    return pulling.pull(wrapped, request, iterated)
+
+
+async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> Any:
+    request = _named(args, kwargs)
+    if not _iterated_among(ti, request):
+        return await wrapped(**request)
+    from taskiter_runner.offload import offloaded
+
+    return await offloaded(lambda: ti.xcom_pull(**request))
+
+
+def resolve(wrapped: Callable[..., Any], reference: Any, args: Any, kwargs: Any) -> Any:
+    value = wrapped(*args, **kwargs)
+    if not _has_one_result_a_pass(reference.operator):
+        return value
+    from taskiter_runner.results import pulling
+
+    return pulling.joined(value)
+
+
+def detect_dependencies(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    found, node = wrapped(*args, **kwargs), (*args, *kwargs.values())[0]
+    if _is_iterated(node):
+        found |= {each for each in wrapped(node.recipe.pattern.mapped) if each.dependency_type in ("trigger", "sensor")}
+    return found
+
+
+def _named(args: Any, kwargs: Any) -> dict[str, Any]:
+    request = dict(**dict(zip(("task_ids", "dag_id", "key", "include_prior_dates"), args, strict=False)), **kwargs)
+    if isinstance(task_ids := request.get("task_ids"), Iterable) and not isinstance(task_ids, str):
+        request["task_ids"] = list(task_ids)  # It may be a generator, and is read twice.
+    return request
+
+
+def _iterated_among(ti: Any, request: dict[str, Any]) -> set[str]:
+    """Only this Dag's tasks are known without a request. A callback in the Dag processor may know none."""
+    dag = getattr(ti, "task", None) and ti.task.get_dag()
+    if not dag or request.get("dag_id") not in (None, ti.dag_id):
+        return set()
+    task_ids = request.get("task_ids")
+    task_ids = task_ids if isinstance(task_ids, list) else [task_ids]
+    return {each for each in task_ids if _has_one_result_a_pass(dag.task_dict.get(each))}
+
+
+def _has_one_result_a_pass(node: Any) -> bool:
+    """In a mapped task group there is one for each instance of the group, and those are what a map index selects."""
+    return _is_iterated(node) and node.get_closest_mapped_task_group() is None
+
+
+def _is_iterated(node: Any) -> bool:
+    """Of the nodes of a spread task, only the one with the user's task id and the result has a recipe."""
+    return type(node).__module__.startswith("taskiter_runner.") and hasattr(node, "recipe")

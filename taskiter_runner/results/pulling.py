@@ -1,0 +1,107 @@
+"""``xcom_pull`` of an iterated task, which answers as it would for a mapped one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
+
+from taskiter_runner.patches import lookups
+from taskiter_runner.results import codec
+from taskiter_runner.results.iterable import XComIterable, handle_of
+from taskiter_runner.results.pages import Lines, Pages
+from taskiter_runner.sdk.xcom_args import is_arg_set
+
+
+def pull(stock: Callable[..., Any], request: dict[str, Any], iterated: set[str]) -> Any:
+    """
+    Answer a call of ``xcom_pull``.
+
+    :param request: Its arguments, by name.
+    :param iterated: Those of its task ids that belong to iterated tasks.
+    """
+    is_one_task = isinstance(request["task_ids"], str)
+    task_ids = [request["task_ids"]] if is_one_task else request["task_ids"]
+    if "map_indexes" not in request or not is_arg_set(indexes := request["map_indexes"]):
+        if is_one_task:
+            return joined(stock(**request))
+        pulled = ((each, stock(**{**request, "task_ids": [each]})) for each in task_ids)
+        return [value for each, values in pulled for value in (_flat(values) if each in iterated else values)]
+
+    def at(task_id: str, index: Any) -> Any:
+        one = {**request, "task_ids": task_id, "map_indexes": index}
+        if task_id not in iterated or not isinstance(index, int) or index < 0:
+            return stock(**one)
+        value = _by_index(stock, {**one, "map_indexes": None, "default": None}).get(index)
+        return request.get("default") if value is None else value
+
+    is_one_index = not isinstance(indexes, Iterable)
+    indexes = [indexes] if is_one_index else list(indexes)
+    values = [at(task_id, index) for task_id in task_ids for index in indexes]
+    return values[0] if is_one_task and is_one_index else values
+
+
+def joined(value: Any) -> Any:
+    """Make one result of those of a loop's passes, which is what a task outside it reads. Else return the value."""
+    if not isinstance(value, LazyXComSequence | list) or not (passes := list(value)):
+        return value
+    if not all(isinstance(each, XComIterable) for each in passes):
+        return value
+    handles = [handle_of(each) for each in passes]
+    whole = msgspec.structs.replace(
+        handles[0],
+        items=sum(handle.items for handle in handles),
+        parts=[part for handle in handles for part in handle.parts],
+        failures=[part for handle in handles for part in handle.failures],
+    )
+    return XComIterable(whole, False)
+
+
+class ByIndex:
+    """A result's values by their items' indexes, which past a gap are not their positions. Any thread may use it."""
+
+    def __init__(self, result: XComIterable[Any] | None) -> None:
+        self._pages = Pages(handle_of(result), handle_of(result).parts, previous_pass=False) if result else None
+        self._last: Lines | None = None
+
+    def get(self, index: int) -> Any:
+        """None if the item left no value."""
+        if (lines := self._page_of(index)) is None:
+            return None
+        before = 0
+        for first, count in lines.page.runs:
+            if first <= index < first + count:
+                return codec.decode(lines.texts[before + index - first])
+            before += count
+        return None
+
+    def _page_of(self, index: int) -> Lines | None:
+        if self._pages is None:
+            return None
+        low, high = 0, min(index + 1, self._pages.length)  # A value's position is never above its index.
+        lines = self._last
+        while low < high:
+            self._last = lines = lines or self._pages.around(high - 1 if low == 0 else (low + high) // 2)
+            if index < lines.page.runs[0][0]:
+                high = min(high, lines.positions.start)
+            elif index >= sum(lines.page.runs[-1]):
+                low = max(low, lines.positions.stop)
+            else:
+                return lines
+            lines = None
+        return None
+
+
+def _by_index(stock: Callable[..., Any], request: dict[str, Any]) -> ByIndex:
+    """The items of an iterated task share it, or each would fetch the handle and a page for its one value."""
+
+    def fetch() -> ByIndex:
+        return ByIndex(stock(**request))
+
+    return fetch() if lookups.shared is None else lookups.shared.get(("result", repr(request)), fetch)
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    return [value for each in values for value in (each if isinstance(each, XComIterable) else [each])] or [None]
