@@ -1,0 +1,42 @@
+"""Dags with a loop."""
+
+import asyncio
+
+from airflow.sdk import task, task_group
+from both_ways import both_ways, note
+
+
+@both_ways()
+def loops(over):
+    outputs = []
+
+    @task(retries=1)
+    def grow(x, ti, *, loop):
+        if (loop.index, x, ti.try_number) == (1, 1, 1):
+            raise ValueError("once")
+        note("ran", loop.index, x)
+        return 10 * x + (loop.previous[x] if loop.index else 0)
+
+    @task
+    def add_one(value):
+        return value + 1
+
+    @task_group
+    def body():
+        outputs.append(over(add_one, value=over(grow, x=[0, 1])))
+
+    def is_enough(loop):
+        note("pass", list(loop.result))
+        return loop.index == 1
+
+    @task(multiple_outputs=False)
+    def results(values, ti):
+        return {
+            "argument": list(values),
+            "pulled": list(ti.xcom_pull("body.add_one")),
+            "awaited": list(asyncio.run(ti.axcom_pull("body.add_one"))),
+            "two tasks": ti.xcom_pull(["body.grow", "body.add_one"]),
+        }
+
+    body.loop(max_iterations=3, until=is_enough)
+    results(outputs[0])

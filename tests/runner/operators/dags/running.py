@@ -1,0 +1,177 @@
+"""Dags about how an item's operator is run, and what it leaves."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from airflow.providers.standard.operators.bash import BashOperator
+from airflow.sdk import Asset, dag, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
+
+HOME = os.environ["AIRFLOW_HOME"]
+
+
+@task
+def listed(values):
+    return list(values)
+
+
+@dag
+def the_task_instance_decides_on_the_environment_and_the_timeout():
+    from taskiter_runner.sdk.instance import IndexedTaskInstance
+
+    def listen(context):
+        IndexedTaskInstance.export_context_to_env = lambda ti: asked.append("export")
+        IndexedTaskInstance.enforces_execution_timeout = lambda ti: asked.append("timeout")
+
+    asked = []
+    limit = {"execution_timeout": timedelta(minutes=5), "task_concurrency": 1}
+
+    @task(pre_execute=listen, **limit)
+    def sync(x):
+        return asked.copy()
+
+    @task(pre_execute=listen, **limit)
+    async def awaited(x):
+        return asked.copy()
+
+    def answers(ti, x=None):
+        os.environ["AIRFLOW_CTX_TASK_ID"] = "untouched"
+        ti.export_context_to_env()
+        return [os.environ["AIRFLOW_CTX_TASK_ID"], ti.enforces_execution_timeout()]
+
+    @task
+    def collect(*results):
+        return [each[-1] for each in results]
+
+    task(answers, task_id="plain", execution_timeout=limit["execution_timeout"])()
+    collect(sync.iterate(x=[0, 1]), awaited.iterate(x=[0, 1]), task(answers, **limit).iterate(x=[0]))
+
+
+@dag
+def subprocesses_run_side_by_side():
+    def meet(folder, name):
+        import pathlib
+        import time
+
+        pathlib.Path(folder).mkdir(exist_ok=True)
+        pathlib.Path(folder, name).touch()
+        while len(list(pathlib.Path(folder).iterdir())) < 3:
+            time.sleep(0.05)
+
+    options = {"task_concurrency": 3, "execution_timeout": timedelta(minutes=2)}
+    python = {"python": getattr(sys, "_base_executable", sys.executable), "expect_airflow": False}
+    venv = {"venv_cache_path": f"{HOME}/venvs", "system_site_packages": False, "expect_airflow": False}
+    for name, decorator in (
+        ("external", task.external_python(**python, **options)),
+        ("venv", task.virtualenv(**venv, **options)),
+    ):
+        decorator(meet).override(task_id=name).partial(folder=f"{HOME}/{name}-{{{{ run_id }}}}").iterate(
+            name=["a", "b", "c"]
+        )
+    command = 'cat; mkdir -p "$0"; touch "$0/{{ ti.index }}"; until [ $(ls "$0" | wc -l) = 3 ]; do sleep 0.05; done'
+    command = command.replace("$0", HOME + "/bash-{{ run_id }}")
+    BashOperator.partial(task_id="bash", **options).iterate(bash_command=[command] * 3)
+
+
+@dag
+def a_virtualenv_task_is_given_the_values():
+    @task
+    def square(x):
+        return x * x
+
+    @task.virtualenv(venv_cache_path=f"{HOME}/venvs", system_site_packages=False, expect_airflow=False)
+    def total(squares):
+        return [type(squares).__name__, sum(squares)]
+
+    total(square.iterate(x=[1, 2, 3]))
+
+
+@dag
+def each_instance_of_a_mapped_group_iterates():
+    @task
+    def letters(word):
+        return list(word)
+
+    @task
+    def place(letter, word, ti):
+        if letter == "-":
+            raise AirflowSkipException
+        return f"{letter} {ti.index} of {word} {ti.map_index}"
+
+    @task_group
+    def spell(word):
+        places = place.partial(word=word).iterate(letter=letters(word))
+        listed(places)
+        return places
+
+    @task(trigger_rule="none_failed")
+    def after(words, ti):
+        return [list(map(list, words)), list(ti.xcom_pull("spell.place", map_indexes=1))]
+
+    after(spell.expand(word=["ab", "-c"]))
+
+
+@dag
+def items_pull_by_index_without_a_request_each():
+    @task
+    def padded(x):
+        if x % 7 == 0:
+            raise AirflowSkipException
+        return [x, "-" * 3000]
+
+    @task(trigger_rule="none_failed")
+    def check(x, ti):
+        assert ti.xcom_pull("padded", map_indexes=x, default=["gap"])[0] == (x if x % 7 else "gap")
+
+    padded.iterate(x=range(1000)) >> check.iterate(x=range(1000))
+
+
+REGIONS = Asset("regions")
+
+
+@dag
+def kept_items_emit_their_events_with_the_rest():
+    @task(outlets=[REGIONS], retries=1)
+    def load(region, day, ti, outlet_events):
+        assert ti.try_number == (2 if region == "south" else 1)
+        outlet_events[REGIONS].extra = {"region": region}
+        outlet_events[REGIONS].add_partitions(region)
+
+    load.iterate(region=["north", "south"], day=[1, 2])
+
+
+@dag
+def too_many_asset_events_fail_the_task_at_once():
+    @task(outlets=[REGIONS], retries=1, task_concurrency=1)
+    def load(n, outlet_events):
+        outlet_events[REGIONS].extra = {"n": n}
+        if n > 1000:
+            time.sleep(1)
+
+    load.iterate(n=range(2000))
+
+
+@dag
+def only_the_first_hundred_failures_call_back():
+    def note(context):
+        with Path(HOME, context["run_id"]).open("a") as file:
+            file.write(f"{context['ti'].state.value} {context['ti'].index}\n")
+
+    @task(retries=1, on_success_callback=note, on_retry_callback=note, on_failure_callback=note)
+    def check(n):
+        assert n < 2
+
+    check.iterate(n=range(150))
+
+
+the_task_instance_decides_on_the_environment_and_the_timeout()
+subprocesses_run_side_by_side()
+a_virtualenv_task_is_given_the_values()
+each_instance_of_a_mapped_group_iterates()
+items_pull_by_index_without_a_request_each()
+kept_items_emit_their_events_with_the_rest()
+too_many_asset_events_fail_the_task_at_once()
+only_the_first_hundred_failures_call_back()
