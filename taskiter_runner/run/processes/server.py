@@ -79,7 +79,6 @@ def _fork(main: Callable[[], None]) -> int:
         if pid := os.fork():
             return pid
     try:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Unlike SIG_IGN, this is not passed on to other programs.
         os.setpgid(0, 0)
         main()
         leave(0)
@@ -90,6 +89,7 @@ def _fork(main: Callable[[], None]) -> int:
 
 
 def _serve(requests: socket.socket, work: Callable[[Lines], None]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.freeze()  # A collection in a worker would copy every page that it looks at.
     requests.settimeout(_POLL_SECONDS)
     workers: dict[int, Lines] = {}

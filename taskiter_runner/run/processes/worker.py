@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import asyncio
 import contextvars
 import faulthandler
@@ -60,6 +61,7 @@ class Worker:
         self._builder = builder
         self._stop = builder.job.stop
         self._running = Running()
+        self._ending = threading.Lock()
         self._runner = asyncio.Runner()
         self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
         self._secrets = forked.NewSecrets()
@@ -74,13 +76,17 @@ class Worker:
         forked.take_own_log_stream()
         if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
             numpy_random.seed()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         threading.Thread(target=self._await_kill, args=(lines,), name="taskiter-kill", daemon=True).start()
         with suppress(EOFError, OSError):
             while True:
                 reply = contextvars.copy_context().run(self._answer, lines.work.recv_bytes())
+                if self._stop.cause:  # It may have returned only because of its on_kill(), or of the same signal.
+                    break
                 flush_output()
                 lines.work.send_bytes(pickle.dumps(tuple(reply)))
-        threading.Event().wait()  # The other thread may be in the middle of on_kill(), and ends the process.
+        threading.Event().wait()  # Another thread may be in the middle of on_kill(), and ends the process.
 
     def _answer(self, request: bytes) -> Reply:
         task = None
@@ -133,17 +139,25 @@ class Worker:
             ended.set_result(None)
 
     def _await_kill(self, lines: Lines) -> None:
+        with suppress(EOFError, OSError):
+            lines.control.recv_bytes()
+        self._stop.set(Killed("the task has told this worker to stop"))
+        self._end()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._stop.set(Killed("this worker was told to stop (SIGTERM)"))
+        _thread.start_new_thread(self._end, ())  # Unlike threading, it takes no lock.
+
+    def _end(self) -> None:
+        self._ending.acquire()  # For good: a second caller must not cut the first one's on_kill() short.
         try:
-            with suppress(EOFError, OSError):
-                lines.control.recv_bytes()
-            self._stop.set(Killed("the worker process was told to stop"))
             ending = self._running.kill_all()
             if awaited := self._awaited:
                 awaited[0].get_loop().call_soon_threadsafe(awaited[0].cancel)
                 ending.append(awaited[1])
-            futures.wait(ending)
+            futures.wait(ending, options.kill_grace_seconds())
         finally:
-            leave(0)
+            leave(128 + signal.SIGTERM)
 
     def _changed_value(self) -> str | None:
         began = time.monotonic()

@@ -1,3 +1,7 @@
+import os
+import signal
+from contextlib import suppress
+
 import psutil
 import pytest
 
@@ -134,9 +138,12 @@ def stuck_run(dags, notes):
     return run, process, [each.pid for each in process.children(recursive=True)]
 
 
-def test_a_stop_calls_on_kill_once_where_the_operator_lives_and_keeps_finished_work(dags, notes):
+@pytest.mark.parametrize("signalled", ["the task", "every process"])
+def test_a_stop_calls_on_kill_once_where_the_operator_lives_and_keeps_finished_work(dags, notes, signalled):
     run, process, family = stuck_run(dags, notes)
-    process.terminate()
+    for pid in [process.pid, *(family if signalled == "every process" else [])]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     assert run.wait().tries == {"work": 2}
     assert run.states == {"work": "success"}
     killed, stuck = (notes(run, "work", what) for what in ("on_kill", "stuck"))
