@@ -58,8 +58,8 @@ class Fault:
     """The request waits until this is set."""
     status: int | None = None
     """The proxy answers with this error, and the server sees nothing."""
-    answer: Callable[[Exchange], Response] | None = None
-    """The proxy answers with this, and the server sees nothing."""
+    answer: Callable[[Exchange], Response | None] | None = None
+    """The proxy answers with this, and the server sees nothing. None lets the request pass."""
     edit: Callable[[Exchange, Response], object] | None = None
     """Changes the response, or waits, once the server has answered."""
     drop: Literal["request", "reply"] | None = None

@@ -74,7 +74,7 @@ class Try:
     def run(self, workload: str, broken: list[int], steer: Callable[[Strike], None]) -> None:
         """``steer`` does what a strike needs done through REST."""
         with self._rig.proxy() as proxy:
-            proxy.add(Fault(answer=self.saboteur.before, edit=self.saboteur.after))  # type: ignore[arg-type]
+            proxy.add(Fault(answer=self.saboteur.before, edit=self.saboteur.after))
             order = Order(proxy.url, workload, self.plan, self.strike is not None, self.held, broken)
             leave_mark(self.folder, "order", msgspec.json.encode(order).decode())
             self._rig.start_supervisor(self.folder, object_storage=self.plan.object_storage)

@@ -51,7 +51,16 @@ def test_a_new_request_type_fails_the_suite():
         expect_all_covered(["GetVariable", "SucceedTask", "UpdateHITLDetail", "GetUnicorn"], ["GetVariable"])
 
 
-@pytest.mark.parametrize(("arguments", "error"), [(["unicorn"], "no case has"), (["--junit", "no/such.xml"], "folder")])
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (["--chaos", "0"], "1 or more"),
+        (["--seed", "1"], "add --chaos"),
+        (["--chaos", "1", "x"], "neither TEXT"),
+        (["unicorn"], "no case has"),
+        (["--junit", "no/such.xml"], "folder"),
+    ],
+)
 def test_bad_arguments_are_refused_before_anything_starts(capsys, arguments, error):
     assert main(["conformance", *arguments]) == 2
     assert error in capsys.readouterr().err
