@@ -127,6 +127,7 @@ def _noting_sigterm(install: Callable[..., Any], _: Any, args: Any, kwargs: Any)
     def handle(*arguments: Any) -> None:
         note(_folder(), "sigterm")
         args[1](*arguments)
+        note(_folder(), "handled")
 
     is_handler = args[0] == signal.SIGTERM and callable(args[1])
     return install(args[0], handle) if is_handler else install(*args, **kwargs)

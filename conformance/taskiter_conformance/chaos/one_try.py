@@ -88,8 +88,7 @@ class Try:
                 self._release()
                 self._wait(lambda: not (_is_alive(self._supervisor) or _is_alive(self._task)), "the try to end")
                 self._find_left()
-                writes = self.saboteur.traffic.writes
-                self._wait(lambda: all(write.answered < math.inf for write in writes), "the last writes")
+                self._wait(lambda: not self.saboteur.unanswered, "the last requests")
                 self.authorization = proxy.exchanges()[-1].headers["authorization"]
             finally:
                 self._release()

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 from taskiter_conformance.proxy import Exchange, Proxy, Response
@@ -14,7 +15,8 @@ from taskiter_conformance.stack import Stack
 from taskiter_conformance.stack.settings import as_environment
 
 _CONFIG = {
-    "workers.min_heartbeat_interval": 1,
+    "workers.min_heartbeat_interval": 3,
+    "workers.max_failed_heartbeats": 2,
     "workers.execution_api_retries": 2,
     "workers.execution_api_retry_wait_min": 0.05,
     "workers.execution_api_retry_wait_max": 0.1,
@@ -46,8 +48,7 @@ class Rig:
             for config in ({}, object_storage)
         ]
         stack.publish({"chaos.py": _DAGS})
-        schemas = stack.http.get("/openapi.json").json()["components"]["schemas"]
-        self.clear_discards_state = "keep_task_state" in schemas["ClearTaskInstancesBody"]["properties"]
+        self.clear_discards_state = not version("apache-airflow").startswith("3.3.")
 
     def start_supervisor(self, folder: Path, *, object_storage: bool) -> None:
         orders = self._workers[object_storage].stdin

@@ -29,8 +29,6 @@ _REQUESTS = {
 
 @dataclass
 class Write:
-    """A request that stores part of a checkpoint."""
-
     sent: float
     answered: float = math.inf
     succeeded: bool = False
@@ -40,6 +38,9 @@ class Write:
 @dataclass
 class Traffic:
     writes: list[Write] = field(default_factory=list)
+    """Those that store part of a checkpoint."""
+    all_writes: list[Write] = field(default_factory=list)
+    """Heartbeats aside."""
     stored: set[int] = field(default_factory=set)
     """The indexes in the checkpoint's slots that the server took."""
     finished: bool | None = None
@@ -59,6 +60,7 @@ class Saboteur:
         self.reached = threading.Event()
         self.released = threading.Event()
         self.reached_at = math.inf
+        self.unanswered: set[int] = set()
         self._strike = strike
         self._journal = journal
         self._finishes_first = finishes_first
@@ -73,11 +75,14 @@ class Saboteur:
 
     def before(self, exchange: Exchange) -> Response | None:
         strike = self._strike
+        self.unanswered.add(id(exchange))
         with self._lock:
             self.traffic.reported_success |= _reports_success(exchange)
-            if re.fullmatch(f"PUT {_CHECKPOINT}", exchange.route):
+            if not re.fullmatch("(GET|HEAD) .*|.*/heartbeat", exchange.route):
                 self._writes[id(exchange)] = write = Write(exchange.arrived)
-                self.traffic.writes.append(write)
+                self.traffic.all_writes.append(write)
+                if re.fullmatch(f"PUT {_CHECKPOINT}", exchange.route):
+                    self.traffic.writes.append(write)
             if strike is None:
                 return None
             if not self.reached.is_set() and self._held is None and self._is_the_moment(strike, exchange):
@@ -137,6 +142,7 @@ class Saboteur:
     def _answered(self, exchange: Exchange, *, succeeded: bool) -> None:
         if write := self._writes.get(id(exchange)):
             write.answered, write.succeeded = time.monotonic(), succeeded
+        self.unanswered.discard(id(exchange))
 
     def _note_landing(self, exchange: Exchange) -> None:
         if re.fullmatch(f"PUT {_HEADER}", exchange.route):

@@ -112,7 +112,7 @@ class Trial:
     def _run_to_success(self, task: str) -> Try:
         tried = Try(self._rig, self._plan, None, [])
         tried.run(self._workload(task), [], self._steer)
-        if self._run.states[task] != "success":
+        if not tried.saboteur.traffic.reported_success:
             raise Broken(f"{task} ended as {self._run.states[task]}:\n{self._run.log(task)[-2000:]}")
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
         return tried

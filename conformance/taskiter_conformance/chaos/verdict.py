@@ -1,7 +1,7 @@
 """
 The invariants. Those that involve time are judged at the default options.
 
-The only time that is not counted against a task is time measured to be someone else's: a checkpoint write that the
+The only time that is not counted against a task is time measured to be someone else's: a write that the
 API has not answered, and a thread that the machine gave no CPU.
 """
 
@@ -17,6 +17,7 @@ from taskiter_conformance.chaos.saboteur import Write
 
 CHECKPOINT_SECONDS = 2
 GRACE_SECONDS = 3
+_FAILS_WITHIN = 0.7
 
 
 @dataclass
@@ -43,10 +44,14 @@ def check_stop(tried: Try) -> None:
     is_due = could_act and tried.plan.kind == "operator" and strike.stops and journal("held")
     if is_due and tried.held not in journal.items("on_kill"):
         raise Broken(f"on_kill() did not run for item {tried.held}, which was running")
-    if (took := tried.last_seen_alive - stopped_at) - tried.starved > GRACE_SECONDS:
-        raise Broken(f"the task lived {took:.2f} s after it was stopped, {tried.starved:.2f} s of them without a CPU")
-    # Each slot may have taken an item just before.
-    seen = max([stopped_at, *(entry.at for entry in journal("sigterm")[:1])])
+    excused = tried.starved
+    if strike.fault == "timeout":  # No SIGKILL follows, so the task stays until the API has taken its failure.
+        fails_at = stopped_at + _FAILS_WITHIN * GRACE_SECONDS
+        excused += seconds_waited(tried.saboteur.traffic.all_writes, fails_at, tried.last_seen_alive)
+    if (took := tried.last_seen_alive - stopped_at) - excused > GRACE_SECONDS:
+        raise Broken(f"the task lived {took:.2f} s after it was stopped, and was kept waiting for {excused:.2f} s")
+    # From when the task has shown that it knows. Each slot may have taken an item just before.
+    seen = min((entry.at for entry in journal("handled") + journal("on_kill")), default=math.inf)
     if len(late := [entry.item for entry in journal("start") if entry.at > seen]) > tried.plan.width:
         raise Broken(f"items {_some(late)} started after the stop")
 

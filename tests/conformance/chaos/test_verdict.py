@@ -55,7 +55,9 @@ def may_repeat(tried, *items):
         (a_try((9, "held", 5)), "did not run"),
         (a_try(last_seen_alive=13.1), "lived 3.10 s"),
         (a_try(last_seen_alive=13.6, starved=0.5), "lived 3.60 s"),
-        (a_try(*[(10.1, "start", item) for item in range(3)]), "started after"),
+        (a_try(last_seen_alive=13.5, traffic=Traffic(all_writes=[Write(10, 14)])), "lived 3.50 s"),
+        (a_try(last_seen_alive=13.5, traffic=Traffic(all_writes=[Write(10, 12.5)]), fault="timeout"), "for 0.40 s"),
+        (a_try((10, "handled", -1), *[(10.1, "start", item) for item in range(3)]), "started after"),
     ],
 )
 def test_a_bad_stop_is_named(tried, complaint):
