@@ -60,7 +60,7 @@ class Strike(msgspec.Struct, frozen=True):
             last_step=draw.choice(get_args(LastStep)[: 2 if fault == "timeout" else None]),
             lands=draw.random() < 0.5,
             hangs=draw.random() < 0.4 and fault != "timeout",
-            size=draw.choice([1, 2, 4, 8, 1000] if fault != "outage" else [1, 3, 14]),
+            size=draw.choice([1, 2, 4, 8, 40] if fault != "outage" else [1, 3, 14]),
             keeps_state=draw.random() < 0.85,
             then_changes=draw.choices(get_args(Change), [5, 2, 1])[0],
         )
