@@ -57,12 +57,30 @@ def wake_on(news: Path) -> None:
     scheduler_job_runner.time = SimpleNamespace(**{**vars(time), "sleep": sleep})  # type: ignore[assignment]
 
 
+def spare_resumed_tasks() -> None:
+    """Airflow fails a deferred or rescheduled task that is queued again before it hears of the first worker's exit."""
+    from airflow.executors.base_executor import BaseExecutor
+    from airflow.models.taskreschedule import TaskReschedule
+    from sqlalchemy import select
+    from sqlalchemy.orm import object_session
+
+    is_with_executor = BaseExecutor.has_task
+
+    def has_task(executor: Any, ti: Any) -> bool:
+        session: Any = object_session(ti)
+        reschedules = select(TaskReschedule.id).where(TaskReschedule.ti_id == ti.id)
+        return bool(is_with_executor(executor, ti) or ti.next_method or session.scalar(reschedules))
+
+    BaseExecutor.has_task = has_task  # type: ignore[method-assign, assignment]
+
+
 def main() -> None:
     gc.disable()  # Start-up makes millions of objects that all stay.
     from airflow.__main__ import main as airflow
 
     notes = Path(os.environ["STACK_NOTES"])
     observe_workers(notes, os.environ["STACK_WORKER_PYTHON"])
+    spare_resumed_tasks()
     if os.environ["STACK_TUNED"]:
         wake_on(notes / "news")
         for module in PRELOADED:
