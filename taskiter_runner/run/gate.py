@@ -14,8 +14,10 @@ from taskiter_runner.policy import Rate
 
 _MARGIN = 1.01
 """A request takes a varying time to reach the server that counts it."""
-_CATCH_UP = 0.02
-"""Starts that a late timer held back by up to this many seconds are made good."""
+_CATCH_UP = 0.25
+"""Starts that were waiting, and that a busy machine held back by up to this many seconds, are made good."""
+_TIMER_SLACK = 0.02
+"""And so many seconds for those that came later, as they may have been behind one that a late timer held back."""
 
 
 @dataclass(slots=True)
@@ -52,6 +54,7 @@ class Gate:
 
     async def enter(self, is_called_off: Callable[[], bool]) -> Permit | None:
         """Wait for a permit, unless the start is called off first. The caller must set its ``used_at``."""
+        came_at = time.monotonic()
         async with self._queue:
             while not is_called_off() and (delay := self._opens_at() - time.monotonic()) > 0:
                 await asyncio.sleep(0.005 if delay == math.inf else min(delay, 0.5))
@@ -61,7 +64,8 @@ class Gate:
             if self._rate:
                 spacing = _MARGIN * self._rate.seconds / self._rate.starts
                 now = time.monotonic()
-                self._next_start = (max(self._next_start, now - _CATCH_UP) if self._next_start else now) + spacing
+                due = max(self._next_start, came_at - _TIMER_SLACK, self._paused_until, now - _CATCH_UP)
+                self._next_start = (due if self._next_start else now) + spacing
             return permit
 
     def _opens_at(self) -> float:

@@ -63,6 +63,19 @@ def test_retry_after_behind_a_hooks_error_pauses_all_starts(runs, notes, kind):
     assert max(b["at"] - a["at"] for a, b in pairwise(starts) if b["at"] > refused["at"]) >= 0.7
 
 
+def test_a_triggers_error_counts_for_retry_on_and_retry_after(runs, notes):
+    run = runs("refused_trigger")
+    ((refused,), (_, again)) = notes(run, "work", "refused"), notes(run, "work", "start")
+    assert run.states == {"work": "success"}
+    assert again["at"] - refused["at"] >= 1
+
+
+def test_fail_fast_calls_off_a_retry_and_reports_the_items_own_error(runs, notes):
+    run = runs("failing_fast_among_retries")
+    assert len(notes(run, "sync", "start")) == 2
+    assert "2 of 2 items failed:\n  sync[0]: ConnectionError: attempt 1" in run.log("sync")
+
+
 @every_kind
 def test_fail_fast_starts_nothing_more_and_the_next_try_resumes(runs, notes, kind):
     run = runs("failing_fast")
@@ -100,11 +113,12 @@ def test_a_timed_out_thread_gets_on_kill_and_its_late_result_is_ignored(runs, no
     assert "late" not in run.xcom_keys("blocked")
 
 
-def test_too_many_abandoned_threads_fail_the_task(runs, notes):
+@pytest.mark.parametrize("task", ["sync", "offloading"])
+def test_too_many_abandoned_threads_fail_the_task(runs, notes, task):
     run = runs("too_many_abandoned_threads_fail_the_task")
-    assert run.states == {"sync": "failed"}
-    assert "threads are still busy with items that timed out, and the limit is 32" in run.log("sync")
-    assert 32 < len(notes(run, "sync", "start")) <= 32 + 20
+    assert run.states[task] == "failed"
+    assert "threads are still busy with items that timed out, and the limit is 32" in run.log(task)
+    assert 32 < len(notes(run, task, "start")) <= 32 + 20
 
 
 def test_a_stop_ends_the_waits_for_a_retry_and_for_the_rate_limit(dags, notes):

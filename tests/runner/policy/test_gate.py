@@ -15,6 +15,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0, lateness=lambda: 0.001)
 
     async def sleep(seconds):
+        await asyncio.sleep(0)
         clock.now += seconds + clock.lateness()
 
     monkeypatch.setattr(gates, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -47,6 +48,17 @@ def test_no_window_holds_more_starts_than_allowed_however_late_timers_and_thread
 def test_late_timers_cost_none_of_the_rate(clock, rate):
     starts = starts_of(Gate(rate), clock, 10 * rate.starts + 1)
     assert 10 <= starts[-1] - starts[0] < 10.2
+
+
+def test_starts_that_a_stalled_loop_held_back_are_made_good(clock):
+    gate, began, stalls = Gate(Rate(200, 1)), clock.now, iter([0.2])
+    clock.lateness = lambda: next(stalls, 0)
+
+    async def enter_together():
+        await asyncio.gather(*(gate.enter(lambda: False) for _ in range(101)))
+
+    asyncio.run(enter_together())
+    assert 0.5 <= clock.now - began < 0.52
 
 
 def test_there_is_no_burst_at_the_opening_or_after_a_pause(clock):

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 from datetime import timedelta
@@ -5,7 +6,8 @@ from datetime import timedelta
 import httpx
 from airflow.sdk import BaseOperator, dag, get_current_context, task
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
-from kit import attempt, every_kind, note, noted, seen
+from airflow.triggers.base import TriggerEvent
+from kit import Deferring, Sleep, attempt, every_kind, note, noted, seen
 
 from taskiter_runner import ItemPolicy
 
@@ -31,16 +33,20 @@ def retried():
     seen(every_kind(misbehave, xs, **policy, tolerated_failures="50%", label="x={x}"))
 
 
+def refuse():
+    note("refused")
+    response = httpx.Response(429, headers={"Retry-After": "1"}, request=httpx.Request("GET", "http://api"))
+    try:
+        response.raise_for_status()
+    except httpx.HTTPStatusError as error:
+        raise AirflowException("429:Too Many Requests") from error
+
+
 @dag
 def paced():
     def work(x):
         if x == 0 and attempt() == 1:
-            note("refused")
-            response = httpx.Response(429, headers={"Retry-After": "1"}, request=httpx.Request("GET", "http://api"))
-            try:
-                response.raise_for_status()
-            except httpx.HTTPStatusError as error:
-                raise AirflowException("429:Too Many Requests") from error
+            refuse()
         if x % 4 == 3 and attempt() == 1:
             raise ConnectionError
 
@@ -56,6 +62,39 @@ def failing_fast():
 
     options = {"task_concurrency": 1, "retries": 1, "map_index_template": "number {{ ti.index }}"}
     seen(every_kind(work, range(6), tolerated_failures=1, fail_fast=True, options=options))
+
+
+class Refused(Sleep):
+    def serialize(self):
+        return "controls.Refused", {"seconds": 0}
+
+    async def run(self):
+        if attempt() == 1:
+            refuse()
+        yield TriggerEvent("served")
+
+
+class Asking(Deferring):
+    def execute(self, context):
+        note("start")
+        self.defer(trigger=Refused(0), method_name="finish")
+
+
+@dag
+def refused_trigger():
+    policy = ItemPolicy(retries=1, retry_delay=0, retry_on=httpx.HTTPStatusError)
+    Asking.partial(task_id="work", work=str, takes=None, item_policy=policy).iterate(x=[0])
+
+
+@dag
+def failing_fast_among_retries():
+    def work(x):
+        while x == "final" and "broken" not in {each["x"] for each in noted("failing")}:
+            time.sleep(0.01)
+        note("failing", x=x)
+        return misbehave(x)
+
+    every_kind(work, ["broken", "final"], kinds=["sync"], retries=1, retry_delay=200, fail_fast=True)
 
 
 class Blocked(BaseOperator):
@@ -94,6 +133,12 @@ def timed_out():
 @dag
 def too_many_abandoned_threads_fail_the_task():
     options = {"task_concurrency": 20}
+
+    @task(**options, item_policy=ItemPolicy(timeout=0.3, tolerated_failures=500))
+    async def offloading(x):
+        await asyncio.to_thread(lambda: note("start") or time.sleep(600))
+
+    offloading.iterate(x=range(500))
     every_kind(
         str, range(500), takes=lambda x: 600, kinds=["sync"], timeout=0.3, tolerated_failures=500, options=options
     )
@@ -122,6 +167,8 @@ def stopped_while_waiting():
 retried()
 paced()
 failing_fast()
+refused_trigger()
+failing_fast_among_retries()
 timed_out()
 too_many_abandoned_threads_fail_the_task()
 waiting_for_a_retry_holds_no_thread()
