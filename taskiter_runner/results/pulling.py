@@ -50,6 +50,8 @@ def joined(value: Any) -> Any:
     if not all(isinstance(each, XComIterable) for each in passes):
         return value
     handles = [handle_of(each) for each in passes]
+    if len({handle.run_id for handle in handles}) > 1:  # From include_prior_dates; a result belongs to one run.
+        return _flat(passes)
     whole = msgspec.structs.replace(
         handles[0],
         items=sum(handle.items for handle in handles),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
@@ -40,7 +40,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
 
     def xcom_pull(self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any) -> Any:
         if self._is_own(task_ids, dag_id, *a, **k):
-            return _indexed(self).pulled(key, k.get("default"))
+            return self._own_value(key, k)
         request = (task_ids, dag_id, key, *a)
         if k.get("map_indexes") == self.index:  # No other item will ask for this.
             return _parent(self).xcom_pull(*request, **k)
@@ -50,7 +50,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any
     ) -> Any:
         if self._is_own(task_ids, dag_id, *a, **k):
-            return _indexed(self).pulled(key, k.get("default"))
+            return self._own_value(key, k)
         return await _parent(self).axcom_pull(task_ids, dag_id, key, *a, **k)
 
     def get_relevant_upstream_map_indexes(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +62,14 @@ class IndexedTaskInstance(RuntimeTaskInstance):
     @property
     def log_url(self) -> str:
         return _parent(self).log_url
+
+    def _own_value(self, key: str, options: dict[str, Any]) -> Any:
+        """What siblings have pushed is not there to read."""
+        default, indexes = options.get("default"), options.get("map_indexes")
+        value = _indexed(self).pulled(key, default)
+        if isinstance(indexes, Iterable):
+            return [value if index == self.map_index else default for index in indexes]
+        return default if isinstance(indexes, int) and indexes != self.map_index else value
 
     def _is_own(self, task_ids: Any, dag_id: Any, include_prior_dates: bool = False, **more: Any) -> bool:
         return (

@@ -16,6 +16,7 @@ def test_hooks_and_callbacks_run_for_each_item(same):
 def test_a_skipped_item_skips_the_same_children_and_they_stay_skipped_when_cleared(same):
     seen = same("skips")
     skipped = {"all_success", "none_skipped", "all_done_min_one_success", "grandchild", "every", "after_every"}
+    skipped |= {"mapped", "mapped_over_it"}
     assert {task for task, state in seen.states.items() if state != "success"} == skipped
     assert seen.results == {"values": ["a", "c"], "by index": ["a", "gap", "c", "gap"]}
     assert seen.run.clear("all_success", "none_skipped").wait().states == seen.states

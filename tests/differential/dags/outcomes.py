@@ -42,6 +42,8 @@ def skips(over):
     some = over(act.override(task_id="some"), how=["a", "skip", "c"])
     for rule in ("all_success", "none_skipped", "all_done_min_one_success", "none_failed"):
         some >> child.override(task_id=rule, trigger_rule=rule)()
+    some >> act.override(task_id="mapped").expand(how=["a", "b"])
+    act.override(task_id="mapped_over_it").expand(how=some)
     some >> child.override(task_id="teardown")().as_teardown()
     some.operator.dag.get_task("all_success") >> child.override(task_id="grandchild")()
     every = over(act.override(task_id="every"), how=["skip"])

@@ -23,6 +23,7 @@ def test_a_kill_cleans_up_the_triggers_and_the_retry_resumes(dags):
     run.process("wait").terminate()
     assert run.wait().xcom("listed") == list(range(8))
     assert noted(1, "on_kill") == [3, 4, 5]
+    assert noted(1, "alert") == [-1]
     assert noted(1, "cleanup") == noted(1, "run") == [0, 1, 2, 3, 4, 5]
     assert noted(2, "cleanup") == noted(2, "run") == [3, 4, 5, 6, 7]
 

@@ -48,3 +48,27 @@ def test_only_the_first_hundred_failures_call_back(run):
     notes = (run.stack.home / run.run_id).read_text().splitlines()
     assert sorted(notes[:2]) == ["success 0", "success 1"]
     assert notes[2:] == [f"{state} {index}" for state in ("up_for_retry", "failed") for index in range(2, 102)]
+
+
+def test_a_failure_of_no_item_calls_back_once_and_listeners_hear_once(run):
+    assert sorted((run.stack.home / run.run_id).read_text().splitlines()) == [
+        "alert bad_input -1",
+        "alert items 0",
+        "alert items 1",
+        "alert too_slow -1",
+        "listener items",
+    ]
+
+
+def test_a_success_callback_fires_only_once_the_outcome_is_safe(run):
+    assert (run.states, run.tries) == ({"work": "success"}, {"work": 2})
+    assert (run.stack.home / run.run_id).read_text().split() == ["ran", "callback"]
+
+
+def test_an_item_reads_no_value_of_a_sibling(run):
+    assert run.xcom("listed") == [[7, [7, "none"]], ["none", ["none", 8]]]
+
+
+def test_an_item_that_skips_downstream_tasks_fails(run):
+    assert run.states == {"sneaky": "failed", "listed": "upstream_failed"}
+    assert "can't branch or wait for a person (DownstreamTasksSkipped); use .expand()" in run.log("sneaky")

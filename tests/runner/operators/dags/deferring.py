@@ -63,7 +63,11 @@ class HangsAtFirst(Here):
 
 @dag
 def killed_while_deferred():
-    wait = Wait.partial(task_id="wait", trigger=HangsAtFirst, task_concurrency=3, retries=1)
+    def alert(context):
+        with (HOME / context["run_id"]).open("a") as file:
+            file.write(f"1 alert {context['ti'].map_index}\n")
+
+    wait = Wait.partial(task_id="wait", trigger=HangsAtFirst, task_concurrency=3, retries=1, on_retry_callback=alert)
     listed(wait.iterate(n=range(8)).output)
 
 
@@ -73,6 +77,17 @@ poked = set()
 
 class WaitsForEverybody(Here):
     async def run(self):
+        await everybody.wait()
+        yield TriggerEvent(psutil.Process().num_threads())
+
+
+class LetsIdleThreadsEnd(Here):
+    """An operator that does not say it is deferrable starts with a thread for each item."""
+
+    async def run(self):
+        await everybody.wait()
+        for _ in range(100 if self.n == 0 else 0):
+            await asyncio.sleep(0.1 if psutil.Process().num_threads() >= 50 else 0)
         await everybody.wait()
         yield TriggerEvent(psutil.Process().num_threads())
 
@@ -88,10 +103,12 @@ def a_thousand_waiting_items_take_few_threads():
     def most(*threads):
         return [[len(each), max(each)] for each in threads]
 
-    wait = {"trigger": WaitsForEverybody, "task_concurrency": CROWD}
+    wait = {"task_concurrency": CROWD}
     most(
-        Wait.partial(task_id="declared", deferrable=True, **wait).iterate(n=range(CROWD)).output,
-        Wait.partial(task_id="undeclared", **wait).iterate(n=range(CROWD)).output,
+        Wait.partial(task_id="declared", trigger=WaitsForEverybody, deferrable=True, **wait)
+        .iterate(n=range(CROWD))
+        .output,
+        Wait.partial(task_id="undeclared", trigger=LetsIdleThreadsEnd, **wait).iterate(n=range(CROWD)).output,
         rescheduled.iterate(n=range(CROWD)),
     )
 

@@ -1,14 +1,17 @@
 """Dags about how an item's operator is run, and what it leaves."""
 
 import os
+import signal
 import sys
 import time
 from datetime import timedelta
 from pathlib import Path
 
+from airflow.listeners import hookimpl
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import Asset, dag, task, task_group
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped
+from airflow.sdk.listener import get_listener_manager
 
 HOME = os.environ["AIRFLOW_HOME"]
 
@@ -154,11 +157,73 @@ def too_many_asset_events_fail_the_task_at_once():
     load.iterate(n=range(2000))
 
 
+def write(ti, line):
+    with Path(HOME, ti.run_id).open("a") as file:
+        file.write(f"{line}\n")
+
+
+@dag
+def a_failure_of_no_item_calls_back_once_and_listeners_hear_once():
+    def alert(context):
+        write(context["ti"], f"alert {context['ti'].task_id} {context['ti'].map_index}")
+
+    class Listener:
+        @hookimpl
+        def on_task_instance_failed(self, task_instance):
+            write(task_instance, f"listener {task_instance.task_id}")
+
+    @task
+    def text():
+        return "no list"
+
+    @task(on_failure_callback=alert, task_concurrency=1)
+    def work(n):
+        if n == 0:
+            get_listener_manager().add_listener(Listener())
+        time.sleep(n)
+        raise ValueError(n)
+
+    work.override(task_id="bad_input").iterate(n=text())
+    work.override(task_id="too_slow", execution_timeout=timedelta(seconds=1)).iterate(n=[600, 600])
+    work.override(task_id="items").iterate(n=[0, 0.01])
+
+
+@dag
+def a_success_callback_fires_only_once_the_outcome_is_safe():
+    def crash(context):
+        write(context["ti"], "callback")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @task(retries=1, on_success_callback=crash)
+    def work(n, ti):
+        write(ti, "ran")
+
+    work.iterate(n=[0])
+
+
+@dag
+def an_item_reads_no_value_of_a_sibling():
+    @task(task_concurrency=1)
+    def work(n, ti):
+        ti.xcom_push("k", n)
+        return [ti.xcom_pull(key="k", map_indexes=indexes, default="none") for indexes in (0, [0, 1])]
+
+    listed(work.iterate(n=[7, 8]))
+
+
+@dag
+def an_item_that_skips_downstream_tasks_fails():
+    @task
+    def sneaky(n):
+        raise DownstreamTasksSkipped(tasks=["listed"])
+
+    listed(sneaky.iterate(n=[0]))
+
+
 @dag
 def only_the_first_hundred_failures_call_back():
     def note(context):
-        with Path(HOME, context["run_id"]).open("a") as file:
-            file.write(f"{context['ti'].state.value} {context['ti'].index}\n")
+        write(context["ti"], f"{context['ti'].state.value} {context['ti'].index}")
 
     @task(retries=1, on_success_callback=note, on_retry_callback=note, on_failure_callback=note)
     def check(n):
@@ -175,3 +240,7 @@ items_pull_by_index_without_a_request_each()
 kept_items_emit_their_events_with_the_rest()
 too_many_asset_events_fail_the_task_at_once()
 only_the_first_hundred_failures_call_back()
+a_failure_of_no_item_calls_back_once_and_listeners_hear_once()
+a_success_callback_fires_only_once_the_outcome_is_safe()
+an_item_reads_no_value_of_a_sibling()
+an_item_that_skips_downstream_tasks_fails()
