@@ -19,7 +19,8 @@ def test_a_skipped_item_skips_the_same_children_and_they_stay_skipped_when_clear
     skipped |= {"mapped", "mapped_over_it"}
     assert {task for task, state in seen.states.items() if state != "success"} == skipped
     assert seen.results == {"values": ["a", "c"], "by index": ["a", "gap", "c", "gap"]}
-    assert seen.run.clear("all_success", "none_skipped").wait().states == seen.states
+    before = seen.run.states
+    assert seen.run.clear("all_success", "none_skipped").wait().states == before
 
 
 def test_items_emit_the_same_asset_events(same):
