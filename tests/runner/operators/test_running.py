@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 DAGS = "dags/running.py"
 
 
@@ -26,7 +28,8 @@ def test_each_instance_of_a_mapped_group_iterates(run):
     assert run.states["spell.listed[1]"] == "skipped"
     assert run.xcom("after") == [[first, second], second]
     assert run.clear("spell.listed").wait().xcom("spell.listed[0]") == first
-    assert run.states["spell.listed[1]"] == "skipped"
+    is_remembered = not version("apache-airflow").startswith("3.3.")  # See docs/differences.md.
+    assert run.states["spell.listed[1]"] == ("skipped" if is_remembered else "success")
 
 
 def test_items_pull_by_index_without_a_request_each(run):
