@@ -18,6 +18,7 @@ import secrets
 import threading
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -53,6 +54,8 @@ class Slot(msgspec.Struct):
     crc: int
     stored: Any
     """What the XCom backend made of ``{"rows": text}``: that itself, or a reference to it."""
+    replaces: list[Any] = []
+    """The references of the slots that were merged into it. Its try may end before it has purged them."""
 
 
 class Storage(Protocol):
@@ -170,7 +173,8 @@ class Checkpoint:
         text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
         self._serial += 1
         stored = self._storage.store(f"{KEY}.{secrets.token_hex(8)}", {"rows": text})
-        slot = Slot(VERSION, self._header.generation, self._serial, zlib.crc32(text.encode()), stored)
+        replaces = [held.reference for held in self._slots[number:] if held.reference is not None]
+        slot = Slot(VERSION, self._header.generation, self._serial, zlib.crc32(text.encode()), stored, replaces)
         return number, slot, _Held(range(start, start + len(text)), self._reference(slot))
 
     def _confirm_write(self) -> None:
@@ -189,6 +193,7 @@ class Checkpoint:
 
     def _load(self, earlier: Header, check_stop: Callable[[], None]) -> None:
         problems: list[Exception] = []
+        replaced: list[Any] = []
         for number in range(earlier.slots):
             check_stop()
             start, reference = self._ledger.end, None
@@ -196,13 +201,14 @@ class Checkpoint:
                 slot = self._read_slot(earlier, number)
                 if slot.serial < self._serial:
                     continue
-                self._serial, reference = slot.serial, self._reference(slot)
+                self._serial, reference, replaced = slot.serial, self._reference(slot), slot.replaces
                 problems += self._ledger.restore(self._rows_of(slot))[:1]
             except Exception as error:
                 problems.append(error)
             self._slots += [_Held(range(start, start)) for _ in range(number - len(self._slots))]
             self._slots.append(_Held(range(start, self._ledger.end), reference))
         self._serial += earlier.slots + 1_000_000  # Clear of any slot that could not be read.
+        self._purge_again(replaced)
         if problems:
             log.warning("Part of the checkpoint can't be restored, so its items run again: %s", describe(problems[0]))
         if earlier.code != self._header.code and self._ledger.restored:
@@ -231,13 +237,15 @@ class Checkpoint:
         return None if is_inline else slot.stored
 
     def _discard_earlier(self, earlier: Header) -> None:
-        held = []
+        slots = []
         for number in range(earlier.slots if self._storage.holds_data_elsewhere else 0):
             try:
-                held.append(_Held(range(0), self._reference(self._read_slot(earlier, number))))
+                slots.append(self._read_slot(earlier, number))
             except Exception as error:
                 log.debug("An old checkpoint's slot can't be read: %s", describe(error))
-        self._remove(earlier.slots, held)
+        if slots:
+            self._purge_again(max(slots, key=lambda slot: slot.serial).replaces)
+        self._remove(earlier.slots, [_Held(range(0), self._reference(slot)) for slot in slots])
 
     def _remove(self, slots: int, held: list[_Held]) -> None:
         self._purge(held)
@@ -245,6 +253,11 @@ class Checkpoint:
             deletions = [in_background(self._storage.delete, key) for key in keys]
             if errors := [error for deletion in deletions if (error := deletion.exception())]:
                 log.warning("A checkpoint could not be removed, and is left to expire: %s", describe(errors[0]))
+
+    def _purge_again(self, references: list[Any]) -> None:
+        for reference in references:
+            with suppress(Exception):  # Most likely it has gone already.
+                self._storage.purge(reference)
 
     def _purge(self, slots: list[_Held]) -> None:
         for held in slots:

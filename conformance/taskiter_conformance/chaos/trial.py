@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -104,10 +105,9 @@ class Trial:
             self.struck.append(strike)
             self._is_finished |= strike.moment == "after-last" and strike.last_step == "clean-up"
             self._may_leave_keys |= traffic.was_hindered_after_success
-            is_unanswered = strike.hangs or (
-                strike.fault in API_FAULTS and not all(w.succeeded for w in traffic.writes[-1:])
-            )
-            self._may_leave_objects |= strike.fault.startswith("sigkill") or is_unanswered
+            was_slow = verdict.seconds_waited(traffic.writes, tried.stopped_at, math.inf) > verdict.GRACE_SECONDS / 2
+            is_in_doubt = (was_slow or strike.fault in API_FAULTS) and not all(w.succeeded for w in traffic.writes[-1:])
+            self._may_leave_objects |= strike.fault.startswith("sigkill") or is_in_doubt
 
     def _run_to_success(self, task: str) -> Try:
         tried = Try(self._rig, self._plan, None, [])

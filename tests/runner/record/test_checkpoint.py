@@ -201,6 +201,17 @@ def test_a_last_write_that_fails_while_merging_loses_nothing_older(new_try, stor
         assert len(storage.objects) == storage.holds_data_elsewhere
 
 
+@pytest.mark.parametrize("inputs", ["inputs", "other"])
+def test_the_next_try_purges_what_a_merge_replaced_just_before_the_end(new_try, storage, inputs):
+    first = new_try().save_in_slots(20, 5)
+    storage.fault = lambda method, key: "killed after"
+    with pytest.raises(storage.Killed):
+        first.finish(range(25, 60)).save()
+    storage.heal()
+    assert len(new_try(inputs=inputs).kept) == (60 if inputs == "inputs" else 0)
+    assert len(storage.objects) == (storage.holds_data_elsewhere and inputs == "inputs")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, storage, monkeypatch, seed):
     draw = random.Random(seed)
