@@ -8,6 +8,7 @@ by what pickle would ask them for; nothing is pickled.
 from __future__ import annotations
 
 import copyreg
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
@@ -119,7 +120,9 @@ class Canon:
         if isinstance(value, type):
             functions = [vars(value)[name] for name in sorted(vars(value)) if inspect.isfunction(vars(value)[name])]
             return self.text(functions)
-        function = inspect.unwrap(getattr(value, "func", value))
+        if isinstance(value, functools.partial):
+            return self.text((value.func, value.args, value.keywords))
+        function = inspect.unwrap(value)
         return self._compiled(function.__code__) if hasattr(function, "__code__") else _name(type(value))
 
     def _compiled(self, code: CodeType) -> str:

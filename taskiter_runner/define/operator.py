@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 class IteratedOperator(nodes.DisguisedOperator):
     """An ordinary task to the scheduler. On a worker it hands its recipe to an `Iteration`."""
 
+    is_taskiter_node = True
+    """For the patches, which must not import this module."""
+
     shallow_copy_attrs: Sequence[str] = ("recipe", "_stop")
 
     recipe: Recipe

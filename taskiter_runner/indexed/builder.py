@@ -39,12 +39,13 @@ class Builder:
         self._pattern = pattern = job.recipe.pattern
         self._factory = patterns.OperatorFactory(pattern, job.node, job.item_fields)
         self._make_instance = instance_maker(job.ti, keeps_map_index=job.is_in_mapped_group)
-        self._templates = Templates(job.node.dag, native=job.node.render_template_as_native_obj)
+        self._templates = Templates(job.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
         self._operator_arguments = self._share(pattern.operator_arguments, pattern.mapped.template_fields)
         self.function_arguments = self._share(pattern.function_arguments, pattern.function_arguments)
         self._params = self._share(job.context["params"], ())
-        self._shared = (self._operator_arguments, self.function_arguments, self._params)
+        self._defaults = self._share(pattern.defaults, ())
+        self._shared = (self._operator_arguments, self.function_arguments, self._params, self._defaults)
         self._guards = [guard for shared in self._shared for guard in shared.guards]
         self._label_template = pattern.base_arguments.get("map_index_template")
         self.labels = Labels(
@@ -82,7 +83,7 @@ class Builder:
     def make_context(self, task: IndexedTask) -> Any:
         """Make a new operator, and the context around it."""
         arguments = private_copy(task.item.arguments)
-        operator = self._factory.make(self._operator_arguments.fresh(), self.function_arguments.fresh(), arguments)
+        operator = self._make_operator(arguments)
         context = self.context_around(task, operator)
         if "params" in arguments and not self._pattern.is_decorated:
             context["params"] = private_copy(patterns.params_of(operator, context))
@@ -161,11 +162,16 @@ class Builder:
     def _share(self, values: Any, templated: Any) -> SharedArguments:
         return SharedArguments(values, templated, self._templates, self._extensions, self.job.context)
 
+    def _make_operator(self, arguments: dict[str, Any]) -> Any:
+        shared = self._operator_arguments.fresh()
+        if self._defaults.values:
+            shared["default_args"] = self._defaults.fresh()
+        return self._factory.make(shared, self.function_arguments.fresh(), arguments)
+
     def _call_for(self, item: Item) -> Call | None:
-        shared = self.function_arguments.fresh()
-        names = {*shared, *item.arguments}
+        names = {*self.function_arguments.values, *item.arguments}
         try:
-            operator = self._factory.make(self._operator_arguments.fresh(), shared, dict(item.arguments))
+            operator = self._make_operator(dict(item.arguments))
         except Exception:  # The general path raises it again, for each of these items.
             return None
         return Call(operator, self.job.context.keys()) if Call.fits(operator, names) else None
@@ -178,7 +184,7 @@ class Builder:
                 canon.remember(guard.value)
             values = [_without_code(shared.values) for shared in self._shared]
             stored = (node.do_xcom_push, node.multiple_outputs)
-            return canon.digest([values, _without_code(self._pattern.defaults), stored, self.job.policy.revision])
+            return canon.digest([values, stored, self.job.policy.revision])
         except Exception as error:
             self._warn_once("shared", f"The partial arguments of {self.job.name}", error)
             return None

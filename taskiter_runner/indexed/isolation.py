@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
+import math
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator
@@ -33,7 +36,7 @@ def private_copy(value: Any, is_shared: Callable[[Any], bool] | None = None) -> 
     if kind is list or kind is tuple:
         return kind([each if type(each) in SCALARS else private_copy(each, is_shared) for each in value])
     if not is_data(kind):
-        return value
+        return value.copy() if _is_array(value) else value
     if isinstance(value, tuple):
         return tuple.__new__(kind, [private_copy(each, is_shared) for each in value])
     clone = copy.copy(value)
@@ -51,7 +54,9 @@ def is_data(kind: Any) -> bool:
         return False
     if issubclass(kind, tuple):
         return kind is tuple or hasattr(kind, "_fields")
-    return issubclass(kind, dict | list | set | deque | bytearray) or any(hasattr(kind, mark) for mark in _DATA_MARKS)
+    return issubclass(kind, dict | list | set | deque | bytearray | UserDict | UserList) or any(
+        hasattr(kind, mark) for mark in _DATA_MARKS
+    )
 
 
 def members(value: Any) -> Iterable[Any]:
@@ -66,10 +71,13 @@ def members(value: Any) -> Iterable[Any]:
 def is_large(value: Any) -> bool:
     waiting, size = [value], 0
     while waiting:
-        for member in members(waiting.pop()):
-            if (size := size + 1) > MOST_COPIED:
-                return True
+        if _is_array(value := waiting.pop()):
+            size += math.prod(value.shape)
+        for member in islice(members(value), MOST_COPIED + 1):
+            size += 1
             waiting.append(member)
+        if size > MOST_COPIED:
+            return True
     return False
 
 
@@ -80,19 +88,36 @@ class Guarded:
         self.name = name
         self.value = value
         try:
-            self._original = private_copy(value, _equals_only_itself)
+            self._original = private_copy(value, _is_array)
         except RecursionError:  # It contains itself, and so can't be compared either.
             self._original = value
 
     def has_changed(self) -> bool:
-        try:
-            return bool([self.value] != [self._original])  # Lists compare their members by identity first.
-        except Exception:  # Only a changed member gets as far as an __eq__ that can fail, such as an array's.
+        with suppress(Exception):
+            if [self.value] == [self._original]:  # Fast, and compares members by identity first.
+                return False
+        try:  # A NaN, an array or an object with no __eq__ differs from its own copy.
+            return not _is_copy_of(self._original, self.value)
+        except RuntimeError:  # It is being changed just now.
             return True
 
 
-def _equals_only_itself(value: Any) -> bool:
-    return not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
+def _is_copy_of(original: Any, value: Any) -> bool:
+    if original is value:
+        return True
+    if type(original) is not type(value) or not is_data(value.__class__):
+        return type(original) is type(value) and type(value) in SCALARS and bool(original == value)
+    if isinstance(value, set | bytearray):
+        return bool(original == value)
+    if isinstance(value, dict) and list(original) != list(value):
+        return False
+    before, after = list(members(original)), list(members(value))
+    return len(before) == len(after) and all(map(_is_copy_of, before, after))
+
+
+def _is_array(value: Any) -> bool:
+    """Say whether this is something like a NumPy array or a DataFrame."""
+    return all(hasattr(type(value), name) for name in ("__array__", "copy", "shape"))
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -7,13 +7,14 @@ import copy
 import threading
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
+from contextvars import copy_context
 from time import monotonic
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError, ErrorType
+from asgiref.sync import ThreadSensitiveContext
 
 from taskiter_runner.indexed.isolation import private_copy
-from taskiter_runner.offload import in_background
 
 _MOST_ENTRIES = 1024
 
@@ -47,7 +48,8 @@ class Lookups:
             return await fetch()
         lookup, is_new = self._find(key)
         if is_new:  # On another loop: a sync asker may be about to block this one, waiting for the same answer.
-            in_background(self._fetch, lookup, lambda: asyncio.run(fetch()))
+            work = (self._fetch, lookup, lambda: asyncio.run(_apart(fetch)))
+            threading.Thread(target=copy_context().run, args=work, name="taskiter-lookup", daemon=True).start()
         if not lookup.done():
             answered = asyncio.wrap_future(lookup)
             answered.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -86,6 +88,12 @@ class Lookups:
             lookup.set_result(value)
         finally:
             self._fetching.now = False
+
+
+async def _apart(fetch: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    """Airflow's async lookups use the one thread of ``sync_to_async``, which a sync asker may be blocking too."""
+    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+        return await fetch()
 
 
 def _answer(lookup: _Lookup) -> Any:

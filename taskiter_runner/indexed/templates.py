@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from airflow.sdk import DAG, ObjectStoragePath
+from airflow.sdk import BaseOperator, ObjectStoragePath
 
 from taskiter_runner.indexed.isolation import members
 
@@ -22,8 +22,9 @@ _CHANGED_BY_JINJA = re.compile(r"\{[{%#]|\r|\n\Z").search
 class Templates:
     """Any thread may use it, once `settled` is filled."""
 
-    def __init__(self, dag: DAG, *, native: bool | None) -> None:
-        self.environment = dag.get_template_env()
+    def __init__(self, node: BaseOperator) -> None:
+        dag, native = node.dag, node.render_template_as_native_obj
+        self.environment = node.get_template_env()
         for method in ("from_string", "get_template"):
             setattr(self.environment, method, _remembering(getattr(self.environment, method)))
         self.settled: set[int] = set()
@@ -47,8 +48,10 @@ class Templates:
             dynamic = self._renders_all_text or value.endswith(extensions) or _CHANGED_BY_JINJA(value) is not None
         else:
             dynamic = kind not in _CONTAINERS and _is_rendered_as_a_whole(value)
+            settled.add(id(value))  # For now, in case it contains itself.
             for member in members(value):
                 dynamic |= self.is_dynamic(member, extensions, settled)
+            settled.discard(id(value))
         if not dynamic:
             settled.add(id(value))
         return dynamic

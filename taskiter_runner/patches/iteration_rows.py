@@ -181,6 +181,7 @@ USES = tuple(
         ("xcoms", f"{_XCOM}._load", "cls result", ("3.4",)),
         ("xcoms", "airflow.sdk.bases.xcom:_own_coordinate", "ti", ("3.4",)),
         ("xcoms", "airflow.sdk.serde:_serializers", "", None),
+        ("forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", "", None),
         ("state", f"{_CONTEXT}:_get_worker_state_store_backend", "", None),
         ("execution", f"{_RUNNER}:_run_task_state_change_callbacks", "task kind context log", None),
         ("execution", f"{_RUNNER}:_build_asset_profiles", "lineage_objects", None),

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from taskiter_runner.indexed.current import CURRENT
+
+_NOT_AN_ITEMS = ("MainThread", "taskiter-")
 
 
 def export_context_to_env(self: Any) -> None:
@@ -21,20 +26,37 @@ def enforces_execution_timeout(self: Any) -> bool:
 
 def current_context(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     task = CURRENT.get()
-    return wrapped(*args, **kwargs) if task is None else task.context
+    if task is not None:
+        return task.context
+    context = wrapped(*args, **kwargs)
+    if _is_iterated(context.get("task")) and not threading.current_thread().name.startswith(_NOT_AN_ITEMS):
+        _warn_of_foreign_thread()
+    return context
 
 
 def push_result(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
     ti = kwargs["ti"] if "ti" in kwargs else args[1]
-    if not hasattr(ti.task, "confirm_success"):
+    if not _is_iterated(ti.task):
         wrapped(*args, **kwargs)
 
 
 def report_success(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     ti = kwargs["ti"] if "ti" in kwargs else args[1]
-    if not hasattr(ti.task, "confirm_success"):
+    if not _is_iterated(ti.task):
         return wrapped(*args, **kwargs)
     assets = ti.task.confirm_success()
     message, state = wrapped(*args, **kwargs)
     assets.add_to(message)
     return message, state
+
+
+def _is_iterated(operator: Any) -> bool:
+    return getattr(type(operator), "is_taskiter_node", False)
+
+
+@cache
+def _warn_of_foreign_thread() -> None:
+    logging.getLogger("taskiter").warning(
+        "get_current_context() was called in a thread that an item started, so it gives the whole task's context, "
+        "with no index. Pass the item's context to the thread, or start it with contextvars.copy_context().run"
+    )

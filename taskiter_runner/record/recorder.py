@@ -121,7 +121,9 @@ class Recorder:
         while not self._closed.wait(_BATCH_SECONDS):
             unsaved = self.ledger.end - self.checkpoint.stored_up_to
             is_pressing = unsaved > SLOT_BYTES // 2 or self.followups.backlog > _MOST_BEHIND // 2
-            if unsaved and (time.monotonic() - last >= self._interval or (is_pressing and not self._is_failing)):
+            # Outcomes can join those that wait for a checkpoint just after it was stored.
+            is_wanted = unsaved or self.followups.awaits_checkpoint
+            if is_wanted and (time.monotonic() - last >= self._interval or (is_pressing and not self._is_failing)):
                 last = time.monotonic()
                 if not self.save() and self.followups.backlog > _MOST_BEHIND:
                     raise RuntimeError(

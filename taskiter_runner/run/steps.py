@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -121,8 +120,7 @@ class Steps:
         return ending
 
     async def _in_thread(self, task: IndexedTask, step: Callable[[], Any], permit: Permit | None) -> Ending:
-        variables = contextvars.copy_context()
-        return await asyncio.wrap_future(self.threads.submit(lambda: variables.run(self._step, task, step, permit)))
+        return await asyncio.wrap_future(self.threads.submit(self._step, task, step, permit))
 
     async def _steps_within_timeout(self, task: IndexedTask, permit: Permit | None) -> Ending:
         try:

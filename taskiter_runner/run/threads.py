@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ _IDLE_SECONDS = 1
 class Threads(ThreadPoolExecutor):
     """
     A pool whose threads can be abandoned, end when idle, and have a limit that can change. Any thread may use it.
+    A job runs in a copy of its submitter's context variables.
 
     It shares nothing with its base class, whose threads are joined at exit, but asyncio asks for that type.
     """
@@ -37,7 +39,7 @@ class Threads(ThreadPoolExecutor):
         if (task := CURRENT.get()) is not None:  # Also for an async item's to_thread(), which can hang like any step.
             task.in_thread = future
         with self._changed:
-            self._jobs.append((future, partial(fn, *args, **kwargs)))
+            self._jobs.append((future, partial(copy_context().run, fn, *args, **kwargs)))
             self._changed.notify()
             self._grow()
         return future

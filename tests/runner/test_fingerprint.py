@@ -80,6 +80,7 @@ def test_code_counts_only_where_it_is_asked_for():
     first, second = {"f": lambda x: x + 1}, {"f": lambda x: x + 2}
     assert Canon("ignored").digest(first) == Canon("ignored").digest(second)
     assert Canon("code").digest(first) != Canon("code").digest(second)
+    assert Canon("code").digest(functools.partial(min, 1)) != Canon("code").digest(functools.partial(min, 2))
 
 
 def test_a_value_with_no_description_raises_unless_the_canon_is_lenient():

@@ -13,3 +13,4 @@ def test_sync_async_and_classic_items_give_ordered_results(run):
 def test_many_items_take_few_requests(run):
     assert run.xcom("check") == [100_000, 99_999 * 100_000, 199_998, [140_000, 140_002], 199_998]
     assert run.requests("double").total() <= 300
+    assert run.states["with_callback"] == "success"

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from airflow.sdk.exceptions import AirflowNotFoundException
+from asgiref.sync import sync_to_async
 
 from taskiter_runner.indexed import lookups as module
 from taskiter_runner.indexed.lookups import Lookups
@@ -72,3 +73,17 @@ def test_a_sync_asker_on_the_loop_shares_the_lookup_of_a_cancelled_async_one():
         return lookups.get("key", lambda: "second")
 
     assert asyncio.run(ask()) == "first"
+
+
+def test_a_sync_asker_on_the_thread_of_sync_to_async_does_not_block_an_async_lookup():
+    lookups, is_blocking = Lookups(5), threading.Event()
+
+    async def fetch():
+        is_blocking.wait()
+        return await sync_to_async(str)("first")
+
+    async def ask():
+        blocking = sync_to_async(lambda: is_blocking.set() or lookups.get("key", lambda: "second"))
+        return await asyncio.wait_for(asyncio.gather(lookups.aget("key", fetch), blocking()), 30)
+
+    assert asyncio.run(ask()) == ["first", "first"]

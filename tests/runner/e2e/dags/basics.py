@@ -47,6 +47,7 @@ def many_items_take_few_requests():
         return [len(values), sum(values), values[-1], values[70_000:70_002], next(reversed(values))]
 
     check(double.iterate(x=range(100_000)))
+    double.override(task_id="with_callback", on_success_callback=lambda context: None).iterate(x=range(30_000))
 
 
 sync_async_and_classic_items_give_ordered_results()

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from airflow.providers.standard.operators.python import PythonOperator
@@ -17,18 +18,19 @@ class Box:
 
 
 class Meddler(BaseOperator):
-    def __init__(self, *, x, box, **kwargs):
+    def __init__(self, *, x, box, headers, **kwargs):
         super().__init__(**kwargs)
-        self.x, self.box = x, box
+        self.x, self.box, self.headers = x, box, headers
 
     def execute(self, context):
         self.box.values.append(self.x)
         self.params["seen"].append(self.x)
         context["params"]["seen"].append(self.x)
-        return self.box.values, self.params["seen"], context["params"]["seen"]
+        self.headers.append(self.x)
+        return self.headers, self.box.values, self.params["seen"], context["params"]["seen"]
 
 
-@dag(params={"seen": []})
+@dag(params={"seen": []}, default_args={"headers": []})
 def items_share_nothing_that_they_change():
     @task(task_concurrency=2)
     def meddle(x, nested, tags, params=None, task_state_store=None):
@@ -52,6 +54,15 @@ def items_share_nothing_that_they_change():
         small.append(x)
         return len(rows), small
 
+    @task
+    async def in_executor(x):
+        return await asyncio.get_running_loop().run_in_executor(None, lambda: get_current_context()["ti"].index)
+
+    @task(render_template_as_native_obj=True)
+    def native(x, day):
+        with ThreadPoolExecutor(1) as own:
+            return day, own.submit(get_current_context).result()["ti"].map_index
+
     @task_group
     def group(outer):
         @task
@@ -63,6 +74,8 @@ def items_share_nothing_that_they_change():
     rows = [{"id": number} for number in range(1000)]
     shared = {"rows": rows, "small": []}
     shown(
+        in_executor=in_executor.iterate(x=[0, 0]),
+        native=native.partial(day="{{ macros.datetime(2020, 1, 2).date() }}").iterate(x=[0]),
         decorated=meddle.partial(nested={"inner": []}, tags=set()).iterate(x=[[]] * 3),
         classic=Meddler.partial(task_id="classic", box=Box([]), task_concurrency=1).iterate(x=[1, 2]).output,
         beside_large=PythonOperator.partial(task_id="beside_large", python_callable=beside_large, op_kwargs=shared)
