@@ -92,7 +92,7 @@ class Builder:
     def stand_in(self) -> Any:
         """Return an operator with the task's fields and callbacks, for an item that has none of its own."""
         operator = copy.copy(self.job.node)
-        vars(operator).update(private_copy(self.job.item_fields), task_id=self.job.name)
+        vars(operator).update(private_copy(self.job.item_fields), task_id=self.job.name, on_kill=lambda: None)
         return operator
 
     def context_around(self, task: IndexedTask, operator: Any) -> Any:

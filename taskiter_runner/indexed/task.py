@@ -37,6 +37,8 @@ class IndexedTask:
     is_async = False
     is_rendering = False
     reschedules = 0
+    is_spent = False
+    """Whether it has succeeded, has no callback to run, and has let go of its operator."""
     in_thread: Future[Any] | None = None
     """Its latest step that the loop gave to a thread."""
     _context: Any = None
@@ -141,6 +143,9 @@ class IndexedTask:
         assets = None
         if self._context["outlet_events"] or self.operator.outlets != self.builder.job.node.outlets:
             assets = [execution.asset_profiles(self.operator.outlets), execution.asset_events(self._context)]
+        if not (self.operator.on_success_callback or self._context["map_index_template"]):
+            # The context refers back to this task. Left to the garbage collector, it would cost a third more time.
+            self._context, self.is_spent = None, True
         return rows.write(self.index, self.fingerprint, value, self._pushed, assets)
 
     def row_for_skip(self) -> str:

@@ -58,7 +58,8 @@ class Followups:
                 if outcome.error is not None:
                     self._due.put(outcome)
         if self._has_callbacks or not self._job.recipe.pattern.is_plain_task:  # A constructor may add its own.
-            waiting = [each for each in batch if each.row and getattr(each.task.operator, _CALLBACKS[each.state])]
+            stored = (each for each in batch if each.row and not each.task.is_spent)
+            waiting = [each for each in stored if getattr(each.task.operator, _CALLBACKS[each.state])]
             if waiting:
                 self._waiting.append((ledger_end, waiting))
 
