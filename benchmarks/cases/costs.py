@@ -17,7 +17,7 @@ def features(bench: Bench) -> Iterator[Row]:
     """The cost of reporting, of a default ItemPolicy and of a large .partial() value."""
     items = bench.scaled(100_000)
     dag_ids = ["no_op_sync", "unreported", "default_policy", "large_partial"]
-    best = _best_of(bench.scaled(3), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
+    best = _best_of(bench.scaled(7), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
     for work, having, lacking, comparison, limit in [
         ("Reporting", "no_op_sync", "unreported", "<", 0.05),
         ("A default `ItemPolicy`", "default_policy", "no_op_sync", "<", 0.05),

@@ -42,7 +42,12 @@ class Builder:
         self._templates = Templates(job.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
         self._operator_arguments = self._share(pattern.operator_arguments, pattern.mapped.template_fields)
-        self.function_arguments = self._share(pattern.function_arguments, pattern.function_arguments)
+        # Not an operator's own arguments: its constructor expects to see the template.
+        ahead = {
+            name: self._templates.rendered_ahead(value, self._extensions, job.context)
+            for name, value in pattern.function_arguments.items()
+        }
+        self.function_arguments = self._share(ahead, ahead)
         self._params = self._share(job.context["params"], ())
         self._defaults = self._share(pattern.defaults, ())
         self._shared = (self._operator_arguments, self.function_arguments, self._params, self._defaults)

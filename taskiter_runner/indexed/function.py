@@ -75,7 +75,7 @@ class FunctionTask(IndexedTask):
         call = self._call
         shared = self.builder.function_arguments
         arguments = private_copy(self.item.arguments)
-        self._arguments = arguments = {**shared.fresh(), **arguments} if shared.values else arguments
+        self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
         if call.needs_context:
             context = self.context
             arguments = {**context} if call.takes_all else {key: context[key] for key in call.names if key in context}

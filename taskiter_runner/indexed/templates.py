@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from airflow.sdk import BaseOperator, ObjectStoragePath
+from jinja2 import nodes
 
 from taskiter_runner.indexed.isolation import members
 
@@ -18,19 +20,39 @@ _CONTAINERS = frozenset({list, tuple, set, dict})
 # Besides its own syntax, Jinja changes line endings and drops a final one.
 _CHANGED_BY_JINJA = re.compile(r"\{[{%#]|\r|\n\Z").search
 
+# A template of only these parts, which call nothing, over only these names, gives every item the same text.
+_STEADY_PARTS = (nodes.Output, nodes.TemplateData, nodes.Const, nodes.Getattr, nodes.Getitem, nodes.Concat)
+_STEADY_NAMES = frozenset(
+    {"dag_run", "run_id", "params", "logical_date", "data_interval_start", "data_interval_end"}
+    | {"ds", "ds_nodash", "ts", "ts_nodash", "ts_nodash_with_tz"}
+)
+
 
 class Templates:
     """Any thread may use it, once `settled` is filled."""
 
     def __init__(self, node: BaseOperator) -> None:
         dag, native = node.dag, node.render_template_as_native_obj
+        self._node = node
         self.environment = node.get_template_env()
         for method in ("from_string", "get_template"):
             setattr(self.environment, method, _remembering(getattr(self.environment, method)))
         self.settled: set[int] = set()
         """The ids of values, alive for the whole run, that are known to need no rendering or that must get none."""
+        self._rendered: list[str] = []
         is_native = dag.render_template_as_native_obj if native is None else native
         self._renders_all_text = is_native or bool(dag.jinja_environment_kwargs)
+
+    def rendered_ahead(self, value: Any, extensions: tuple[str, ...], context: Any) -> Any:
+        """Return the text of a template that is the same for all items, as settled. Return any other value as it is."""
+        if type(value) is not str or self._renders_all_text or value.endswith(extensions) or "{{" not in value:
+            return value
+        with suppress(Exception):  # Each item then fails on it.
+            if all(map(_is_steady, self.environment.parse(value).find_all(nodes.Node))):
+                value = self._node.render_template(value, context, self.environment)
+                self._rendered.append(value)
+                self.settled.add(id(value))
+        return value
 
     def is_dynamic(self, value: Any, extensions: tuple[str, ...], settled: set[int]) -> bool:
         """
@@ -63,6 +85,10 @@ def settle(value: Any, settled: set[int]) -> None:
         settled.add(id(value))
         for member in members(value):
             settle(member, settled)
+
+
+def _is_steady(part: nodes.Node) -> bool:
+    return part.name in _STEADY_NAMES if isinstance(part, nodes.Name) else isinstance(part, _STEADY_PARTS)
 
 
 def _is_rendered_as_a_whole(value: Any) -> bool:
