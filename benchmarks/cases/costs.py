@@ -4,7 +4,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from benchmarks.bench import Bench, execute
 from benchmarks.rows import Row
@@ -43,10 +43,18 @@ def bystanders(bench: Bench) -> Iterator[Row]:
         execute(run, "work", python=python)
         return run.seconds("work")
 
-    for work, measure, rounds in [("`import airflow`", importing, 7), ("A task that doesn't iterate", running, 5)]:
+    def added(work: str, measure: Callable[[Path], float], rounds: int, *target: Any) -> Row:
         best = _best_of(bench.scaled(rounds), [having, lacking], measure)
         source = f"{best[having] * 1000:,.0f} ms with the package, {best[lacking] * 1000:,.0f} ms without"
-        yield Row(f"{work}: time added", (best[having] - best[lacking]) * 1000, "{:+.0f} ms", source, "≤", 30)
+        return Row(f"{work}: time added", (best[having] - best[lacking]) * 1000, "{:+.0f} ms", source, *target)
+
+    yield added("`import airflow`", importing, 7, "≤", 30)
+    yield added("A task that doesn't iterate", running, 5, "≤", 30)
+    # A few more objects can move a full collection, of about 150 ms, into so short a task.
+    for python in (having, lacking):
+        [packages] = python.parents[1].glob("lib/*/site-packages")
+        (packages / "no_collector.pth").write_text("import gc; gc.disable()")
+    yield added("The same task with Python's garbage collector off", running, 5)
 
 
 def _best_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:

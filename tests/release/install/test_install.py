@@ -64,7 +64,8 @@ def test_an_installed_package_is_complete_and_runs_the_demo(kind, install, call,
 
 def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, call, dist, tmp_path):
     # That release's Execution API fails to start with later versions of these, with or without this package.
-    programs = install(next(dist.glob("*.whl")).as_uri(), "3.2.2", "cadwyn<7", "pydantic<2.14")
+    of_its_day = ["cadwyn==6.2.2", "fastapi==0.136.3", "pydantic==2.13.4", "starlette==1.2.1", "svcs==25.1.0"]
+    programs = install(next(dist.glob("*.whl")).as_uri(), "3.2.2", *of_its_day)
     (dags := tmp_path / "airflow" / "dags").mkdir(parents=True)
     (dags / "plain.py").write_text(PLAIN_DAG)
 
