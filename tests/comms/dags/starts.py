@@ -11,7 +11,8 @@ def observe():
     return {
         "stdin_is_the_channel": stat.S_ISSOCK(os.fstat(0).st_mode),
         "our_threads": any(thread.name.startswith("taskiter") for thread in threading.enumerate()),
-        "our_imports": any(name in sys.modules for name in ("taskiter_comms.channel", "taskiter_comms.frames")),
+        # Only the task's side: a worker that has supervised an iterated task hands its own imports down.
+        "our_imports": any(name in sys.modules for name in ("taskiter_comms.channel", "taskiter_comms.adapter")),
     }
 
 
