@@ -81,6 +81,10 @@ def throughput(rig: rigs.Rig, scale: float) -> Iterator[Row]:
     stock, patched = compared(rig, 0, [32, 6 * scale], Fault(READS, delay=0.05))
     source = f"{patched:.0f} against {stock:.1f} requests/s, the real API server behind the delay"
     yield Row("32 callers, 50 ms of latency, against stock", patched / stock, "{:.1f}x", source, "≥", 8)
+    # On a small machine the API server is the limit. This shows the channel's and the supervisor's own.
+    stock, patched = compared(rig, 0, [32, 2 * scale], Fault(READS, delay=0.05, answer=own_name))
+    source = f"{patched:.0f} against {stock:.1f} requests/s"
+    yield Row("32 callers, with the proxy answering for the API server", patched / stock, "{:.1f}x", source)
 
 
 def round_trip(rig: rigs.Rig, scale: float) -> Iterator[Row]:
