@@ -92,7 +92,7 @@ class Lookups:
 
 async def _apart(fetch: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     """Airflow's async lookups use the one thread of ``sync_to_async``, which a sync asker may be blocking too."""
-    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+    async with ThreadSensitiveContext():
         return await fetch()
 
 
