@@ -76,6 +76,14 @@ RUNNING = (
         "Refuses success after a late kill, and carries the items' asset events.",
         "context ti",
     ),
+    Patch(
+        "base-constructor",
+        "airflow.sdk.bases.operator:BaseOperator.__init__",
+        "taskiter_runner.sdk.constructor",
+        "Wrapped only once a process iterates, so that items with the same base arguments share one run of it.",
+        "self task_id",
+        kind="use",
+    ),
 )
 
 LOOKUPS = (

@@ -17,6 +17,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorParti
 from airflow.sdk.definitions.param import process_params
 
 from taskiter_runner.patches.defining import DETACHED, OPTIONS, task_defaults
+from taskiter_runner.sdk.constructor import BASE_PARAMETERS, IN_USE, BaseConstructor
 
 Target = OperatorPartial | _TaskDecorator[Any, Any, Any]
 
@@ -41,7 +42,7 @@ class Pattern:
         given = self.mapped.partial_kwargs
         defaults, _ = get_merged_defaults(self.mapped.dag, self.mapped.task_group, None, given_defaults)
         self.options = {name: given.pop(name, defaults.get(name)) for name in OPTIONS}
-        self.base_arguments = {name: value for name, value in given.items() if name in _base_parameters()}
+        self.base_arguments = {name: value for name, value in given.items() if name in BASE_PARAMETERS}
         """What any operator takes: how the task is scheduled, its callbacks, its assets."""
         self.function_arguments: dict[str, Any] = given["op_kwargs"] if self.is_decorated else {}
         self.operator_arguments = {
@@ -56,7 +57,7 @@ class Pattern:
         self.defaults = {
             name: value
             for name, value in defaults.items()
-            if name not in {*given, *self.function_arguments, *_base_parameters(), *OPTIONS} and self._takes(name)
+            if name not in {*given, *self.function_arguments, *BASE_PARAMETERS, *OPTIONS} and self._takes(name)
         }
         """What the operator will pick out of ``default_args`` by itself."""
 
@@ -97,6 +98,7 @@ class OperatorFactory:
         self._node = node
         self._base = {**pattern.base_arguments, **node_fields}
         self._local = threading.local()
+        self._constructor = BaseConstructor(pattern.operator_class)
         # Some constructors write an item's trigger arguments into the object that their class holds.
         self._one_at_a_time = threading.Lock() if pattern.mapped.start_trigger_args else nullcontext()
 
@@ -113,7 +115,11 @@ class OperatorFactory:
         _set(mapped, "partial_kwargs", arguments)
         _set(mapped, "params", copy.deepcopy(self._node.params) if self._node.params else {})
         with self._one_at_a_time:
-            operator: BaseOperator = mapped.unmap(item)
+            token = IN_USE.set(self._constructor)
+            try:
+                operator: BaseOperator = mapped.unmap(item)
+            finally:
+                IN_USE.reset(token)
             if operator.start_trigger_args:
                 operator.start_trigger_args = copy.deepcopy(operator.start_trigger_args)
         return operator
@@ -162,8 +168,3 @@ def only_awaits(operator_class: type[BaseOperator]) -> bool:
 
 
 _set = object.__setattr__
-
-
-@cache
-def _base_parameters() -> frozenset[str]:
-    return frozenset(inspect.signature(BaseOperator.__init__).parameters) - {"self", "kwargs"}
