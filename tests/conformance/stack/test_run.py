@@ -46,6 +46,16 @@ def test_a_held_run_is_executed_try_by_try_outside_the_executor(dags):
         run.execute("parent")
 
 
+def test_rest_writes_do_not_deadlock_with_a_writing_task(dags):
+    run = dags.trigger("busy_writer").wait_for("write", "running")
+    dags.wait_until(lambda: run.xcom_keys("write"))
+    for number in range(100):
+        dags.set_variable("meanwhile", str(number))
+    dags.set_variable("enough", "yes")
+    assert run.wait().states == {"write": "success"}
+    assert len(dags.sql("SELECT id FROM log WHERE event = 'bulk_variables'")) > 100
+
+
 def test_the_server_requires_a_login(stack):
     with httpx.Client(base_url=stack.url, trust_env=False) as client:
         assert client.get("/api/v2/dags").status_code == 401

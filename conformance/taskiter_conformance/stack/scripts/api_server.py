@@ -1,5 +1,7 @@
 """``airflow api-server``, which also records Execution API requests and hands out workloads as a scheduler would."""
 
+import asyncio
+import functools
 import gc
 import hmac
 import json
@@ -85,9 +87,35 @@ def _queue(dag_id: str, run_id: str, task_id: str, map_index: int) -> str:
         return ExecuteTask.make(instance, generator=BaseExecutor().jwt_generator).model_dump_json()
 
 
+def _audit_off_the_loop() -> None:
+    """
+    Write REST's audit log on a thread.
+
+    Airflow writes it on the event loop. On SQLite that deadlocks with a request that holds the write lock and needs the
+    loop to commit: the server stands still until the lock's timeout, then answers 500.
+    """
+    from airflow.api_fastapi.logging import decorators
+
+    stock = decorators.action_logging
+
+    def action_logging(event: str | None = None) -> Any:
+        on_the_loop = stock(event)
+
+        @functools.wraps(on_the_loop)
+        async def on_a_thread(request: Request, **others: Any) -> None:
+            await request.body()  # Only this loop can receive it; the request keeps it for the thread.
+            await run_in_threadpool(asyncio.run, on_the_loop(request, **others))
+
+        return on_a_thread
+
+    decorators.action_logging = action_logging
+
+
 def main() -> None:
     gc.disable()  # Start-up makes millions of objects that all stay.
     from airflow.__main__ import main as airflow
+
+    _audit_off_the_loop()  # Before the routes are imported.
     from airflow.api_fastapi import main as server
 
     server.app = Observed(server.app, Path(os.environ["STACK_NOTES"]))  # type: ignore[assignment]

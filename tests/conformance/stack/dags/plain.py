@@ -49,7 +49,18 @@ def parentage():
     parent()
 
 
+@dag(tags=["steered"])
+def busy_writer():
+    @task
+    def write(ti):
+        while not Variable.get("enough", default=None):
+            ti.xcom_push("latest", time.time())
+
+    write()
+
+
 a_run_shows_its_states_tries_xcoms_and_logs()
+busy_writer()
 lookups()
 slow_at_first()
 parentage()
