@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from taskiter_conformance.stack import DagImportError, Run, Stack, StackError
+
+T = TypeVar("T")
 
 HERE = Path(__file__).parent
 TIMEOUT = 900
@@ -77,3 +79,9 @@ def checked(run: Run, items: int) -> Run:
     if (found := run.xcom("check")) != items:
         raise StackError(f"{run} read back {found:,} results instead of {items:,}")
     return run
+
+
+def best_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
+    """Return each variant's shortest time. They take turns, so that a slow spell of the machine meets all of them."""
+    times = [[measure(variant) for variant in variants] for _ in range(rounds)]
+    return dict(zip(variants, map(min, zip(*times, strict=True)), strict=True))

@@ -68,27 +68,27 @@ def run(rig: rigs.Rig, pairing: Pairing, body, argument, *faults: Fault):
         return job
 
 
-def compared(rig: rigs.Rig, figure: int, argument: list[float], *faults: Fault) -> tuple[float, float]:
-    """Return one figure of `timed_reads` on stock and patched sides: the medians of three alternating runs."""
+def compared(rig: rigs.Rig, figure: int, rounds: int, argument: list[float], *faults: Fault) -> tuple[float, float]:
+    """Return one figure of `timed_reads` on stock and patched sides: the medians of alternating runs."""
     found: dict[Pairing, list[float]] = {STOCK: [], PATCHED: []}
-    for pairing in [STOCK, PATCHED] * 3:
+    for pairing in [STOCK, PATCHED] * rounds:
         job = run(rig, pairing, timed_reads, argument, *faults)
         found[pairing].append(json.loads(job.wait_for("figures"))[figure])
     return statistics.median(found[STOCK]), statistics.median(found[PATCHED])
 
 
 def throughput(rig: rigs.Rig, scale: float) -> Iterator[Row]:
-    stock, patched = compared(rig, 0, [32, 6 * scale], Fault(READS, delay=0.05))
+    stock, patched = compared(rig, 0, 3, [32, 6 * scale], Fault(READS, delay=0.05))
     source = f"{patched:.0f} against {stock:.1f} requests/s, the real API server behind the delay"
     yield Row("32 callers, 50 ms of latency, against stock", patched / stock, "{:.1f}x", source, "≥", 8)
     # On a small machine the API server is the limit. This shows the channel's and the supervisor's own.
-    stock, patched = compared(rig, 0, [32, 2 * scale], Fault(READS, delay=0.05, answer=own_name))
+    stock, patched = compared(rig, 0, 3, [32, 2 * scale], Fault(READS, delay=0.05, answer=own_name))
     source = f"{patched:.0f} against {stock:.1f} requests/s"
     yield Row("32 callers, with the proxy answering for the API server", patched / stock, "{:.1f}x", source)
 
 
 def round_trip(rig: rigs.Rig, scale: float) -> Iterator[Row]:
-    stock, patched = compared(rig, 1, [1, 4 * scale])
+    stock, patched = compared(rig, 1, 9, [1, 2 * scale])
     source = f"{patched * 1000:.2f} against {stock * 1000:.2f} ms, with no added latency"
     yield Row("A lone caller's round trip, against stock", patched / stock, "{:.2f}x", source, "≤", 1.1)
 

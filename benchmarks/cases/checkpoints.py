@@ -5,19 +5,16 @@ from datetime import datetime
 
 from benchmarks.bench import Bench, checked, execute
 from benchmarks.rows import Row
+from taskiter_conformance.stack import Run
 
 
 def retry(bench: Bench) -> Iterator[Row]:
     """The retry of a task in which one item failed."""
     items = bench.scaled(100_000)
-    run = bench.run("one_failure", items)
-    tries = bench.stack.api("GET", f"{run.path}/taskInstances/work/tries")["task_instances"]
-    first, second = (
-        (datetime.fromisoformat(each["end_date"]) - datetime.fromisoformat(each["start_date"])).total_seconds()
-        for each in sorted(tries, key=lambda each: each["try_number"])
-    )
+    runs = [bench.run("one_failure", items) for _ in range(bench.scaled(5))]
+    first, second = map(min, zip(*map(_seconds_by_try, runs), strict=True))
     work = f"Retry of {items:,} items with one failure"
-    again = run.xcom("count_by_process")[str(run.instances["work"]["pid"])]
+    again = max(run.xcom("count_by_process")[str(run.instances["work"]["pid"])] for run in runs)
     yield Row(f"{work}: items run", again, "{:,.0f}", "results that the retry's process made", "=", 1)
     source = f"{second:.2f} s against {first:.2f} s for the first try"
     yield Row(f"{work}: time", second / first, "{:.2f}x", source, "≤", 1)
@@ -54,3 +51,11 @@ def object_storage(bench: Bench) -> Iterator[Row]:
     sent = sum(length for sender, _, length in bench.stack.requests.read() if sender == caller)
     work = f"{items:,} results of 100 KB in object storage: bytes sent to the metadata database"
     yield Row(work, sent / (items * size), "{:.2%}", f"{sent / 1e3:,.0f} KB of {items * size / 1e6:,.0f} MB", "<", 0.02)
+
+
+def _seconds_by_try(run: Run) -> list[float]:
+    tries = run.stack.api("GET", f"{run.path}/taskInstances/work/tries")["task_instances"]
+    return [
+        (datetime.fromisoformat(each["end_date"]) - datetime.fromisoformat(each["start_date"])).total_seconds()
+        for each in sorted(tries, key=lambda each: each["try_number"])
+    ]

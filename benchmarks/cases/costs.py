@@ -1,23 +1,22 @@
 """What a feature adds to an item, and what the package adds to work that doesn't use it."""
 
+import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from benchmarks.bench import Bench, execute
+from benchmarks.bench import Bench, best_of, execute
 from benchmarks.rows import Row
 from taskiter_conformance.stack import copy_environment
-
-T = TypeVar("T")
 
 
 def features(bench: Bench) -> Iterator[Row]:
     """The cost of reporting, of a default ItemPolicy and of a large .partial() value."""
     items = bench.scaled(100_000)
     dag_ids = ["no_op_sync", "unreported", "default_policy", "large_partial"]
-    best = _best_of(bench.scaled(7), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
+    best = best_of(bench.scaled(15), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
     for work, having, lacking, comparison, limit in [
         ("Reporting", "no_op_sync", "unreported", "<", 0.05),
         ("A default `ItemPolicy`", "default_policy", "no_op_sync", "<", 0.05),
@@ -44,11 +43,16 @@ def bystanders(bench: Bench) -> Iterator[Row]:
         return run.seconds("work")
 
     def added(work: str, measure: Callable[[Path], float], rounds: int, *target: Any) -> Row:
-        best = _best_of(bench.scaled(rounds), [having, lacking], measure)
+        best = best_of(bench.scaled(rounds), [having, lacking], measure)
         source = f"{best[having] * 1000:,.0f} ms with the package, {best[lacking] * 1000:,.0f} ms without"
         return Row(f"{work}: time added", (best[having] - best[lacking]) * 1000, "{:+.0f} ms", source, *target)
 
-    yield added("`import airflow`", importing, 7, "≤", 30)
+    yield added("`import airflow`", importing, 21, "≤", 30)
+    # The whole import varies by more than the target from run to run. This part of it can be timed apart.
+    stock = _import_times(bench, lacking)
+    extra = [took for name, took in _import_times(bench, having).items() if name not in stock]
+    work = "`import airflow`: time in the modules that the package adds"
+    yield Row(work, sum(extra) / 1000, "{:.0f} ms", f"{len(extra)} modules, by `-X importtime`")
     yield added("A task that doesn't iterate", running, 5, "≤", 30)
     # A few more objects can move a full collection, of about 150 ms, into so short a task.
     for python in (having, lacking):
@@ -57,7 +61,10 @@ def bystanders(bench: Bench) -> Iterator[Row]:
     yield added("The same task with Python's garbage collector off", running, 5)
 
 
-def _best_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
-    """Return each variant's shortest time. They take turns, so that a slow spell of the machine meets all of them."""
-    times = [[measure(variant) for variant in variants] for _ in range(rounds)]
-    return dict(zip(variants, map(min, zip(*times, strict=True)), strict=True))
+def _import_times(bench: Bench, python: Path) -> dict[str, int]:
+    """Return the microseconds that `import airflow` spends in each module, as Python itself counts them."""
+    command: list[str | Path] = [python, "-X", "importtime", "-c", "import airflow"]
+    done = subprocess.run(
+        command, env=bench.stack.env, cwd=bench.stack.home, check=True, capture_output=True, text=True
+    )
+    return {name: int(own) for own, name in re.findall(r"import time: +(\d+) \| +\d+ \| +(\S+)", done.stderr)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, best_of
 from benchmarks.rows import Row
 
 
@@ -42,7 +42,7 @@ def waits(bench: Bench) -> Iterator[Row]:
 def http(bench: Bench) -> Iterator[Row]:
     """HTTP calls of 50 ms against a hand-written aiohttp loop."""
     items = bench.scaled(10_000)
-    yield _against_loop(bench, "http_calls", items, f"{items:,} HTTP calls of 50 ms, 64 wide", 1.03)
+    yield _against_loop(bench, "http_calls", items, f"{items:,} HTTP calls of 50 ms, 64 wide", 1.03, rounds=3)
 
 
 def wide(bench: Bench) -> Iterator[Row]:
@@ -67,6 +67,7 @@ def _against_expand(
     return Row(work, rate / stock, "{:,.0f}x", source, comparison, limit, floor, {label: rate, "`.expand()`": stock})
 
 
-def _against_loop(bench: Bench, dag_id: str, items: int, work: str, limit: float) -> Row:
-    ours, loop = (bench.run(name, items).seconds("work") for name in (dag_id, f"{dag_id}_by_hand"))
+def _against_loop(bench: Bench, dag_id: str, items: int, work: str, limit: float, rounds: int = 1) -> Row:
+    dag_ids = [dag_id, f"{dag_id}_by_hand"]
+    ours, loop = best_of(bench.scaled(rounds), dag_ids, lambda name: bench.run(name, items).seconds("work")).values()
     return Row(work, ours / loop, "{:.3f}x", f"{ours:.2f} s against {loop:.2f} s for a hand-written loop", "≤", limit)
