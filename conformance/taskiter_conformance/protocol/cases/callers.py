@@ -49,20 +49,21 @@ def _times_out(seconds: float) -> Iterator[None]:
         raise Failure("the call ended before its timeout")
 
 
-async def _held_read(probe: Probe) -> asyncio.Task[None]:
-    read = asyncio.create_task(probe.aread("held"))
-    await asyncio.to_thread(probe.wait_for, "held")
-    return read
-
-
 def cancelled(probe: Probe) -> None:
+    """The loop's one thread is busy, or stock's reader would outlive the call and might take its reply away by luck."""
+
     async def cancel_and_go_on() -> None:
-        read = await _held_read(probe)
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        read = asyncio.create_task(probe.aread("held"))
+        await asyncio.sleep(0)  # The call has the thread first, to take stock's lock.
+        busy = loop.run_in_executor(None, probe.wait_for, "release")
+        await asyncio.wrap_future(in_thread(probe.wait_for, "held"))
         read.cancel()
         await asyncio.wait([read])
         following = asyncio.create_task(probe.aread("a"))
         probe.mark("release")
-        await following
+        await asyncio.gather(busy, following)
         await probe.aread("b")
 
     asyncio.run(cancel_and_go_on())
@@ -100,7 +101,8 @@ def call_in_a_signal_handler(probe: Probe) -> None:
 
 def sync_call_on_a_loop(probe: Probe) -> None:
     async def both() -> None:
-        read = await _held_read(probe)
+        read = asyncio.create_task(probe.aread("held"))
+        await asyncio.to_thread(probe.wait_for, "held")
         probe.mark("release")
         probe.read("a")
         await read
