@@ -59,7 +59,7 @@ class Rig:
         for number in range(SECRETS):
             stack.set_variable(f"secret_{number}", f"hush-{number}-hush")
         stack.set_connection("connection", "generic", host="example.invalid", password="its-password")
-        # On SQLite a REST write that meets a task's write stalls the API server for a minute, so these come first.
+        # These come first, so that no job's write has to wait for theirs on SQLite.
         self._runs = deque(self._trigger() for _ in range(jobs))
 
     @contextmanager
