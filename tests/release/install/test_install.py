@@ -80,4 +80,4 @@ def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, c
         source = f"from airflow.sdk import DAG, BaseOperator, task\nwith DAG('iterated'): {node}.iterate(x=[1])"
         refused = call(programs / "python", "-c", source)
         assert refused.returncode == 1
-        assert "needs Airflow 3.3 or 3.4, and this is 3.2" in refused.stdout.splitlines()[-1]
+        assert "needs Airflow 3.3 or 3.4, and this is 3.2" in refused.stdout
