@@ -139,6 +139,14 @@ function drawTables(report, shares) {
   );
 }
 
+/** Airflow 3.3.0 gives a plugin's frame no downloads, so there the link is followed from Airflow's own page. */
+function download(event) {
+  if (!frameElement?.sandbox.length || frameElement.sandbox.contains("allow-downloads")) return;
+  event.preventDefault();
+  Object.assign(parent.document.createElement("a"), { href: $("download").href, download: "" }).click();
+}
+
+$("download").onclick = download;
 followTheme();
 if (parent !== window) {
   new MutationObserver(followTheme).observe(parent.document.documentElement, { attributeFilter: ["class"] });
