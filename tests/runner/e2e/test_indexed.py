@@ -27,7 +27,7 @@ def test_lookups_are_shared_and_a_write_is_seen_at_once(dags):
 
     assert run.xcom("check") == [True, ["host"], ["1", "2", "3"]]
     for task in ("in_threads", "on_loop"):
-        periods = 1 + run.instances[task]["duration"] // 5
+        periods = 1 + run.seconds(task) // 5  # On SQLite, 3.3.0's own duration is wrong across a minute.
         reads = {route: count for route, count in run.requests(task).items() if route.startswith("GET")}
         assert any("connections" in route for route in reads)
         assert max(reads.values()) <= periods, reads
