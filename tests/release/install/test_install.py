@@ -78,6 +78,7 @@ def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, c
 
     for node in ("task(lambda x: x, task_id='t')", "BaseOperator.partial(task_id='t')"):
         source = f"from airflow.sdk import DAG, BaseOperator, task\nwith DAG('iterated'): {node}.iterate(x=[1])"
-        refused = call(programs / "python", "-c", source)
+        # At exit Airflow would warn of a task that was never mapped.
+        refused = call(programs / "python", "-W", "ignore::UserWarning", "-c", source)
         assert refused.returncode == 1
-        assert "needs Airflow 3.3 or 3.4, and this is 3.2" in refused.stdout
+        assert "needs Airflow 3.3 or 3.4, and this is 3.2" in refused.stdout.splitlines()[-1]
