@@ -30,6 +30,11 @@ class Process:
         self._pid = pid
         self._lines = lines
 
+    def wait_until_up(self) -> None:
+        """If it ends instead, `send` will say so."""
+        with suppress(EOFError, OSError):
+            self._lines.work.recv_bytes()
+
     def send(self, request: bytes) -> bool:
         """False if the process has ended."""
         try:
@@ -90,9 +95,11 @@ class Pool:
 
     def start(self) -> Process:
         try:
-            return Process(*self._server.start_worker())
+            process = Process(*self._server.start_worker())
         except (EOFError, OSError) as error:
             raise RuntimeError(f"a worker process can't be started ({error!r}); lower task_concurrency") from error
+        process.wait_until_up()
+        return process
 
     def give_back(self, process: Process) -> None:
         self._idle.append(process)

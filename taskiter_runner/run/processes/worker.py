@@ -80,6 +80,7 @@ class Worker:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         threading.Thread(target=self._await_kill, args=(lines,), name="taskiter-kill", daemon=True).start()
         with suppress(EOFError, OSError):
+            lines.work.send_bytes(b"")  # It is up, so an attempt that it gets from now on begins at once.
             while True:
                 reply = contextvars.copy_context().run(self._answer, lines.work.recv_bytes())
                 if self._stop.cause:  # It may have returned only because of its on_kill(), or of the same signal.

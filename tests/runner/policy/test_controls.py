@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import pairwise
 
 import pytest
 
@@ -50,17 +49,18 @@ def test_waiting_for_a_retry_holds_no_thread(runs, notes):
 def test_retries_count_towards_the_rate_limit(runs, notes, kind):
     run = runs("paced")
     starts = [each["at"] for each in notes(run, kind, "start")]
-    assert (run.states[kind], len(starts)) == ("success", 11)
-    # The exact windows are tested with a fake clock: here, a start can be noted late.
-    assert starts[-1] - starts[0] >= 2
+    assert (run.states[kind], len(starts)) == ("success", 9)
+    # However late a start is noted, all six retries follow the first note. The exact windows are in test_gate.py.
+    assert starts[-1] - starts[0] >= 5 * 0.25
 
 
 @every_kind
 def test_retry_after_behind_a_hooks_error_pauses_all_starts(runs, notes, kind):
-    run = runs("paced")
-    ((refused,), starts) = notes(run, kind, "refused"), notes(run, kind, "start")
+    run = runs("paused")
+    ((refused,), (_, _, *later)) = notes(run, kind, "refused"), notes(run, kind, "start")
     assert "Retry-After" in run.log(kind)
-    assert max(b["at"] - a["at"] for a, b in pairwise(starts) if b["at"] > refused["at"]) >= 0.7
+    assert sorted(each["index"] for each in later) == [0, 2, 3]
+    assert later[0]["at"] - refused["at"] >= 1
 
 
 def test_a_triggers_error_counts_for_retry_on_and_retry_after(runs, notes):

@@ -126,6 +126,16 @@ def test_a_timeout_kills_the_process_and_its_children(run, notes):
     assert [each["index"] for each in notes(run, "work", "on_kill")] == [0]
 
 
+def test_an_attempt_begins_only_once_its_worker_is_up(run):
+    assert run.states["work"] == "success"
+    assert values(run, "work") == ["a", "b"]
+
+
+def test_a_worker_that_dies_as_it_starts_fails_its_item_only(run):
+    errors = [error for _, _, error in run.xcom("seen")["work"]["failures"]]
+    assert errors == ["WorkerDied: the worker process exited with code 7"] * 2
+
+
 def test_a_shared_value_that_a_process_changes_fails_the_task(run):
     assert run.states == {"work": "failed"}
     assert "an item of work changed table" in run.log("work")

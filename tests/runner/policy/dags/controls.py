@@ -45,12 +45,31 @@ def refuse():
 @dag
 def paced():
     def work(x):
-        if x == 0 and attempt() == 1:
-            refuse()
-        if x % 4 == 3 and attempt() == 1:
+        if attempt() < 3:
             raise ConnectionError
 
-    every_kind(work, range(8), retries=1, retry_delay=0, rate_limit="5 per second", options={"task_concurrency": 8})
+    every_kind(work, range(3), retries=2, retry_delay=0, rate_limit="1/250ms")
+
+
+@dag
+def paused():
+    """Items 0 and 1 hold both slots until the task has seen the refusal, so every other start comes after that."""
+
+    def work(x):
+        while (x == 0 and not noted("start", 1)) or (x == 1 and not noted("seen")):
+            time.sleep(0.01)
+        if x == 0 and attempt() == 1:
+            refuse()
+
+    policy = {"retries": 1, "retry_delay": 0, "retry_on": lambda error: note("seen") or True}
+
+    @task(task_concurrency=2, item_policy=ItemPolicy(**policy))
+    async def coroutine(x):
+        note("start")
+        await asyncio.to_thread(work, x)
+
+    coroutine.iterate(x=range(4))
+    every_kind(work, range(4), kinds=["sync", "deferring", "process"], options={"task_concurrency": 2}, **policy)
 
 
 @dag
@@ -166,6 +185,7 @@ def stopped_while_waiting():
 
 retried()
 paced()
+paused()
 failing_fast()
 refused_trigger()
 failing_fast_among_retries()

@@ -1,12 +1,13 @@
 import asyncio
 import ctypes
+import itertools
 import logging
 import os
 import subprocess
 import threading
 import time
 
-from airflow.sdk import Asset, BaseOperator, Variable, dag, get_current_context, task
+from airflow.sdk import Asset, BaseOperator, Variable, dag, get_current_context, get_parsing_context, task
 from airflow.sdk.definitions.retry_policy import RetryDecision, RetryPolicy
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
@@ -170,6 +171,24 @@ def a_timeout_kills_the_process_and_its_children():
     seen({"work": stuck.iterate(x=["blocked", "holds the GIL", "quick"]).output})
 
 
+def as_each_worker_starts(dag_id, action):
+    if get_parsing_context().dag_id == dag_id:
+        depth = itertools.count(1)  # The task forks the fork server, and that forks the workers.
+        os.register_at_fork(after_in_child=lambda: next(depth) == 2 and action())
+
+
+@dag
+def an_attempt_begins_only_once_its_worker_is_up():
+    as_each_worker_starts("an_attempt_begins_only_once_its_worker_is_up", lambda: time.sleep(4))
+    seen({"work": task(lambda x: x, task_id="work", **in_processes(timeout=3)).iterate(x=["a", "b"])})
+
+
+@dag
+def a_worker_that_dies_as_it_starts_fails_its_item_only():
+    as_each_worker_starts("a_worker_that_dies_as_it_starts_fails_its_item_only", lambda: os._exit(7))
+    seen({"work": task(lambda x: x, task_id="work", **in_processes(tolerated_failures=2)).iterate(x=["a", "b"])})
+
+
 @dag
 def a_shared_value_that_a_process_changes_fails_the_task():
     @task(**in_processes(1))
@@ -195,6 +214,8 @@ a_variable_that_one_process_writes_is_seen_by_the_next_item_of_another()
 failures_in_processes()
 an_error_from_a_process_keeps_its_meaning()
 a_timeout_kills_the_process_and_its_children()
+an_attempt_begins_only_once_its_worker_is_up()
+a_worker_that_dies_as_it_starts_fails_its_item_only()
 a_shared_value_that_a_process_changes_fails_the_task()
 stopped_processes()
 stopped_deferral()
