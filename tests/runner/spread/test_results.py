@@ -48,8 +48,9 @@ def test_a_branch_chooses_a_spread_task_by_its_id(run):
 
 def test_limits_are_divided_among_the_shares(run):
     starts = run.xcom("listed")
-    for number, share in enumerate((starts[:3], starts[3:])):
-        assert max(share) - min(share) > 0.9  # Three starts at two a second.
+    for number, share in enumerate((starts[:24], starts[24:])):
+        # However late a start is noted, 21 follow the first item's end. At ten a second, they take two windows.
+        assert max(share) - min(share) >= 2
         assert "3 at a time" in run.log(f"started__shares[{number}]")
 
 

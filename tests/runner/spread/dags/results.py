@@ -118,11 +118,11 @@ def a_branch_chooses_a_spread_task_by_its_id():
 
 @dag
 def limits_are_divided_among_the_shares(across=2):
-    @task(max_active_tis_per_dag=6, item_policy=ItemPolicy(rate_limit="4/s"))
+    @task(max_active_tis_per_dag=6, item_policy=ItemPolicy(rate_limit="20/s"))
     def started(a, b):
         return time.monotonic()
 
-    mapped, iterated = task(echo, task_id="mapped").expand(x=[1]), task(echo, task_id="iterated").iterate(x=range(6))
+    mapped, iterated = task(echo, task_id="mapped").expand(x=[1]), task(echo, task_id="iterated").iterate(x=range(48))
     listed(started.spread(across=across).iterate(a=mapped, b=iterated))
 
 
