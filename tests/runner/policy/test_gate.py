@@ -71,6 +71,19 @@ def test_there_is_no_burst_at_the_opening_or_after_a_pause(clock):
     assert resumed[-1] - resumed[0] >= 0.95
 
 
+def test_a_pause_holds_a_start_that_is_already_waiting_for_the_rate(clock):
+    gate = Gate(Rate(5, 1))
+
+    def pause_during_the_first_wait():
+        gate.pause(30)
+        clock.lateness = lambda: 0
+        return 0
+
+    clock.lateness = pause_during_the_first_wait
+    first, second = starts_of(gate, clock, 2)
+    assert second - first >= 30
+
+
 def test_a_pause_closes_a_gate_that_has_no_rate_and_a_shorter_one_does_not_end_it(clock):
     gate, began = Gate(None), clock.now
     assert gate.is_open()
