@@ -1,4 +1,4 @@
-# Each target makes its own environment, one for each Airflow and Python: make test AIRFLOW=3.4.0b2 PYTHON=python3.13
+# Each target makes its own environment, one for each Airflow and Python: make test AIRFLOW=3.4.0 PYTHON=python3.13
 AIRFLOW ?= 3.3.2
 PYTHON ?= python3
 # More arguments for the target's command: make test ARGS="-k retry"
@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
 MORE :=
+# The apache-airflow package only pins its parts. Where it lags behind them, an earlier one stands in.
+METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,6 +52,8 @@ $(UV):
 
 $(READY): pyproject.toml requirements-dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)
+	printf '%s\n' apache-airflow==$(METAPACKAGE) apache-airflow-core==$(AIRFLOW) \
+		apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%) > $(VENV)/airflow.txt
 	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --editable ".[conformance]" -r requirements-dev.txt \
-		apache-airflow==$(AIRFLOW) apache-airflow-core==$(AIRFLOW) apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%) $(MORE)
+		--override $(VENV)/airflow.txt $(MORE)
 	touch $@
