@@ -1,8 +1,10 @@
 """The patch table: every change that the package makes to Airflow. This module imports none of the code it names."""
 
-from taskiter_runner.patches.iteration_rows import DEFINING, LOOKUPS, READING, RUNNING, USES
+from taskiter_runner.patches.iteration_rows import DEFINING, USES
 from taskiter_runner.patches.operator_rows import OPERATORS
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.patches.reading_rows import READING
+from taskiter_runner.patches.running_rows import LOOKUPS, RUNNING
 from taskiter_runner.patches.spread_rows import SPREADING
 
 # -- Defining and running an iterated task

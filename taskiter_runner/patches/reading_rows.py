@@ -1,0 +1,48 @@
+"""The rows of the patch table through which any task reads a result or a mapped upstream."""
+
+from taskiter_runner.patches.patch import Patch
+
+_LAZY = "airflow.sdk.execution_time.lazy_sequence:LazyXComSequence"
+_XCOM = "airflow.sdk.bases.xcom:BaseXCom"
+_OURS = "taskiter_runner.patches"
+
+READING = (
+    *(
+        Patch(
+            f"xcom-{name.replace('_', '-')}",
+            f"{_XCOM}.{name}",
+            f"{_OURS}.reading:{name}",
+            "Turns a result's handle into an XComIterable.",
+            "cls key dag_id task_id run_id",
+        )
+        for name in ("get_one", "get_all", "aget_one", "aget_all")
+    ),
+    Patch(
+        "serde-allow-result",
+        "airflow.sdk.serde:_match",
+        f"{_OURS}.reading:allow_result_class",
+        "Lets a returned XComIterable be read back.",
+        "classname",
+    ),
+    Patch(
+        "zip-without-gaps",
+        "airflow.sdk.definitions.xcom_arg:ZipXComArg.resolve",
+        f"{_OURS}.reading:resolve_zip",
+        "zip() over a result with gaps would pair the wrong rows.",
+        "self context",
+    ),
+    Patch("lazy-chunk-size", f"{_LAZY}.__init__", f"{_OURS}.chunking:init", "Adds the chunk_size argument.", "self"),
+    Patch("lazy-chunks", f"{_LAZY}.__getitem__", f"{_OURS}.chunking:getitem", "Reads in chunks.", "self key"),
+    Patch("lazy-aget", f"{_LAZY}.aget", f"{_OURS}.chunking:aget", "Return the value at an index.", kind="add"),
+    Patch("lazy-aiter", f"{_LAZY}.__aiter__", f"{_OURS}.chunking:aiterate", "Yield the values.", kind="add"),
+    *(
+        Patch(
+            f"{name}-reads-one",
+            f"airflow.sdk.definitions._internal.expandinput:{owner}.resolve",
+            f"{_OURS}.chunking:resolve_one",
+            "A mapped task instance needs one value, not a chunk.",
+            "self context",
+        )
+        for name, owner in (("expand", "DictOfListsExpandInput"), ("expand-kwargs", "ListOfDictsExpandInput"))
+    ),
+)
