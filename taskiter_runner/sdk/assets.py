@@ -9,7 +9,16 @@ from typing import Any
 from airflow.sdk.api.datamodels._generated import AssetProfile
 from airflow.sdk.exceptions import AirflowFailException
 
+from taskiter_runner.sdk import execution
+
 MOST_EVENTS = 1000
+
+
+def emitted_by(operator: Any, context: Any, declared_outlets: list[Any]) -> list[Any] | None:
+    """Return what an item that succeeded adds to the task's events, for `AssetEvents.add`, or None if nothing."""
+    if context["outlet_events"] or operator.outlets != declared_outlets:
+        return [execution.asset_profiles(operator.outlets), execution.asset_events(context)]
+    return None
 
 
 class AssetEvents:
