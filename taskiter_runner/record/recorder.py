@@ -17,7 +17,7 @@ from taskiter_runner.record.ledger import Ledger
 from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.record.tally import Tally
 from taskiter_runner.report.reporter import Reporter
-from taskiter_runner.run.children import reaped_so_far
+from taskiter_runner.run.children import GroupSignalDoubt
 
 log = logging.getLogger("taskiter")
 
@@ -55,8 +55,8 @@ class Recorder:
         self._saving = threading.Lock()
         self._is_failing = False
         self._distrust: Exception | None = None
-        self._stop = job.stop
-        self._reaped = reaped_so_far()
+        # A worker process is in a group of its own.
+        self._doubt = GroupSignalDoubt(job.stop.was_signalled) if job.policy.run_in == "thread" else None
         # The rest of the interval is for the batch and the request.
         self._interval = 0.7 * options.checkpoint_seconds()
         self._writer = job.stop.thread("recorder", self._write_batches)
@@ -108,12 +108,8 @@ class Recorder:
 
     def _take_batch(self) -> list[Outcome]:
         batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-        # Airflow signals the whole process group. An item whose child died of that can return half an answer before
-        # the signal's handler has set the flag.
-        if batch and self._reaped != (reaped := reaped_so_far()):
-            self._reaped = reaped
-            if self._stop.was_signalled():
-                return [outcome for outcome in batch if outcome.kept]
+        if batch and self._doubt and self._doubt.applies():
+            return [outcome for outcome in batch if outcome.kept]
         return batch
 
     def _save_now_and_then(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import psutil
@@ -31,6 +31,43 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
-def reaped_so_far() -> object:
+class GroupSignalDoubt:
+    """
+    Tells whether outcomes may owe something to a signal. For one thread.
+
+    Airflow signals the task's whole process group. An item whose child died of that can return half an answer before
+    the signal's handler has set the stop flag.
+
+    :param was_signalled: Waits for the handler of any signal that is under way, and says whether there was one.
+    """
+
+    def __init__(self, was_signalled: Callable[[], bool]) -> None:
+        self._was_signalled = was_signalled
+        self._reaped_unsignalled = _reaped()
+
+    def applies(self) -> bool:
+        """Say so for all outcomes up to now."""
+        has_children, reaped = _has_children(), _reaped()  # In this order, as one may be reaped in between.
+        if not has_children and reaped == self._reaped_unsignalled:
+            return False
+        if self._was_signalled():
+            self._reaped_unsignalled = None
+            return True
+        self._reaped_unsignalled = reaped
+        return False
+
+
+def _has_children() -> bool:
+    """Also those that have ended and that nobody has waited for."""
+    if not hasattr(os, "waitid"):  # macOS has it from Python 3.13.
+        return bool(psutil.Process().children())
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _reaped() -> object:
     """Return something that changes whenever this process has waited for a child's end."""
     return resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from taskiter_runner import ItemPolicy
 from taskiter_runner.record import recorder as recorders
 from taskiter_runner.record import rows
 from taskiter_runner.record.outcome import Outcome
@@ -27,7 +28,7 @@ def start(new_try, monkeypatch):
     def start(seconds, check_trust=lambda: None):
         monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", str(seconds))
         current, stop = new_try(), Stop()
-        job = SimpleNamespace(stop=stop)
+        job = SimpleNamespace(stop=stop, policy=ItemPolicy())
         recorder = Recorder(job, current.ledger, current.checkpoint, MagicMock(), MagicMock(), check_trust)
         recorder.finish = lambda index: recorder.add(Outcome(None, index, "success", f"{index} {index + 1:x} 1"))
         started.append((recorder, stop))
@@ -95,3 +96,18 @@ def test_an_item_whose_child_may_have_died_of_the_same_signal_is_not_kept(start,
     recorder.close()
     recorder.save()
     assert new_try().kept == (set() if is_signalled else {1})
+
+
+@pytest.mark.parametrize("is_reaped", [True, False])
+def test_after_a_group_signal_no_later_batch_is_kept_either(start, new_try, is_reaped):
+    recorder, stop = start(3600)
+    with subprocess.Popen(["true"]) as child:
+        if is_reaped:
+            child.wait()
+        stop.set(Killed())
+        for index in (1, 2):
+            recorder.finish(index)
+            until(lambda: not recorder._outcomes)
+        recorder.close()
+    recorder.save()
+    assert new_try().kept == set()
