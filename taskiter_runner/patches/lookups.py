@@ -17,25 +17,25 @@ _masking = threading.RLock()
 
 
 def get_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None:
+    if shared is None or _is_callers_own(*args, **kwargs):
         return wrapped(*args, **kwargs)
     return shared.get(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
 
 
 def aget_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None:
+    if shared is None or _is_callers_own(*args, **kwargs):
         return wrapped(*args, **kwargs)
     return shared.aget(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
 
 
 def get_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None:
+    if shared is None or _is_in_environment(*args, **kwargs):
         return wrapped(*args, **kwargs)
     return shared.get(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
 
 
 def aget_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None:
+    if shared is None or _is_in_environment(*args, **kwargs):
         return wrapped(*args, **kwargs)
     return shared.aget(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
 
@@ -71,6 +71,17 @@ async def amask_secret(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: A
 def add_mask(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     with _masking:
         return wrapped(*args, **kwargs)
+
+
+def _is_callers_own(conn_id: str) -> bool:
+    """Say whether an item may have set this connection for itself, as ``Connection.test_connection()`` does."""
+    from airflow.sdk.execution_time.context import _preset_connections
+
+    return _preset_connections.get() is not None or f"AIRFLOW_CONN_{str(conn_id).upper()}" in os.environ
+
+
+def _is_in_environment(key: str, *_: Any, **__: Any) -> bool:
+    return f"AIRFLOW_VAR_{str(key).upper()}" in os.environ
 
 
 def _variable(key: str, deserialize_json: bool) -> tuple[str, str, bool]:

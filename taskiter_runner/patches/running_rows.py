@@ -88,6 +88,13 @@ LOOKUPS = (
         for name in ("mask_secret", "amask_secret")
     ),
     Patch(
+        "uses-_preset_connections",
+        f"{_CONTEXT}:_preset_connections",
+        f"{_OURS}.lookups",
+        "Called, not changed.",
+        kind="use",
+    ),
+    Patch(
         "add-mask-in-turn",
         "airflow.sdk._shared.secrets_masker.secrets_masker:SecretsMasker.add_mask",
         f"{_OURS}.lookups:add_mask",
