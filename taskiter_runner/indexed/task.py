@@ -16,6 +16,7 @@ from taskiter_runner import fingerprint
 from taskiter_runner.record import rows
 from taskiter_runner.results import codec
 from taskiter_runner.sdk import execution, pattern, pods
+from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 
 if TYPE_CHECKING:
@@ -118,8 +119,7 @@ class IndexedTask:
     # -- For its task instance
 
     def push(self, key: str, value: Any) -> None:
-        if not isinstance(key, str) or not key:
-            raise TypeError(f"an XCom's key must be a string that is not empty, not {key!r}")
+        check_key(key)
         if self._pushed is None:
             self._pushed = {}
         self._pushed[key] = _encoded(value)
