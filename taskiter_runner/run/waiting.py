@@ -24,7 +24,7 @@ from airflow.sdk.exceptions import (
 
 from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.policy import seconds
-from taskiter_runner.sdk import execution
+from taskiter_runner.sdk import dag_runs
 
 log = logging.getLogger("taskiter")
 
@@ -57,13 +57,16 @@ async def _deferred(task: IndexedTask, deferral: TaskDeferred) -> Step:
     limit = asyncio.timeout(None if deferral.timeout is None else seconds(deferral.timeout))
     try:
         async with limit:
-            event = await _first_event(trigger, is_timed_out=limit.expired)
+            event, reported = await _first_event(trigger, is_timed_out=limit.expired)
     except Exception as error:
         if limit.expired():
             return partial(task.resume, _FAIL, {"error": "Trigger timeout"})
-        return partial(_resume_after_failure, task, error)
+        failure = {"error": "Trigger failure", "traceback": traceback.format_exception(error)}
+        return partial(_resume, task, _FAIL, failure, error)
     if not isinstance(event, BaseTaskEndEvent):
-        return partial(task.resume, deferral.method_name, {**arguments, "event": _as_if_stored(event.payload)})
+        return partial(
+            _resume, task, deferral.method_name, {**arguments, "event": _as_if_stored(event.payload)}, reported
+        )
     for key, value in (event.xcoms or {}).items():
         task.push(key, value)
     if event.task_instance_state == "skipped":
@@ -73,11 +76,14 @@ async def _deferred(task: IndexedTask, deferral: TaskDeferred) -> Step:
     return _nothing
 
 
-async def _first_event(trigger: Any, is_timed_out: Callable[[], bool]) -> Any:
+async def _first_event(trigger: Any, is_timed_out: Callable[[], bool]) -> tuple[Any, Exception | None]:
+    """Return the event, and the error that the trigger was handling when it yielded that."""
     events = trigger.run()
     try:
         async for event in events:
-            return event
+            # Most triggers end with `except Exception as e: yield TriggerEvent({"message": str(e)})`.
+            variables = frame.f_locals.values() if (frame := getattr(events, "ag_frame", None)) else ()
+            return event, next((each for each in variables if isinstance(each, Exception)), None)
         raise RuntimeError(f"{type(trigger).__name__} ended without an event")
     except asyncio.CancelledError:
         if not is_timed_out():
@@ -91,7 +97,7 @@ async def _first_event(trigger: Any, is_timed_out: Callable[[], bool]) -> Any:
 
 async def _triggered_run(task: IndexedTask, request: Any) -> Step:
     dag_id, run_id = request.trigger_dag_id, request.dag_run_id
-    if not await asyncio.to_thread(execution.trigger_dag_run, request):
+    if not await dag_runs.start_run(request):
         kind = AirflowSkipException if request.skip_when_already_exists else AirflowFailException
         raise kind(f"the run {run_id} of {dag_id} exists already")
     task.push("trigger_run_id", run_id)
@@ -105,7 +111,7 @@ async def _triggered_run(task: IndexedTask, request: Any) -> Step:
         return await _deferred(task, TaskDeferred(trigger=trigger, method_name="execute_complete"))
     while request.wait_for_completion:
         await asyncio.sleep(request.poke_interval)
-        state = await asyncio.to_thread(task.context["ti"].get_dagrun_state, dag_id, run_id)
+        state = await dag_runs.state_of_run(dag_id, run_id)
         if state in request.failed_states:
             raise AirflowException(f"the run {run_id} of {dag_id} is in the failed state {state}")
         if state in request.allowed_states:
@@ -129,12 +135,13 @@ def _as_if_stored(value: Any) -> Any:
     return serde.deserialize(serde.serialize(value))
 
 
-def _resume_after_failure(task: IndexedTask, cause: Exception) -> Any:
-    """The operator raises an error of Airflow's. `ItemPolicy` looks for the trigger's own among its causes."""
+def _resume(task: IndexedTask, method: str, arguments: dict[str, Any], cause: Exception | None) -> Any:
+    """The operator raises an error of its own. `ItemPolicy` looks for the trigger's among the causes of that."""
     try:
-        return task.resume(_FAIL, {"error": "Trigger failure", "traceback": traceback.format_exception(cause)})
+        return task.resume(method, arguments)
     except Exception as error:
-        error.__cause__ = error.__cause__ or cause
+        if error.__cause__ is None and cause is not None:
+            error.__cause__ = cause
         raise
 
 

@@ -20,7 +20,6 @@ from airflow.sdk.execution_time.callback_runner import create_executable_runner
 from airflow.sdk.execution_time.timeout import timeout
 
 from taskiter_runner.indexed.isolation import private_copy
-from taskiter_runner.sdk.xcoms import send
 
 log = structlog.get_logger(logger_name="task")
 
@@ -102,13 +101,6 @@ def channel() -> Any:
 def has_own_process() -> bool:
     """False under ``dag.test()``, where the task runs in the caller's process."""
     return isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), comms.CommsDecoder)
-
-
-def trigger_dag_run(request: Any) -> bool:
-    """Start the run that a `DagRunTriggerException` asks for. False if it exists already."""
-    fields = {name: getattr(request, name) for name in ("logical_date", "run_after", "conf", "reset_dag_run", "note")}
-    reply = send(comms.TriggerDagRun(dag_id=request.trigger_dag_id, run_id=request.dag_run_id, **fields))
-    return not isinstance(reply, comms.ErrorResponse)
 
 
 def _time_limit(ti: Any) -> AbstractContextManager[Any]:
