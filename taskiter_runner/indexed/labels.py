@@ -6,7 +6,7 @@ import traceback
 from collections import ChainMap
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.log import redact
+from taskiter_runner.report.masking import masked
 
 if TYPE_CHECKING:
     from taskiter_runner.indexed.task import IndexedTask
@@ -29,9 +29,9 @@ class Labels:
         """None if there is no label, or if it can't be made from this item."""
         try:
             if self._label is not None:
-                return _masked(self._label.format_map(ChainMap(task.item.arguments, self._shared)), _LONGEST_LABEL)
+                return masked(self._label.format_map(ChainMap(task.item.arguments, self._shared)), _LONGEST_LABEL)
             if self._template is not None:
-                return _masked(str(self._template.render(task.context)), _LONGEST_LABEL)
+                return masked(str(self._template.render(task.context)), _LONGEST_LABEL)
         except Exception:
             pass
         return None
@@ -42,9 +42,4 @@ class Labels:
 
 def describe(error: BaseException) -> str:
     summary = traceback.TracebackException(type(error), error, None, compact=True)
-    return _masked(f"{type(error).__name__}: {summary}".removesuffix(": "), _LONGEST_ERROR)
-
-
-def _masked(text: str, longest: int) -> str:
-    text = str(redact(text))  # Before cutting, or half a secret would escape the mask.
-    return text if len(text) <= longest else text[: longest - 1] + "…"
+    return masked(f"{type(error).__name__}: {summary}".removesuffix(": "), _LONGEST_ERROR)

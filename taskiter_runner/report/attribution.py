@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import logging
+import io
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, MutableMapping
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-import structlog
-
 from taskiter_runner.indexed.current import CURRENT
 from taskiter_runner.report.masking import one_line
+from taskiter_runner.sdk.process import log_chains
 
 if TYPE_CHECKING:
     from taskiter_runner.indexed.task import IndexedTask
@@ -46,10 +46,8 @@ def attribute_output(task: str) -> Callable[[], None]:
         return event
 
     with ExitStack() as undo:
-        # The lists are changed in place, because loggers that exist already hold them.
-        chains = [getattr(handler.formatter, "foreign_pre_chain", None) for handler in logging.root.handlers]
-        for chain in [structlog.get_config()["processors"], *chains]:
-            if isinstance(chain, list) and processor not in chain:
+        for chain in log_chains():
+            if processor not in chain:
                 chain.insert(0, processor)
                 undo.callback(chain.remove, processor)
         for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
@@ -70,7 +68,8 @@ class _PrefixedStream:
         self._stream = stream
         self._prefix = prefix
         self._partial: dict[int, tuple[IndexedTask, str]] = {}
-        self._pid = os.getpid()
+        self._inherited: list[TextIO] = []
+        _streams.add(self)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -96,7 +95,7 @@ class _PrefixedStream:
 
     def flush(self) -> None:
         # Nobody calls finish_lines in a forked worker, which flushes after each item.
-        if os.getpid() != self._pid and (partial := self._partial.pop(threading.get_ident(), None)):
+        if self._inherited and (partial := self._partial.pop(threading.get_ident(), None)):
             self._write_lines(partial[0], [partial[1]])
         self._stream.flush()
 
@@ -105,6 +104,25 @@ class _PrefixedStream:
             owner, begun = self._partial.popitem()[1]
             self._write_lines(owner, [begun])
 
+    def start_afresh(self) -> None:
+        """In a forked child. Another thread may have held the buffer's lock, and its text is the parent's to write."""
+        self._partial.clear()
+        self._inherited.append(stream := self._stream)  # Letting go of it would flush it.
+        with suppress(AttributeError, OSError, ValueError):  # It is no file.
+            file = open(stream.fileno(), "wb", closefd=False)  # noqa: SIM115 - It goes when the child does.
+            self._stream = io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
+
     def _write_lines(self, item: IndexedTask, lines: list[str]) -> None:
         prefix = self._prefix(item)
         self._stream.write("".join(f"{prefix}{line}\n" for line in lines))
+
+
+_streams: weakref.WeakSet[_PrefixedStream] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for stream in _streams:
+        stream.start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -26,7 +26,7 @@ from taskiter_runner.run.cpus import usable_cpus
 from taskiter_runner.run.place import place_for
 from taskiter_runner.run.running import Running
 from taskiter_runner.run.slots import Slots
-from taskiter_runner.sdk import execution
+from taskiter_runner.sdk import execution, process
 from taskiter_runner.sdk.state import CheckpointStorage
 
 
@@ -49,8 +49,10 @@ class Iteration:
         taskiter_comms.switch_on(execution.channel(), on_lost=lambda: stop.kill("the supervisor has gone"))
         lookups.shared = self._job.lookups
         gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
+        process.log_any_text()
         try:
-            watch.watch(self, stop)
+            with process.guarded_forks():
+                watch.watch(self, stop)
         finally:
             gc.unfreeze()
             lookups.shared = None

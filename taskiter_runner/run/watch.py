@@ -22,7 +22,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from taskiter_runner import options
 from taskiter_runner.run.children import descendants, kill_all
 from taskiter_runner.run.stop import Killed, Stop
-from taskiter_runner.sdk import execution
+from taskiter_runner.sdk import execution, process
 
 
 class Watched(Protocol):
@@ -38,6 +38,8 @@ class Watched(Protocol):
 def watch(run: Watched, stop: Stop) -> None:
     """Return when the run has ended by itself. Raise the flag's cause if it was stopped, or if it failed."""
     grace = options.kill_grace_seconds()
+    if is_main := threading.current_thread() is threading.main_thread() and execution.has_own_process():
+        process.die_of_segfaults()
     others = set() if execution.has_own_process() else descendants()
     try:
         driver = stop.thread("run", run.drive)
@@ -48,7 +50,7 @@ def watch(run: Watched, stop: Stop) -> None:
         stop.set(error)
     if not stop.cause:
         return
-    if threading.current_thread() is threading.main_thread() and execution.has_own_process():
+    if is_main:
         signal.setitimer(signal.ITIMER_REAL, 0)  # A timeout must not now cut this short.
     saver = stop.thread("last-checkpoint", run.save_what_is_finished)
     children = descendants()  # Now, since on_kill() may end a process and orphan its children.

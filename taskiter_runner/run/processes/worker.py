@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import asyncio
 import contextvars
-import faulthandler
 import mmap
 import os
 import pickle
@@ -30,9 +29,8 @@ from taskiter_runner.run.processes.wire import PackedError
 from taskiter_runner.run.running import Running
 from taskiter_runner.run.stop import Killed
 from taskiter_runner.run.waiting import WAITS, wait_out
-from taskiter_runner.sdk import forked
+from taskiter_runner.sdk import forked, process
 
-_STDERR = 2
 _WORK_PER_CHECK = 20
 """Comparing the shared values with their originals takes at most one part in so many of a worker's time."""
 
@@ -70,14 +68,11 @@ class Worker:
         self._seen_write: bytes | None = None
 
     def serve(self, lines: Lines) -> None:
-        # Airflow leaves a Python handler behind when it parses a Dag, under which a real fault repeats for ever.
-        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-        faulthandler.enable(_STDERR, all_threads=False)
+        process.die_of_segfaults()
         forked.take_own_log_stream()
         if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
             numpy_random.seed()
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         threading.Thread(target=self._await_kill, args=(lines,), name="taskiter-kill", daemon=True).start()
         with suppress(EOFError, OSError):
             lines.work.send_bytes(b"")  # It is up, so an attempt that it gets from now on begins at once.
