@@ -9,13 +9,14 @@ BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
 MORE :=
+MYSQL := .venv-mysql-server
 # The apache-airflow package only pins its parts. Where it lags behind them, an earlier one stands in.
 METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-install test-distributed demo bench lint clean
+.PHONY: install test test-install test-distributed test-mysql demo bench lint clean
 
 install: $(READY)
 
@@ -29,6 +30,11 @@ test-install: $(READY)
 test-distributed:
 	$(MAKE) install VENV=$(VENV)-celery MORE="-r tests/distributed/requirements.txt"
 	$(VENV)-celery/bin/python -m pytest tests/distributed $(ARGS)
+
+# Airflow's MySQL driver is compiled as it is installed, so only this target asks for it.
+test-mysql: $(READY) $(MYSQL)/bin/mysqld
+	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/requirements-mysql.txt
+	PATH="$(CURDIR)/$(MYSQL)/bin:$$PATH" $(BIN)/python -m pytest --database mysql tests/runner/storage $(ARGS)
 
 demo: $(READY)
 	$(BIN)/taskiter demo $(ARGS)
@@ -49,6 +55,9 @@ $(UV):
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/python -m pip install --quiet --constraint requirements-dev.txt uv
+
+$(MYSQL)/bin/mysqld:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(MYSQL) --channel conda-forge mysql-server=8.4.2
 
 $(READY): pyproject.toml requirements-dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)

@@ -17,7 +17,7 @@ collect_ignore = ["distributed", "release/install"]  # Each has a target of its 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--database", choices=["sqlite", "postgresql"], default="sqlite", help="of the shared stack")
+    parser.addoption("--database", choices=["sqlite", "postgresql", "mysql"], default="sqlite", help="of the stack")
     parser.addoption("--require-programs", action="store_true", help="fail, not skip, where a program is missing")
 
 

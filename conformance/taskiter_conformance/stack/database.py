@@ -1,4 +1,4 @@
-"""A stack's metadata database: SQLite copied from a cached template, or a PostgreSQL server of its own."""
+"""A stack's metadata database: SQLite copied from a cached template, or a PostgreSQL or MySQL server of its own."""
 
 from __future__ import annotations
 
@@ -68,5 +68,25 @@ def postgresql(processes: Processes, python: str, env: Mapping[str, str], on_sto
     ready = [str(programs / "pg_isready"), "-q", *address]
     processes.wait_until(lambda: subprocess.run(ready).returncode == 0, "PostgreSQL to start", 60)
     url = f"postgresql+psycopg2://airflow:{password}@127.0.0.1:{port}/postgres"
+    migrate(processes, python, env, url)
+    return url
+
+
+def mysql(processes: Processes, python: str, env: Mapping[str, str]) -> str:
+    """Start a MySQL server with stock settings and a migrated database, and return its URL."""
+    if not (mysqld := find_program("mysqld")):
+        raise StackError("MySQL's mysqld was not found; install the server (conda-forge has mysql-server)")
+    folder, password, port = processes.temporary_folder(), secrets.token_hex(16), free_port()
+    (folder / "first.sql").write_text(
+        f"ALTER USER root@localhost IDENTIFIED BY '{password}';\n"
+        "CREATE DATABASE airflow CHARACTER SET utf8mb4 COLLATE utf8mb4_unicode_ci;\n"
+    )
+    stock = [mysqld, "--no-defaults", f"--datadir={folder / 'data'}", *(["--user=root"] if os.geteuid() == 0 else [])]
+    processes.run("mysqld", [*stock, "--initialize-insecure"], env)
+    address = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder / 'socket'}", "--mysqlx=OFF"]
+    command = [*stock, *address, f"--init-file={folder / 'first.sql'}"]
+    processes.services["mysqld"] = processes.start("mysqld", command, env)
+    processes.wait_until(lambda: "ready for connections" in processes.log("mysqld").read_text(), "MySQL to start", 120)
+    url = f"mysql+mysqldb://root:{password}@127.0.0.1:{port}/airflow"
     migrate(processes, python, env, url)
     return url

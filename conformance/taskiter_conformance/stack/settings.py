@@ -22,8 +22,6 @@ ALWAYS = {
     "dag_processor.refresh_interval": 10**8,
     "dag_processor.stale_dag_threshold": 0,
     "logging.colored_console_log": False,
-    # A busy machine must not turn a slow answer into a repeated request.
-    "workers.execution_api_timeout": 30,
 }
 
 TUNED = {

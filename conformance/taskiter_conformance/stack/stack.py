@@ -47,7 +47,7 @@ class Stack:
         self,
         *,
         components: Collection[str] = ("api-server", "scheduler", "dag-processor"),
-        database: Literal["sqlite", "postgresql"] = "sqlite",
+        database: Literal["sqlite", "postgresql", "mysql"] = "sqlite",
         config: Mapping[str, object] | None = None,
         env: Mapping[str, str] | None = None,
         python: Mapping[str, str | Path] | None = None,
@@ -55,8 +55,8 @@ class Stack:
     ) -> None:
         if unknown := {*components, *(python or {}).keys() - {"worker"}} - _COMMANDS.keys():
             raise ValueError(f"unknown components {sorted(unknown)}; there are {list(_COMMANDS)}")
-        if database not in ("sqlite", "postgresql"):
-            raise ValueError(f"database is {database!r}, but must be 'sqlite' or 'postgresql'")
+        if database not in ("sqlite", "postgresql", "mysql"):
+            raise ValueError(f"database is {database!r}, but must be 'sqlite', 'postgresql' or 'mysql'")
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.passwords = {"admin": secrets.token_hex(8), "viewer": secrets.token_hex(8)}
@@ -184,6 +184,8 @@ class Stack:
     def _make_database(self, on_stop: ExitStack) -> None:
         if self._database == "sqlite":
             url = database.sqlite(self._processes, self.python["api-server"], self.env)
+        elif self._database == "mysql":
+            url = database.mysql(self._processes, self.python["api-server"], self.env)
         else:
             url = database.postgresql(self._processes, self.python["api-server"], self.env, on_stop)
         self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
