@@ -12,10 +12,12 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from taskiter_runner.indexed.labels import describe
 from taskiter_runner.job import Job
 from taskiter_runner.offload import in_background
-from taskiter_runner.record import followups
+from taskiter_runner.record import followups, removal
+from taskiter_runner.record.checkpoint import Checkpoint
 from taskiter_runner.record.recorder import Recorder
 from taskiter_runner.record.tally import Tally
 from taskiter_runner.results import publish
+from taskiter_runner.sdk import state as state_store
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.instance import will_retry
@@ -57,6 +59,8 @@ def warn_of_long_expansion(job: Job, total: int) -> None:
 
 
 def without_items(job: Job) -> Conclusion:
+    if job.ti.try_number > 1:
+        removal.discard_any(state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
     if job.share:
         job.share.hand_over(job, publish.Results(0))
         return Conclusion()
@@ -86,7 +90,7 @@ def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Co
     job.stop.check()
     recorder.checkpoint.mark_finished()
     conclusion = Conclusion() if job.share else with_results(job, results)
-    conclusion.clean_up = recorder.checkpoint.discard
+    _arrange_clean_up(job, conclusion, recorder.checkpoint)
     return conclusion
 
 
@@ -113,6 +117,19 @@ def skip_children(job: Job) -> None:
     ]
     if children:
         xcoms.skip_downstream(job.ti, sorted(child.task_id for child in children), now)
+
+
+def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) -> None:
+    """Have the checkpoint removed when the task has succeeded or is skipped."""
+    wipe_backend = state_store.postpone_wipe(job.context["task_state_store"])
+
+    def clean_up() -> None:
+        wipe_backend()
+        checkpoint.discard()
+
+    conclusion.clean_up = clean_up
+    # The supervisor reports a skip only after this process has ended, so that is as late as it can be done.
+    job.node.on_skipped_callback = [lambda _: clean_up()]
 
 
 def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFailed:

@@ -18,7 +18,7 @@ from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.indexed.isolation import private_copy
 from taskiter_runner.patches.chunking import chunks_of
-from taskiter_runner.patches.reading import opened
+from taskiter_runner.patches.reading import opened_from
 from taskiter_runner.results.format import ResultUnavailable
 from taskiter_runner.results.iterable import XComIterable, refuse_gaps
 from taskiter_runner.sdk import xcoms
@@ -111,7 +111,7 @@ def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Source:
             ) from None
         except Exception as error:
             raise InputError(f"{what} can't be read: {error}") from error
-        return opened(xcoms.load(stored))
+        return opened_from(sequence, xcoms.load(stored))
 
     return Source(len(sequence), get)
 

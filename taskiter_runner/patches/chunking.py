@@ -10,7 +10,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from taskiter_runner import options
-from taskiter_runner.patches.reading import opened
+from taskiter_runner.patches.reading import opened_from
 
 if TYPE_CHECKING:
     from taskiter_runner.results.chunks import Chunks
@@ -46,13 +46,13 @@ def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) 
 
     key = args[0] if args else kwargs["key"]
     if isinstance(key, slice):
-        return [opened(value) for value in wrapped(key)]
+        return [opened_from(sequence, value) for value in wrapped(key)]
     if not hasattr(key, "__index__"):
         return wrapped(key)  # Raises the stock TypeError.
     index = operator.index(key)
     if index < 0 and (index := index + len(sequence)) < 0:
         raise IndexError(key)
-    return opened(xcoms.load(chunks_of(sequence).stored(index, alone=_ONE_VALUE.get())))
+    return opened_from(sequence, xcoms.load(chunks_of(sequence).stored(index, alone=_ONE_VALUE.get())))
 
 
 async def aget(self: Any, index: int) -> Any:

@@ -2,6 +2,7 @@
 
 from taskiter_runner.patches.iteration_rows import DEFINING, USES
 from taskiter_runner.patches.operator_rows import OPERATORS
+from taskiter_runner.patches.passing_rows import PASSING
 from taskiter_runner.patches.patch import Patch
 from taskiter_runner.patches.reading_rows import READING
 from taskiter_runner.patches.running_rows import LOOKUPS, RUNNING
@@ -9,7 +10,7 @@ from taskiter_runner.patches.spread_rows import SPREADING
 
 # -- Defining and running an iterated task
 
-_ITERATION = DEFINING + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + USES
+_ITERATION = DEFINING + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING + USES
 
 # -- The channel
 

@@ -9,6 +9,9 @@ The rules:
 - Nothing that is read can fail the task. What can't be read or trusted runs again.
 - Small slots at the top are merged like the digits of a binary counter, so that their number follows the bytes stored
   and not the time taken. A merge overwrites the lowest of them; the others stay behind, known by their lower serial.
+- A stretch that is too large for one slot takes several in a row, and counts once all are there. So it is no merge,
+  which would overwrite rows before their copy counts, and nothing is merged into it.
+- A write that is refused for its size is made again in smaller pieces, and left out if the smallest are refused.
 """
 
 from __future__ import annotations
@@ -16,58 +19,24 @@ from __future__ import annotations
 import logging
 import secrets
 import threading
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import msgspec
 
+from taskiter_runner import packing
 from taskiter_runner.indexed.labels import describe
-from taskiter_runner.offload import in_background
+from taskiter_runner.record import removal
+from taskiter_runner.record import slots as stored_slots
 from taskiter_runner.record.ledger import Ledger
+from taskiter_runner.record.slots import KEY, VERSION, Header, Slot, Storage, read_header, read_slot, reference_in
 
 log = logging.getLogger("taskiter")
 
-T = TypeVar("T")
-
-VERSION = 1
-KEY = "taskiter.checkpoint"
 SLOT_BYTES = 2 * 1024 * 1024
-
-
-class Header(msgspec.Struct, frozen=True):
-    version: int
-    generation: str
-    inputs: str
-    code: str
-    slots: int = 0
-    finished: str | None = None
-    """The round of tries in which every item finished. A clear starts another round."""
-
-
-class Slot(msgspec.Struct):
-    version: int
-    generation: str
-    serial: int
-    crc: int
-    stored: Any
-    """What the XCom backend made of ``{"rows": text}``: that itself, or a reference to it."""
-    replaces: list[Any] = []
-    """The references of the slots that were merged into it. Its try may end before it has purged them."""
-
-
-class Storage(Protocol):
-    def get(self, key: str) -> Any: ...
-    def set(self, key: str, value: Any) -> None: ...
-    def delete(self, key: str) -> None: ...
-    def store(self, name: str, value: Any) -> Any: ...
-    def load(self, stored: Any) -> Any: ...
-    def purge(self, stored: Any) -> None: ...
-
-    @property
-    def holds_data_elsewhere(self) -> bool: ...
+"""How much of the ledger one write takes, before it is packed."""
 
 
 @dataclass
@@ -80,12 +49,26 @@ class _Held:
     """None unless there is something to purge."""
 
 
+@dataclass
+class _Write:
+    """A stretch of the ledger on its way into the slots from ``number`` on."""
+
+    number: int
+    span: range
+    slots: list[Slot]
+    landed: int = 0
+
+    @property
+    def held(self) -> list[_Held]:
+        return [_Held(self.span, reference_in(slot.stored)) for slot in self.slots]
+
+
 class Checkpoint:
     """`resume` comes first. Then any thread may call any method."""
 
     def __init__(self, storage: Storage, ledger: Ledger, *, inputs: str, code: str, this_round: str) -> None:
         self.stored_up_to = 0
-        """The ledger's rows before this offset would survive a hard kill."""
+        """The ledger's rows before this offset would survive a hard kill, but for any that the server refuses."""
         self._storage = storage
         self._ledger = ledger
         self._round = this_round
@@ -94,14 +77,16 @@ class Checkpoint:
         self._stored_header: Header | None = None
         self._slots: list[_Held] = []
         self._serial = 0
-        self._unconfirmed: tuple[int, Slot, _Held] | None = None
+        self._mergeable_from = 0
+        self._most_bytes = packing.MOST_BYTES
+        self._has_left_out = False
+        self._unconfirmed: _Write | None = None
         """A write that raised. It may have landed, so it is repeated as it is."""
 
     def resume(self, check_stop: Callable[[], None], *, expected: bool) -> None:
         """Fill the ledger from an earlier try's checkpoint. ``expected`` says that this is a retry."""
         try:
-            value = self._storage.get(KEY)
-            earlier = None if value is None else _parsed(value, Header)
+            earlier = read_header(self._storage)
         except Exception as error:
             log.warning("The checkpoint can't be read, so every item runs: %s", describe(error))
             return
@@ -111,20 +96,24 @@ class Checkpoint:
                 log.warning("No checkpoint of the last try was found, so every item runs")
         elif earlier.finished not in (None, self._round):
             log.info("Every item had finished before this task was cleared, so every item runs again")
-            self._discard_earlier(earlier)
+            removal.discard(self._storage, earlier)
         elif earlier.inputs != self._header.inputs:
             log.info("The partial arguments, params or revision have changed, so every item runs again")
-            self._discard_earlier(earlier)
+            removal.discard(self._storage, earlier)
         else:
             self._load(earlier, check_stop)
 
     def save(self, up_to: int) -> None:
         """Store the ledger's rows before an offset. If this raises, the next call takes up where it failed."""
         with self._lock:
-            while self._unconfirmed or self._written_up_to() < up_to:
-                number, slot, _ = self._unconfirmed = self._unconfirmed or self._next_write(up_to)
-                self._storage.set(f"{KEY}.{number}", msgspec.to_builtins(slot))
-                self._confirm_write()
+            while self._unconfirmed or self.stored_up_to < up_to:
+                write = self._unconfirmed = self._unconfirmed or self._next_write(up_to)
+                try:
+                    self._send(write)
+                except packing.TooLarge as error:
+                    self._give_way(write, error)
+                else:
+                    self._confirm(write)
 
     def mark_finished(self) -> None:
         """See to it that a clear runs everything again, or raise."""
@@ -138,51 +127,79 @@ class Checkpoint:
     def settle_write(self) -> None:
         """After the last `save` has raised: find out whether its write landed, and purge what is then of no use."""
         with self._lock:
-            if self._unconfirmed is None:
-                return
-            number, slot, held = self._unconfirmed
-            try:
-                has_landed = self._read_slot(self._header, number).serial == slot.serial
-            except LookupError:
-                has_landed = False
-            except Exception:  # An orphan costs less than a slot that points at nothing.
-                return
-            if has_landed:
-                self._confirm_write()
-            else:
-                self._unconfirmed = None
-                self._purge([held])
+            if self._unconfirmed:
+                with suppress(Exception):  # An orphan costs less than a slot that points at nothing.
+                    self._settle(self._unconfirmed)
 
     def discard(self) -> None:
         """Remove it all, as far as the stores allow."""
         with self._lock:
-            unconfirmed = [self._unconfirmed[2]] if self._unconfirmed else []
-            self._remove(self._header.slots, [*self._slots, *unconfirmed])
+            self._purge([*self._slots, *(self._unconfirmed.held if self._unconfirmed else [])])
+            removal.delete_keys(self._storage, self._header.slots)
 
-    def _written_up_to(self) -> int:
-        return self._slots[-1].span.stop if self._slots else 0
+    def _next_write(self, up_to: int) -> _Write:
+        while True:
+            number, start = self._merge_point(up_to)
+            text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
+            pieces = stored_slots.store_rows(self._storage, text, self._most_bytes)
+            if len(pieces) == 1 or number == len(self._slots):
+                break
+            removal.purge(self._storage, map(reference_in, pieces))
+            self._mergeable_from = number + 1
+        self._serial += 1
+        replaces = [held.reference for held in self._slots[number:] if held.reference is not None]
+        common = VERSION, self._header.generation, self._serial, stored_slots.checksum(text)
+        return _Write(number, range(start, start + len(text)), [Slot(*common, piece, replaces) for piece in pieces])
 
-    def _next_write(self, up_to: int) -> tuple[int, Slot, _Held]:
-        number, start = len(self._slots), self._written_up_to()
-        while number:
+    def _merge_point(self, up_to: int) -> tuple[int, int]:
+        """Return the number of the slot to write next, and where its rows start."""
+        number, start = len(self._slots), self.stored_up_to
+        while number > self._mergeable_from:
             below = self._slots[number - 1].span
             if len(below) > 2 * (up_to - start) or up_to - below.start > SLOT_BYTES:
                 break
             number, start = number - 1, below.start
-        self._write_header(slots=max(self._header.slots, number + 1))
-        text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
-        self._serial += 1
-        stored = self._storage.store(f"{KEY}.{secrets.token_hex(8)}", {"rows": text})
-        replaces = [held.reference for held in self._slots[number:] if held.reference is not None]
-        slot = Slot(VERSION, self._header.generation, self._serial, zlib.crc32(text.encode()), stored, replaces)
-        return number, slot, _Held(range(start, start + len(text)), self._reference(slot))
+        return number, start
 
-    def _confirm_write(self) -> None:
-        assert self._unconfirmed
-        number, _, held = self._unconfirmed
-        replaced, self._slots[number:], self._unconfirmed = self._slots[number:], [held], None
-        self.stored_up_to = held.span.stop
+    def _send(self, write: _Write) -> None:
+        self._write_header(slots=max(self._header.slots, write.number + len(write.slots)))
+        for slot in write.slots[write.landed :]:
+            self._storage.set(f"{KEY}.{write.number + write.landed}", msgspec.to_builtins(slot))
+            write.landed += 1
+
+    def _confirm(self, write: _Write) -> None:
+        replaced, self._slots[write.number :], self._unconfirmed = self._slots[write.number :], write.held, None
+        self.stored_up_to = write.span.stop
+        if len(write.slots) > 1:
+            self._mergeable_from = len(self._slots)
         self._purge(replaced)
+
+    def _settle(self, write: _Write) -> bool:
+        """Confirm a write that raised or drop it, and say whether it had landed. Raises if that can't be found out."""
+        last = write.number + len(write.slots) - 1
+        try:
+            has_landed = read_slot(self._storage, self._header, last).serial == self._serial
+        except (LookupError, ValueError):
+            has_landed = False
+        if has_landed:
+            self._confirm(write)
+        else:
+            self._unconfirmed = None
+            self._purge(write.held)
+        return has_landed
+
+    def _give_way(self, write: _Write, refusal: packing.TooLarge) -> None:
+        if self._settle(write):  # An earlier attempt at it was taken.
+            return
+        if self._most_bytes // 2 >= packing.LEAST_BYTES:
+            self._most_bytes //= 2
+            return
+        if write.number == len(self._slots):
+            self.stored_up_to = write.span.stop
+            if not self._has_left_out:
+                log.warning("Some finished items have no checkpoint, and a retry would run them again: %s", refusal)
+            self._has_left_out = True
+        self._mergeable_from = len(self._slots)
 
     def _write_header(self, **changes: Any) -> None:
         self._header = header = msgspec.structs.replace(self._header, **changes)
@@ -194,21 +211,27 @@ class Checkpoint:
     def _load(self, earlier: Header, check_stop: Callable[[], None]) -> None:
         problems: list[Exception] = []
         replaced: list[Any] = []
+        pieces: list[Any] = []
         for number in range(earlier.slots):
             check_stop()
             start, reference = self._ledger.end, None
             try:
-                slot = self._read_slot(earlier, number)
+                slot = read_slot(self._storage, earlier, number)
                 if slot.serial < self._serial:
                     continue
-                self._serial, reference, replaced = slot.serial, self._reference(slot), slot.replaces
-                problems += self._ledger.restore(self._rows_of(slot))[:1]
+                self._serial, reference, replaced = slot.serial, reference_in(slot.stored), slot.replaces
+                piece = packing.piece_in(value := self._storage.load(slot.stored))
+                pieces = [*pieces, value] if piece and piece.number else [value]
+                if piece and piece.pieces > 1:
+                    self._mergeable_from = number + 1
+                if not piece or piece.number == piece.pieces - 1:
+                    problems += self._ledger.restore(stored_slots.rows_of(pieces, slot.crc))[:1]
             except Exception as error:
                 problems.append(error)
             self._slots += [_Held(range(start, start)) for _ in range(number - len(self._slots))]
             self._slots.append(_Held(range(start, self._ledger.end), reference))
         self._serial += earlier.slots + 1_000_000  # Clear of any slot that could not be read.
-        self._purge_again(replaced)
+        removal.purge_again(self._storage, replaced)
         if problems:
             log.warning("Part of the checkpoint can't be restored, so its items run again: %s", describe(problems[0]))
         if earlier.code != self._header.code and self._ledger.restored:
@@ -216,59 +239,8 @@ class Checkpoint:
                 "The task's code has changed since the checkpoint was written, and its results are still kept. "
                 "To run every item again, set a new ItemPolicy(revision=...)"
             )
-        self._header, self._stored_header = msgspec.structs.replace(earlier, finished=None), earlier
+        self._header, self._stored_header = msgspec.structs.replace(earlier, version=VERSION, finished=None), earlier
         self.stored_up_to = self._ledger.end
 
-    def _read_slot(self, header: Header, number: int) -> Slot:
-        value = self._storage.get(f"{KEY}.{number}")
-        if value is None or (slot := _parsed(value, Slot)).generation != header.generation:
-            raise LookupError(f"slot {number} is missing or has expired")
-        return slot
-
-    def _rows_of(self, slot: Slot) -> str:
-        value = self._storage.load(slot.stored)
-        text = value.get("rows") if isinstance(value, dict) else None
-        if not isinstance(text, str) or zlib.crc32(text.encode()) != slot.crc:
-            raise ValueError("its rows are missing or damaged")
-        return text
-
-    def _reference(self, slot: Slot) -> Any:
-        is_inline = isinstance(slot.stored, dict) and "rows" in slot.stored
-        return None if is_inline else slot.stored
-
-    def _discard_earlier(self, earlier: Header) -> None:
-        slots = []
-        for number in range(earlier.slots if self._storage.holds_data_elsewhere else 0):
-            try:
-                slots.append(self._read_slot(earlier, number))
-            except Exception as error:
-                log.debug("An old checkpoint's slot can't be read: %s", describe(error))
-        if slots:
-            self._purge_again(max(slots, key=lambda slot: slot.serial).replaces)
-        self._remove(earlier.slots, [_Held(range(0), self._reference(slot)) for slot in slots])
-
-    def _remove(self, slots: int, held: list[_Held]) -> None:
-        self._purge(held)
-        for keys in ([KEY], [f"{KEY}.{number}" for number in range(slots)]):
-            deletions = [in_background(self._storage.delete, key) for key in keys]
-            if errors := [error for deletion in deletions if (error := deletion.exception())]:
-                log.warning("A checkpoint could not be removed, and is left to expire: %s", describe(errors[0]))
-
-    def _purge_again(self, references: list[Any]) -> None:
-        for reference in references:
-            with suppress(Exception):  # Most likely it has gone already.
-                self._storage.purge(reference)
-
     def _purge(self, slots: list[_Held]) -> None:
-        for held in slots:
-            try:
-                if held.reference is not None:
-                    self._storage.purge(held.reference)
-            except Exception as error:
-                log.warning("The XCom backend could not delete part of a checkpoint: %s", describe(error))
-
-
-def _parsed(value: Any, kind: type[T]) -> T:
-    if not isinstance(value, dict) or value.get("version") != VERSION:
-        raise ValueError("it is damaged, or of a format version that this release does not know")
-    return msgspec.convert(value, kind)
+        removal.purge(self._storage, [held.reference for held in slots])

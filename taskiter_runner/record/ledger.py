@@ -6,6 +6,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from taskiter_runner import fingerprint as fingerprints
@@ -15,6 +16,7 @@ from taskiter_runner.results import codec
 _ABSENT = -1
 _SKIPPED, _HAS_EXTRAS = 1, 2
 _BLOCK = 16 * 1024
+_WRITE_BYTES = 1024 * 1024
 
 
 class Ledger:
@@ -30,7 +32,8 @@ class Ledger:
         """For how many indexes an earlier try left a row."""
         self._window = window
         self._first = window.start
-        self._file = tempfile.TemporaryFile(prefix="taskiter-")  # noqa: SIM115 - It goes when the ledger does.
+        with self._explaining():
+            self._file = tempfile.TemporaryFile(prefix="taskiter-", buffering=0)  # noqa: SIM115 - It goes with the ledger.
         self._offsets = array("q", [_ABSENT]) * len(window)
         self._fingerprints = array("Q")
         self._flags = bytearray()
@@ -74,27 +77,26 @@ class Ledger:
 
     def append(self, new: Iterable[tuple[int, str | None]]) -> None:
         """Set each index's row. None takes away the one that an earlier try left."""
-        offsets, first, offset, written = self._offsets, self._first, self.end, []
+        offsets, first, offset = self._offsets, self._first, self.end
+        unwritten: list[str] = []
         for index, row in new:
             if row is None:
                 offsets[index - first] = _ABSENT
-            else:
-                offsets[index - first] = offset
-                offset += len(row) + 1
-                written.append(row)
-        if written:
-            self._write("\n".join(written) + "\n")
+                continue
+            offsets[index - first] = offset
+            offset += len(row) + 1
+            unwritten.append(row)
+            if offset - self.end > _WRITE_BYTES:
+                self._write("\n".join([*unwritten, ""]))
+                unwritten.clear()
+        if unwritten:
+            self._write("\n".join([*unwritten, ""]))
 
     def read(self, offset: int, most: int) -> str:
         """Return the whole rows in ``most`` bytes from an offset, or if the first is longer than that, the first."""
-        size = most
-        while True:
-            data = os.pread(self._file.fileno(), min(size, self.end - offset), offset)
-            if end := data.rfind(b"\n", 0, most) + 1 or data.find(b"\n") + 1:
-                return data[:end].decode("ascii")
-            if offset + size >= self.end:
-                return ""
-            size = max(size * 4, _BLOCK)
+        data = os.pread(self._file.fileno(), min(most, self.end - offset), offset)
+        end = data.rfind(b"\n") + 1
+        return data[:end].decode("ascii") if end else self._long_row(offset, data)
 
     def in_order(self) -> Iterator[str]:
         block_offset, block = 0, ""
@@ -105,8 +107,32 @@ class Ledger:
                     block_offset, block, start = offset, self.read(offset, _BLOCK), 0
                 yield block[start : block.index("\n", start)]
 
+    def _long_row(self, offset: int, beginning: bytes) -> str:
+        row = bytearray(beginning)
+        while (left := self.end - offset - len(row)) > 0:
+            size = min(left, max(len(row), _BLOCK), _WRITE_BYTES)
+            data = os.pread(self._file.fileno(), size, offset + len(row))
+            if end := data.find(b"\n") + 1:
+                row += data[:end]
+                return row.decode("ascii")
+            row += data
+        return ""
+
     def _write(self, text: str) -> None:
-        self._file.seek(self.end)  # Over whatever a write to a full disk left.
-        self._file.write(text.encode("ascii"))
-        self._file.flush()
-        self.end += len(text)
+        written = 0
+        with self._explaining():
+            while written < len(text):  # At the end, and so over whatever a write to a full disk left.
+                data = text[written : written + _WRITE_BYTES].encode("ascii")
+                written += os.pwrite(self._file.fileno(), data, self.end + written)
+        self.end += written
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"the items' results can't be kept in the temporary folder {tempfile.tempdir or '(none is usable)'}: "
+                f"{error.strerror}, after {self.end / 1e6:,.0f} MB. It needs room for all of them; make room there, "
+                "or set TMPDIR on the worker to a larger folder"
+            ) from error

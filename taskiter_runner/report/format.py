@@ -9,7 +9,12 @@ from typing import Any, Literal
 
 import msgspec
 
-VERSION = 1
+from taskiter_runner import packing
+
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
+PACKED_FIELDS = ("causes", "failures", "failed_bitmap")
+"""These are packed if the report is too large for one stored value."""
 
 MAX_CELLS = 1000
 MAX_STEPS = 120
@@ -128,14 +133,14 @@ def encode(report: Report) -> Any:
     return msgspec.to_builtins(report)
 
 
-def decode(value: Any) -> Report:
+def decode(value: Any, *further_pieces: Any) -> Report:
     version = value.get("version") if isinstance(value, dict) else None
-    if isinstance(version, int) and version != VERSION:
+    if isinstance(version, int) and version not in READABLE_VERSIONS:
         raise UnreadableReport(
             f"The report has format version {version}, and this airflow-taskiter reads {VERSION}; upgrade it."
         )
     try:
-        report = msgspec.convert(value, Report)
+        report = msgspec.convert(packing.unpack([value, *further_pieces]), Report)
         report.failed_bits()
     except (ValueError, msgspec.ValidationError, zlib.error) as error:
         raise UnreadableReport(f"The stored report is damaged: {error}") from None

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import httpx
 
+from taskiter_runner import packing
 from taskiter_runner.report import KEY
 from taskiter_runner.report.format import Report, decode
 
@@ -73,15 +74,14 @@ class Rest:
         region = {name: instance[name] for name in ("region_id", "region_index") if instance.get(name) is not None}
         which = region or {"map_index": instance["map_index"]}
         waiting = instance["state"] == "up_for_retry"
-        if entry := await self._get(f"{_path(task)}/xcomEntries/{KEY}", which):
-            report = decode(entry["value"])
+        if report := await self._stored_report(f"{_path(task)}/xcomEntries", which):
             # An instance gets a new id at every retry and clear.
             if report.ti_id == instance["id"] or (waiting and report.try_number == instance["try_number"]):
                 return report
         # From 3.4 the waiting instance has the next try's number already, and no XComs.
-        elif waiting and (entry := await self._get(f"{_path(task)}/state-store/{KEY}", which)):
-            report = decode(entry["value"])
-            if report.try_number == instance["try_number"] - 1:
+        elif waiting:
+            report = await self._stored_report(f"{_path(task)}/state-store", which)
+            if report and report.try_number == instance["try_number"] - 1:
                 return report
         return None
 
@@ -89,6 +89,16 @@ class Rest:
         """Say whether clearing a task keeps its state store, and so its checkpoint, without being asked to."""
         answer = await self._get("/version", {})
         return answer is not None and answer["version"].startswith("3.3.")
+
+    async def _stored_report(self, store: str, which: Mapping[str, Any]) -> Report | None:
+        if not (first := await self._get(f"{store}/{KEY}", which)):
+            return None
+        try:
+            keys = packing.further_keys(first["value"])
+        except ValueError:
+            keys = []  # Decoding says what is wrong.
+        others = [await self._get(f"{store}/{quote(key, safe='')}", which) for key in keys]
+        return decode(first["value"], *(entry["value"] for entry in others if entry))
 
     async def _latest_pass(self, task: Task) -> Instance | None:
         query = {"task_id": task.task_id, "order_by": "-id", "limit": 1}  # Ids grow with time.

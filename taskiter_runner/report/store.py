@@ -13,6 +13,7 @@ from typing import Any
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import DeleteXCom, SetTaskStateStore, SetXCom
 
+from taskiter_runner import packing
 from taskiter_runner.patches.install import airflow_version
 from taskiter_runner.report import KEY
 
@@ -22,17 +23,34 @@ _RETRY_WAIT = timedelta(days=2)
 
 def write(ti: Any, report: Any) -> None:
     """Store an encoded report for the task instance."""
+    pieces = _pieces(report)
     address = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
-    task_runner.SUPERVISOR_COMMS.send(SetXCom(key=KEY, value=report, **address))
+    for key, piece in pieces:
+        task_runner.SUPERVISOR_COMMS.send(SetXCom(key=key, value=piece, **address))
     # From 3.4 a try's XComs are out of sight as soon as it is up for retry, which is just when someone will look.
     if report["state"] in ("failed", "stopped") and ti.try_number <= ti.max_tries and airflow_version() != "3.3":
         expiry = datetime.now(UTC) + _RETRY_WAIT
-        task_runner.SUPERVISOR_COMMS.send(SetTaskStateStore(ti_id=ti.id, key=KEY, value=report, expires_at=expiry))
+        for key, piece in pieces:
+            task_runner.SUPERVISOR_COMMS.send(SetTaskStateStore(ti_id=ti.id, key=key, value=piece, expires_at=expiry))
 
 
 def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """``BaseXCom.delete``: a backend's ``purge`` may well raise on a value that it did not write."""
-    if kwargs.get("key") == KEY and not args:
+    if f"{kwargs.get('key')}.".startswith(f"{KEY}.") and not args:
         task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**kwargs))
     else:
         wrapped(*args, **kwargs)
+
+
+def _pieces(report: Any) -> list[tuple[str, Any]]:
+    """Return what to store, by key. The first piece comes last, so that a reader who finds it finds them all."""
+    from taskiter_runner.report.format import PACKED_FIELDS
+
+    if packing.fits(report, packing.MOST_BYTES):
+        return [(KEY, report)]
+    first, *others = packing.pack(report, KEY, keep=report.keys() - PACKED_FIELDS, most=packing.MOST_BYTES)
+    if others and report["state"] == "running" and (failures := report["failures"]):
+        # The next live report would overwrite the further pieces under a reader.
+        cut = sorted({*report["cut"], "failures"})
+        return _pieces({**report, "failures": failures[: len(failures) // 2], "cut": cut})
+    return [*zip(packing.further_keys(first), others, strict=True), (KEY, first)]

@@ -8,9 +8,15 @@ from typing import Any
 
 import msgspec
 
-from taskiter_runner.patches.reading import HANDLE_MARK
+from taskiter_runner.results.marks import HANDLE_MARK
+from taskiter_runner.results.parcels import Holder
 
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
+
+HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items")
+PAGE_FIELDS = ("version", "name")
+"""The fields that stay readable when the rest is packed."""
 
 
 class ResultUnavailable(RuntimeError):
@@ -58,10 +64,18 @@ def to_stored(struct: Page | Handle) -> Any:
     return msgspec.json.decode(msgspec.json.encode(struct))
 
 
-def read_handle(stored: dict[str, Any]) -> Handle:
-    if (version := stored.get(HANDLE_MARK)) != VERSION:
-        raise ResultUnavailable(f"a result has format version {version!r}; upgrade airflow-taskiter on this worker")
+def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
+    """A handle that is too long for one XCom costs a request for each further piece."""
+    version = stored.get(HANDLE_MARK)
+    if type(version) is int and version > VERSION:
+        raise ResultUnavailable(f"a result has format version {version}; upgrade airflow-taskiter on this worker")
     try:
-        return msgspec.convert(stored, Handle)
-    except msgspec.ValidationError as error:
-        raise ResultUnavailable(f"the handle of a result is damaged: {error}") from None
+        if type(version) is not int or version not in READABLE_VERSIONS:
+            raise ValueError(f"its format version is {version!r:.40}")
+        address = msgspec.convert({**stored, "parts": []}, Handle)
+        holder = Holder(address.dag_id, address.run_id, address.task_id, previous_pass)
+        return msgspec.convert(holder.whole(stored), Handle)
+    except Exception as error:
+        raise ResultUnavailable(
+            f"the handle of a result is damaged or can't be read: {error}. Clear its task with downstream tasks"
+        ) from error

@@ -6,12 +6,10 @@ import operator
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
-import msgspec
-
 from taskiter_runner.offload import offloaded
-from taskiter_runner.patches.reading import RESULT_CLASS
-from taskiter_runner.results import codec
-from taskiter_runner.results.format import VERSION, Handle, Page, Part, read_handle, to_stored
+from taskiter_runner.results import codec, passing
+from taskiter_runner.results.format import Handle, read_handle
+from taskiter_runner.results.marks import PUSHING, RESULT_CLASS
 from taskiter_runner.results.pages import Lines, Pages
 from taskiter_runner.sdk import xcoms
 
@@ -36,10 +34,12 @@ class XComIterable(Sequence[T]):
 
     __module__ = "taskiter_runner"  # Stored values name the class by this path.
 
-    def __init__(self, handle: Handle, previous_pass: bool) -> None:
+    def __init__(self, handle: Handle, previous_pass: bool | None) -> None:
         self._handle = handle
         self._values = Pages(handle, handle.parts, previous_pass=previous_pass)
         self._failures = Pages(handle, handle.failures, previous_pass=previous_pass)
+        self._copies: dict[Any, Any] = {}
+        """The handle of the copy that a task instance has made to pass it on, by the instance's id."""
 
     def __len__(self) -> int:
         return self._values.length
@@ -57,7 +57,7 @@ class XComIterable(Sequence[T]):
         return _value(self._values.around(position), position)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[T]:
-        for lines in _each_page(self._values):
+        for lines in self._values:
             yield from map(codec.decode, lines.texts)
 
     def items(self) -> Iterator[tuple[int, T]]:
@@ -111,7 +111,7 @@ class XComIterable(Sequence[T]):
     @staticmethod
     def deserialize(data: dict[str, Any], version: int) -> XComIterable[Any]:
         """For Airflow's serde."""
-        return open_result(data)
+        return open_result(data, previous_pass=None)
 
     def _checked(self, position: int) -> int:
         position = operator.index(position)
@@ -123,8 +123,8 @@ class XComIterable(Sequence[T]):
         return self._values.held(position) or await offloaded(self._values.around, position)
 
 
-def open_result(stored: dict[str, Any], *, previous_pass: bool = False) -> XComIterable[Any]:
-    return XComIterable(read_handle(stored), previous_pass)
+def open_result(stored: dict[str, Any], *, previous_pass: bool | None = False) -> XComIterable[Any]:
+    return XComIterable(read_handle(stored, previous_pass), previous_pass)
 
 
 def handle_of(result: XComIterable[Any]) -> Handle:
@@ -144,28 +144,19 @@ def _value(lines: Lines, position: int) -> Any:
     return codec.decode(lines.texts[position - lines.positions.start])
 
 
-def _each_page(pages: Pages) -> Iterator[Lines]:
-    position = 0
-    while position < pages.length:
-        yield (lines := pages.around(position))
-        position = lines.positions.stop
-
-
 def _items(pages: Pages) -> Iterator[tuple[int, Any]]:
-    for lines in _each_page(pages):
+    for lines in pages:
         yield from zip(lines.page.indexes(), map(codec.decode, lines.texts), strict=True)
 
 
-def _with_pages_inline(result: XComIterable[Any]) -> tuple[Any, str, int, bool]:
-    """Serialize a result that a task passes on, whole, so that it outlives a clear of its producer."""
-
-    def inline(pages: Pages, name: str) -> list[Part]:
-        read = list(_each_page(pages))
-        copies = [Page(VERSION, f"{name}.{n}", lines.page.runs, lines.page.values) for n, lines in enumerate(read)]
-        return [Part(result._handle.task_id, name, [len(lines.texts) for lines in read], copies)] if read else []
-
-    parts, failures = inline(result._values, "values"), inline(result._failures, "failures")
-    return to_stored(msgspec.structs.replace(result._handle, parts=parts, failures=failures)), RESULT_CLASS, 1, True
+def _passed_on(result: XComIterable[Any]) -> tuple[Any, str, int, bool]:
+    """For Airflow's serde. An item's result has its pages inline, since a checkpoint outlasts the try's XComs."""
+    whole = result._handle, result._values, result._failures
+    if (ti := PUSHING.get()) is None:
+        return passing.copied_inline(*whole), RESULT_CLASS, 1, True
+    if ti.id not in result._copies:  # One push may serialize a value several times.
+        result._copies[ti.id] = passing.copied_to(ti, *whole)
+    return result._copies[ti.id], RESULT_CLASS, 1, True
 
 
-xcoms.register_serializer(RESULT_CLASS, _with_pages_inline)
+xcoms.register_serializer(RESULT_CLASS, _passed_on)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
 
-from taskiter_runner.results.format import VERSION, Handle, Page, Part, ResultUnavailable
-from taskiter_runner.sdk import xcoms
+from taskiter_runner.results.format import READABLE_VERSIONS, Handle, Page, Part, ResultUnavailable
+from taskiter_runner.results.parcels import Holder
 
 
 class Lines(NamedTuple):
@@ -24,7 +25,7 @@ class Lines(NamedTuple):
 class Pages:
     """The values of some parts as one sequence of encoded lines. One page is held. Any thread may read."""
 
-    def __init__(self, handle: Handle, parts: list[Part], *, previous_pass: bool) -> None:
+    def __init__(self, handle: Handle, parts: list[Part], *, previous_pass: bool | None) -> None:
         self._handle = handle
         self._previous_pass = previous_pass
         self._pages = [(part, number) for part in parts for number in range(len(part.counts))]
@@ -32,6 +33,12 @@ class Pages:
         self._held: Lines | None = None
         self._fetching = threading.Lock()
         self.length = self._starts[-1]
+
+    def __iter__(self) -> Iterator[Lines]:
+        position = 0
+        while position < self.length:
+            yield (lines := self.around(position))
+            position = lines.positions.stop
 
     def held(self, position: int) -> Lines | None:
         held = self._held
@@ -52,7 +59,7 @@ class Pages:
         try:
             page = part.inline[number] if part.inline else self._fetch(part.task_id, name)
             texts = page.values.split("\n")
-            if (page.version, page.name) != (VERSION, name):
+            if page.version not in READABLE_VERSIONS or page.name != name:
                 raise LookupError("it is from another run of that task")
             if not len(texts) == len(positions) == sum(count for _, count in page.runs):
                 raise LookupError("it is damaged")
@@ -64,12 +71,5 @@ class Pages:
         return Lines(positions, page, texts)
 
     def _fetch(self, task_id: str, name: str) -> Page:
-        # A slice finds the page whichever instance of a mapped task wrote it; the name is unique.
-        handle = self._handle
-        found = xcoms.fetch_stored(
-            handle.dag_id, handle.run_id, task_id, name, None, None, previous_pass=self._previous_pass
-        )
-        # Object storage answers for a missing object with its path.
-        if len(found) != 1 or not isinstance(page := xcoms.load(found[0]), dict):
-            raise LookupError("it is missing")
-        return msgspec.convert(page, Page)
+        holder = Holder(self._handle.dag_id, self._handle.run_id, task_id, self._previous_pass)
+        return msgspec.convert(holder.get(name), Page)

@@ -6,17 +6,20 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException, XComForMappingNotPushed
 
-from taskiter_runner.job import Job
 from taskiter_runner.record import rows
-from taskiter_runner.results.format import VERSION, Handle, Page, Part, to_stored
+from taskiter_runner.results.format import HANDLE_FIELDS, VERSION, Handle, Page, Part, to_stored
+from taskiter_runner.results.parcels import Parcels
 from taskiter_runner.results.writer import PartWriter, store_page
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
+
+if TYPE_CHECKING:
+    from taskiter_runner.job import Job
 
 
 @dataclass
@@ -34,11 +37,10 @@ class Results:
 
 def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
     """Store the pages, and return the parts by XCom key."""
-    token = secrets.token_hex(6)
+    token, parcels = secrets.token_hex(6), Parcels(job.ti, job.stop.check)
 
     def store(page: Page) -> None:
-        job.stop.check()
-        store_page(job.ti, page)
+        store_page(parcels, page)
 
     def writer_for(key: str) -> PartWriter:
         if key not in writers:
@@ -65,13 +67,11 @@ def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
 
 def push_handles(job: Job, results: Results) -> None:
     """Make the results visible, the return value last."""
-    parts = results.parts
+    ti, parts, parcels = job.ti, results.parts, Parcels(job.ti, job.stop.check)
 
     def handle(key: str) -> Any:
-        ti = job.ti
-        return to_stored(
-            Handle(VERSION, ti.dag_id, ti.run_id, job.name, results.items, parts.get(key, []), results.failures)
-        )
+        whole = Handle(VERSION, ti.dag_id, ti.run_id, job.name, results.items, parts.get(key, []), results.failures)
+        return parcels.shrunk(to_stored(whole), keep=HANDLE_FIELDS)
 
     for key in parts.keys() - {xcoms.RETURN_KEY}:
         job.stop.check()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from taskiter_runner.results.format import VERSION, Page, Part, to_stored
-from taskiter_runner.sdk import xcoms
+import msgspec
+
+from taskiter_runner.results.format import PAGE_FIELDS, VERSION, Page, Part
+from taskiter_runner.results.parcels import Parcels
 
 PAGE_BYTES = 512 * 1024
+"""Before it is packed."""
 PAGE_VALUES = 50_000
 INLINE_BYTES = 8 * 1024
 """A result up to this size goes inside its handle, which saves a request on each side."""
@@ -53,10 +55,6 @@ class PartWriter:
         return page
 
 
-def store_page(ti: Any, page: Page) -> None:
-    stored = xcoms.store(ti, page.name, to_stored(page))
-    try:
-        xcoms.put_stored(ti, page.name, stored)
-    except Exception:
-        xcoms.purge(page.name, stored)
-        raise
+def store_page(parcels: Parcels, page: Page) -> None:
+    stored = {**msgspec.structs.asdict(page), "runs": list(map(list, page.runs))}  # Only JSON's own types.
+    parcels.put(page.name, stored, keep=PAGE_FIELDS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -23,13 +24,14 @@ class CheckpointStorage:
         return self._accessor.get(key)
 
     def set(self, key: str, value: Any) -> None:
-        if sdk_context._get_worker_state_store_backend() is not None:
-            self._accessor.set(key, value)
-            return
-        # The accessor would log a warning for each value above 64 KB.
-        days = conf.getint("state_store", "default_retention_days")
-        expires_at = datetime.now(UTC) + timedelta(days=days) if days > 0 else None
-        xcoms.send(comms.SetTaskStateStore(ti_id=self._ti.id, key=key, value=value, expires_at=expires_at))
+        with xcoms.size_refusals():
+            if sdk_context._get_worker_state_store_backend() is not None:
+                self._accessor.set(key, value)
+                return
+            # The accessor would log a warning for each value above 64 KB.
+            days = conf.getint("state_store", "default_retention_days")
+            expires_at = datetime.now(UTC) + timedelta(days=days) if days > 0 else None
+            xcoms.send(comms.SetTaskStateStore(ti_id=self._ti.id, key=key, value=value, expires_at=expires_at))
 
     def delete(self, key: str) -> None:
         self._accessor.delete(key)
@@ -46,3 +48,15 @@ class CheckpointStorage:
 
     def purge(self, stored: Any) -> None:
         xcoms.purge("taskiter.checkpoint", stored)
+
+
+def postpone_wipe(accessor: Any) -> Callable[[], None]:
+    """
+    Hold back what ``[state_store] clear_on_success`` does to a worker's backend, and return a function that does it.
+
+    The SDK wipes the backend before it reports the success. If that report is lost, the retry needs the checkpoint.
+    """
+    wipes: list[Callable[[], None]] = []
+    wipe = accessor._clear_backend_only
+    accessor._clear_backend_only = lambda: wipes.append(wipe)
+    return lambda: wipes.pop()() if wipes else None

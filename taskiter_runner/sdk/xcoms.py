@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from airflow.sdk import get_current_context
 from airflow.sdk.bases import xcom as xcom_base
+from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import xcom as configured
 
+from taskiter_runner.packing import TooLarge
+
 RETURN_KEY = "return_value"
+HAS_LOOPS = "previous_iteration" in comms.GetXComSequenceSlice.model_fields
 
 
 def send(message: Any) -> Any:
     return task_runner.SUPERVISOR_COMMS.send(message)
+
+
+@contextmanager
+def size_refusals() -> Iterator[None]:
+    """Turn the HTTP status 413 into `TooLarge`."""
+    try:
+        yield
+    except AirflowRuntimeError as error:
+        detail = error.error.detail or {}
+        # Unless the answer is JSON, and a proxy's is not, the supervisor passes on only httpx's message.
+        if detail.get("status_code") == 413 or str(detail.get("message")).startswith("Client error '413 "):
+            raise TooLarge("the API server, or a proxy before it, refused a write as too large (HTTP 413)") from error
+        raise
 
 
 def is_default_backend() -> bool:
@@ -39,7 +58,8 @@ def purge(key: str, stored: Any) -> None:
 
 
 def put_stored(ti: Any, key: str, stored: Any) -> None:
-    send(comms.SetXCom(key=key, value=stored, **_address(ti)))
+    with size_refusals():
+        send(comms.SetXCom(key=key, value=stored, **_address(ti)))
 
 
 def push(ti: Any, key: str, value: Any, mapped_length: int | None = None) -> None:
@@ -71,6 +91,21 @@ def slice_reader(sequence: Any) -> Callable[[int, int], list[Any]]:
     address = (source.operator.dag_id, sequence._ti.run_id, source.operator.task_id, source.key)
     previous_pass = getattr(sequence, "_previous_iteration", False)
     return lambda start, stop: fetch_stored(*address, start, stop, previous_pass=previous_pass)
+
+
+def address_of(sequence: Any) -> tuple[str, str, str]:
+    """Return the Dag id, the task id and the key that a `LazyXComSequence` reads."""
+    source = sequence._xcom_arg
+    return source.operator.dag_id, source.operator.task_id, source.key
+
+
+def is_iterated(dag_id: str, task_id: str) -> bool:
+    """Say whether the running task's Dag has such a task, and it iterates."""
+    try:
+        dag = get_current_context()["dag"]
+    except (RuntimeError, KeyError):
+        return False
+    return dag.dag_id == dag_id and getattr(type(dag.task_dict.get(task_id)), "is_taskiter_node", False)
 
 
 def register_serializer(class_name: str, serialize: Callable[[Any], tuple[Any, str, int, bool]]) -> None:

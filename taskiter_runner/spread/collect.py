@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 from taskiter_runner import conclude
 from taskiter_runner.job import Job
 from taskiter_runner.results import publish
+from taskiter_runner.results.parcels import Holder
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.spread import across as acrosses
 from taskiter_runner.spread import identity
@@ -14,6 +17,8 @@ from taskiter_runner.spread.join import Join, SharesUnusable
 from taskiter_runner.spread.share import KEY, Summary, read_summary
 
 log = logging.getLogger("taskiter")
+
+_SUMMARIES_AT_ONCE = 64
 
 
 def collect(job: Job, across: int) -> conclude.Conclusion:
@@ -46,16 +51,24 @@ def _states(job: Job, shares_id: str) -> dict[int, str | None]:
 
 
 def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
-    # Beyond the present number there may be those of removed instances.
-    count = len(acrosses.numbers(across))
+    holder = Holder(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
-    for stored in xcoms.fetch_stored(job.ti.dag_id, job.ti.run_id, shares_id, KEY, 0, count, previous_pass=False):
+    for stored in _stored_summaries(holder, len(acrosses.numbers(across))):
         job.stop.check()
         value = xcoms.load(stored)
         try:
-            summaries.append(read_summary(value))
+            summaries.append(read_summary(value, holder))
         except ValueError as error:
             raise SharesUnusable(
                 f"the summary of a share can't be read: {error}. Clear {shares_id} with downstream tasks"
             ) from None
     return summaries
+
+
+def _stored_summaries(holder: Holder, count: int) -> Iterator[Any]:
+    """Beyond ``count`` there may be those of removed instances."""
+    for start in range(0, count, _SUMMARIES_AT_ONCE):
+        stop = min(count, start + _SUMMARIES_AT_ONCE)
+        yield from xcoms.fetch_stored(
+            holder.dag_id, holder.run_id, holder.task_id, KEY, start, stop, previous_pass=False
+        )

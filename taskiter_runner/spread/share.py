@@ -9,6 +9,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.results.format import Part
+from taskiter_runner.results.parcels import Holder, Parcels
 from taskiter_runner.results.publish import Results
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.spread import across, identity
@@ -16,7 +17,8 @@ from taskiter_runner.spread import across, identity
 if TYPE_CHECKING:
     from taskiter_runner.job import Job
 
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
 KEY = "taskiter.share"
 
 
@@ -37,13 +39,13 @@ class Summary(msgspec.Struct):
     assets: dict[str, Any]
 
 
-def read_summary(stored: Any) -> Summary:
+def read_summary(stored: Any, holder: Holder) -> Summary:
     """Raises `ValueError`."""
-    if not isinstance(stored, dict) or stored.get("version") != VERSION:
+    if not isinstance(stored, dict) or stored.get("version") not in READABLE_VERSIONS:
         raise ValueError("it is missing, or of a format version that this worker's airflow-taskiter does not know")
     try:
-        return msgspec.convert(stored, Summary)
-    except msgspec.ValidationError as error:
+        return msgspec.convert(holder.whole(stored), Summary)
+    except (LookupError, ValueError) as error:
         raise ValueError(f"it is damaged: {error}") from None
 
 
@@ -79,5 +81,7 @@ class Share:
             failures=results.failures,
             assets=results.assets.to_stored(),
         )
+        whole = msgspec.json.decode(msgspec.json.encode(summary))
+        stored = Parcels(job.ti, job.stop.check).shrunk(whole, keep=("version", "number"))
         job.stop.check()
-        xcoms.push(job.ti, KEY, msgspec.json.decode(msgspec.json.encode(summary)))
+        xcoms.push(job.ti, KEY, stored)

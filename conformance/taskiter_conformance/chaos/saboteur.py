@@ -14,6 +14,7 @@ from typing import Any
 from taskiter_conformance.chaos.journal import Journal
 from taskiter_conformance.chaos.plan import API_FAULTS, Strike
 from taskiter_conformance.proxy import Exchange, Response
+from taskiter_runner import packing
 
 _HEADER = r".*/taskiter\.checkpoint"
 _SLOT = rf"{_HEADER}\.\d+"
@@ -68,6 +69,7 @@ class Saboteur:
         self._held: Exchange | None = None
         self._failing: set[int] = set()
         self._writes: dict[int, Write] = {}
+        self._pieces: dict[str, dict[int, Any]] = {}
 
     def reach(self) -> None:
         self.reached_at = time.monotonic()
@@ -156,6 +158,11 @@ class Saboteur:
                     stored = json.loads(Path(stored.removeprefix("file://")).read_bytes())
                 except FileNotFoundError:  # The task has given this write up.
                     return
+            if piece := packing.piece_in(stored):
+                (pieces := self._pieces.setdefault(piece.name, {}))[piece.number] = stored
+                if len(pieces) < piece.pieces:
+                    return
+                stored = packing.unpack([pieces[number] for number in range(piece.pieces)])
             self.traffic.stored |= {int(row.partition(" ")[0]) for row in stored["rows"].splitlines()}
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from taskiter_runner.packing import TooLarge
 from taskiter_runner.record import rows
 from taskiter_runner.record.checkpoint import Checkpoint
 from taskiter_runner.record.ledger import Ledger
@@ -26,12 +27,15 @@ class FakeStorage:
 
     def heal(self):
         self.fault = lambda method, key: None
+        self.refuses = lambda text: False
 
     def get(self, key):
         return self._call("get", key, lambda: json.loads(self.keys.get(key, "null")))
 
     def set(self, key, value):
         self.bytes_written += len(text := json.dumps(value))
+        if self.refuses(text):
+            raise TooLarge("refused")
         self._call("set", key, lambda: self.keys.update({key: text}))
 
     def delete(self, key):

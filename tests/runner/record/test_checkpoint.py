@@ -5,11 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from taskiter_runner import packing
 from taskiter_runner.record import checkpoint as checkpoints
 from taskiter_runner.record import rows
 from taskiter_runner.record.checkpoint import KEY, Checkpoint
 from taskiter_runner.record.ledger import Ledger
 from taskiter_runner.run.stop import Stopped
+
+
+def noise(seed, length):
+    return json.dumps(random.Random(seed).randbytes(length // 2).hex())
 
 
 def edit(storage, key, **changes):
@@ -122,7 +127,7 @@ def test_a_missing_checkpoint_is_a_warning_only_for_a_retry(new_try, warnings):
     assert "No checkpoint" in warnings[0]
 
 
-@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 2}, {"slots": "many"}, "{"])
+@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 3}, {"slots": "many"}, "{"])
 def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings, header):
     new_try().save_in_slots(50, 10)
     if isinstance(header, dict):
@@ -137,7 +142,7 @@ def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings
 DAMAGE = {
     "expired": lambda storage, key: storage.keys.pop(key),
     "not a slot": lambda storage, key: storage.keys.update({key: "[1]"}),
-    "a later version": lambda storage, key: edit(storage, key, version=2),
+    "a later version": lambda storage, key: edit(storage, key, version=3),
     "a changed value": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"].replace("l", "1")}),
     "cut short": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"][:-4]}),
     "rows gone": lambda storage, key: edit_rows(storage, key, lambda s: None),
@@ -212,10 +217,32 @@ def test_the_next_try_purges_what_a_merge_replaced_just_before_the_end(new_try, 
     assert len(storage.objects) == (storage.holds_data_elsewhere and inputs == "inputs")
 
 
+def test_a_write_refused_for_its_size_is_made_in_smaller_pieces(new_try, storage, warnings):
+    storage.refuses = lambda text: len(text) > 30_000
+    first = new_try()
+    for index in range(20):
+        first.finish([index], noise(index, 40_000 * (index % 3))).save()
+    assert new_try().values == first.values
+    assert not warnings
+
+
+def test_a_write_that_is_refused_at_any_size_blocks_no_later_one(new_try, storage, warnings):
+    first = new_try().finish([0]).save()
+    storage.refuses = lambda text: True
+    first.finish([1]).save().finish([2]).save()
+    storage.heal()
+    first.finish([3]).save()
+    assert first.checkpoint.stored_up_to == first.ledger.end
+    assert len(warnings) == 1
+    assert new_try().kept == {0, 3}
+    assert len(storage.objects) == 2 * storage.holds_data_elsewhere
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, storage, monkeypatch, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(checkpoints, "SLOT_BYTES", draw.choice([60, 400, 10**6]))
+    monkeypatch.setattr(packing, "MOST_BYTES", draw.choice([200, 400, 190_000]))
     faults = [None] * 12 + ["refused", "reply lost"] * 2 + ["killed before", "killed after"] * (seed % 2)
     confirmed, written = set(), {}
     for number in range(12):
@@ -228,7 +255,7 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
         with suppress(storage.Killed):
             for _ in range(draw.randrange(12)):
                 for index in [left.pop() for _ in range(min(len(left), draw.choice([1, 1, 2, 9])))]:
-                    written[index] = json.dumps(f"{number} " + "x" * draw.choice([0, 5, 100]))
+                    written[index] = json.dumps(f"{number} {draw.randbytes(draw.choice([0, 3, 50, 150])).hex()}")
                     ends[index] = current.finish([index], written[index]).ledger.end
                 with suppress(ConnectionError):
                     current.save()
@@ -256,21 +283,47 @@ def test_resuming_after_5000_intervals_takes_few_reads(new_try, storage, row_byt
     assert storage.calls.total() <= 25
 
 
-def test_no_write_is_larger_than_a_slot_unless_one_row_is(new_try, storage, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SLOT_BYTES", 200)
-    first = new_try().finish(range(50)).finish([50], json.dumps("x" * 50_000)).finish(range(51, 100)).save()
-    texts = [storage.load(json.loads(text)["stored"])["rows"] for key, text in storage.keys.items() if key != KEY]
-    assert [text.count("\n") for text in texts if len(text) > 200] == [1]
-    assert new_try().values == first.values
+def test_no_stored_value_passes_200_000_bytes_however_large_a_row_is(new_try, storage):
+    first = new_try()
+    for index, length in enumerate([60_000] * 30 + [3_000_000, 10, 400_000, 10]):
+        first.finish([index], noise(index, length)).save()
+    assert max(map(len, storage.keys.values())) < 200_000
+    assert len(storage.keys) < 35
+    assert new_try().finish([99]).save().kept == {*range(34)}
+    assert new_try().values == {**first.values, 99: '"value"'}
+
+
+@pytest.mark.parametrize("storage", [False], indirect=True)
+@pytest.mark.parametrize("lost", [1, 2, 3])
+def test_a_lost_piece_costs_only_its_own_rows(new_try, storage, warnings, lost):
+    new_try().finish([0]).save().finish([1], noise(1, 600_000)).save().finish([2]).save()
+    del storage.keys[f"{KEY}.{lost}"]
+    assert new_try().kept == {0, 2}
+    assert len(warnings) == 1
 
 
 # -- The stored format
 
 
-def test_a_checkpoint_of_format_version_1_opens(new_try, storage, warnings):
-    sample = json.loads((Path(__file__).parent / "checkpoint-v1.json").read_text())
+def load_sample(storage, version):
+    sample = json.loads((Path(__file__).parent / f"checkpoint-v{version}.json").read_text())
     storage.keys = {key: json.dumps(value) for key, value in sample["task_state_store"].items()}
     storage.objects = sample["xcom_backend"]
+
+
+def test_a_half_done_checkpoint_of_format_version_1_is_carried_on(new_try, storage, warnings):
+    load_sample(storage, 1)
+    edit(storage, KEY, finished=None)
+    second = new_try(this_round="after a clear").finish([6], noise(6, 600_000)).save()
+    assert len(second.values) == 7
+    assert new_try(this_round="after a clear").values == second.values
+    assert json.loads(storage.keys[KEY])["version"] == 2
+    assert not warnings
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_opens(new_try, storage, warnings, version):
+    load_sample(storage, version)
     ledger = new_try().ledger
     assert not warnings
     assert [ledger.kept_state(index, index + 0xA0) for index in range(7)] == [

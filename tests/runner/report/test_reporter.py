@@ -227,7 +227,7 @@ def test_a_stored_report_of_version_1_can_be_read():
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ("s3://bucket/key", "damaged"),
         ({**SAMPLE, "counts": None}, "damaged"),
         ({**SAMPLE, "failed_bitmap": "AAAA"}, "damaged"),

@@ -4,20 +4,26 @@ import datetime
 import decimal
 import json
 import pickle
+import random
 from functools import partial
 from pathlib import Path
 
 import pytest
 from airflow.sdk import serde
+from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.definitions.xcom_arg import _MapResult, _ZipResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskiter_runner.patches.reading import opened
 from taskiter_runner.results import codec, writer
-from taskiter_runner.results.format import VERSION, Handle, ResultUnavailable, to_stored
+from taskiter_runner.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
+from taskiter_runner.results.iterable import handle_of
+from taskiter_runner.results.marks import HANDLE_MARK, Origin
+from taskiter_runner.results.parcels import Parcels
 
 SAMPLES = Path(__file__).parent / "samples"
+ORIGIN = Origin("dag", "producer", "return_value")
 
 
 @pytest.fixture
@@ -26,10 +32,10 @@ def result_of(server, ti, monkeypatch):
     monkeypatch.setattr(writer, "PAGE_VALUES", 3)
 
     def store(values, name="pages"):
-        part = writer.PartWriter("producer", name, partial(writer.store_page, ti))
+        part = writer.PartWriter("producer", name, partial(writer.store_page, Parcels(ti)))
         for index, value in values.items():
             part.add(index, codec.encode(value))
-        result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())))
+        result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())), ORIGIN)
         server.requests.clear()
         return result
 
@@ -117,10 +123,11 @@ def test_a_value_comes_back_as_it_does_from_an_ordinary_xcom(value):
 
 
 @pytest.mark.parametrize("form", ["handle", "passed_on"])
-def test_a_result_stored_in_format_1_opens(server, form):
-    sample = json.loads((SAMPLES / "result-1.json").read_text())
-    server.values = sample["pages"] if form == "handle" else {}
-    result = opened(serde.deserialize(sample[form]))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_result_of_each_format_opens(server, form, version):
+    sample = json.loads((SAMPLES / f"result-{version}.json").read_text())
+    server.values = sample["pages"] if form == "handle" else sample.get("copied_pages", {})
+    result = opened(serde.deserialize(sample[form]), ORIGIN)
     assert list(result.items()) == [
         (0, None),
         (1, (1, "é\n")),
@@ -130,6 +137,57 @@ def test_a_result_stored_in_format_1_opens(server, form):
     assert result.failures == [(3, "user 3", "ValueError: bad")]
 
 
-def test_a_result_of_a_later_format_says_what_to_do():
-    with pytest.raises(ResultUnavailable, match="format version 2; upgrade"):
-        opened({"__taskiter_result__": 2})
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({HANDLE_MARK: 3}, "format version 3; upgrade"),
+        ({HANDLE_MARK: "2"}, "damaged"),
+        ({"parts": None}, "damaged"),
+        ({"run_id": None}, "damaged"),
+        ({"packed": {"name": "gone", "number": 0, "pieces": 2, "data": ""}}, "can't be read: it is missing"),
+    ],
+)
+def test_a_damaged_or_later_handle_says_what_to_do(server, change, message):
+    with pytest.raises(ResultUnavailable, match=message):
+        opened({**to_stored(Handle(VERSION, "dag", "run", "producer", 0, [])), **change}, ORIGIN)
+
+
+def test_a_handle_over_a_thousand_shares_and_many_pages_is_stored_in_small_values(server, ti):
+    draw = random.Random(1)
+    parts = [Part("shares", draw.randbytes(6).hex(), draw.choices(range(1, 50_000), k=100)) for _ in range(1024)]
+    handle = Handle(VERSION, "dag", "run", "producer", 10**10, parts)
+    stored = Parcels(ti).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
+    assert len(json.dumps(stored)) <= 16_000
+    assert 1 < len(server.values) < 4 and max(len(json.dumps(value)) for value in server.values.values()) < 200_000
+    assert handle_of(opened(stored, ORIGIN)) == handle
+
+
+@pytest.mark.parametrize("fault", ["missing", "changed"])
+def test_a_bad_piece_of_a_large_value_is_an_error(result_of, server, fault):
+    result = result_of({0: (value := random.Random(1).randbytes(300_000).hex())})
+    [piece] = server.values["pages.0.1"]
+    changed = {"packed": {**piece["packed"], "data": piece["packed"]["data"].swapcase()}}
+    server.values["pages.0.1"] = [] if fault == "missing" else [changed]
+    with pytest.raises(ResultUnavailable, match="page 0 of the result of producer"):
+        result[0]
+    server.values["pages.0.1"] = [piece]
+    assert result == [value]
+
+
+def test_a_backend_that_keeps_large_values_elsewhere_gets_them_whole(result_of, server, monkeypatch):
+    objects = {}
+
+    class Backend(BaseXCom):
+        @staticmethod
+        def serialize_value(value, *, key, **_):
+            return key if len(json.dumps(value)) > 1_000_000 and objects.setdefault(key, value) else value
+
+        @staticmethod
+        def deserialize_value(result):
+            return objects[result.value] if isinstance(result.value, str) else result.value
+
+    monkeypatch.setattr("airflow.sdk.execution_time.xcom.XCom", Backend)
+    values = [random.Random(1).randbytes(length).hex() for length in (600_000, 300_000)]
+    assert result_of(dict(enumerate(values))) == values
+    assert list(objects) == ["pages.0"]
+    assert max(len(json.dumps(value)) for value in server.values.values()) < 200_000

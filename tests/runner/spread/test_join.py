@@ -6,12 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from taskiter_runner.results.parcels import Holder
 from taskiter_runner.spread.across import window
 from taskiter_runner.spread.join import Join, SharesFailed, SharesUnusable
 from taskiter_runner.spread.share import read_summary
 
+SHARES = Holder("dag", "run", "t__shares")
 STORED = json.loads((Path(__file__).parent / "summary-v1.json").read_text())
-SAMPLE = read_summary(STORED)
+SAMPLE = read_summary(STORED, SHARES)
 INPUT = SAMPLE.identity.input
 
 
@@ -39,10 +41,15 @@ def test_a_summary_of_the_first_format_is_joined():
     assert [part.counts for part in results.parts["return_value"]] == [[2], [2]]
 
 
-@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 2}, {**STORED, "parts": 1}])
+def test_a_packed_summary_of_the_second_format_opens():
+    stored = json.loads((Path(__file__).parent / "summary-v2.json").read_text())
+    assert read_summary(stored, SHARES) == replace(SAMPLE, version=2)
+
+
+@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 3}, {**STORED, "parts": 1}])
 def test_an_unknown_or_damaged_summary_is_refused(stored):
     with pytest.raises(ValueError, match=r"format version|damaged"):
-        read_summary(stored)
+        read_summary(stored, SHARES)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+import os
+import resource
+from pathlib import Path
+
+from airflow.sdk import dag, get_current_context, task
+from airflow.sdk.exceptions import AirflowSkipException
+from noise import note
+
+FAILED = Path(os.environ["AIRFLOW_HOME"], "emptied.failed")
+
+
+@dag
+def a_skipped_task_removes_its_checkpoint():
+    @task
+    def work(x):
+        raise AirflowSkipException
+
+    @task(retries=1)
+    def emptied(x):
+        if x:
+            FAILED.touch()
+            raise ValueError("the next try has no input")
+
+    work.iterate(x=range(3))
+    emptied.iterate(x=[] if FAILED.exists() else [0, 1])
+
+
+@dag
+def a_full_temporary_folder_fails_the_task_with_the_way_out():
+    @task
+    def work(x):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+        return "x" * 600_000
+
+    work.iterate(x=range(3))
+
+
+@dag(tags=["steered"])
+def with_state():
+    @task(retries=1)
+    def work(x, task_state_store):
+        note(get_current_context(), "items")
+        task_state_store.set("own", x)
+
+    work.iterate(x=range(2))
+
+
+a_skipped_task_removes_its_checkpoint()
+a_full_temporary_folder_fails_the_task_with_the_way_out()
+with_state()

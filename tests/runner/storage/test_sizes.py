@@ -1,0 +1,94 @@
+"""What stock MySQL and a stock proxy take. ``make test-mysql`` runs this folder on MySQL."""
+
+import asyncio
+
+import httpx
+
+from taskiter_runner.report.rest import Rest
+
+DAGS = ["dags/noise.py", "dags/sizes.py"]
+
+MOST_BYTES = 200_000
+
+
+def noted(run, what):
+    return sorted((run.stack.home / f"{run.run_id}.{what}").read_text().split())
+
+
+def execute(run, task, proxy):
+    run.execute(task, api_url=proxy.url).wait()
+    return run.states[task]
+
+
+def finished(run):
+    """Let the scheduler run what is left of a held run."""
+    run.stack.api("PATCH", f"/dags/{run.dag_id}", json={"is_paused": False})
+    return run.wait()
+
+
+def report_of(run, task):
+    async def read():
+        async with httpx.AsyncClient(base_url=run.stack.url, headers=run.stack.http.headers, trust_env=False) as client:
+            return await Rest(client).report(run.instances[task])
+
+    return asyncio.run(read())
+
+
+def test_large_results_are_resumed_read_passed_on_and_cleared_in_small_values(dags, largest, checkpoint_keys):
+    run = dags.trigger("large_results").wait()
+    assert run.xcom("read") == [True, True, True]
+    assert "3,001 outcomes stored by earlier tries" in run.log("work", 2)
+    assert "1 outcome" in run.log("forward_in_an_item", 2)
+    assert not checkpoint_keys(run)
+    assert run.clear("work", "read").wait().state == "success"
+    assert (run.tries["work"], run.tries["forward"], run.tries["read"]) == (3, 1, 2)
+    assert run.xcom("read") == [True, True, True]
+    assert largest(run) <= MOST_BYTES
+
+
+def test_many_failures_and_their_report_are_stored_whole_in_small_values(dags, largest):
+    run = dags.trigger("many_failures").wait_for("read", "success", "failed", "upstream_failed")
+    run.wait_for("untolerated", "up_for_retry")
+    report = report_of(run, "untolerated")
+    size = largest(run)
+    run.mark("untolerated", "failed")
+    run.wait()
+    assert size <= MOST_BYTES
+    assert run.xcom("read") is True
+    assert list(report.failed_indexes()) == list(range(600))
+    assert len(report.failures) > 60
+    assert sum(cause.count for cause in report.causes) == 600
+
+
+def test_large_summaries_of_shares_are_collected(dags, largest):
+    run = dags.trigger("large_summaries").wait()
+    assert run.xcom("read") == list(range(20))
+    assert dags.sql("SELECT count(*) FROM asset_event WHERE source_run_id = :run", run=run.run_id) == [(20,)]
+    assert largest(run) <= MOST_BYTES
+
+
+def test_a_task_resumes_behind_a_body_limit_of_1_mib(dags, proxy, refuse):
+    refuse(lambda exchange: len(exchange.body) > 2**20)
+    run = dags.trigger("with_callbacks", {"length": 1_200_000, "fails_once": 2}, held=True)
+    assert [execute(run, "work", proxy) for _ in range(2)] == ["up_for_retry", "success"]
+    assert finished(run).xcom("read") is True
+    assert noted(run, "items") == ["1:0", "1:1", "1:2", "2:2"]
+    assert noted(run, "callbacks") == ["1:0", "1:1", "2:2"]
+    assert not [exchange for exchange in proxy.exchanges() if exchange.status == 413]
+
+
+def test_writes_that_a_lower_limit_refuses_are_made_in_smaller_pieces(dags, proxy, refuse):
+    refuse(lambda exchange: len(exchange.body) > 64_000)
+    run = dags.trigger("with_callbacks", {"length": 100_000, "fails_once": 2}, held=True)
+    assert [execute(run, "work", proxy) for _ in range(2)] == ["up_for_retry", "success"]
+    assert finished(run).xcom("read") is True
+    assert noted(run, "items") == ["1:0", "1:1", "1:2", "2:2"]
+
+
+def test_a_task_with_a_success_callback_succeeds_though_every_checkpoint_is_refused(dags, proxy, refuse):
+    refuse(lambda exchange: exchange.route.startswith("PUT") and "/taskiter.checkpoint" in exchange.route)
+    run = dags.trigger("with_callbacks", {"length": 10}, held=True)
+    assert execute(run, "work", proxy) == "success"
+    assert finished(run).xcom("read") is True
+    assert noted(run, "callbacks") == ["1:0", "1:1", "1:2"]
+    assert run.log("work").count("have no checkpoint, and a retry would run them again") == 1
