@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from taskiter_runner import options
+from taskiter_runner.define.fields import OperatorFields
 from taskiter_runner.define.recipe import Recipe
 from taskiter_runner.patches import install
 from taskiter_runner.run.stop import Stop
 from taskiter_runner.sdk import node as nodes
+from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 
 if TYPE_CHECKING:
     from taskiter_runner.conclude import Conclusion
     from taskiter_runner.job import Job
     from taskiter_runner.sdk.assets import AssetEvents
+    from taskiter_runner.sdk.pattern import Pattern
+
+_SETUP_WARNING = (
+    "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown does not run "
+    "for the items that succeeded. Use .expand(), or let it succeed with ItemPolicy(tolerated_failures=...)"
+)
 
 
 class IteratedOperator(nodes.DisguisedOperator):
@@ -29,7 +41,12 @@ class IteratedOperator(nodes.DisguisedOperator):
     shallow_copy_attrs: Sequence[str] = ("recipe", "_stop")
 
     recipe: Recipe
+    """As the Dag file gave it; on the copy that runs, with what has been set on the node since."""
     _stop: Stop
+    _fields: OperatorFields
+    _assigned: dict[str, Any]
+    _is_facing_policy = False
+    _is_made_on_a_worker = False
     _item_fields: dict[str, Any]
     _conclusion: Conclusion
 
@@ -44,9 +61,73 @@ class IteratedOperator(nodes.DisguisedOperator):
     def made_of(cls, recipe: Recipe) -> Self:
         """The same, without edges."""
         node = cls(**nodes.arguments_for(recipe.pattern))
-        node.look_like(recipe.pattern)
-        node.recipe, node._stop = recipe, Stop()
+        node.stand_for(recipe)
         return node
+
+    def stand_for(self, recipe: Recipe) -> None:
+        self.look_like(recipe.pattern)
+        vars(self).update(recipe=recipe, _stop=Stop(), _fields=OperatorFields(), _assigned={})
+
+    # -- Answering for the operator
+
+    @property
+    def operator_class(self) -> type[BaseOperator]:  # type: ignore[override]
+        return self.recipe.pattern.operator_class
+
+    @contextmanager
+    def facing_policy(self) -> Iterator[None]:
+        """Meanwhile, ``isinstance`` takes the node for its operator. Airflow itself must never do so."""
+        self._is_facing_policy = True
+        try:
+            yield
+        finally:
+            del self._is_facing_policy
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        @property
+        def __class__(self):
+            return self.operator_class if self._is_facing_policy else type(self)
+
+        def __getattr__(self, name):
+            if not name.startswith("_") and "recipe" in vars(self):
+                if name in self._assigned:
+                    return self._assigned[name]
+                with suppress(AttributeError):
+                    return self._fields.read(name, self.recipe, self)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "is_setup" and value and not self.is_setup and not self._is_made_on_a_worker:
+            warnings.warn(_SETUP_WARNING.format(self.task_id), UserWarning, stacklevel=2)
+        if "recipe" not in vars(self) or self._is_its_own(name):
+            super().__setattr__(name, value)
+            return
+        self._assigned[name] = value
+        if name in self.recipe.pattern.mapped.template_fields and not self._lock_for_execution:
+            XComArg.apply_upstream_relationship(self, value)
+
+    def _is_its_own(self, name: str) -> bool:
+        if name == "map_index_template":  # It names items.
+            return False
+        return name.startswith("_") or name in vars(self) or name in BASE_PARAMETERS or hasattr(type(self), name)
+
+    def _pattern_in_force(self) -> Pattern:
+        return self._with_fields_assigned(self.recipe.pattern)
+
+    def _with_fields_assigned(self, pattern: Pattern) -> Pattern:
+        fields = self._fields.changed() | self._assigned
+        return pattern.with_fields_assigned(fields) if fields else pattern
+
+    def recipe_in_force(self) -> Recipe:
+        """Return the recipe with what has been set on the node since, by a cluster policy for one."""
+        return self.recipe if self._lock_for_execution else replace(self.recipe, pattern=self._pattern_in_force())
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        conclusion = vars(self).get("_conclusion")
+        return conclusion.assets.datasets.as_lineage() if conclusion else None
+
+    # -- In its Dag
 
     @property
     def taken(self) -> list[Any]:
@@ -60,15 +141,18 @@ class IteratedOperator(nodes.DisguisedOperator):
     @property
     def iterated(self) -> str:
         """All that the serialized Dag holds of the input."""
-        return self.recipe.digest()
+        return self.recipe_in_force().digest()
 
     @classmethod
     def get_serialized_fields(cls) -> frozenset[str]:
         # Airflow would store the source of pre_execute and post_execute.
         return frozenset({*(name for name in BaseOperator.get_serialized_fields() if "_hook" not in name), "iterated"})
 
+    # -- On a worker
+
     def prepare_for_execution(self) -> Self:
         running = super().prepare_for_execution()
+        running.recipe, running._assigned = self.recipe_in_force(), self._assigned.copy()
         running._item_fields = nodes.take_item_fields(running, self.recipe.pattern)
         return running
 
@@ -87,7 +171,9 @@ class IteratedOperator(nodes.DisguisedOperator):
 
     def on_kill(self) -> None:
         """Airflow calls this from its SIGTERM handler, and after execution_timeout has ended `execute`."""
-        if not isinstance(self._stop.cause, AirflowTaskTimeout):
+        if isinstance(handled := sys.exception(), AirflowTaskTimeout):
+            self._stop.set(handled)
+        elif not isinstance(self._stop.cause, AirflowTaskTimeout):
             self._stop.kill(f"{self.task_id} was told to stop (SIGTERM)")
 
     def confirm_success(self) -> AssetEvents:

@@ -7,22 +7,29 @@ Users hold only ``t``, the collector. What leads to it, and what says how its it
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from airflow.sdk import BaseOperator, TriggerRule, XComArg
 
+import taskiter_comms
 from taskiter_runner.define.operator import IteratedOperator
 from taskiter_runner.define.recipe import Recipe
-from taskiter_runner.run.stop import Stop, Stopped
+from taskiter_runner.indexed.isolation import private_copy
+from taskiter_runner.run.stop import Stopped
+from taskiter_runner.sdk import execution
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk import shares as sdk
+from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.spread import across as acrosses
 
 if TYPE_CHECKING:
     from taskiter_runner.conclude import Conclusion
     from taskiter_runner.job import Job
+    from taskiter_runner.sdk.pattern import Pattern
 
 # The tasks beside the shares run no item, and have these values whatever the Dag says.
 _ONLY_FOR_SHARES: dict[str, Any] = {
@@ -42,11 +49,13 @@ _FOR_ITEMS = ("on_execute_callback", "on_success_callback", "on_skipped_callback
 _NOT_FROM_DEFAULTS: dict[str, Any] = dict.fromkeys(
     (*_FOR_ITEMS, "inlets", "outlets", "pre_execute", "post_execute", "map_index_template")
 )
+_FLAGS = ("is_setup", "is_teardown", "on_failure_fail_dagrun")
 _FOR_SHARES = frozenset(
     (
         *_ONLY_FOR_SHARES,
         *_WHERE_AND_HOW,
-        *("trigger_rule", "is_setup", "is_teardown", "on_failure_fail_dagrun", "resources", "inlets"),
+        *_FLAGS,
+        *("trigger_rule", "resources", "inlets"),
         *("depends_on_past", "ignore_first_depends_on_past", "wait_for_past_depends_before_skipping"),
         *_FOR_ITEMS,
         *("allow_nested_operators", "render_template_as_native_obj", "logger_name"),
@@ -113,10 +122,19 @@ class Collector(IteratedOperator):
                     setattr(self.dag.get_task(self.task_id + acrosses.ACROSS_SUFFIX), name, copy.copy(value))
             self.settle()
 
+    def _pattern_in_force(self) -> Pattern:
+        """A policy visits the shares too. Where it changed a field on both, the change made here stands."""
+        pattern, shares = self.recipe.pattern, self.dag.task_dict.get(self.shares_id)
+        if isinstance(shares, Shares) and shares.after_policies is not None:
+            pattern = pattern.with_partial_arguments(shares.after_policies)
+        return self._with_fields_assigned(pattern)
+
     def _run(self, job: Job) -> Conclusion:
         from taskiter_runner.spread.collect import collect
         from taskiter_runner.spread.join import SharesFailed
 
+        # On the stock channel, a timeout during a request would give the callbacks' requests the wrong replies.
+        taskiter_comms.switch_on(execution.channel(), on_lost=lambda: job.stop.kill("the supervisor has gone"))
         try:
             return collect(job, acrosses.resolved(self.across, job.name, job.context))
         except SharesFailed:
@@ -130,9 +148,34 @@ class Collector(IteratedOperator):
 class Shares(sdk.DisguisedMappedOperator):
     """To the scheduler, a task that is mapped over the shares' numbers. It holds nothing of the recipe."""
 
-    def prepare_for_execution(self) -> Any:
+    after_policies: dict[str, Any] | None = None
+    """The operator's own partial arguments, as cluster policies have left them."""
+
+    @property
+    def _collector(self) -> Collector:
         collector = self.get_dag().get_task(self.task_id.removesuffix(acrosses.SHARES_SUFFIX))  # type: ignore[union-attr]
         assert isinstance(collector, Collector)
+        return collector
+
+    @contextmanager
+    def facing_policy(self) -> Iterator[None]:
+        """Meanwhile, it has the operator's class and partial arguments, as after ``.expand()``."""
+        pattern = self._collector.recipe.pattern
+        shown = private_copy(pattern.partial_arguments) if self.after_policies is None else self.after_policies
+        self.partial_kwargs.update(shown)
+        self.operator_class = pattern.operator_class
+        if pattern.is_decorated:
+            vars(self)["python_callable"] = pattern.function
+        try:
+            yield
+        finally:
+            vars(self).pop("python_callable", None)
+            self.operator_class = ShareOperator
+            names = [name for name in self.partial_kwargs if name not in BASE_PARAMETERS and name not in _FLAGS]
+            self.after_policies = {name: self.partial_kwargs.pop(name) for name in names}
+
+    def prepare_for_execution(self) -> Any:
+        collector = self._collector
         node = self.unmap(
             {
                 **sdk.hooks_of(collector),
@@ -141,10 +184,11 @@ class Shares(sdk.DisguisedMappedOperator):
             }
         )
         assert isinstance(node, ShareOperator)
-        node.look_like(collector.recipe.pattern)
-        node.recipe, node.across, node._stop = collector.recipe, collector.across, Stop()
+        node.across = collector.across
+        node.stand_for(collector.recipe_in_force())
         node.returns_dag_result = False
         running = node.prepare_for_execution()
+        running._item_fields = _fields_of_items(running, collector)
         running.outlets = []  # The items have them by now, and the collector emits their events.
         return running
 
@@ -153,6 +197,7 @@ class ShareOperator(IteratedOperator):
     """What an instance of `Shares` becomes on its worker."""
 
     across: int | Reference
+    _is_made_on_a_worker = True
 
     def _run(self, job: Job) -> Conclusion:
         from taskiter_runner.spread.share import Share
@@ -196,10 +241,18 @@ class AcrossOperator(BaseOperator):
         return acrosses.numbers(acrosses.resolved(self.across, self._name, context))
 
 
+def _fields_of_items(share: ShareOperator, collector: Collector) -> dict[str, Any]:
+    """Each of the two has the last word on the fields that are its concern."""
+    of_collector = nodes.changed_base_fields(collector, collector.recipe.pattern)
+    return {name: value for name, value in of_collector.items() if name not in _FOR_SHARES} | {
+        name: value for name, value in share._item_fields.items() if name in _FOR_SHARES or name in _NOT_FROM_DEFAULTS
+    }
+
+
 def _fields_of_shares(collector: Collector) -> dict[str, Any]:
     given = collector.recipe.pattern.base_arguments
     fields = {name: value for name, value in given.items() if name in _FOR_SHARES}
-    fields |= {name: True for name in ("is_setup", "is_teardown", "on_failure_fail_dagrun") if getattr(collector, name)}
+    fields |= {name: True for name in _FLAGS if getattr(collector, name)}
     if collector.depends_on_past:  # On the past of the whole task, which is the collector's.
         fields |= {"depends_on_past": True, "wait_for_downstream": True}
     if shown := given.get("task_display_name"):

@@ -16,6 +16,7 @@ from taskiter_runner import fingerprint
 from taskiter_runner.record import rows
 from taskiter_runner.results import codec
 from taskiter_runner.sdk import execution, pattern, pods
+from taskiter_runner.sdk.assets import emitted_by
 from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 
@@ -140,9 +141,7 @@ class IndexedTask:
     def row_for(self, result: Any) -> str:
         """Raises if the result can't be stored."""
         value = self._result_text(result, self.operator)
-        assets = None
-        if self._context["outlet_events"] or self.operator.outlets != self.builder.job.node.outlets:
-            assets = [execution.asset_profiles(self.operator.outlets), execution.asset_events(self._context)]
+        assets = emitted_by(self.operator, self._context, self.builder.job.node.outlets)
         if not (self.operator.on_success_callback or self._context["map_index_template"]):
             # The context refers back to this task. Left to the garbage collector, it would cost a third more time.
             self._context, self.is_spent = None, True

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
-from taskiter_runner.patches import install
+from taskiter_runner.patches import features, install
 
 OPTIONS = ("task_concurrency", "item_policy")
 
@@ -24,7 +25,37 @@ def iterate_kwargs_method(self: Any, kwargs: Any, *, strict: bool = True) -> Any
 
 
 def spread_method(self: Any, across: Any) -> Any:
-    return _api().Spread(self, across)
+    api = _api()
+    install.require(features.SPREADING)
+    return api.Spread(self, across)
+
+
+def refuse_group(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    self.partial_kwargs.clear()  # Or Airflow would also warn that it was never mapped.
+    name = self.tg_kwargs["group_id"]
+    raise TypeError(
+        f"the task group {name} can't iterate, as each of its tasks is a task instance of its own. "
+        "Iterate each task over the result of the one before, as in load.iterate(row=fetch.iterate(url=urls)); "
+        f"or call the steps from one @task and iterate that; or use {name}.expand()"
+    )
+
+
+def dag_policy(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    with _facing_policy((*args, *kwargs.values())[0].tasks):
+        return wrapped(*args, **kwargs)
+
+
+def task_policy(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    with _facing_policy([*args, *kwargs.values()]):
+        return wrapped(*args, **kwargs)
+
+
+def _facing_policy(tasks: Iterable[Any]) -> ExitStack:
+    stack = ExitStack()
+    for task in tasks:
+        if hasattr(type(task), "facing_policy"):
+            stack.enter_context(task.facing_policy())
+    return stack
 
 
 def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import wrapt
 
 from taskiter_runner import options
 from taskiter_runner.patches import patch as machinery
+from taskiter_runner.patches.features import ITERATION, Feature
 from taskiter_runner.patches.patch import SUPPORTED_VERSIONS, Patch
 from taskiter_runner.patches.table import PATCHES
 
@@ -21,7 +22,7 @@ ASIDE = "not applied, as this Airflow has .iterate() of its own"
 states: dict[str, str] = {}
 """By patch name: `WAITING`, `APPLIED`, `ASIDE`, or why the patch does not fit."""
 
-_warned = False
+_warned_of: set[Feature] = set()
 
 
 def airflow_version() -> str:
@@ -40,28 +41,30 @@ def install() -> None:
         wrapt.register_post_import_hook(partial(_apply, patch), patch.module)
 
 
-def obstacle() -> str | None:
-    """Say why iteration would not work, as far as the modules imported so far show."""
+def obstacle(feature: Feature = ITERATION) -> str | None:
+    """Say why a feature would not work, as far as the modules imported so far show."""
     if machinery.stepped_aside:
         return "this Airflow has .iterate() of its own, so airflow-taskiter has stepped aside"
     if (version := airflow_version()) not in SUPPORTED_VERSIONS:
         return f"airflow-taskiter needs Airflow {' or '.join(SUPPORTED_VERSIONS)}, and this is {version}"
     if not states:
         return f"{options.enabled} is False" if not options.enabled() else "Airflow did not load its entry point"
-    for name, state in states.items():
-        if state not in (WAITING, APPLIED):
-            return f"the patch {name} does not fit this Airflow: {state}; upgrade airflow-taskiter"
+    for patch in PATCHES:
+        if patch.needed_for is feature and (state := states.get(patch.name, WAITING)) not in (WAITING, APPLIED):
+            remedy = (
+                "upgrade that provider, or airflow-taskiter" if patch.is_for_a_provider else "upgrade airflow-taskiter"
+            )
+            return f"the patch {patch.name} does not fit this Airflow: {state}; {remedy}"
     return None
 
 
-def require() -> None:
+def require(feature: Feature = ITERATION) -> None:
     """Raise if there is an `obstacle`."""
-    if cause := obstacle():
-        raise RuntimeError(f".iterate() is unavailable: {cause}")
+    if cause := obstacle(feature):
+        raise RuntimeError(f"{feature.loss}: {cause}")
 
 
 def _apply(patch: Patch, module: ModuleType) -> None:
-    global _warned
     try:
         if patch.target.endswith(".iterate") and _has_own_iterate(patch, module):
             machinery.stepped_aside = True
@@ -73,9 +76,17 @@ def _apply(patch: Patch, module: ModuleType) -> None:
         states[patch.name] = APPLIED
     except Exception as error:  # Anything raised here would break the import of the SDK's module.
         states[patch.name] = str(error)
-    if not _warned and (states[patch.name] != APPLIED or patch.versions is None) and (cause := obstacle()):
-        _warned = True
-        logging.getLogger("taskiter").warning(".iterate() is unavailable: %s. Other tasks are not affected.", cause)
+        if patch.needed_for is not ITERATION:
+            machinery.lost.add(patch.needed_for)
+        _warn_once(patch.needed_for)
+    if airflow_version() not in SUPPORTED_VERSIONS:
+        _warn_once(ITERATION)
+
+
+def _warn_once(feature: Feature) -> None:
+    if feature not in _warned_of:
+        _warned_of.add(feature)
+        logging.getLogger("taskiter").warning("%s: %s. Other tasks are not affected.", feature.loss, obstacle(feature))
 
 
 def _has_own_iterate(patch: Patch, module: ModuleType) -> bool:

@@ -1,5 +1,6 @@
 """The rows of the patch table that define an iterated task, and that check the private names which it calls."""
 
+from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
 
 _PARTIAL = "airflow.sdk.definitions.mappedoperator:OperatorPartial"
@@ -38,6 +39,18 @@ DEFINING = (
         "self",
         versions=None,
     ),
+)
+
+GROUPS = tuple(
+    Patch(
+        f"group-{method}",
+        f"airflow.sdk.definitions.decorators.task_group:_TaskGroupFactory.{method}",
+        f"{_OURS}.defining:refuse_group",
+        "A task group can't iterate; this says what to write instead.",
+        kind="add",
+        needed_for=features.GROUP_ADVICE,
+    )
+    for method in (*_METHODS, "spread")
 )
 
 USES = tuple(

@@ -10,10 +10,15 @@ from typing import Any, Literal, NamedTuple
 
 import wrapt
 
+from taskiter_runner.patches.features import ITERATION, Feature
+
 SUPPORTED_VERSIONS = ("3.3", "3.4")
 
 stepped_aside = False
 """Once true, every wrapper calls straight through to Airflow's own code."""
+
+lost: set[Feature] = set()
+"""The features with a row that doesn't fit. Iteration is never among them, so that stored results can still be read."""
 
 
 class Misfit(Exception):
@@ -27,7 +32,7 @@ class Patch(NamedTuple):
     ``ours`` is imported when the patched function is first called, so that a process pays only for what it uses.
     For ``kind="wrap"`` it has wrapt's signature, ``(wrapped, instance, args, kwargs)``; for ``kind="add"`` it is a
     plain function that becomes a new method. ``kind="use"`` changes nothing: it checks a private name that the
-    module ``ours`` calls.
+    module ``ours`` calls. ``kind="change"`` checks one that the module ``ours`` changes, in a process that needs it.
     """
 
     name: str
@@ -37,13 +42,18 @@ class Patch(NamedTuple):
     reason: str
     parameters: str = ""
     """The target's leading parameters, separated by spaces. A release may add more after them."""
-    kind: Literal["wrap", "add", "use"] = "wrap"
+    kind: Literal["wrap", "add", "use", "change"] = "wrap"
     versions: tuple[str, ...] | None = SUPPORTED_VERSIONS
     """The Airflow minor versions that the patch is for; None for any, supported or not."""
+    needed_for: Feature = ITERATION
 
     @property
     def module(self) -> str:
         return self.target.partition(":")[0]
+
+    @property
+    def is_for_a_provider(self) -> bool:
+        return self.target.startswith("airflow.providers.")
 
     def check(self, module: ModuleType) -> None:
         """Raise `Misfit` unless the target is there with the expected parameters (or, for an addition, is not)."""
@@ -70,7 +80,9 @@ class Patch(NamedTuple):
         elif self.kind == "wrap":
 
             def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-                return wrapped(*args, **kwargs) if stepped_aside else ours(wrapped, instance, args, kwargs)
+                if stepped_aside or self.needed_for in lost:
+                    return wrapped(*args, **kwargs)
+                return ours(wrapped, instance, args, kwargs)
 
             wrapt.wrap_function_wrapper(owner, attribute, wrapper)
 

@@ -1,6 +1,7 @@
 """The patch table: every change that the package makes to Airflow. This module imports none of the code it names."""
 
-from taskiter_runner.patches.iteration_rows import DEFINING, USES
+from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS, USES
+from taskiter_runner.patches.node_rows import LINEAGE, POLICIES
 from taskiter_runner.patches.operator_rows import OPERATORS
 from taskiter_runner.patches.passing_rows import PASSING
 from taskiter_runner.patches.patch import Patch
@@ -10,7 +11,7 @@ from taskiter_runner.patches.spread_rows import SPREADING
 
 # -- Defining and running an iterated task
 
-_ITERATION = DEFINING + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING + USES
+_ITERATION = DEFINING + GROUPS + POLICIES + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING + USES
 
 # -- The channel
 

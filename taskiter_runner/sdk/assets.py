@@ -1,4 +1,4 @@
-"""The asset events of all items, as the one set that the task emits."""
+"""The asset events and the datasets of all items, as the one set of each that the task emits."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any
 from airflow.sdk.api.datamodels._generated import AssetProfile
 from airflow.sdk.exceptions import AirflowFailException
 
-from taskiter_runner.sdk import execution
+from taskiter_runner.sdk import execution, lineage
 
 MOST_EVENTS = 1000
 
 
 def emitted_by(operator: Any, context: Any, declared_outlets: list[Any]) -> list[Any] | None:
     """Return what an item that succeeded adds to the task's events, for `AssetEvents.add`, or None if nothing."""
+    emitted = None
     if context["outlet_events"] or operator.outlets != declared_outlets:
-        return [execution.asset_profiles(operator.outlets), execution.asset_events(context)]
-    return None
+        emitted = [execution.asset_profiles(operator.outlets), execution.asset_events(context)]
+    if datasets := lineage.datasets_of(operator, context):
+        return [*(emitted or ([], [])), datasets]
+    return emitted
 
 
 class AssetEvents:
@@ -26,13 +29,15 @@ class AssetEvents:
 
     def __init__(self) -> None:
         self.successes = 0
+        self.datasets = lineage.Datasets()
         self._outlets: dict[str, dict[str, Any]] = {}
         self._events: dict[str, dict[str, Any]] = {}
         self._described: Counter[tuple[str, str]] = Counter()
         """By asset, how many items said anything about its event."""
 
     def add(self, text: str) -> None:
-        outlets, events = json.loads(text)
+        outlets, events, *more = json.loads(text)
+        self.datasets.add(more[0] if more else ())
         self._outlets.update((_identity(outlet), outlet) for outlet in outlets)
         self._events.update((_identity(event), event) for event in events)
         self._described.update({_asset(event) for event in events if "source_alias_name" not in event})
@@ -46,12 +51,14 @@ class AssetEvents:
         """Return all of it as JSON's own types, for `merge` in another process."""
         described = [[*asset, count] for asset, count in self._described.items()]
         events = json.dumps([list(self._outlets.values()), list(self._events.values())])
-        return {"successes": self.successes, "events": events, "described": described}
+        stored = {"successes": self.successes, "events": events, "described": described}
+        return stored | {"datasets": datasets} if (datasets := self.datasets.to_stored()) else stored
 
     def merge(self, stored: dict[str, Any]) -> None:
         described = self._described + Counter({(name, uri): count for name, uri, count in stored["described"]})
         self.add(stored["events"])
         self._described = described
+        self.datasets.add(stored.get("datasets", ()))
         self.successes += stored["successes"]
 
     def add_to(self, message: Any) -> None:

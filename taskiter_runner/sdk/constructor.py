@@ -21,7 +21,12 @@ from typing import Any, NamedTuple
 from airflow.sdk import BaseOperator
 from airflow.sdk.definitions.param import ParamsDict
 
-BASE_PARAMETERS = frozenset(inspect.signature(BaseOperator.__init__).parameters) - {"self", "kwargs"}
+BASE_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(BaseOperator.__init__).parameters.items()
+    if name not in ("self", "kwargs")
+}
+BASE_PARAMETERS = frozenset(BASE_DEFAULTS)
 
 _FROM_MAPPED = "_BaseOperator__from_mapped"
 _BOOKKEEPING = frozenset({_FROM_MAPPED, "_BaseOperator__init_kwargs"})

@@ -6,9 +6,12 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
+from taskiter_runner.sdk.constructor import BASE_DEFAULTS
 from taskiter_runner.sdk.pattern import Pattern
 
 _HOOKS = {"pre_execute": "_pre_execute_hook", "post_execute": "_post_execute_hook"}
+_KEPT_AS = {**_HOOKS, "task_display_name": "_task_display_name", "logger_name": "_logger_name"}
+_NOT_PASSED_ON = ("task_id", "dag", "task_group", "params", "default_args", "map_index_template")
 _ONLY_FOR_ITEMS = ("on_execute_callback", "on_success_callback", "on_skipped_callback")
 _FOR_BOTH = ("on_failure_callback", "on_retry_callback", "inlets", "outlets")
 
@@ -25,6 +28,7 @@ class DisguisedOperator(BaseOperator):
         self.custom_operator_name = mapped.operator_name
         self.ui_color, self.ui_fgcolor = mapped.ui_color, mapped.ui_fgcolor
         self.returns_dag_result = mapped.returns_dag_result
+        vars(self)["deserialization_allowed_class_fields"] = pattern.operator_class.deserialization_allowed_class_fields
         for flag in ("is_setup", "is_teardown", "on_failure_fail_dagrun"):
             if mapped.partial_kwargs.get(flag):
                 setattr(self, flag, True)
@@ -64,5 +68,18 @@ def take_item_fields(node: BaseOperator, pattern: Pattern) -> dict[str, Any]:
     They are read now, and not when the task was defined, so that a cluster policy's changes count.
     """
     fields = {name: getattr(node, _HOOKS.get(name, name)) for name in (*_HOOKS, *_ONLY_FOR_ITEMS, *_FOR_BOTH)}
+    fields = {name: value for name, value in fields.items() if value or name in pattern.base_arguments}
+    others = {name: value for name, value in changed_base_fields(node, pattern).items() if name not in fields}
     vars(node).update(dict.fromkeys(_HOOKS.values()), **{name: [] for name in _ONLY_FOR_ITEMS})
-    return {name: value for name, value in fields.items() if value or name in pattern.base_arguments}
+    return fields | others
+
+
+def changed_base_fields(node: BaseOperator, pattern: Pattern) -> dict[str, Any]:
+    """Return those of the arguments that any operator takes whose value on the node is not the one it was given."""
+    changed = {}
+    for name, default in BASE_DEFAULTS.items():
+        given = pattern.base_arguments.get(name, default)
+        value = vars(node).get(_KEPT_AS.get(name, name), given)
+        if name not in _NOT_PASSED_ON and value is not given and (value or given) and value != given:
+            changed[name] = value
+    return changed

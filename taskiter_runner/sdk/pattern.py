@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import BaseOperator
 from airflow.sdk.bases.decorator import DecoratedMappedOperator, DecoratedOperator, _TaskDecorator, is_async_callable
@@ -20,6 +20,9 @@ from taskiter_runner.patches.defining import DETACHED, OPTIONS, task_defaults
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS, IN_USE, BaseConstructor
 
 Target = OperatorPartial | _TaskDecorator[Any, Any, Any]
+
+_AS_GIVEN = "taskiter_as_given"
+"""Among the operator's arguments: what the constructor gets for the fields that were assigned to."""
 
 _PYTHON_DECORATED = ("airflow.providers.standard.decorators.python", "_PythonDecoratedOperator")
 _PYTHON_OPERATOR = ("airflow.providers.standard.operators.python", "PythonOperator")
@@ -60,15 +63,48 @@ class Pattern:
             if name not in {*given, *self.function_arguments, *BASE_PARAMETERS, *OPTIONS} and self._takes(name)
         }
         """What the operator will pick out of ``default_args`` by itself."""
+        self.assigned: tuple[str, ...] = ()
+        """Which of `operator_arguments` are set on each operator after its constructor has run."""
+
+    @property
+    def partial_arguments(self) -> dict[str, Any]:
+        """The operator's own arguments, as a mapped task has them in ``partial_kwargs``."""
+        return self.operator_arguments | ({"op_kwargs": self.function_arguments} if self.is_decorated else {})
+
+    def with_partial_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        other = copy.copy(self)
+        other.operator_arguments = dict(arguments)
+        if self.is_decorated:
+            other.function_arguments = dict(other.operator_arguments.pop("op_kwargs", None) or {})
+        return other
+
+    def with_fields_assigned(self, fields: Mapping[str, Any]) -> Self:
+        other = self.with_partial_arguments({**self.partial_arguments, **fields})
+        if "map_index_template" in fields:
+            template = other.operator_arguments.pop("map_index_template")
+            other.base_arguments = {**self.base_arguments, "map_index_template": template}
+        other.assigned = tuple(name for name in fields if name in other.operator_arguments)
+        if given := {name: self.operator_arguments[name] for name in fields if name in self.operator_arguments}:
+            other.operator_arguments[_AS_GIVEN] = given
+        return other
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those of the operator's constructors, less what any operator takes."""
+        return _own_parameters(self.operator_class)
+
+    def has_field(self, name: str) -> bool:
+        return name in self.parameters or name in self.mapped.template_fields or name in self.operator_arguments
 
     @property
     def function(self) -> Any:
-        return getattr(self.mapped, "python_callable", None) or self.operator_arguments.get("python_callable")
+        return self.operator_arguments.get("python_callable") or getattr(self.mapped, "python_callable", None)
 
     @property
     def is_plain_task(self) -> bool:
-        """Whether this is ``@task`` itself, and no subclass of it."""
-        return (self.operator_class.__module__, self.operator_class.__qualname__) == _PYTHON_DECORATED
+        """Whether this is ``@task`` itself, and no subclass of it, with keyword arguments only."""
+        kind = self.operator_class
+        return (kind.__module__, kind.__qualname__) == _PYTHON_DECORATED and "op_args" not in self.assigned
 
     @property
     def seems_async(self) -> bool:
@@ -86,19 +122,20 @@ class Pattern:
     def _takes(self, name: str) -> bool:
         if self.is_decorated and name in inspect.signature(self.function).parameters:
             return True
-        constructors = (vars(cls).get("__init__") for cls in self.operator_class.__mro__)
-        return any(name in getattr(each, "_BaseOperatorMeta__param_names", ()) for each in constructors)
+        return name in self.parameters
 
 
 class OperatorFactory:
     """Makes the items' operators. Any thread may use it."""
 
-    def __init__(self, pattern: Pattern, node: BaseOperator, node_fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self, pattern: Pattern, node: BaseOperator, node_fields: Mapping[str, Any], *, shares_constructor: bool = True
+    ) -> None:
         self._pattern = pattern
         self._node = node
         self._base = {**pattern.base_arguments, **node_fields}
         self._local = threading.local()
-        self._constructor = BaseConstructor(pattern.operator_class)
+        self._constructor = BaseConstructor(pattern.operator_class) if shares_constructor else None
         # Some constructors write an item's trigger arguments into the object that their class holds.
         self._one_at_a_time = threading.Lock() if pattern.mapped.start_trigger_args else nullcontext()
 
@@ -108,7 +145,11 @@ class OperatorFactory:
             mapped = self._local.mapped = copy.copy(self._pattern.mapped)
             mapped.upstream_task_ids = self._node.upstream_task_ids
             mapped.downstream_task_ids = self._node.downstream_task_ids
-        arguments = {**self._base, **shared}
+            if self._pattern.is_decorated:
+                _set(mapped, "multiple_outputs", self._node.multiple_outputs)
+        assigned = {name: shared.pop(name) for name in self._pattern.assigned}
+        as_given = shared.pop(_AS_GIVEN, {})
+        arguments = {**self._base, **shared, **as_given}
         if self._pattern.is_decorated:
             arguments.update(op_args=[], op_kwargs=function_shared)
             item = {"op_kwargs": item}
@@ -120,9 +161,24 @@ class OperatorFactory:
                 operator: BaseOperator = mapped.unmap(item)
             finally:
                 IN_USE.reset(token)
+            for name, value in assigned.items():
+                if name not in item:
+                    setattr(operator, name, value)
             if operator.start_trigger_args:
                 operator.start_trigger_args = copy.deepcopy(operator.start_trigger_args)
         return operator
+
+
+@cache
+def _own_parameters(operator_class: type[BaseOperator]) -> dict[str, inspect.Parameter]:
+    constructors = [vars(cls).get("__init__") for cls in reversed(operator_class.__mro__)]
+    return {
+        name: parameter
+        for constructor in constructors
+        if constructor and (names := getattr(constructor, "_BaseOperatorMeta__param_names", None))
+        for name, parameter in inspect.signature(constructor).parameters.items()
+        if name in names and name not in BASE_PARAMETERS
+    }
 
 
 def cloner(operator: BaseOperator) -> Callable[[], BaseOperator]:

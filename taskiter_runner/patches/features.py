@@ -1,0 +1,26 @@
+"""What the rows of the patch table are for. A row that doesn't fit costs its own feature, and no other."""
+
+
+class Feature:
+    """:param loss: What a user must do without, as a sentence with no full stop."""
+
+    def __init__(self, loss: str) -> None:
+        self.loss = loss
+
+
+# Refused, with the cause, where a Dag asks for one that is lost.
+ITERATION = Feature(".iterate() is unavailable")
+SPREADING = Feature(".spread() is unavailable")
+PROCESSES = Feature('run_in="process" is unavailable')
+VIRTUALENVS = Feature("Virtualenv and external-Python operators can't iterate")
+
+# Done without. Their wrappers then all call straight through, since half of one could be worse than none.
+CHANNEL_FOR_ALL = Feature("[taskiter] channel = all has no effect")
+CONCURRENT_SUPERVISOR = Feature("The supervisor serves an iterated task's requests one at a time")
+DAG_DEPENDENCIES = Feature("The dependency graph omits the Dags that iterated tasks trigger or wait for")
+GROUP_ADVICE = Feature("A task group's .iterate() doesn't say what to write instead")
+LINEAGE = Feature("OpenLineage doesn't get the items' datasets")
+POLICIES = Feature("Cluster policies can't tell an iterated task's operator by its class")
+SHARED_CONSTRUCTOR = Feature("Each item runs all of BaseOperator's constructor")
+SHARED_LOOKUPS = Feature("Items don't share connection and variable lookups")
+SHARED_MASKING = Feature("Each item asks the supervisor to mask its secrets")
