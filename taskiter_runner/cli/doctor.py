@@ -10,13 +10,21 @@ from importlib import metadata
 
 from taskiter_runner import options
 from taskiter_runner.patches import install
+from taskiter_runner.patches.features import ITERATION
+from taskiter_runner.patches.patch import Patch
 from taskiter_runner.patches.table import PATCHES
 
 _PACKAGES = ("airflow-taskiter", "apache-airflow-core", "apache-airflow-task-sdk", "msgspec", "structlog", "wrapt")
+_WHEN_IT_FITS = {
+    "wrap": "applied",
+    "add": "applied",
+    "use": "fits; Airflow is not changed",
+    "change": "fits; changes Airflow in a process that needs it",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 1 if iteration would not work."
+    parser.epilog = "Exits with 1 if iteration would not work. A patch that only some tasks need is reported, with 0."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,10 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
         _section("Backends", _backends(problems))
         if obstacle := install.obstacle():
             problems.insert(0, obstacle)
+        elif limits := _limits():
+            print("Limits", *(f"  {limit}" for limit in limits), "", sep="\n")
     except Exception as error:
         problems.append(f"{type(error).__name__}: {error}")
     if not problems:
-        print("Iteration works in this environment.")
+        print(f"Iteration works in this environment{', within those limits' if _limits() else ''}.")
         return 0
     print("Iteration would not work:", *(f"  {problem}" for problem in dict.fromkeys(problems)), sep="\n")
     return 1
@@ -60,14 +70,31 @@ def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
                 yield patch.name, "off"
             continue
         try:
-            importlib.import_module(patch.module)  # Which applies the patch.
-            if install.states[patch.name] == install.APPLIED:
-                importlib.import_module(patch.ours.partition(":")[0])  # A worker would, at the first call.
+            yield patch.name, _state_once_loaded(patch)
         except Exception as error:
-            problems.append(f"{type(error).__name__}: {error}")
+            if patch.needed_for is ITERATION:
+                problems.append(f"{type(error).__name__}: {error}")
+            else:
+                install.states[patch.name] = f"{type(error).__name__}: {error}"
             yield patch.name, "can't be loaded"
-        else:
-            yield patch.name, install.states[patch.name]
+
+
+def _state_once_loaded(patch: Patch) -> str:
+    try:
+        importlib.import_module(patch.module)  # Which applies the patch.
+    except ModuleNotFoundError as error:
+        if patch.is_for_a_provider and f"{patch.module}.".startswith(f"{error.name}."):
+            return "not needed, as that provider is not installed"
+        raise
+    if (state := install.states[patch.name]) != install.APPLIED:
+        return state
+    importlib.import_module(patch.ours.partition(":")[0])  # A worker would, at the first call.
+    return _WHEN_IT_FITS[patch.kind]
+
+
+def _limits() -> list[str]:
+    needs = dict.fromkeys(patch.needed_for for patch in PATCHES)
+    return [f"{feature.loss}: {cause}" for feature in needs if (cause := install.obstacle(feature))]
 
 
 def _options(problems: list[str]) -> Iterable[tuple[str, str]]:

@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from taskiter_runner import options
 from taskiter_runner.define.fields import OperatorFields
 from taskiter_runner.define.recipe import Recipe
-from taskiter_runner.patches import install
+from taskiter_runner.patches import features, install
 from taskiter_runner.run.stop import Stop
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
@@ -159,8 +159,11 @@ class IteratedOperator(nodes.DisguisedOperator):
     def execute(self, context: Any) -> None:
         from taskiter_runner.indexed.lookups import Lookups
         from taskiter_runner.job import Job
+        from taskiter_runner.sdk import execution
 
         install.require()
+        if not execution.has_own_process():
+            install.require(features.DAG_TEST)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
         job = Job(self, self.recipe, self._item_fields, context, self._stop, lookups)

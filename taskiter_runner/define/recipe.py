@@ -14,6 +14,7 @@ from airflow.sdk.bases.skipmixin import SkipMixin
 from taskiter_runner.fingerprint import Canon
 from taskiter_runner.inputs.items import Product, Rows, check_row, checked_total
 from taskiter_runner.inputs.sources import check_iterable
+from taskiter_runner.patches import features, install
 from taskiter_runner.policy import ItemPolicy, label_fields
 from taskiter_runner.sdk.node import loop_around
 from taskiter_runner.sdk.pattern import Pattern, Target
@@ -89,6 +90,10 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
         )
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
+    for feature in features.needed_by(pattern.operator_class):
+        install.require(feature)
+    if policy and policy.run_in == "process":
+        install.require(features.PROCESSES)
     return Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from taskiter_runner import options
-from taskiter_runner.patches import install
+from taskiter_runner.patches import features, install
 
 
 def switch_on_for_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -17,7 +17,8 @@ def switch_on_for_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: An
     except ValueError as error:
         logging.getLogger("taskiter").warning("%s", error)
         return started
-    if wanted and not install.obstacle():
+    operator_class = started[0].task.operator_class
+    if wanted and not any(map(install.obstacle, (features.ITERATION, *features.needed_by(operator_class)))):
         from airflow.sdk.execution_time import task_runner
 
         import taskiter_comms

@@ -11,6 +11,8 @@ class Feature:
 # Refused, with the cause, where a Dag asks for one that is lost.
 ITERATION = Feature(".iterate() is unavailable")
 SPREADING = Feature(".spread() is unavailable")
+DAG_TEST = Feature("Iterated tasks can't run under dag.test()")
+PODS = Feature("Kubernetes pod operators can't iterate")
 PROCESSES = Feature('run_in="process" is unavailable')
 VIRTUALENVS = Feature("Virtualenv and external-Python operators can't iterate")
 
@@ -20,7 +22,13 @@ CONCURRENT_SUPERVISOR = Feature("The supervisor serves an iterated task's reques
 DAG_DEPENDENCIES = Feature("The dependency graph omits the Dags that iterated tasks trigger or wait for")
 GROUP_ADVICE = Feature("A task group's .iterate() doesn't say what to write instead")
 LINEAGE = Feature("OpenLineage doesn't get the items' datasets")
-POLICIES = Feature("Cluster policies can't tell an iterated task's operator by its class")
-SHARED_CONSTRUCTOR = Feature("Each item runs all of BaseOperator's constructor")
+POLICIES = Feature("Cluster policies can't test an iterated task's class, or read a spread task's partial_kwargs")
 SHARED_LOOKUPS = Feature("Items don't share connection and variable lookups")
 SHARED_MASKING = Feature("Each item asks the supervisor to mask its secrets")
+
+
+_BY_OPERATOR = {"_BasePythonVirtualenvOperator": VIRTUALENVS, "KubernetesPodOperator": PODS}
+
+
+def needed_by(operator_class: type) -> list[Feature]:
+    return [_BY_OPERATOR[base.__name__] for base in operator_class.__mro__ if base.__name__ in _BY_OPERATOR]

@@ -1,5 +1,6 @@
 """The rows of the patch table that particular operators and Dag shapes need."""
 
+from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
 
 _INSTANCE = "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"
@@ -30,5 +31,6 @@ OPERATORS = (
         f"{_OURS}:detect_dependencies",
         "Shows the Dags that an iterated TriggerDagRunOperator or ExternalTaskSensor is tied to.",
         "cls op",
+        needed_for=features.DAG_DEPENDENCIES,
     ),
 )

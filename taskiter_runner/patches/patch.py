@@ -62,7 +62,7 @@ class Patch(NamedTuple):
             if hasattr(owner, attribute):
                 raise Misfit(f"{self.target} exists already")
             return
-        if not hasattr(owner, attribute):
+        if not (hasattr(owner, attribute) or (self.kind == "use" and _instances_have(owner, attribute))):
             raise Misfit(f"{self.target} is missing")
         if expected := self.parameters.split():
             original = inspect.getattr_static(owner, attribute)
@@ -87,10 +87,22 @@ class Patch(NamedTuple):
             wrapt.wrap_function_wrapper(owner, attribute, wrapper)
 
     def _locate(self, module: ModuleType) -> tuple[Any, str]:
-        class_name, _, attribute = self.target.partition(":")[2].rpartition(".")
-        if class_name and not hasattr(module, class_name):
-            raise Misfit(f"{self.module}:{class_name} is missing")
-        return (getattr(module, class_name) if class_name else module), attribute
+        *path, attribute = self.target.partition(":")[2].split(".")
+        owner = module
+        for name in path:
+            if not hasattr(owner, name):
+                raise Misfit(f"{self.module}:{'.'.join(path)} is missing")
+            owner = getattr(owner, name)
+        return owner, attribute
+
+
+def _instances_have(owner: Any, attribute: str) -> bool:
+    """Say whether a class declares the attribute as a field, or its constructor names it."""
+    for cls in getattr(owner, "__mro__", ()):
+        constructor = getattr(inspect.unwrap(vars(cls).get("__init__")), "__code__", None)
+        if attribute in (*getattr(constructor, "co_names", ()), *inspect.get_annotations(cls)):
+            return True
+    return False
 
 
 def _imported_on_first_call(name: str) -> Callable[..., Any]:

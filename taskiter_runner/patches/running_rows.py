@@ -1,5 +1,6 @@
 """The rows of the patch table that run an iterated task, and let its items share lookups."""
 
+from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
 
 _RUNNER = "airflow.sdk.execution_time.task_runner"
@@ -47,13 +48,20 @@ RUNNING = (
         "taskiter_runner.sdk.constructor",
         "Wrapped only once a process iterates, so that items with the same base arguments share one run of it.",
         "self task_id",
-        kind="use",
+        kind="change",
     ),
 )
 
 LOOKUPS = (
     *(
-        Patch(f"shared{name.replace('_', '-')}", f"{_CONTEXT}:{name}", f"{_OURS}.lookups:{ours}", reason, first)
+        Patch(
+            f"shared{name.replace('_', '-')}",
+            f"{_CONTEXT}:{name}",
+            f"{_OURS}.lookups:{ours}",
+            reason,
+            first,
+            needed_for=features.SHARED_LOOKUPS,
+        )
         for name, ours, first, reason in (
             ("_get_connection", "get_connection", "conn_id", "Items share a lookup."),
             ("_async_get_connection", "aget_connection", "conn_id", "Items share a lookup."),
@@ -70,6 +78,7 @@ LOOKUPS = (
             reason,
             first,
             versions=("3.4",),
+            needed_for=features.SHARED_LOOKUPS,
         )
         for name, ours, first, reason in (
             ("_async_get_variable", "aget_variable", "key deserialize_json", "Items share a lookup."),
@@ -84,6 +93,7 @@ LOOKUPS = (
             f"{_OURS}.lookups:{name}",
             "Masking a secret is a request, and hooks repeat it for every item.",
             "secret name",
+            needed_for=features.SHARED_MASKING,
         )
         for name in ("mask_secret", "amask_secret")
     ),
@@ -93,6 +103,7 @@ LOOKUPS = (
         f"{_OURS}.lookups",
         "Called, not changed.",
         kind="use",
+        needed_for=features.SHARED_LOOKUPS,
     ),
     Patch(
         "add-mask-in-turn",

@@ -1,5 +1,6 @@
 """The rows of the patch table behind `.spread()`."""
 
+from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
 
 _OURS = "taskiter_runner.patches"
@@ -13,6 +14,7 @@ SPREADING = (
             "Have `across` task instances iterate a share each. Call iterate() or iterate_kwargs() on the result.",
             kind="add",
             versions=None,
+            needed_for=features.SPREADING,
         )
         for owner, target in (
             ("partial", "airflow.sdk.definitions.mappedoperator:OperatorPartial"),
@@ -25,6 +27,7 @@ SPREADING = (
         f"{_OURS}.spreading:set_relatives",
         "What comes before a spread task must come before its shares.",
         "self task_or_task_list",
+        needed_for=features.SPREADING,
     ),
     Patch(
         "spread-branches",
@@ -32,13 +35,6 @@ SPREADING = (
         f"{_OURS}.spreading:follow_branch",
         "A branch that chooses a spread task by its id would skip its shares.",
         "self ti branch_task_ids",
-    ),
-    Patch(
-        "uses-update_context_map",
-        "airflow.sdk.definitions._internal.setup_teardown:SetupTeardownContext.update_context_map",
-        "taskiter_runner.sdk.shares",
-        "Called, not changed.",
-        "cls task",
-        kind="use",
+        needed_for=features.SPREADING,
     ),
 )

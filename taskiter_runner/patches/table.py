@@ -1,17 +1,19 @@
 """The patch table: every change that the package makes to Airflow. This module imports none of the code it names."""
 
-from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS, USES
+from taskiter_runner.patches import features
+from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS
 from taskiter_runner.patches.node_rows import LINEAGE, POLICIES
 from taskiter_runner.patches.operator_rows import OPERATORS
 from taskiter_runner.patches.passing_rows import PASSING
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.patches.private_rows import PRIVATE_NAMES
 from taskiter_runner.patches.reading_rows import READING
 from taskiter_runner.patches.running_rows import LOOKUPS, RUNNING
 from taskiter_runner.patches.spread_rows import SPREADING
 
 # -- Defining and running an iterated task
 
-_ITERATION = DEFINING + GROUPS + POLICIES + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING + USES
+_ITERATION = DEFINING + GROUPS + POLICIES + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING
 
 # -- The channel
 
@@ -22,6 +24,7 @@ _CHANNEL = (
         "taskiter_runner.patches.channel:switch_on_for_all",
         "With [taskiter] channel = all, switches the channel on in every task, after any change of user.",
         "msg",
+        needed_for=features.CHANNEL_FOR_ALL,
     ),
     Patch(
         "virtualenv-socket",
@@ -29,6 +32,7 @@ _CHANNEL = (
         "taskiter_comms.virtualenvs:give_socket",
         "A virtualenv child expects the channel as its stdin; once that is switched on, it gets a socket of its own.",
         "cmd cwd env",
+        needed_for=features.VIRTUALENVS,
     ),
 )
 
@@ -41,6 +45,7 @@ _SUPERVISOR = (
         "taskiter_supervisor.hooks:offer",
         "Tells the task, through its environment, that this supervisor can serve requests concurrently.",
         "cls",
+        needed_for=features.CONCURRENT_SUPERVISOR,
     ),
     Patch(
         "supervisor-requests",
@@ -48,6 +53,7 @@ _SUPERVISOR = (
         "taskiter_supervisor.hooks:await_hello",
         "Once the task accepts the offer, serves its requests on worker threads, and answers undecodable ones.",
         "self log",
+        needed_for=features.CONCURRENT_SUPERVISOR,
     ),
     Patch(
         "supervisor-exit",
@@ -55,6 +61,7 @@ _SUPERVISOR = (
         "taskiter_supervisor.hooks:service",
         "When such a task exits, finishes its writes, and does not wait on sockets that a grandchild holds.",
         "self max_wait_time",
+        needed_for=features.CONCURRENT_SUPERVISOR,
     ),
     Patch(
         "supervisor-heartbeat",
@@ -62,6 +69,7 @@ _SUPERVISOR = (
         "taskiter_supervisor.hooks:heartbeat",
         "A slow heartbeat would hold up such a task's requests and logs; one that crossed its end would kill it.",
         "self id pid",
+        needed_for=features.CONCURRENT_SUPERVISOR,
     ),
     Patch(
         "supervisor-cleanup",
@@ -69,6 +77,7 @@ _SUPERVISOR = (
         "taskiter_supervisor.hooks:wait",
         "Ends the worker threads and their connections before the supervisor forks its next task.",
         "self",
+        needed_for=features.CONCURRENT_SUPERVISOR,
     ),
 )
 
@@ -84,4 +93,4 @@ _REPORT = (
     ),
 )
 
-PATCHES = _ITERATION + _CHANNEL + _SUPERVISOR + _REPORT
+PATCHES = _ITERATION + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES

@@ -70,6 +70,55 @@ def test_misfits_warn_once_and_break_only_iterate():
     assert warnings == 1
 
 
+def test_a_misfit_that_few_tasks_need_blocks_only_those():
+    attempts = """
+from airflow.sdk import DAG, task
+def work(x): ...
+def refusal(define):
+    try:
+        with DAG("other"):
+            define().iterate(x=[1])
+    except RuntimeError as error:
+        return str(error)
+assert "operators can't iterate: the patch virtualenv-socket" in refusal(lambda: task.virtualenv(work))
+assert ".spread() is unavailable: the patch spread-branches" in refusal(lambda: task(work).spread(2))
+assert not refusal(lambda: task.bash(work))
+"""
+    outcome, warnings = in_new_process(
+        changing("airflow.providers.standard.operators.python", "del module._execute_in_subprocess")
+        + changing("airflow.sdk.bases.skipmixin", "module.SkipMixin.skip_all_except = lambda self: None")
+        + attempts
+    )
+    assert outcome.startswith("XComArg(")
+    assert warnings == 2
+
+
+def test_a_feature_with_one_misfit_is_left_out_whole():
+    offered = """
+from airflow.sdk.execution_time.supervisor import ActivitySubprocess
+assert not [name for name in ActivitySubprocess.start() if "TASKITER_SUPERVISOR" in name]
+"""
+    other_supervisor = (
+        "import os; subprocess = module.ActivitySubprocess; "
+        "subprocess.start = classmethod(lambda cls: list(os.environ)); subprocess.wait = lambda other: None"
+    )
+    outcome, warnings = in_new_process(changing("airflow.sdk.execution_time.supervisor", other_supervisor) + offered)
+    assert outcome.startswith("XComArg(")
+    assert warnings == 1
+
+
+def test_an_attribute_of_instances_is_checked_on_their_class():
+    class Comms:
+        def __init__(self):
+            self._lock = None
+
+    module = ModuleType("sdk")
+    module.Comms = Comms
+    Patch("lock", "sdk:Comms._lock", "", "", kind="use").check(module)
+    with pytest.raises(Misfit, match="_other is missing"):
+        Patch("other", "sdk:Comms._other", "", "", kind="use").check(module)
+
+
 def test_an_airflow_with_its_own_iterate_keeps_it():
     own = "module._TaskDecorator.iterate = lambda self, **inputs: 'theirs'"
     assert in_new_process(changing("airflow.sdk.bases.decorator", own)) == ("'theirs'", 0)

@@ -12,6 +12,16 @@ WITH_A_PATCH_THAT_DOES_NOT_FIT = """
 from taskiter_runner.patches import table
 table.PATCHES += (table.PATCHES[0]._replace(name="odd", target="airflow.sdk.bases.xcom:gone", kind="wrap"),)
 """
+WITH_AN_OLD_STANDARD_PROVIDER_AND_NO_OTHERS = """
+import sys, wrapt
+standard = "airflow.providers.standard.operators.python"
+wrapt.register_post_import_hook(lambda module: delattr(module, "_execute_in_subprocess"), standard)
+class Uninstalled:
+    def find_spec(name, *_):
+        if name.endswith(("openlineage.extractors", "openlineage.utils", "kubernetes.operators")):
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, Uninstalled)
+"""
 
 
 def doctor(before="", **variables):
@@ -26,7 +36,18 @@ def test_doctor_passes_and_shows_what_is_in_force():
     assert re.search(r"\[taskiter\] checkpoint_seconds +7", done.stdout)
     assert re.search(r"\[core\] xcom_backend +\S+BaseXCom", done.stdout)
     for patch in PATCHES:
-        assert re.search(rf"  {re.escape(patch.name)} +(applied|only for Airflow)", done.stdout)
+        assert re.search(rf"  {re.escape(patch.name)} +(applied|fits|only for Airflow|not needed)", done.stdout)
+    for name in ("base-constructor", "serde-result"):
+        assert re.search(rf"  {name} +fits; changes Airflow", done.stdout)
+
+
+def test_doctor_passes_and_names_the_limit_when_only_some_operators_need_a_patch_that_does_not_fit():
+    done = doctor(WITH_AN_OLD_STANDARD_PROVIDER_AND_NO_OTHERS)
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"lineage-extractor +not needed", done.stdout)
+    limit, _, verdict = done.stdout.partition("Limits\n")[2].splitlines()
+    assert "Virtualenv and external-Python operators can't iterate: the patch virtualenv-socket" in limit
+    assert verdict == "Iteration works in this environment, within those limits."
 
 
 @pytest.mark.parametrize(

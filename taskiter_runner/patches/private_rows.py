@@ -1,0 +1,166 @@
+"""The rows of the patch table that check the private names of Airflow which the package uses without wrapping them."""
+
+from taskiter_runner.patches import features
+from taskiter_runner.patches.features import ITERATION, Feature
+from taskiter_runner.patches.patch import SUPPORTED_VERSIONS, Patch
+
+_BASES = "airflow.sdk.bases"
+_OPERATOR = f"{_BASES}.operator:BaseOperator"
+_XCOM = f"{_BASES}.xcom:BaseXCom"
+_INTERNAL = "airflow.sdk.definitions._internal"
+_MAPPED = "airflow.sdk.definitions.mappedoperator:MappedOperator"
+_XCOM_ARGS = "airflow.sdk.definitions.xcom_arg"
+_COMMS = "airflow.sdk.execution_time.comms"
+_LAZY = "airflow.sdk.execution_time.lazy_sequence:LazyXComSequence"
+_RUNNER = "airflow.sdk.execution_time.task_runner"
+_SUPERVISOR = "airflow.sdk.execution_time.supervisor"
+_SDK = "taskiter_runner.sdk"
+
+
+def _used_by(
+    ours: str, *targets: str, needed_for: Feature = ITERATION, versions: tuple[str, ...] = SUPPORTED_VERSIONS
+) -> list[Patch]:
+    """:param targets: Each may be followed by the target's leading parameters."""
+    return [
+        Patch(
+            f"uses-{target.partition(':')[2]}",
+            target,
+            ours,
+            "Used, not changed.",
+            parameters,
+            "use",
+            versions,
+            needed_for,
+        )
+        for target, _, parameters in (each.partition(" ") for each in targets)
+    ]
+
+
+_OF_THE_RUNNER = (
+    *_used_by(f"{_SDK}.assets", "airflow.sdk.api.datamodels._generated:AssetProfile"),
+    *_used_by(
+        f"{_SDK}.constructor",
+        f"{_OPERATOR}._BaseOperator__from_mapped",
+        f"{_OPERATOR}._BaseOperator__init_kwargs",
+        f"{_OPERATOR}._validate_start_from_trigger_kwargs",
+        f"{_BASES}.decorator:DecoratedOperator._hook_apply_defaults",
+    ),
+    *_used_by(
+        f"{_SDK}.execution",
+        f"{_RUNNER}:_run_task_state_change_callbacks task kind context log",
+        f"{_RUNNER}:_build_asset_profiles lineage_objects",
+        f"{_RUNNER}:_serialize_outlet_events events",
+        f"{_BASES}.decorator:DecoratedOperator._handle_output self return_value",
+    ),
+    *_used_by(f"{_SDK}.forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", needed_for=features.PROCESSES),
+    *_used_by(
+        f"{_SDK}.instance",
+        f"{_RUNNER}:RuntimeTaskInstance._cached_template_context",
+        f"{_RUNNER}:RuntimeTaskInstance._ti_context_from_server",
+    ),
+    *_used_by(
+        f"{_SDK}.node",
+        f"{_OPERATOR}._can_skip_downstream",
+        f"{_OPERATOR}._logger_name",
+        f"{_OPERATOR}._post_execute_hook",
+        f"{_OPERATOR}._pre_execute_hook",
+        f"{_OPERATOR}._task_display_name",
+        f"{_MAPPED}._task_module",
+    ),
+    *_used_by(
+        f"{_SDK}.pattern",
+        f"{_MAPPED}.unmap self resolve",
+        f"{_INTERNAL}.templater:Templater._do_render_template_fields "
+        "self parent template_fields context jinja_env seen_oids",
+        f"{_OPERATOR}.__init__._BaseOperatorMeta__param_names",
+        f"{_BASES}.decorator:_TaskDecorator._validate_arg_names self func kwargs",
+    ),
+    *_used_by(
+        f"{_SDK}.pods",
+        "airflow.providers.cncf.kubernetes.operators.pod:KubernetesPodOperator._get_ti_pod_labels",
+        needed_for=features.PODS,
+    ),
+    *_used_by(
+        f"{_SDK}.shares",
+        f"{_INTERNAL}.expandinput:DictOfListsExpandInput",
+        f"{_INTERNAL}.node:validate_key",
+        f"{_INTERNAL}.setup_teardown:SetupTeardownContext.update_context_map cls task",
+        needed_for=features.SPREADING,
+    ),
+    *_used_by(f"{_SDK}.state", "airflow.sdk.execution_time.context:_get_worker_state_store_backend"),
+    *_used_by(
+        f"{_SDK}.xcom_args",
+        f"{_INTERNAL}.mixins:ResolveMixin",
+        f"{_INTERNAL}.node:DAGNode",
+        f"{_INTERNAL}.types:is_arg_set",
+        f"{_XCOM_ARGS}:_ConcatResult",
+        f"{_XCOM_ARGS}:_MapResult",
+        f"{_XCOM_ARGS}:_ZipResult",
+    ),
+    *_used_by(
+        f"{_SDK}.xcoms",
+        f"{_RUNNER}:_xcom_push ti key value mapped_length",
+        f"{_RUNNER}:_xcom_push_to_db ti key value",
+        f"{_LAZY}._ti",
+        f"{_LAZY}._xcom_arg",
+    ),
+    *_used_by(
+        f"{_SDK}.xcoms",
+        f"{_XCOM}._store cls coordinate map_index key value",
+        f"{_XCOM}._load cls result",
+        f"{_BASES}.xcom:_own_coordinate ti",
+        f"{_LAZY}._previous_iteration",
+        versions=("3.4",),
+    ),
+    Patch(
+        "state-backend-wiped-late",
+        "airflow.sdk.execution_time.context:TaskStateStoreAccessor._clear_backend_only",
+        f"{_SDK}.state",
+        "An iterated task's own accessor wipes a worker's backend only once the success is stored.",
+        "self",
+        kind="change",
+    ),
+    Patch(
+        "serde-result",
+        "airflow.sdk.serde:_serializers",
+        f"{_SDK}.xcoms",
+        "A process that has read or made a result adds a serializer for it, so that a task can return one.",
+        kind="change",
+    ),
+)
+
+_OF_THE_CHANNEL = (
+    *_used_by(
+        "taskiter_comms.adapter",
+        f"{_COMMS}:CommsDecoder._from_frame self frame",
+        f"{_COMMS}:CommsDecoder._make_frame self msg",
+        f"{_COMMS}:CommsDecoder._thread_lock",
+    ),
+    Patch(
+        "channel-takeover",
+        f"{_COMMS}:CommsDecoder.send",
+        "taskiter_comms.adapter",
+        "A task that switches the channel on gives its comms object a subclass, with another send and asend.",
+        "self msg",
+        kind="change",
+    ),
+    Patch(
+        "channel-under-dag-test",
+        f"{_SUPERVISOR}:InProcessTestSupervisor._handle_request",
+        "taskiter_comms.in_process",
+        "Under dag.test(), an iterated task gives its supervisor a subclass that replies on a socket.",
+        "self msg",
+        kind="change",
+        needed_for=features.DAG_TEST,
+    ),
+)
+
+_OF_THE_SUPERVISOR = _used_by(
+    "taskiter_supervisor.session",
+    f"{_COMMS}:_RequestFrame",
+    f"{_SUPERVISOR}:WatchedSubprocess._open_sockets",
+    "airflow.sdk.api.client:Client._transport",
+    needed_for=features.CONCURRENT_SUPERVISOR,
+)
+
+PRIVATE_NAMES = (*_OF_THE_RUNNER, *_OF_THE_CHANNEL, *_OF_THE_SUPERVISOR)
