@@ -12,10 +12,10 @@ def loops(over):
 
     @task(retries=1)
     def grow(x, ti, *, loop):
-        if (loop.index, x, ti.try_number) == (1, 1, 1):
+        if (loop.index, x, ti.try_number) == (2, 1, 1):
             raise ValueError("once")
         note("ran", loop.index, x)
-        return 10 * x + (loop.previous[x] if loop.index else 0)
+        return 10 * x + (loop.previous[x] if loop.index > 1 else 0)
 
     @task
     def add_one(value):
@@ -27,7 +27,7 @@ def loops(over):
 
     def is_enough(loop):
         note("pass", list(loop.result))
-        return loop.index == 1
+        return loop.index == 2
 
     @task(multiple_outputs=False)
     def results(values, ti):

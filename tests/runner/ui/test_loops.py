@@ -16,6 +16,7 @@ def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(runs, stack):
 
     instances = stack.api("GET", f"{run.path}/taskInstances", params={"task_id": "passes.inner"})["task_instances"]
     first = min(instances, key=lambda instance: instance["region_index"])
-    assert overview(task_id="passes.inner", region_id=first["region_id"], region_index=0)["report"]["total"] == 3
+    region = {name: first[name] for name in ("region_id", "region_index")}
+    assert overview(task_id="passes.inner", **region)["report"]["total"] == 3
     assert overview(task_id="passes.inner")["report"]["total"] == 4
     assert "doesn't iterate" in overview(task_id="passes.numbers")["notes"][0]

@@ -7,7 +7,7 @@ def looped():
     def passes():
         @task
         def numbers(*, loop):
-            return list(range(3 + loop.index))
+            return list(range(2 + loop.index))
 
         @task
         def inner(n):
