@@ -97,5 +97,5 @@ xcom_sequence_chunk_size = Option(
     "xcom_sequence_chunk_size",
     "32",
     _count,
-    "How many values of a mapped upstream one request fetches.",
+    "The most values of a mapped upstream that one request fetches. Large values are fetched fewer at a time.",
 )

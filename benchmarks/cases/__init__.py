@@ -13,6 +13,7 @@ CASES = {
         throughput.wide,
         scale.million,
         scale.mapped_read,
+        scale.first_of_large,
         costs.features,
         costs.bystanders,
         checkpoints.retry,

@@ -44,15 +44,30 @@ def mapped_read(bench: Bench) -> Iterator[Row]:
     source = f"{chunked['seconds']:.2f} s against {stock['seconds']:.2f} s for stock Airflow"
     yield Row(work, stock["seconds"] / chunked["seconds"], "{:.1f}x", source, "≥", 25)
     slices, singles = _count(run, "chunked", "/slice"), _count(run, "stock", "/item/")
-    yield Row(f"{work}: slice requests", slices, "{:.0f}", f"stock Airflow makes {singles:,} requests", "=", 32)
+    yield Row(f"{work}: slice requests", slices, "{:.0f}", f"stock Airflow makes {singles:,} requests", "≤", 35)
+
+
+def first_of_large(bench: Bench) -> Iterator[Row]:
+    """Reading the first of a mapped upstream's large values, with the package on and off."""
+    run = bench.trigger("large_upstream", 32, held=True)
+    execute(run, "numbers")
+    execute(run, "work[0]")
+    _insert_other_results(run, "x" * 2_700_000)
+    execute(run, "stock", env={"AIRFLOW__TASKITER__ENABLED": "False"})
+    execute(run, "chunked")
+    stock, chunked = (bench.peak_megabytes(run, task) for task in ("stock", "chunked"))
+    source = f"{chunked:.0f} MB against {stock:.0f} MB for stock Airflow"
+    yield Row(
+        "Peak memory added to reading one of 32 mapped values of 2.7 MB", chunked - stock, "{:+.0f} MB", source, "≤", 10
+    )
 
 
 def _count(run: Run, task: str, part: str) -> int:
     return sum(count for route, count in run.requests(task).items() if part in route)
 
 
-def _insert_other_results(run: Run) -> None:
-    """Give each other instance of ``work`` a copy of the first one's XCom row, with its own index as the value."""
+def _insert_other_results(run: Run, value: str | None = None) -> None:
+    """Give each other instance of ``work`` a copy of the first one's XCom row, with the value or else its index."""
     engine, tables = run.stack.engine, sqlalchemy.MetaData()
     instances = sqlalchemy.Table("task_instance", tables, autoload_with=engine)
     by_attempt = sqlalchemy.inspect(engine).has_table("xcom_v2")  # From Airflow 3.4.
@@ -69,6 +84,6 @@ def _insert_other_results(run: Run) -> None:
         model = connection.execute(xcoms.select().where(stored)).mappings().one()
         for other in others:
             own = {"id": uuid.uuid4().hex, "task_instance_id": other.id, "map_index": other.map_index}
-            own |= {"value": other.map_index, "timestamp": datetime.now(UTC)}
-            connection.execute(xcoms.insert(), {name: own.get(name, value) for name, value in model.items()})
+            own |= {"value": value or other.map_index, "timestamp": datetime.now(UTC)}
+            connection.execute(xcoms.insert(), {name: own.get(name, cell) for name, cell in model.items()})
         connection.execute(instances.update().where(mapped).values(state="success"))

@@ -45,3 +45,17 @@ with DAG("mapped_upstream"):
     values = task(echo, task_id="work").expand(x=numbers())
     read.override(task_id="stock")(values)
     read.override(task_id="chunked")(values)
+
+with DAG("large_upstream"):
+
+    @task
+    def large(x):
+        return "x" * 2_700_000
+
+    @task
+    def first(values):
+        return len(values[0])
+
+    values = large.override(task_id="work").expand(x=numbers())
+    first.override(task_id="stock")(values)
+    first.override(task_id="chunked")(values)

@@ -10,6 +10,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from taskiter_runner import options
+from taskiter_runner.patches import lookups
 from taskiter_runner.patches.reading import opened_from
 
 if TYPE_CHECKING:
@@ -24,9 +25,12 @@ _chunks: dict[int, Chunks] = {}
 def chunks_of(sequence: Any, chunk_size: int | None = None) -> Chunks:
     if (chunks := _chunks.get(id(sequence))) is None:
         from taskiter_runner.results.chunks import Chunks
-        from taskiter_runner.sdk.xcoms import slice_reader
+        from taskiter_runner.results.offsets import OffsetReader
+        from taskiter_runner.sdk.upstreams import MappedUpstream
 
-        made = Chunks(slice_reader(sequence), chunk_size or options.xcom_sequence_chunk_size())
+        # A checkpoint keeps what an item made of a value, so in an iteration no check may wait for the next read.
+        reader = OffsetReader(MappedUpstream(sequence), may_put_off=lookups.shared is None)
+        made = Chunks(reader, chunk_size or options.xcom_sequence_chunk_size())
         if (chunks := _chunks.setdefault(id(sequence), made)) is made:
             weakref.finalize(sequence, _chunks.pop, id(sequence))
     return chunks
@@ -46,7 +50,7 @@ def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) 
 
     key = args[0] if args else kwargs["key"]
     if isinstance(key, slice):
-        return [opened_from(sequence, value) for value in wrapped(key)]
+        return [opened_from(sequence, xcoms.load(stored)) for stored in chunks_of(sequence).sliced(key)]
     if not hasattr(key, "__index__"):
         return wrapped(key)  # Raises the stock TypeError.
     index = operator.index(key)

@@ -35,6 +35,15 @@ READING = (
     Patch("lazy-chunks", f"{_LAZY}.__getitem__", f"{_OURS}.chunking:getitem", "Reads in chunks.", "self key"),
     Patch("lazy-aget", f"{_LAZY}.aget", f"{_OURS}.chunking:aget", "Return the value at an index.", kind="add"),
     Patch("lazy-aiter", f"{_LAZY}.__aiter__", f"{_OURS}.chunking:aiterate", "Yield the values.", kind="add"),
+    Patch(
+        "uses-get_enclosing_loop",
+        "airflow.sdk.definitions._internal.loop:get_enclosing_loop",
+        "taskiter_runner.sdk.upstreams",
+        "Called, not changed.",
+        "operator",
+        kind="use",
+        versions=("3.4",),
+    ),
     *(
         Patch(
             f"{name}-reads-one",

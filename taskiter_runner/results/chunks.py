@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Callable
 from typing import Any
+
+from taskiter_runner.results.offsets import OffsetReader
+from taskiter_runner.sdk.upstreams import is_timeout
+
+_REPLY_BYTES = 1_000_000
+_GROWTH = 4
 
 
 class Chunks:
-    """Values as they are stored, before the XCom backend has seen them. Any thread may read."""
+    """
+    Values as they are stored, before the XCom backend has seen them. Any thread may read.
 
-    def __init__(self, fetch: Callable[[int, int], list[Any]], size: int) -> None:
-        self._fetch = fetch
-        self._size = size
+    The first chunk is one value. Later ones grow, up to ``most`` values, for as long as the replies are small.
+    """
+
+    def __init__(self, reader: OffsetReader, most: int) -> None:
+        self._reader = reader
+        self._most = most
+        self._size = 1
+        self._fetched = 0
         self._held: tuple[range, list[Any]] = (range(0), [])
         """The indexes asked for, and what came. Less came only if the sequence ends there."""
         self._fetching = threading.Lock()
+
+    def length(self) -> int:
+        """Return the number of values. Unlike ``len()`` of the sequence, raise if a cleared instance's is missing."""
+        with self._fetching:
+            return self._reader.length()
 
     def holds(self, index: int) -> bool:
         return index in self._held[0]
@@ -25,16 +42,39 @@ class Chunks:
         asked, values = self._held
         if index not in asked:
             with self._fetching:
+                if index not in self._held[0]:
+                    self._fetch(self._around(index, 1 if alone else self._size), index)
                 asked, values = self._held
-                if index not in asked:
-                    asked = self._around(index, 1 if alone else self._size)
-                    values = self._fetch(asked.start, asked.stop)
-                    self._held = asked, values
         if index - asked.start >= len(values):
             raise IndexError(index)
         return values[index - asked.start]
 
+    def sliced(self, part: slice) -> list[Any]:
+        range(0)[part]  # Raises for a slice that a list would refuse.
+        bounds = (None if each is None else operator.index(each) for each in (part.start, part.stop, part.step))
+        with self._fetching:
+            return self._reader.read(slice(*bounds)).values
+
+    def _fetch(self, asked: range, index: int) -> None:
+        try:
+            reply = self._reader.read(slice(asked.start, asked.stop))
+        except Exception as error:
+            if len(asked) == 1 or not is_timeout(error):
+                raise
+            # Airflow's client has tried several times by now, so finding the size by halving would take minutes.
+            self._most, self._size = len(asked) // 2, 1
+            return self._fetch(range(index, index + 1), index)
+        self._held = asked, reply.values
+        self._fetched += 1
+        if reply.values:
+            fitting = _REPLY_BYTES * len(reply.values) // reply.size
+            self._size = max(1, min(self._most, self._size * _GROWTH, fitting))
+
     def _around(self, index: int, size: int) -> range:
-        if index == self._held[0].start - 1:  # Reading backwards.
-            return range(max(0, index - size + 1), index + 1)
-        return range(index, index + size)
+        held = self._held[0]
+        # The reader checks the first value by reading it again, which is free if the second chunk holds it.
+        overlap = 1 if self._fetched == 1 and size > 1 else 0
+        if index == held.start - 1:  # Reading backwards.
+            return range(max(0, index + overlap - size + 1), index + overlap + 1)
+        start = index - overlap if index == held.stop else index
+        return range(start, start + size)

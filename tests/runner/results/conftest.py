@@ -10,9 +10,11 @@ class XComServer:
     def __init__(self):
         self.values = {}
         self.requests = []
+        self.before = lambda request: None
 
     def send(self, msg):
         self.requests.append(msg)
+        self.before(msg)
         values = self.values.get(msg.key, [])
         if isinstance(msg, comms.GetXComCount):
             return comms.XComCountResponse(len=len(values))

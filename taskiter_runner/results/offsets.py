@@ -1,0 +1,159 @@
+"""
+Reading a mapped upstream by offset, without losing or doubling a value.
+
+Airflow serves the values in order, and does not say which instance gave each. While a cleared instance's value is
+missing, all later ones stand one offset lower. So every read is held to the number of values that there were at first:
+
+- A slice whose stop is given from the end makes the server count, and the length of the reply shows the result.
+- For a slice at either end that is one statement. For others the server counts just before it selects, so we count
+  again afterwards. A reader in a hurry is spared that, as its next slice does it. If that slice then comes late, the
+  one before is read again and compared.
+- The first read is not checked, so that one value costs one request. It is read again and compared if a second follows.
+- If some instances have no value, one may gain a value as another loses its own. Then none may have run again, and none
+  that the reader waited for may be unfinished.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+
+from taskiter_runner.sdk.upstreams import MappedUpstream, is_timeout
+
+_HURRY_SECONDS = 0.25
+_MOST_BYTES_READ_AGAIN = 250_000
+
+
+class UpstreamChanged(RuntimeError):
+    """It is no IndexError or KeyError, which Airflow's wrappers would take for the end of the values."""
+
+
+class Reply(NamedTuple):
+    values: list[Any]
+    size: int
+    """In bytes."""
+    digest: int
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Reply:
+        text = msgspec.json.encode(values)
+        return cls(values, len(text), hash(text))
+
+
+class _UncheckedRead(NamedTuple):
+    part: slice
+    length: int
+    digest: int
+
+
+class OffsetReader:
+    """
+    For one thread at a time. Once it has raised `UpstreamChanged`, it always does.
+
+    :param may_put_off: Whether the check after a read may be left to the next one.
+    """
+
+    def __init__(self, upstream: MappedUpstream, *, may_put_off: bool) -> None:
+        self._upstream = upstream
+        self._may_put_off = may_put_off
+        self._length: int | None = None
+        self._has_gaps = False
+        self._tries: set[tuple[int, float | None]] | None = None
+        self._first: _UncheckedRead | None = None
+        self._put_off: _UncheckedRead | None = None
+        self._last_read_at = 0.0
+        self._change: str | None = None
+
+    def length(self) -> int:
+        """Return the number of values, to which all reads are held from now on."""
+        if self._change:
+            raise self._changed(self._change)
+        if self._length is None:
+            upstream = self._upstream
+            length = upstream.length()
+            self._has_gaps = upstream.knows_instances and upstream.count_instances() != length
+            if self._has_gaps and upstream.was_awaited:
+                if unfinished := upstream.count_instances(unfinished=True):
+                    raise self._changed(f"{unfinished:,} of its instances are no longer finished")
+                self._recount(length)
+            self._length = length
+        return self._length
+
+    def read(self, part: slice) -> Reply:
+        if self._length is None and self._first is None:
+            reply = Reply.of(self._upstream.fetch(part))
+            self._first, self._last_read_at = _unchecked(part, reply), time.monotonic()
+            if reply.values:
+                return reply
+        everything = range(self.length())  # An empty first reply is checked at once, as no second read would follow.
+        if self._has_gaps and self._tries is None and everything[part] != everything and everything[part]:
+            self._tries = self._upstream.finished_tries()
+        reply = self._counted(part)
+        self._check(part, reply)
+        return reply
+
+    def _check(self, part: slice, reply: Reply) -> None:
+        everything = range(self.length())
+        asked = everything[part]
+        is_in_a_hurry = time.monotonic() - self._last_read_at < _HURRY_SECONDS
+        if self._first:
+            self._compare(self._first, asked, reply)
+        if self._put_off and not (is_in_a_hurry and asked):
+            self._compare(self._put_off, asked, reply)
+        self._first = self._put_off = None
+        is_at_an_end = asked.step == 1 and (0 in asked or len(everything) - 1 in asked)
+        is_cheap_to_repeat = asked.step == 1 and reply.size < _MOST_BYTES_READ_AGAIN
+        if asked and self._may_put_off and is_in_a_hurry and is_cheap_to_repeat and not is_at_an_end:
+            self._put_off = _unchecked(part, reply)
+        elif asked:
+            if not is_at_an_end:
+                self._recount(len(everything))
+            if self._tries and (again := self._tries - self._upstream.finished_tries()):
+                raise self._changed(f"its instance {min(index for index, _ in again)} was cleared")
+        self._last_read_at = time.monotonic()
+
+    def _compare(self, earlier: _UncheckedRead, asked: range, reply: Reply) -> None:
+        """Raise unless an earlier read gives the same values now. ``reply`` may hold them."""
+        everything = range(self.length())
+        wanted = everything[earlier.part]
+        if earlier.length == len(wanted) and len(wanted) in (0, len(everything)):
+            return
+        if wanted.step == asked.step == 1 and asked.start <= wanted.start and wanted.stop <= asked.stop:
+            again = Reply.of(reply.values[wanted.start - asked.start : wanted.stop - asked.start])
+        else:
+            again = self._counted(earlier.part)
+        if again.digest != earlier.digest:
+            raise self._changed("those read earlier are no longer where they were")
+
+    def _counted(self, part: slice) -> Reply:
+        length = self.length()
+        if not (asked := range(length)[part]):
+            return Reply.of([])
+        try:
+            values = self._upstream.fetch(
+                slice(asked.start or None, asked.stop - length or None) if asked.step == 1 else part
+            )
+        except Exception as error:
+            if not is_timeout(error):
+                self._recount(length)  # On Airflow 3.3, a stop that has come to lie before the start is a server error.
+            raise
+        if len(values) != len(asked):
+            raise self._changed(f"there were no longer {length:,}")
+        return Reply.of(values)
+
+    def _recount(self, length: int) -> None:
+        if self._upstream.count_values() != length:
+            raise self._changed(f"there were no longer {length:,}")
+
+    def _changed(self, how: str) -> UpstreamChanged:
+        self._change, name = how, self._upstream.task_id
+        return UpstreamChanged(
+            f"the values of {name} changed while this task read them ({how}), so one could be lost or read twice. "
+            f"An instance of {name} was cleared or is still running; run this task again once all have finished"
+        )
+
+
+def _unchecked(part: slice, reply: Reply) -> _UncheckedRead:
+    return _UncheckedRead(part, len(reply.values), reply.digest)
