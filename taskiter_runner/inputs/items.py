@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.sources import MOST_ITEMS, InputError, Opener, Source
 from taskiter_runner.run.stop import Stopped
 from taskiter_runner.sdk.xcom_args import Reference
@@ -32,6 +33,9 @@ class Items(NamedTuple):
     """Yields the items at some indexes. For one thread; raises `InputError` if the input fails as a whole."""
 
 
+_NO_ITEMS = Items(0, lambda indexes: iter(()))
+
+
 @dataclass(frozen=True)
 class Product:
     """The input of ``.iterate()``."""
@@ -39,6 +43,8 @@ class Product:
     value: dict[str, Any]
 
     def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
+        if upstreams.is_skipped(self.value, context):
+            return _NO_ITEMS
         uses = [_references(each) for each in self.value.values()]
         inner = {reference for references in uses[1:] for reference in references}
         opener = Opener(context, inner | _used_twice(uses[0]), check_stop)
@@ -55,6 +61,8 @@ class Rows:
     value: Any
 
     def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
+        if upstreams.is_skipped(self.value, context):
+            return _NO_ITEMS
         source = Opener(context, _used_twice(_references(self.value)), check_stop).open(self.value, "the kwargs")
         is_literal = not isinstance(self.value, Reference)
 

@@ -7,6 +7,7 @@ The SDK's own wrappers for map, zip and concat would take some of those for the 
 
 from __future__ import annotations
 
+import os
 import pickle
 import tempfile
 from array import array
@@ -17,12 +18,13 @@ from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXCo
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.indexed.isolation import private_copy
+from taskiter_runner.inputs import upstreams
 from taskiter_runner.patches.chunking import chunks_of
 from taskiter_runner.patches.reading import opened_from
 from taskiter_runner.results.format import ResultUnavailable
 from taskiter_runner.results.iterable import XComIterable, refuse_gaps
 from taskiter_runner.sdk import xcoms
-from taskiter_runner.sdk.xcom_args import Reference, is_arg_set, sequences_under
+from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
 
 MOST_ITEMS = 10_000_000
 
@@ -61,7 +63,8 @@ class Opener:
             parts = [self.open(arg, what) for arg in value.args]
             for reference in value.iter_references():
                 for sequence in sequences_under(self._leaf(PlainXComArg(*reference), what)[0]):
-                    refuse_gaps(sequence)
+                    if isinstance(sequence, XComIterable) and sequence:  # With no values, no row can be mispaired.
+                        refuse_gaps(sequence)
             return _zipped(parts, value.fillvalue)
         if isinstance(value, ConcatXComArg):
             return _concatenated([self._open_for_concat(arg, what) for arg in value.args])
@@ -76,11 +79,11 @@ class Opener:
         key = (value.operator.task_id, value.key) if isinstance(value, PlainXComArg) else id(value)
         if key not in self._opened:
             self._check_stop()
-            resolved = value.resolve(self._context) if isinstance(value, Reference) else value
+            resolved = upstreams.resolve(value, self._context)
             check_iterable(resolved, what)
             if isinstance(resolved, LazyXComSequence | XComIterable):
                 source = _of_result(resolved) if isinstance(resolved, XComIterable) else _of_mapped_task(resolved, what)
-                source = _spooled(source, self._check_stop) if key in self._repeated else source
+                source = _spooled(source, what, self._check_stop) if key in self._repeated else source
             else:
                 source = _held(list(resolved.items()) if isinstance(resolved, Mapping) else resolved)
             self._opened[key] = resolved, source
@@ -105,40 +108,53 @@ def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Source:
     def get(position: int) -> Any:
         try:
             stored = chunks_of(sequence).stored(position)
-        except IndexError:
-            raise InputError(
-                f"{what} ended at {position:,} of {len(sequence):,} values; was its task cleared?"
-            ) from None
         except Exception as error:
             raise InputError(f"{what} can't be read: {error}") from error
         return opened_from(sequence, xcoms.load(stored))
 
-    return Source(len(sequence), get)
+    return Source(chunks_of(sequence).length(), get)
 
 
-def _spooled(source: Source, check_stop: Callable[[], None]) -> Source:
+def _spooled(source: Source, what: str, check_stop: Callable[[], None]) -> Source:
     """Keep what has been read in a file with no name, which only this process can reach, and so can safely unpickle."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115 - It goes when the source does.
+    try:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - It goes when the source does.
+    except OSError as error:
+        raise _no_room(what, error) from error
     ends = array("q", [0])
     errors: dict[int, Exception] = {}
+
+    def append(data: bytes) -> None:
+        written = 0
+        try:
+            while written < len(data):
+                written += file.write(data[written:])
+        except OSError as error:
+            raise _no_room(what, error) from error
+        ends.append(ends[-1] + written)
 
     def get(position: int) -> Any:
         while (unread := len(ends) - 1) <= position:
             check_stop()
-            file.seek(ends[-1])
             try:
                 data = pickle.dumps(source.get(unread))
             except InputError:
                 raise
             except Exception as error:
                 errors[unread], data = error, b""
-            ends.append(ends[-1] + file.write(data))
+            append(data)
         if position in errors:
             raise errors[position].with_traceback(None)
-        file.seek(ends[position])
-        return pickle.loads(file.read(ends[position + 1] - ends[position]))
+        return pickle.loads(os.pread(file.fileno(), ends[position + 1] - ends[position], ends[position]))
 
     return Source(source.length, get)
+
+
+def _no_room(what: str, error: OSError) -> InputError:
+    return InputError(
+        f"{what} is read more than once, so it is kept in a temporary file, and that can't be written: {error}. "
+        f"Make room in {tempfile.tempdir or 'the temporary folder'}, or set TMPDIR to another folder"
+    )
 
 
 def _mapped(source: Source, callables: Sequence[Callable[[Any], Any]]) -> Source:

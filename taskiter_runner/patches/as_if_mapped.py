@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from taskiter_runner.sdk.shapes import is_iterated
+
 
 def xcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> Any:
     request = _named(args, kwargs)
@@ -25,17 +27,16 @@ async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: An
 
 
 def resolve(wrapped: Callable[..., Any], reference: Any, args: Any, kwargs: Any) -> Any:
-    value = wrapped(*args, **kwargs)
-    if not _has_one_result_a_pass(reference.operator):
-        return value
+    if not is_iterated(node := reference.operator):
+        return wrapped(*args, **kwargs)
     from taskiter_runner.results import pulling
 
-    return pulling.joined(value)
+    return pulling.resolve(lambda: wrapped(*args, **kwargs), node, (*args, *kwargs.values())[0]["ti"])
 
 
 def detect_dependencies(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     found, node = wrapped(*args, **kwargs), (*args, *kwargs.values())[0]
-    if _is_iterated(node):
+    if is_iterated(node):
         found |= {each for each in wrapped(node.recipe.pattern.mapped) if each.dependency_type in ("trigger", "sensor")}
     return found
 
@@ -47,21 +48,11 @@ def _named(args: Any, kwargs: Any) -> dict[str, Any]:
     return request
 
 
-def _iterated_among(ti: Any, request: dict[str, Any]) -> set[str]:
+def _iterated_among(ti: Any, request: dict[str, Any]) -> dict[str, Any]:
     """Only this Dag's tasks are known without a request. A callback in the Dag processor may know none."""
     dag = getattr(ti, "task", None) and ti.task.get_dag()
     if not dag or request.get("dag_id") not in (None, ti.dag_id):
-        return set()
+        return {}
     task_ids = request.get("task_ids")
     task_ids = task_ids if isinstance(task_ids, list) else [task_ids]
-    return {each for each in task_ids if _has_one_result_a_pass(dag.task_dict.get(each))}
-
-
-def _has_one_result_a_pass(node: Any) -> bool:
-    """In a mapped task group there is one for each instance of the group, and those are what a map index selects."""
-    return _is_iterated(node) and node.get_closest_mapped_task_group() is None
-
-
-def _is_iterated(node: Any) -> bool:
-    """Of the nodes of a spread task, only the one with the user's task id and the result has a recipe."""
-    return type(node).__module__.startswith("taskiter_runner.") and hasattr(node, "recipe")
+    return {each: node for each in task_ids if is_iterated(node := dag.task_dict.get(each))}

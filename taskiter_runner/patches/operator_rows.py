@@ -18,12 +18,11 @@ OPERATORS = (
         for name in ("xcom_pull", "axcom_pull")
     ),
     Patch(
-        "loop-results-joined",
+        "output-is-a-sequence",
         "airflow.sdk.definitions.xcom_arg:PlainXComArg.resolve",
         f"{_OURS}:resolve",
-        "Outside a loop, the results of all its passes are one sequence.",
+        "An iterated task that left no result gives an empty one, and the passes of a loop give one together.",
         "self context",
-        versions=("3.4",),
     ),
     Patch(
         "dag-dependencies",

@@ -1,4 +1,4 @@
-"""``xcom_pull`` of an iterated task, which answers as it would for a mapped one."""
+"""``xcom_pull`` and the output of an iterated task, which answer as they would for a mapped one."""
 
 from __future__ import annotations
 
@@ -6,29 +6,37 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
+from airflow.sdk.exceptions import XComNotFound
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.patches import lookups
 from taskiter_runner.results import codec
+from taskiter_runner.results.format import VERSION, Handle
 from taskiter_runner.results.iterable import XComIterable, handle_of
 from taskiter_runner.results.pages import Lines, Pages
+from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
 
 
-def pull(stock: Callable[..., Any], request: dict[str, Any], iterated: set[str]) -> Any:
+def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, Any]) -> Any:
     """
     Answer a call of ``xcom_pull``.
 
     :param request: Its arguments, by name.
-    :param iterated: Those of its task ids that belong to iterated tasks.
+    :param nodes: The iterated tasks among those that it names, by task id.
     """
+    # In a mapped task group there is a result for each instance of the group, and those are what a map index selects.
+    iterated = {task_id for task_id, node in nodes.items() if node.get_closest_mapped_task_group() is None}
     is_one_task = isinstance(request["task_ids"], str)
     task_ids = [request["task_ids"]] if is_one_task else request["task_ids"]
     if "map_indexes" not in request or not is_arg_set(indexes := request["map_indexes"]):
         if is_one_task:
-            return joined(stock(**request))
+            return _joined(stock(**request)) if iterated else _of_each_instance(stock(**request))
         pulled = ((each, stock(**{**request, "task_ids": [each]})) for each in task_ids)
         return [value for each, values in pulled for value in (_flat(values) if each in iterated else values)]
+
+    if not iterated:
+        return stock(**request)
 
     def at(task_id: str, index: Any) -> Any:
         one = {**request, "task_ids": task_id, "map_indexes": index}
@@ -43,7 +51,26 @@ def pull(stock: Callable[..., Any], request: dict[str, Any], iterated: set[str])
     return values[0] if is_one_task and is_one_index else values
 
 
-def joined(value: Any) -> Any:
+def resolve(stock: Callable[[], Any], node: Any, ti: Any) -> Any:
+    """Return an iterated task's output. Like a mapped task's, it is a sequence even if the task left no value."""
+    try:
+        value = stock()
+    except XComNotFound:
+        value = None
+    if is_group_read_from_outside(node, ti.task):
+        return [] if value is None else value
+    if value is None or (isinstance(value := _joined(value), LazyXComSequence) and not value):
+        empty = Handle(version=VERSION, dag_id=node.dag_id, run_id=ti.run_id, task_id=node.task_id, items=0, parts=[])
+        return XComIterable(empty, False)
+    return value
+
+
+def _of_each_instance(pulled: Any) -> Any:
+    """Airflow unwraps a list of one, after which a group's only result would be taken for the list of its results."""
+    return [pulled] if isinstance(pulled, XComIterable) else pulled
+
+
+def _joined(value: Any) -> Any:
     """Make one result of those of a loop's passes, which is what a task outside it reads. Else return the value."""
     if not isinstance(value, LazyXComSequence | list) or not (passes := list(value)):
         return value

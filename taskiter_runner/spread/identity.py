@@ -11,6 +11,7 @@ from airflow.sdk.exceptions import XComNotFound
 
 from taskiter_runner.fingerprint import Canon
 from taskiter_runner.inputs.items import Product
+from taskiter_runner.inputs.upstreams import resolve
 from taskiter_runner.patches.chunking import chunks_of
 from taskiter_runner.results.format import to_stored
 from taskiter_runner.results.iterable import XComIterable, handle_of
@@ -47,13 +48,13 @@ def _literal(value: Any, context: Any) -> Any:
 def _upstream(source: XComArg, job: Job, canon: Canon) -> Any:
     job.stop.check()
     try:
-        value = source.resolve(job.context)
+        value = resolve(source, job.context)
     except XComNotFound:
         return None
     if isinstance(value, XComIterable):
         value = to_stored(handle_of(value))  # It names the try that wrote the pages.
     elif isinstance(value, LAZY_SEQUENCES):
-        value = [_stored(value, position, job, canon) for position in range(len(value))]
+        value = [_stored(value, position, job, canon) for position in range(chunks_of(value).length())]
     return canon.digest(_in_order(value))
 
 
