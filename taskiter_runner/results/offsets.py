@@ -73,8 +73,9 @@ class OffsetReader:
         if self._length is None:
             upstream = self._upstream
             length = upstream.length()
-            self._has_gaps = upstream.knows_instances and upstream.count_instances() != length
-            if self._has_gaps and upstream.was_awaited:
+            instances = upstream.count_instances() if upstream.knows_instances else length
+            self._has_gaps = instances != length
+            if instances > length and upstream.was_awaited:
                 if unfinished := upstream.count_instances(unfinished=True):
                     raise self._changed(f"{unfinished:,} of its instances are no longer finished")
                 self._recount(length)
