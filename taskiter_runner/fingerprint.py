@@ -2,7 +2,7 @@
 Digests of values that are the same in every process.
 
 A value's canonical text tells types apart, also in keys, and ignores the order of sets and dicts. Objects are described
-by what pickle would ask them for; nothing is pickled.
+by what pickle would ask them for; nothing is pickled. Stored checkpoints depend on these texts.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import Any, Literal
 from airflow.sdk import DAG
 from airflow.sdk.definitions.xcom_arg import XComArg
 
+from taskiter_runner.outlines import Outline, text_of
 from taskiter_runner.results.iterable import XComIterable
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
 
@@ -25,6 +26,15 @@ SCALARS = frozenset({int, str, float, bool, bytes, type(None)})
 
 NONE = 0
 """The fingerprint of an item that has none. It matches nothing."""
+
+_LAZY = (XComIterable, *LAZY_SEQUENCES)
+_SHORT = 200
+_FEW = 8
+"""A longer list of scalars gets an outline with no members, so that it is written once however often it occurs."""
+
+
+class _NoTree(Exception):
+    pass
 
 
 class Canon:
@@ -61,29 +71,78 @@ class Canon:
         self._known[id(value)] = self.digest(value), value
 
     def text(self, value: Any) -> str:
+        try:
+            if type(value) is dict and id(value) not in self._known:  # Most items are a few named scalars.
+                pairs = [f"{k!a}:{v!a}" for k, v in value.items() if type(v) in SCALARS and type(k) is str]
+                if len(pairs) == len(value):
+                    return "{" + ",".join(sorted(pairs)) + "}"
+            return self._of_tree(value, {})
+        except Exception:
+            pass  # Not within the handler, or any later error would be chained to this one.
+        try:
+            return text_of(value, self._outline)
+        except RecursionError:
+            if self._lenient:
+                return _name(type(value))
+            raise
+
+    def _of_tree(self, value: Any, seen: dict[int, tuple[str | None, Any]]) -> str:
+        """A short cut to the same text, for a value in which no large part occurs twice. It reads no upstream."""
         kind = type(value)
         if kind in SCALARS:
             return ascii(value)
+        if known := self._known.get(identity := id(value)):
+            return known[0]
+        if met := seen.get(identity):
+            if met[0] is None:
+                raise _NoTree
+            return met[0]
+        seen[identity] = None, value  # Alive, for its id's sake.
+        if kind is dict:
+            pairs = [
+                f"{ascii(k) if type(k) is str else self._of_tree(k, seen)}:"
+                f"{ascii(v) if type(v) in SCALARS else self._of_tree(v, seen)}"
+                for k, v in value.items()
+            ]
+            text = "{" + ",".join(sorted(pairs)) + "}"
+        elif kind is list or kind is tuple:
+            is_flat = SCALARS.issuperset(map(type, value))
+            text = ascii(value) if is_flat else f"{kind.__name__}({','.join([self._of_tree(x, seen) for x in value])})"
+        elif isinstance(value, _LAZY):
+            raise _NoTree
+        else:
+            outline = self._other(value)
+            text = (
+                outline
+                if isinstance(outline, str)
+                else outline.filled([self._of_tree(x, seen) for x in outline.members])
+            )
+        if len(text) <= _SHORT:
+            seen[identity] = text, value
+        return text
+
+    def _outline(self, value: Any) -> Outline | str:
+        kind = type(value)
         if known := self._known.get(id(value)):
             return known[0]
         try:
+            if kind in SCALARS:
+                return ascii(value)
             if kind is dict:
-                return "{" + ",".join(sorted([f"{self.text(k)}:{self.text(v)}" for k, v in value.items()])) + "}"
+                return Outline("{", [Outline("", pair, separator=":") for pair in value.items()], "}", is_ordered=False)
             if kind is list or kind is tuple:
-                if SCALARS.issuperset(map(type, value)):
-                    return ascii(value)
-                return f"{kind.__name__}({','.join(map(self.text, value))})"
-            return self._other(value)
+                if not SCALARS.issuperset(map(type, value)):
+                    return Outline(f"{kind.__name__}(", value, ")")
+                return Outline(ascii(value), ()) if len(value) > _FEW else ascii(value)
+            return Outline(self._lazy(value), ()) if isinstance(value, _LAZY) else self._other(value)
         except Exception:
             if self._lenient:
                 return _name(kind)
             raise
 
-    def _other(self, value: Any) -> str:
+    def _other(self, value: Any) -> Outline | str:
         if isinstance(value, set | frozenset):
-            return f"{_name(type(value))}({','.join(sorted(map(self.text, value)))})"
-        if isinstance(value, (XComIterable, *LAZY_SEQUENCES)):
-            return self._lazy(value)
+            return Outline(f"{_name(type(value))}(", list(value), ")", is_ordered=False)
         if isinstance(value, XComArg):
             return f"reference({value!r})" if self._callables != "ignored" else self._references(value)
         if isinstance(value, Reference):
@@ -99,13 +158,13 @@ class Canon:
         if isinstance(reduced, str):
             return f"global({reduced!a})"
         _, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
-        return f"{_name(type(value))}{self.text((arguments, state, list(members or ()), dict(pairs or ())))}"
+        return Outline(_name(type(value)), [(arguments, state, list(members or ()), dict(pairs or ()))])
 
-    def _references(self, value: Reference) -> str:
+    def _references(self, value: Reference) -> Outline:
         tasks = [(operator.task_id, key) for operator, key in value.iter_references()]
-        return f"{_name(type(value))}{self.text((tasks, getattr(value, 'value', None)))}"
+        return Outline(_name(type(value)), [(tasks, getattr(value, "value", None))])
 
-    def _callable(self, value: Any) -> str:
+    def _callable(self, value: Any) -> Outline | str:
         if self._callables == "ignored" and not isinstance(value, type):
             return "code"
         if self._callables == "code":
@@ -113,15 +172,15 @@ class Canon:
         if hasattr(value, "__qualname__"):
             cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
             bound = getattr(value, "__self__", None) if inspect.ismethod(value) else None
-            return f"{_name(value)}{self.text((cells, getattr(value, '__defaults__', None), bound))}"
-        return f"{_name(type(value))}{self.text(value.__reduce_ex__(4)[1:3])}"
+            return Outline(_name(value), [(cells, getattr(value, "__defaults__", None), bound)])
+        return Outline(_name(type(value)), [value.__reduce_ex__(4)[1:3]])
 
-    def _code(self, value: Any) -> str:
+    def _code(self, value: Any) -> Outline | str:
         if isinstance(value, type):
             functions = [vars(value)[name] for name in sorted(vars(value)) if inspect.isfunction(vars(value)[name])]
-            return self.text(functions)
+            return Outline("", [functions])
         if isinstance(value, functools.partial):
-            return self.text((value.func, value.args, value.keywords))
+            return Outline("", [(value.func, value.args, value.keywords)])
         function = inspect.unwrap(value)
         return self._compiled(function.__code__) if hasattr(function, "__code__") else _name(type(value))
 

@@ -105,7 +105,7 @@ class IteratedOperator(nodes.DisguisedOperator):
             return
         self._assigned[name] = value
         if name in self.recipe.pattern.mapped.template_fields and not self._lock_for_execution:
-            XComArg.apply_upstream_relationship(self, value)
+            XComArg.apply_upstream_relationship(self, nodes.references_in(value))
 
     def _is_its_own(self, name: str) -> bool:
         if name == "map_index_template":  # It names items.
@@ -131,12 +131,12 @@ class IteratedOperator(nodes.DisguisedOperator):
 
     @property
     def taken(self) -> list[Any]:
-        """The arguments in which an upstream's output counts."""
+        """The references to other tasks' values among the arguments."""
         pattern = self.recipe.pattern
         templated = [
             value for name, value in pattern.operator_arguments.items() if name in pattern.mapped.template_fields
         ]
-        return [self.recipe.inputs.value, templated, pattern.function_arguments]
+        return nodes.references_in([self.recipe.inputs.value, templated, pattern.function_arguments])
 
     @property
     def iterated(self) -> str:

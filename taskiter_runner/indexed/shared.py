@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from taskiter_runner.indexed.isolation import Guarded, is_large, members, private_copy
+from taskiter_runner.indexed.isolation import COPY, Copier, Guarded, is_large, members, private_copy
 from taskiter_runner.indexed.templates import Templates, settle
 from taskiter_runner.sdk.xcom_args import Reference
 
@@ -54,16 +54,22 @@ class SharedArguments:
 
 
 def _static_parts(value: Any, static: set[int]) -> Iterator[Any]:
-    for member in members(value):
-        yield from [member] if id(member) in static else _static_parts(member, static)
+    waiting, seen = [value], {id(value)}
+    while waiting:
+        for member in members(waiting.pop()):
+            if id(member) not in seen:
+                seen.add(id(member))
+                if id(member) in static:
+                    yield member
+                else:
+                    waiting.append(member)
 
 
 def _resolved(value: Any, context: Mapping[str, Any], settled: set[int]) -> Any:
-    if isinstance(value, Reference):
-        settle(value := value.resolve(context), settled)  # type: ignore[arg-type]
-        return value
-    if type(value) is dict:
-        return {key: _resolved(member, context, settled) for key, member in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_resolved(member, context, settled) for member in value])
-    return value
+    def stand_in(part: Any) -> Any:
+        if isinstance(part, Reference):
+            settle(part := part.resolve(context), settled)  # type: ignore[arg-type]
+            return part
+        return COPY if type(part) in (dict, list, tuple) else part
+
+    return Copier(stand_in).copy(value)

@@ -61,30 +61,50 @@ class Templates:
         :param extensions: The endings that make a string the name of a template file.
         :param settled: More ids of the kind in `settled`. Those of the parts that need no rendering are added.
         """
+        if (known := self._is_dynamic_itself(value, extensions, settled)) is not None:
+            return known
+        dynamic: set[int] = set()
+        path = [(value, iter(members(value)))]
+        settled.add(id(value))  # For now, in case it contains itself.
+        while path:
+            holder, rest = path[-1]
+            for member in rest:
+                known = id(member) in dynamic or self._is_dynamic_itself(member, extensions, settled)
+                if known is None:
+                    settled.add(id(member))
+                    path.append((member, iter(members(member))))
+                    break
+                if known:
+                    dynamic.add(id(holder))
+            else:
+                path.pop()
+                if id(holder) in dynamic or (type(holder) not in _CONTAINERS and _is_rendered_as_a_whole(holder)):
+                    settled.discard(id(holder))
+                    dynamic.update((id(holder), id(path[-1][0] if path else holder)))
+        return id(value) in dynamic
+
+    def _is_dynamic_itself(self, value: Any, extensions: tuple[str, ...], settled: set[int]) -> bool | None:
+        """None if that depends on its members."""
         kind = type(value)
         if kind in _NEVER_RENDERED or id(value) in settled:
             return False
-        if id(value) in self.settled:
-            dynamic = False
-        elif kind is str:
-            dynamic = self._renders_all_text or value.endswith(extensions) or _CHANGED_BY_JINJA(value) is not None
-        else:
-            dynamic = kind not in _CONTAINERS and _is_rendered_as_a_whole(value)
-            settled.add(id(value))  # For now, in case it contains itself.
-            for member in members(value):
-                dynamic |= self.is_dynamic(member, extensions, settled)
-            settled.discard(id(value))
-        if not dynamic:
-            settled.add(id(value))
-        return dynamic
+        if id(value) not in self.settled:
+            if kind is not str:
+                return None
+            if self._renders_all_text or value.endswith(extensions) or _CHANGED_BY_JINJA(value) is not None:
+                return True
+        settled.add(id(value))
+        return False
 
 
 def settle(value: Any, settled: set[int]) -> None:
     """Mark a value from an upstream task as data, and its parts too, since an operator may take it apart."""
-    if type(value) not in _NEVER_RENDERED and id(value) not in settled:
-        settled.add(id(value))
-        for member in members(value):
-            settle(member, settled)
+    waiting = [value]
+    while waiting:
+        if type(value := waiting.pop()) not in _NEVER_RENDERED and id(value) not in settled:
+            settled.add(id(value))
+            if type(value) is not str:
+                waiting += members(value)
 
 
 def _is_steady(part: nodes.Node) -> bool:

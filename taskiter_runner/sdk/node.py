@@ -8,6 +8,7 @@ from airflow.sdk import BaseOperator
 
 from taskiter_runner.sdk.constructor import BASE_DEFAULTS
 from taskiter_runner.sdk.pattern import Pattern
+from taskiter_runner.sdk.xcom_args import Node, Reference
 
 _HOOKS = {"pre_execute": "_pre_execute_hook", "post_execute": "_post_execute_hook"}
 _KEPT_AS = {**_HOOKS, "task_display_name": "_task_display_name", "logger_name": "_logger_name"}
@@ -51,6 +52,20 @@ def arguments_for(pattern: Pattern) -> dict[str, Any]:
     if pattern.is_decorated:
         arguments["multiple_outputs"] = mapped.multiple_outputs  # type: ignore[attr-defined]
     return arguments
+
+
+def references_in(value: Any) -> list[Any]:
+    """Find those that Airflow would. Its own search recurses, and looks at a part as often as it occurs."""
+    found, waiting, seen = [], [value], set()
+    while waiting:
+        if type(part := waiting.pop()) in (int, str) or id(part) in seen:
+            continue
+        if isinstance(part, Reference | Node):
+            found.append(part)
+        elif isinstance(part, tuple | set | list | dict):
+            seen.add(id(part))
+            waiting += part.values() if isinstance(part, dict) else part
+    return found[::-1]
 
 
 def loop_around(operator: Any) -> Any:

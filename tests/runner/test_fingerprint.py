@@ -48,6 +48,18 @@ def test_different_items_have_different_texts():
     assert len({Canon("name").text(value) for value in DISTINCT}) == len(DISTINCT)
 
 
+def test_digests_are_those_that_stored_checkpoints_hold():
+    assert Canon("name").digest(DISTINCT * 2) == "929d9c13e62627c832506746e646052f"
+    assert Canon("ignored").digest(DISTINCT * 2) == "22173400de5767e87f34b34c89e8b16a"
+
+
+def test_a_value_has_one_text_whether_its_equal_parts_are_one_object_or_several():
+    def large():
+        return [list(range(100)), *DISTINCT]
+
+    assert Canon("name").text([large()] * 2) == Canon("name").text([large(), large()])
+
+
 json_like = st.recursive(
     st.none() | st.integers(0, 2) | st.text("1',:[]{}", max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.integers(0, 1) | st.text("1:,", max_size=2), inner),

@@ -1,0 +1,99 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from taskiter_runner.fingerprint import Canon
+from taskiter_runner.indexed.isolation import Guarded, private_copy
+
+DAGS = "dags/graphs.py"
+FILE = str(Path(__file__).parent / DAGS)
+
+
+@pytest.fixture(scope="module")
+def make():
+    return SimpleNamespace(**runpy.run_path(FILE))
+
+
+def test_graphs_run_and_are_kept_for_a_retry(run):
+    kinds = ["Branch", "Branch", "Table", "list", "list", "dict", "Branch"]
+    for name, results in run.xcom("collect").items():
+        assert results == [
+            [kind, None if name == "plain" else str(index), 2 if index == 1 else 1] for index, kind in enumerate(kinds)
+        ]
+
+
+def test_different_graphs_have_different_digests(make):
+    graphs = [
+        *(*make.leaves(2), *make.leaves(3), make.table("id"), make.table("key")),
+        *(make.diamonds(100), make.diamonds(101), make.diamonds(100, bottom=1), *map(make.ring, (1, 2, 3))),
+        *(make.nested(), make.nested(6003), make.nested(bottom="0")),
+        *(
+            make.friends((0, 1), (0, 2), (2, 3)),
+            make.friends((0, 1), (0, 2), (0, 3)),
+            make.friends((0, 1), (1, 2), (2, 3)),
+        ),
+    ]
+    assert len({Canon("name").digest(each) for each in graphs}) == len(graphs)
+
+
+def test_the_order_of_a_set_of_lookalikes_does_not_count(make):
+    pairs = [(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (5, 6), (3, 7), (7, 8), (7, 9), (4, 9)]
+    graphs = [make.friends(*pairs) for _ in range(30)]  # Alive together, so that their addresses differ.
+    assert len({Canon("name").digest(each) for each in graphs}) == 1
+
+
+def test_graphs_have_the_same_digests_in_every_process():
+    script = (
+        "import runpy, sys; from taskiter_runner.fingerprint import Canon\n"
+        "values = runpy.run_path(sys.argv[1])['all_kinds']()\n"
+        "print(','.join(Canon(callables).digest(each) for each in values for callables in ('name', 'ignored')))"
+    )
+    runs = [
+        subprocess.Popen([sys.executable, "-c", script, FILE], env={**os.environ, "PYTHONHASHSEED": seed}, stdout=-1)
+        for seed in "12"
+    ]
+    one, other = (run.communicate()[0].split()[-1].split(b",") for run in runs)
+    assert len(one) == 14
+    assert one == other
+
+
+def test_a_part_is_not_described_each_time_that_it_occurs():
+    class Counted:
+        descriptions = 0
+
+        def __getstate__(self):
+            Counted.descriptions += 1
+
+    value = Counted()
+    for _ in range(12):
+        value = [value, value]
+    Canon("name").digest(value)
+    assert Counted.descriptions <= 2
+
+
+def test_a_tree_with_shared_parts_keeps_the_digest_that_checkpoints_hold(make):
+    assert Canon("name").digest(make.diamonds(14)) == "4c38ec2d8fcafee5c784054ae4482557"
+    assert Canon("name").digest(make.nested(300)) == "a333ee0b6669e8663f1afcf2181ecbd6"
+
+
+def test_a_copy_has_the_shape_of_its_original_and_none_of_its_parts(make):
+    for value in (make.leaves()[0], make.diamonds(), make.ring(3), make.nested()):
+        clone = private_copy(value)
+        assert clone is not value
+        assert Canon("name").digest(clone) == Canon("name").digest(value)
+    leaf = private_copy(original := make.leaves()[0])
+    assert leaf.parent.children[0] is leaf
+    assert leaf.parent is not original.parent
+
+
+@pytest.mark.parametrize("kind", ["diamonds", "nested"])
+def test_a_change_at_the_bottom_of_a_shared_graph_is_noticed(make, kind):
+    guard = Guarded("x", getattr(make, kind)(bottom=(bottom := [0])))
+    assert not guard.has_changed()
+    bottom.append(1)
+    assert guard.has_changed()
