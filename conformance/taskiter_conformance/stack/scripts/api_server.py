@@ -115,7 +115,8 @@ def main() -> None:
     gc.disable()  # Start-up makes millions of objects that all stay.
     from airflow.__main__ import main as airflow
 
-    _audit_off_the_loop()  # Before the routes are imported.
+    if os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].startswith("sqlite"):
+        _audit_off_the_loop()  # Before the routes are imported.
     from airflow.api_fastapi import main as server
 
     server.app = Observed(server.app, Path(os.environ["STACK_NOTES"]))  # type: ignore[assignment]
