@@ -1,6 +1,6 @@
 """The cases by name. Each takes the bench and yields rows."""
 
-from benchmarks.cases import checkpoints, controls, costs, deferral, scale, throughput
+from benchmarks.cases import checkpoints, controls, costs, deferral, scale, sizes, throughput
 
 CASES = {
     case.__name__.replace("_", "-"): case
@@ -12,6 +12,7 @@ CASES = {
         throughput.http,
         throughput.wide,
         scale.million,
+        sizes.large_results,
         scale.mapped_read,
         scale.first_of_large,
         costs.features,
