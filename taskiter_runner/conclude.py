@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from taskiter_runner.indexed.labels import describe
 from taskiter_runner.job import Job
 from taskiter_runner.offload import in_background
-from taskiter_runner.record import followups, removal
+from taskiter_runner.record import followups, removal, rows
 from taskiter_runner.record.checkpoint import Checkpoint
 from taskiter_runner.record.recorder import Recorder
 from taskiter_runner.record.tally import Tally
@@ -24,7 +25,6 @@ from taskiter_runner.sdk.instance import will_retry
 
 log = logging.getLogger("taskiter")
 
-_FAILURES_NAMED = 5
 _SKIPPED_WITH_ANY_PARENT = ("all_success", "none_skipped", "all_done_min_one_success")
 
 
@@ -73,18 +73,20 @@ def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Co
     """Raises if the task fails for a reason that belongs to no item."""
     job.stop.check()
     tally = recorder.tally
-    saving = in_background(recorder.save)
     if tally.failed > allowed:
-        saving.result()
-        recorder.followups.finish()
+        recorder.save()
+        recorder.finish_followups()
         return Conclusion(_fail(job, recorder, total=total, allowed=allowed))
     if tally.succeeded + tally.skipped + tally.failed != total:
         raise RuntimeError(f"{job.name} lost track of some of its {total:,} items; this is a bug in airflow-taskiter")
-    parts = publish.write_parts(job, recorder.ledger.in_order())
-    failures = publish.write_parts(job, tally.failures.in_order())[xcoms.RETURN_KEY] if tally.failures else []
-    if not saving.result() and not recorder.save() and recorder.followups.awaits_checkpoint:
+    # Callbacks wait for a checkpoint, and the result for what they push.
+    if recorder.followups.awaits_checkpoint and not (recorder.save() or recorder.save()):
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     recorder.followups.finish()
+    saving = in_background(recorder.save)
+    parts = publish.write_parts(job, recorder.ledger.in_order())
+    failures = publish.write_parts(job, tally.failures.in_order())[xcoms.RETURN_KEY] if tally.failures else []
+    _ = saving.result() or recorder.save()
     results = publish.Results(total, tally.skipped, tally.failed, parts, failures, tally.assets)
     (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
@@ -140,14 +142,30 @@ def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFai
         node.retry_policy = followups.Decided(decision)
     if is_final or decision is None or decision.action.value != "reschedule":
         state = "up_for_retry" if will_retry(job.ti) and not is_final else "failed"
-        for outcome in tally.first_failures:
-            job.stop.check()
-            followups.fire(outcome, state)
-            node.on_failure_callback, node.on_retry_callback = [], []
+        pushed = recorder.followups.call_back_failures(state)
+        node.on_failure_callback, node.on_retry_callback = [], []
+        _publish_callbacks_pushes(job, recorder, pushed, total)
     kind = ItemsFailedForGood if tally.forbids_retry else ItemsFailed
     error = kind(failure_message(tally, total=total, allowed=allowed))
     error.__cause__ = (tally.forbids_retry or tally.first_failures[0]).error
     return error
+
+
+def _publish_callbacks_pushes(job: Job, recorder: Recorder, of_failures: list[str], total: int) -> None:
+    """A failed task has no result, but what its callbacks push can be read, as after ``.expand()``."""
+    if not (keys := recorder.followups.pushed_keys):
+        return
+    if job.share:
+        return followups.log_undelivered(job.name, keys, "a spread task's XComs are published only when it succeeds")
+    tally, ledger = recorder.tally, recorder.ledger
+    # An earlier try's row counts only once its item has been found unchanged.
+    is_whole = not ledger.restored or tally.succeeded + tally.skipped + tally.failed == total
+    in_order = heapq.merge(of_failures, ledger.in_order() if is_whole else (), key=lambda row: rows.read(row)[0])
+    try:
+        parts = publish.write_parts(job, (rows.with_only(row, keys) for row in in_order))
+        publish.push_pushed_keys(job, publish.Results(total, parts=parts))
+    except Exception as error:
+        followups.log_undelivered(job.name, keys, describe(error))
 
 
 def failure_message(tally: Tally, *, total: int, allowed: int) -> str:
@@ -156,9 +174,7 @@ def failure_message(tally: Tally, *, total: int, allowed: int) -> str:
         summary += f", and {allowed:,} may"
     if unstarted := total - tally.succeeded - tally.skipped - tally.failed:
         summary += f"; fail_fast left {unstarted:,} unstarted"
-    lines = [
-        f"{each.task.name}: {describe(each.error)}" for each in tally.first_failures[:_FAILURES_NAMED] if each.error
-    ]
+    lines = [f"{each.task.name}: {describe(each.error)}" for each in tally.first_failures if each.error]
     if tally.failed > len(lines):
         lines.append(f"and {tally.failed - len(lines):,} more")
     return "\n  ".join([f"{summary}:", *lines])

@@ -37,6 +37,11 @@ class Job:
         return self.recipe.pattern.mapped.task_id
 
     @property
+    def shown_name(self) -> str:
+        """What comes before an item's index in logs and errors: ``work``, or in a mapped task group ``work[3]``."""
+        return f"{self.name}[{self.ti.map_index}]" if self.is_in_mapped_group else self.name
+
+    @property
     def policy(self) -> ItemPolicy:
         return self.recipe.policy
 

@@ -17,6 +17,7 @@ from taskiter_comms import frames, handshake
 from taskiter_comms.calls import Calls, Reply
 from taskiter_comms.channel import Channel
 from taskiter_comms.errors import ChannelClosed, LookupAborted
+from taskiter_comms.last_words import LastWords
 from taskiter_comms.relay import Address, Relay
 
 # A stock supervisor serves one request at a time, so whatever is sent ahead only delays a last checkpoint.
@@ -34,6 +35,7 @@ class Link:
         self.channel = channel
         self._relay = relay
         self.address = address
+        self.is_supervisor_patched = False
         _links.add(self)
 
     @classmethod
@@ -57,6 +59,15 @@ class Link:
         id, frame = self._encode(msg)
         with _lookups_abort(msg):
             return self._decode(await self.channel.acall(id, frame, is_read=_is_read(msg)))
+
+    def last_words(self, heading: str, lines: int) -> LastWords | None:
+        """None if the supervisor does not keep any."""
+        if not self.is_supervisor_patched:
+            return None
+        id = next(self._codec.id_counter)
+        request = frames.encode(id, {"type": handshake.LAST_WORDS, "heading": heading, "lines": lines})
+        descriptors = self.channel.call(id, request, is_read=False).descriptors
+        return LastWords(descriptors[0]) if descriptors else None
 
     def close_relay(self) -> None:
         if self._relay is not None:
@@ -112,6 +123,10 @@ def switch_on(comms: Any, on_lost: Callable[[], object] | None) -> None:
         link.channel.watch(on_lost)
 
 
+def last_words(comms: Any, heading: str, lines: int) -> LastWords | None:
+    return link.last_words(heading, lines) if (link := _link_of(comms)) else None
+
+
 def connect_child(address: Address) -> None:
     link = current_link()
     if link is None or link.address != address:
@@ -139,10 +154,12 @@ def _take_over(comms: Any) -> Link:
         else:
             comms.socket.close()
         limits = _STOCK_LIMITS
-        if os.environ.pop(handshake.OFFER_VARIABLE, None) == handshake.VERSION:
+        if is_offered := os.environ.pop(handshake.OFFER_VARIABLE, None) == handshake.VERSION:
             sock.sendall(frames.encode(frames.NO_ID, {"type": handshake.HELLO}))
             limits = (handshake.MAX_READS, handshake.MAX_REQUESTS)
-        return _attach(comms, Link.of_task(comms, sock, limits))
+        link = Link.of_task(comms, sock, limits)
+        link.is_supervisor_patched = is_offered
+        return _attach(comms, link)
     finally:
         comms._thread_lock.release()
 

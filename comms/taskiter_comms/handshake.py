@@ -8,6 +8,9 @@ VERSION = "1"
 HELLO = "TaskiterHello"
 """The type of the one message, never answered, by which a task accepts the offer."""
 
+LAST_WORDS = "TaskiterLastWords"
+"""The type of the request for the memory that `taskiter_comms.last_words` describes. It has `heading` and `lines`."""
+
 MAX_READS = 32
 MAX_REQUESTS = 40
 """How many reads, and requests of any kind, a task may have in flight. The gap keeps room for writes."""

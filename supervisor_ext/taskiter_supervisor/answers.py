@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse, _RequestFrame
 from pydantic import ValidationError
 
-from taskiter_comms import frames
+from taskiter_comms import frames, handshake, last_words
 from taskiter_supervisor.outbox import Outbox
+
+_MOST_LINES_LOGGED = 200
 
 _decoder = msgspec.msgpack.Decoder(_RequestFrame)
 
@@ -25,6 +27,7 @@ class Answers:
         self._process = process
         self._new_handler = new_handler
         self._outbox = outbox
+        self._last_words: tuple[str, BinaryIO] | None = None
 
     def decode(self, payload: bytes) -> _RequestFrame | None:
         """Return the request, or refuse it and return None."""
@@ -37,6 +40,8 @@ class Answers:
     def serve(self, request: _RequestFrame) -> None:
         sent = self._outbox.sent_by_this_thread
         try:
+            if request.body and request.body.get("type") == handshake.LAST_WORDS:
+                return self._keep_last_words(request.id, request.body["heading"], request.body["lines"])
             handler = self._new_handler()
             next(handler)
             handler.send(request)
@@ -46,6 +51,22 @@ class Answers:
             reason = ""
         if self._outbox.sent_by_this_thread == sent:
             self.refuse(request.id, reason or self.objection(request) or "the supervisor gave no answer")
+
+    def log_last_words(self) -> None:
+        """For when the task has gone."""
+        if self._last_words is None:
+            return
+        (heading, file), self._last_words = self._last_words, None
+        with file:
+            lines = last_words.read(file)
+        if lines:
+            more = [f"and {len(lines) - _MOST_LINES_LOGGED:,} more"] if len(lines) > _MOST_LINES_LOGGED else []
+            self._process.process_log.error("\n  ".join([f"{heading}:", *lines[:_MOST_LINES_LOGGED], *more]))
+
+    def _keep_last_words(self, request_id: int, heading: str, lines: int) -> None:
+        file = last_words.new_file(min(lines, last_words.MOST_LINES))
+        self._last_words = heading, file
+        self._outbox.sendall(frames.encode(request_id, None), [file.fileno()])
 
     def objection(self, request: _RequestFrame) -> str | None:
         """Say why the SDK cannot decode a request, if it cannot. The values are left out: they may be secrets."""

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
+from taskiter_comms import handshake
+
 T = TypeVar("T")
 
 
@@ -53,7 +55,7 @@ _ROWS: tuple[tuple[Kind, str, str, str], ...] = (
     (Kind.READ, "read-only", "", "GetAssetByName GetAssetByUri GetAssetsByAlias"),
     (Kind.READ, "read-only", "", "GetAssetEventByAsset GetAssetEventByAssetAlias"),
     (Kind.ENDING, "", "", "SucceedTask TaskState RetryTask DeferTask RescheduleTask AwaitInputTask"),
-    (Kind.LOCAL, "", "", "MaskSecret ResendLoggingFD SetExecutionTimeout"),
+    (Kind.LOCAL, "", "", f"MaskSecret ResendLoggingFD SetExecutionTimeout {handshake.LAST_WORDS}"),
 )
 _RULES = {
     name: (kind, [root] if root else [], fields.split())

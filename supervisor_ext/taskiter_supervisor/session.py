@@ -96,6 +96,7 @@ class Session:
             while self._receive():
                 pass
         self._dispatcher.finish_writes()
+        self._answers.log_last_words()
 
     def _on_readable(self, _: socket.socket) -> bool:
         try:

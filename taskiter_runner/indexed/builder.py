@@ -54,12 +54,13 @@ class Builder:
         self._guards = [guard for shared in self._shared for guard in shared.guards]
         self._label_template = pattern.base_arguments.get("map_index_template")
         self.labels = Labels(
-            job.name,
+            job.shown_name,
             job.policy.label,
             self._label_template and self._templates.environment.from_string(self._label_template),
             {**self._operator_arguments.values, **self.function_arguments.values},
         )
         self._warned: set[str] = set()
+        self._takes_fingerprints = True
         self._item_canon, self._shared_canon = (
             Canon(callables, on_read=job.stop.check, on_unreadable=self._warn_unreadable)
             for callables in ("name", "ignored")
@@ -73,17 +74,20 @@ class Builder:
 
     def task_for(self, item: Item) -> IndexedTask:
         """Return a task that is yet to be prepared."""
-        if (calls := self._calls) is not None and item.error is None:
-            arguments = item.arguments
-            for name in item.literals:
-                if self._templates.is_dynamic(arguments[name], self._extensions, set()):
-                    return IndexedTask(self, item)
-            shape = tuple(arguments)
-            if shape not in calls and len(calls) < _MOST_SHAPES:
-                calls[shape] = self._call_for(item)
-            if call := calls.get(shape):
-                return FunctionTask(self, item, call)
-        return IndexedTask(self, item)
+        return FunctionTask(self, item, call) if (call := self.call_for(item)) else IndexedTask(self, item)
+
+    def call_for(self, item: Item) -> Call | None:
+        """Return how to call the function directly, if that gives for this item what its operator would."""
+        if (calls := self._calls) is None or item.error is not None:
+            return None
+        arguments = item.arguments
+        for name in item.literals:
+            if self._templates.is_dynamic(arguments[name], self._extensions, set()):
+                return None
+        shape = tuple(arguments)
+        if shape not in calls and len(calls) < _MOST_SHAPES:
+            calls[shape] = self._first_call(item)
+        return calls.get(shape)
 
     def make_context(self, task: IndexedTask) -> Any:
         """Make a new operator, and the context around it."""
@@ -112,9 +116,9 @@ class Builder:
         context["map_index_template"] = self._label_template
         return context
 
-    def render(self, task: IndexedTask) -> list[Any]:
-        """Render the task's operator, and return the values of the fields that had anything to render."""
-        operator, item, templates = task.operator, task.item, self._templates
+    def render(self, item: Item, context: Any) -> list[Any]:
+        """Render the context's operator, and return the values of the fields that had anything to render."""
+        operator, templates = context["task"], self._templates
         settled: set[int] = set()
         for name, value in item.arguments.items():
             if name not in item.literals:  # Its copy holds the very same strings.
@@ -129,20 +133,16 @@ class Builder:
         ]
         if not fields:
             return []
-        task.is_rendering = True
-        try:
-            patterns.render(operator, fields, task.context, templates.environment, settled)
-            if operator.start_from_trigger and (start := operator.start_trigger_args) and start.trigger_kwargs:
-                for field in start.trigger_kwargs.keys() & fields:
-                    start.trigger_kwargs[field] = operator.render_template(
-                        start.trigger_kwargs[field], task.context, templates.environment, settled
-                    )
-        finally:
-            task.is_rendering = False
+        patterns.render(operator, fields, context, templates.environment, settled)
+        if operator.start_from_trigger and (start := operator.start_trigger_args) and start.trigger_kwargs:
+            for field in start.trigger_kwargs.keys() & fields:
+                start.trigger_kwargs[field] = operator.render_template(
+                    start.trigger_kwargs[field], context, templates.environment, settled
+                )
         return [getattr(operator, field) for field in fields]
 
     def fingerprint(self, item: Item, rendered: list[Any] | None) -> int:
-        if self.inputs_digest is None:
+        if self.inputs_digest is None or not self._takes_fingerprints:
             return fingerprint.NONE
         try:
             text = self._item_canon.text(item.arguments)
@@ -150,6 +150,10 @@ class Builder:
         except Exception as error:
             self._warn_once("item", f"Items such as {self.labels.name(item.index, None)}", error)
             return fingerprint.NONE
+
+    def take_no_fingerprints(self) -> None:
+        """For a worker process, where pickling may have changed how an item reads."""
+        self._takes_fingerprints = False
 
     def code_digest(self) -> str:
         arguments = [*self._operator_arguments.values.values(), *self.function_arguments.values.values()]
@@ -173,7 +177,7 @@ class Builder:
             shared["default_args"] = self._defaults.fresh()
         return self._factory.make(shared, self.function_arguments.fresh(), arguments)
 
-    def _call_for(self, item: Item) -> Call | None:
+    def _first_call(self, item: Item) -> Call | None:
         names = {*self.function_arguments.values, *item.arguments}
         try:
             operator = self._make_operator(dict(item.arguments))

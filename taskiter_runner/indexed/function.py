@@ -6,13 +6,14 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Asset, BaseOperator
+from airflow.sdk import BaseOperator
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
+from taskiter_runner.fingerprint import SCALARS
 from taskiter_runner.indexed.isolation import private_copy
 from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.record import rows
-from taskiter_runner.sdk import execution, pattern
+from taskiter_runner.sdk import execution, lineage, pattern
 
 if TYPE_CHECKING:
     from taskiter_runner.indexed.builder import Builder
@@ -30,7 +31,8 @@ class Call:
         parameters = inspect.signature(self.function).parameters.values()
         self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.names = [each.name for each in parameters]
-        self.needs_context = self.takes_all or any(name in context_keys or _is_in_context(name) for name in self.names)
+        asks = self.takes_all or any(name in context_keys or _is_in_context(name) for name in self.names)
+        self.needs_context = asks or lineage.is_on()  # An item's datasets are read off its operator.
 
     @staticmethod
     def fits(operator: Any, names: set[str]) -> bool:
@@ -48,6 +50,7 @@ class Call:
 class FunctionTask(IndexedTask):
     may_wait = False
     has_on_kill = False
+    _arguments: dict[str, Any] | None = None
 
     def __init__(self, builder: Builder, item: Item, call: Call) -> None:
         self.builder = builder
@@ -55,41 +58,45 @@ class FunctionTask(IndexedTask):
         self.index = item.index
         self.is_async = call.is_async
         self._call = call
-        self._arguments: dict[str, Any] = {}
 
     def prepare(self) -> None:
         self.fingerprint = self.builder.fingerprint(self.item, None)
 
     @property
     def context(self) -> Any:
-        if self._context is None:
-            operator = self._call.clone()
-            arguments = self._arguments
-            operator.__dict__["op_kwargs"] = {name: arguments[name] for name in self._call.names if name in arguments}
-            context = self.builder.context_around(self, operator)
-            context.update(self._arguments, templates_dict=None)
-            self._context = context
-        return self._context
+        """Whenever it is first asked for, it is what the function would find on the general path."""
+        if (context := self._context) is None:
+            call, arguments = self._call, self._own_arguments()
+            operator = call.clone()
+            execution.note_asset_arguments(operator, arguments.values())
+            made = self.builder.context_around(self, operator)
+            made.update(arguments, templates_dict=None)
+            taken = {**made} if call.takes_all else {name: made[name] for name in call.names if name in made}
+            vars(operator)["op_kwargs"] = taken
+            context = vars(self).setdefault("_context", made)  # Threads that the item has started may ask together.
+        return context
 
     def execute(self) -> Any:
         call = self._call
-        shared = self.builder.function_arguments
-        arguments = private_copy(self.item.arguments)
-        self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
-        if call.needs_context:
-            context = self.context
-            arguments = {**context} if call.takes_all else {key: context[key] for key in call.names if key in context}
-            context["task"].__dict__["op_kwargs"] = arguments
-        return call.function(**arguments)
+        return call.function(**(self.operator.op_kwargs if call.needs_context else self._own_arguments()))
 
     aexecute = execute  # The function's own coroutine is what the caller awaits.
 
     def row_for(self, result: Any) -> str:
-        if isinstance(result, Asset) or (isinstance(result, list) and any(isinstance(x, Asset) for x in result)):
+        if type(result) not in SCALARS and execution.holds_assets(result):
             execution.note_returned_assets(self.operator, result)
         if self._context is not None:
             return super().row_for(result)
-        return rows.write(self.index, self.fingerprint, self._result_text(result, self._call.operator), self._pushed)
+        return rows.write(self.index, self.fingerprint, self._result_text(result, self._call.operator), self._xcoms)
+
+    def _operator_or_twin(self) -> Any:
+        return self._call.operator if self._context is None else self.operator
+
+    def _own_arguments(self) -> dict[str, Any]:
+        if (arguments := self._arguments) is None:
+            shared, arguments = self.builder.function_arguments, private_copy(self.item.arguments)
+            self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
+        return arguments
 
 
 def _is_in_context(name: str) -> bool:

@@ -23,6 +23,7 @@ class Labels:
         self._label = label
         self._template = template
         self._shared = shared
+        self.needs_only_arguments = label is not None
         self.needs_context = label is None and template is not None
 
     def of(self, task: IndexedTask) -> str | None:
@@ -37,7 +38,7 @@ class Labels:
         return None
 
     def name(self, index: int, label: str | None) -> str:
-        return f"{self._task_name}[{index}]" + (f" ({label})" if label else "")
+        return f"{self._task_name}[{index}] ({label})" if label else f"{self._task_name}[{index}]"
 
 
 def describe(error: BaseException) -> str:

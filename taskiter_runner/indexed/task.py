@@ -1,11 +1,10 @@
-"""`IndexedTask`: one attempt at one item."""
+"""`IndexedTask`: an operator and a context for one attempt at one item."""
 
 from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -13,38 +12,38 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import TaskDeferred
 
 from taskiter_runner import fingerprint
+from taskiter_runner.indexed.xcoms import PushedXComs, encoded
 from taskiter_runner.record import rows
-from taskiter_runner.results import codec
 from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.assets import emitted_by
-from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 
 if TYPE_CHECKING:
     from taskiter_runner.indexed.builder import Builder
     from taskiter_runner.inputs.items import Item
+    from taskiter_runner.record.outcome import State
 
 
 class IndexedTask:
     """
-    Runs an operator of its own, the way Airflow would. One thread at a time runs it; any may ask for its label.
+    Runs an operator of its own, the way Airflow would. Each step gets a new operator, as it does in Airflow.
 
-    An attempt is a series of steps with waits between them. Each step gets a new operator, as it does in Airflow.
+    One thread at a time runs it; any may ask for its names and its context. Only its own methods change it.
     """
 
-    # Defaults on the class, as most tasks never set them and 50,000 are made each second.
+    # Defaults on the class, as most tasks never set them and 100,000 are made each second.
     fingerprint = fingerprint.NONE
-    attempt = 1
-    started = 0.0
     is_async = False
-    is_rendering = False
+    is_remote = False
+    """Whether it only blocks until its item has run elsewhere, and its `on_kill` is sure to end that."""
+    timeout: float | None = None
+    """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
+    has_followup = False
+    """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
     reschedules = 0
-    is_spent = False
-    """Whether it has succeeded, has no callback to run, and has let go of its operator."""
-    in_thread: Future[Any] | None = None
-    """Its latest step that the loop gave to a thread."""
     _context: Any = None
-    _pushed: dict[str, str] | None = None
+    _xcoms: PushedXComs | None = None
+    _is_rendering = False
     _first_poke: datetime | None = None
 
     def __init__(self, builder: Builder, item: Item) -> None:
@@ -53,19 +52,23 @@ class IndexedTask:
         self.index = item.index
 
     def prepare(self) -> None:
-        """Make the operator and render its templates."""
-        self._context = self.builder.make_context(self)
-        pods.label(self.operator, self.index)
-        rendered = self.builder.render(self)
-        self.fingerprint = self.fingerprint or self.builder.fingerprint(self.item, rendered)
-        self.is_async = pattern.only_awaits(self.operator.__class__) and self.operator.is_async
+        """Make the operator, render its templates and take the fingerprint."""
+        rendered = self._make_operator()
+        self.fingerprint = self.builder.fingerprint(self.item, rendered)
+        operator = self.operator
+        self.is_async = pattern.only_awaits(operator.__class__) and operator.is_async and not self.is_remote
+        if operator.execution_timeout and operator.execution_timeout != self.builder.job.node.execution_timeout:
+            self.timeout = operator.execution_timeout.total_seconds()
+
+    def reserve(self) -> None:
+        """Get what it needs in order to start at once. Not called for an item whose outcome is kept."""
 
     @property
     def context(self) -> Any:
         """Until there is an operator, or if making one failed, a context around a stand-in."""
-        if self._context is None:
-            self._context = self.builder.context_around(self, self.builder.stand_in())
-        return self._context
+        if (context := self._context) is None:
+            context = self._context = self.builder.context_around(self, self.builder.stand_in())
+        return context
 
     @property
     def operator(self) -> Any:
@@ -79,12 +82,22 @@ class IndexedTask:
     def name(self) -> str:
         return self.builder.labels.name(self.index, self.label)
 
+    def early_name(self) -> str:
+        """Return its name without a label that would need the context, which is not complete before it runs."""
+        labels = self.builder.labels
+        return labels.name(self.index, labels.of(self) if labels.needs_only_arguments else None)
+
     @property
     def may_wait(self) -> bool:
         """Whether the operator says that it will defer or reschedule itself."""
-        return any(getattr(self.operator, flag, False) is True for flag in ("deferrable", "reschedule")) or bool(
-            self.operator.start_from_trigger
-        )
+        operator = self.operator
+        flags = (getattr(operator, "deferrable", False), getattr(operator, "reschedule", False))
+        return flags[0] is True or flags[1] is True or bool(operator.start_from_trigger)
+
+    @property
+    def retry_policy(self) -> Any:
+        """The task's, unless its operator has set another for itself."""
+        return self._operator_or_twin().retry_policy
 
     @property
     def has_on_kill(self) -> bool:
@@ -109,64 +122,70 @@ class IndexedTask:
 
     def poke_again(self) -> Any:
         self.reschedules += 1
-        IndexedTask.prepare(self)
+        self._make_operator()
         return IndexedTask.execute(self)
 
     def resume(self, method: str, arguments: dict[str, Any]) -> Any:
-        IndexedTask.prepare(self)
+        self._make_operator()
         resume = functools.partial(self.operator.resume_execution, next_method=method, next_kwargs=arguments)
         return execution.execute(self._context["ti"], self._context, resume)
 
     # -- For its task instance
 
-    def push(self, key: str, value: Any) -> None:
-        check_key(key)
-        if self._pushed is None:
-            self._pushed = {}
-        self._pushed[key] = _encoded(value)
-
-    def pulled(self, key: str, default: Any) -> Any:
-        return codec.decode(self._pushed[key]) if self._pushed and key in self._pushed else default
+    @property
+    def xcoms(self) -> PushedXComs:
+        # Threads that the item has started may ask together.
+        return vars(self).setdefault("_xcoms", PushedXComs()) if self._xcoms is None else self._xcoms
 
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any:
         """Templates ask the same thing for every item, so they share the answer."""
-        return self.builder.job.lookups.get(request, fetch) if self.is_rendering else fetch()
+        return self.builder.job.lookups.get(request, fetch) if self._is_rendering else fetch()
 
     def first_poke(self) -> datetime:
         self._first_poke = self._first_poke or datetime.now(UTC)
         return self._first_poke
 
-    # -- What is stored
+    # -- Its end
 
     def row_for(self, result: Any) -> str:
         """Raises if the result can't be stored."""
         value = self._result_text(result, self.operator)
-        assets = emitted_by(self.operator, self._context, self.builder.job.node.outlets)
-        if not (self.operator.on_success_callback or self._context["map_index_template"]):
-            # The context refers back to this task. Left to the garbage collector, it would cost a third more time.
-            self._context, self.is_spent = None, True
-        return rows.write(self.index, self.fingerprint, value, self._pushed, assets)
+        emitted = emitted_by(self.operator, self._context, self.builder.job.node.outlets)
+        return rows.write(self.index, self.fingerprint, value, self._xcoms, emitted)
 
     def row_for_skip(self) -> str:
-        return rows.write(self.index, self.fingerprint, rows.SKIPPED, self._pushed, None)
+        return rows.write(self.index, self.fingerprint, rows.SKIPPED, self._xcoms, None)
+
+    def end(self, state: State, *, is_still_running: bool = False) -> None:
+        if execution.has_followup(self._operator_or_twin(), state):
+            self.has_followup = True
+        elif self._context is not None and not (is_still_running or self.builder.labels.needs_context):
+            self.release()
+
+    def release(self) -> None:
+        """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
+        vars(self).pop("_context", None)
+
+    def _operator_or_twin(self) -> Any:
+        """Return the operator, or one with the same fields if that saves making it."""
+        return self.operator
+
+    def _make_operator(self) -> list[Any]:
+        """Return the values of the fields that had anything to render."""
+        self._context = context = self.builder.make_context(self)
+        pods.label(context["task"], self.index)
+        self._is_rendering = True
+        try:
+            return self.builder.render(self.item, context)
+        finally:
+            self._is_rendering = False
 
     def _result_text(self, result: Any, operator: Any) -> str:
-        pushed = self._pushed.pop(RETURN_KEY, None) if self._pushed else None
+        pushed = self._xcoms.pop(RETURN_KEY, None) if self._xcoms else None
         if not operator.do_xcom_push:
             return pushed or rows.NO_VALUE
         if result is None:
             return pushed or "null"
         if operator.multiple_outputs:
-            if not isinstance(result, Mapping):
-                raise TypeError(f"multiple_outputs needs a dict, and the result is a {type(result).__name__}")
-            for key, value in result.items():
-                if key != RETURN_KEY:
-                    self.push(key, value)
-        return _encoded(result)
-
-
-def _encoded(value: Any) -> str:
-    try:
-        return codec.encode(value)
-    except Exception as error:
-        raise TypeError(f"a value of type {type(value).__name__} can't be stored as an XCom: {error}") from error
+            self.xcoms.push_outputs(result)
+        return encoded(result)

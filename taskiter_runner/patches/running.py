@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,19 @@ def current_context(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any)
     if _is_iterated(context.get("task")) and not threading.current_thread().name.startswith(_NOT_AN_ITEMS):
         _warn_of_foreign_thread()
     return context
+
+
+def execute_task(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    given = {**dict(zip(("context", "ti", "log"), args, strict=False)), **kwargs}
+    if not _is_iterated((ti := given["ti"]).task):
+        return wrapped(*args, **kwargs)
+    from taskiter_runner.sdk import execution
+
+    def execute(context: Any) -> Any:
+        given["log"].info("::endgroup::")  # The UI folds away all that comes before this line.
+        return ti.task.execute(context=context)
+
+    return copy_context().run(execution.call, ti, given["context"], execute)
 
 
 def push_result(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:

@@ -29,6 +29,13 @@ RUNNING = (
         "The stock current context is one per process; each indexed task needs its own.",
     ),
     Patch(
+        "execute-task",
+        f"{_RUNNER}:_execute_task",
+        f"{_OURS}.running:execute_task",
+        "An iterated task takes the same path as its items, which asks the task instance.",
+        "context ti log",
+    ),
+    Patch(
         "push-result",
         f"{_RUNNER}:_push_xcom_if_needed",
         f"{_OURS}.running:push_result",

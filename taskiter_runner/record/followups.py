@@ -1,11 +1,14 @@
-"""The user's code that follows an outcome: callbacks, and the task's ``retry_policy``."""
+"""The user's code that follows an outcome: callbacks, and ``retry_policy``."""
 
 from __future__ import annotations
 
 import contextvars
 import logging
 import queue
+import threading
+from bisect import insort
 from collections import deque
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -13,11 +16,16 @@ from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision, RetryPolicy
 
 from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.indexed.labels import describe
 from taskiter_runner.job import Job
+from taskiter_runner.record import rows
 from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.sdk import execution
+from taskiter_runner.sdk.xcoms import RETURN_KEY
 
 log = logging.getLogger("taskiter")
+
+FAILURES_CALLED_BACK = 100
 
 _CALLBACKS = {
     "success": "on_success_callback",
@@ -31,15 +39,20 @@ class Followups:
     """
     Runs that code on a thread of its own, so that it delays no checkpoint.
 
-    The recorder's thread calls `add`, and whichever thread has stored a checkpoint calls `release`.
+    One thread at a time calls `add`, and whichever has stored a checkpoint calls `release`.
+
+    :param amend: Replaces an item's row with one that has what its callbacks pushed. Raises if it can't.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, amend: Callable[[int, str], None]) -> None:
         self.decision: RetryDecision | None = None
-        """What the task's retry_policy makes of all the failed items. Final after `finish`."""
+        """What their retry_policy makes of all the failed items. Final after `finish`."""
+        self.pushed_keys: set[str] = set()
+        """The XCom keys that callbacks have pushed."""
         self._job = job
-        self._retry_policy = job.node.retry_policy
-        self._has_callbacks = any(job.item_fields.get(_CALLBACKS[state]) for state in ("success", "skipped"))
+        self._amend = amend
+        self._first_failures: list[Outcome] = []
+        self._holding = threading.Lock()
         self._waiting: deque[tuple[int, list[Outcome]]] = deque()
         self._due: queue.SimpleQueue[Outcome | None] = queue.SimpleQueue()
         self._thread = job.stop.thread("followups", self._run)
@@ -53,15 +66,16 @@ class Followups:
         return bool(self._waiting)
 
     def add(self, batch: list[Outcome], ledger_end: int) -> None:
-        if self._retry_policy is not None:
-            for outcome in batch:
-                if outcome.error is not None:
-                    self._due.put(outcome)
-        if self._has_callbacks or not self._job.recipe.pattern.is_plain_task:  # A constructor may add its own.
-            stored = (each for each in batch if each.row and not each.task.is_spent)
-            waiting = [each for each in stored if getattr(each.task.operator, _CALLBACKS[each.state])]
-            if waiting:
-                self._waiting.append((ledger_end, waiting))
+        stored = []
+        for outcome in [outcome for outcome in batch if outcome.task.has_followup]:
+            if outcome.error is None:
+                stored.append(outcome)
+            elif outcome.task.retry_policy is None:
+                self._hold_if_among_first(outcome)
+            else:
+                self._due.put(outcome)
+        if stored:
+            self._waiting.append((ledger_end, stored))
 
     def release(self, stored_up_to: int) -> None:
         while self._waiting and self._waiting[0][0] <= stored_up_to:
@@ -73,36 +87,75 @@ class Followups:
         self._due.put(None)
         self._thread.join()
 
+    def call_back_failures(self, state: str) -> list[str]:
+        """After `finish`, once the task's own state is known. Return rows, in order, of what those items pushed."""
+        pushed = []
+        for outcome in self._first_failures:
+            self._job.stop.check()
+            if keys := self._fire(outcome, state):
+                self.pushed_keys |= keys
+                pushed.append(rows.write(outcome.index, 0, rows.NO_VALUE, outcome.task.xcoms))
+        return pushed
+
     def _run(self) -> None:
         while (outcome := self._due.get()) is not None:
-            if outcome.error is None:
-                fire(outcome, outcome.state)
+            if outcome.row is not None:
+                self._call_back_stored(outcome, outcome.row)
             elif not self._job.stop.cause:
                 self.decision = combined(self.decision, self._decide(outcome), self._job.node.retry_delay)
+                self._hold_if_among_first(outcome)
+            del outcome
+
+    def _hold_if_among_first(self, failure: Outcome) -> None:
+        with self._holding:
+            insort(self._first_failures, failure, key=lambda each: each.index)
+            if len(self._first_failures) > FAILURES_CALLED_BACK:
+                self._first_failures.pop().task.release()
+
+    def _call_back_stored(self, outcome: Outcome, row: str) -> None:
+        xcoms = outcome.task.xcoms
+        if (value := rows.read(row)[2]) not in (rows.SKIPPED, rows.NO_VALUE):
+            xcoms[RETURN_KEY] = value
+        if keys := self._fire(outcome, outcome.state):
+            try:
+                self._amend(outcome.index, rows.with_pushed(row, xcoms.pop(RETURN_KEY, value), xcoms))
+                self.pushed_keys |= keys - {RETURN_KEY}
+            except Exception as error:
+                log_undelivered(outcome.task.name, keys, describe(error))
+        outcome.task.release()
+
+    def _fire(self, outcome: Outcome, state: str) -> set[str]:
+        """Run the item's callbacks for the state that it ends in, and return the keys that they pushed."""
+        task = outcome.task
+        ti, before = task.context["ti"], task.xcoms.copy()
+        ti.state, ti.end_date = TaskInstanceState(state), datetime.now(UTC)
+        task.context["exception"] = outcome.error
+        _as_item(outcome, execution.fire, task.operator, _CALLBACKS[state], task.context)
+        keys = {key for key, text in task.xcoms.items() if before.get(key) != text}
+        if RETURN_KEY in keys and state != "success":
+            log_undelivered(task.name, {RETURN_KEY}, "only an item that succeeded has a result")
+            keys.remove(RETURN_KEY)
+            del task.xcoms[RETURN_KEY]
+        return keys
 
     def _decide(self, outcome: Outcome) -> RetryDecision:
-        ti = self._job.ti
+        ti, task = self._job.ti, outcome.task
         try:
             return _as_item(  # type: ignore[no-any-return]
                 outcome,
-                self._retry_policy.evaluate,  # type: ignore[union-attr]
+                task.retry_policy.evaluate,
                 exception=outcome.error,
                 try_number=ti.try_number,
                 max_tries=ti.max_tries,
-                context=outcome.task.context,
+                context=task.context,
             )
         except Exception:
-            log.exception("retry_policy failed for %s, so the task's own retries apply", outcome.task.name)
+            log.exception("retry_policy failed for %s, so the task's own retries apply", task.name)
             return RetryDecision.default()
 
 
-def fire(outcome: Outcome, state: str) -> None:
-    """Run the item's callbacks for the state that it ends in."""
-    task = outcome.task
-    ti = task.context["ti"]
-    ti.state, ti.end_date = TaskInstanceState(state), datetime.now(UTC)
-    task.context["exception"] = outcome.error
-    _as_item(outcome, execution.fire, task.operator, _CALLBACKS[state], task.context)
+def log_undelivered(whose: str, keys: set[str], reason: str) -> None:
+    log.error("What a callback of %s pushed as %s is not stored: %s", whose, ", ".join(map(repr, sorted(keys))), reason)
 
 
 def combined(one: RetryDecision | None, other: RetryDecision, usual_delay: Any) -> RetryDecision:

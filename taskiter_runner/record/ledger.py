@@ -12,6 +12,7 @@ from typing import Literal
 from taskiter_runner import fingerprint as fingerprints
 from taskiter_runner.record import rows
 from taskiter_runner.results import codec
+from taskiter_runner.sdk.xcom_keys import check_key
 
 _ABSENT = -1
 _SKIPPED, _HAS_EXTRAS = 1, 2
@@ -48,9 +49,12 @@ class Ledger:
         for row in text.split("\n")[:-1]:
             index, fingerprint, value, extras = rows.read(row)
             try:
+                for key, _ in rows.pushed_in(extras) if extras else ():
+                    check_key(key)  # An earlier release stored such rows, and could then never publish them.
                 if codec.needs_serde(row):
                     for each in (value, *(text for _, text in rows.pushed_in(extras))):
-                        _ = each in (rows.SKIPPED, rows.NO_VALUE) or codec.decode(each)
+                        if each not in (rows.SKIPPED, rows.NO_VALUE):
+                            codec.decode(each)
             except Exception as error:
                 errors.append(error)
             else:

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from taskiter_runner.indexed.task import IndexedTask
 
+State = Literal["success", "skipped", "failed"]
+
 
 @dataclass(slots=True)
 class Outcome:
     task: IndexedTask
     index: int
-    state: Literal["success", "skipped", "failed"]
+    state: State
     row: str | None = None
     """What is stored for it. None if it failed or is kept."""
     seconds: float = 0.0
+    attempts: int = 1
     error: BaseException | None = None
+    """It has no frames' variables any more."""
     kept: bool = False
     """Whether it comes from an earlier try, and did not run."""
-
-    @property
-    def attempts(self) -> int:
-        return self.task.attempt
 
     @property
     def label(self) -> str | None:

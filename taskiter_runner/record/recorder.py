@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import threading
 import time
@@ -9,21 +10,26 @@ from collections import deque
 from collections.abc import Callable
 
 from taskiter_runner import options
+from taskiter_runner.engine.children import GroupSignalDoubt
 from taskiter_runner.indexed.labels import describe
 from taskiter_runner.job import Job
+from taskiter_runner.record import rows
 from taskiter_runner.record.checkpoint import SLOT_BYTES, Checkpoint
-from taskiter_runner.record.followups import Followups
+from taskiter_runner.record.followups import Followups, log_undelivered
 from taskiter_runner.record.ledger import Ledger
 from taskiter_runner.record.outcome import Outcome
 from taskiter_runner.record.tally import Tally
 from taskiter_runner.report.reporter import Reporter
-from taskiter_runner.run.children import GroupSignalDoubt
 
 log = logging.getLogger("taskiter")
 
 _BATCH_SECONDS = 0.05
 _MOST_BEHIND = 5000
 """How many outcomes may wait for the recorder, or for their callbacks, before no more items are read."""
+_MOST_HELD_BYTES = 8_000_000
+"""With more than this in the outcomes that wait, whoever adds one records them all, and so can't run ahead."""
+_FAILURE_BYTES = 250_000
+"""What a failure counts for. An error may hold the whole document that it is about."""
 
 
 class Recorder:
@@ -46,11 +52,15 @@ class Recorder:
         self.ledger = ledger
         self.checkpoint = checkpoint
         self.tally = tally
-        self.followups = Followups(job)
+        self.followups = Followups(job, self._amend)
         self._reporter = reporter
         self._check_trust = check_trust
         self._outcomes: deque[Outcome] = deque()
-        self.add = self._outcomes.append
+        self._held_bytes = 0
+        self._variables = contextvars.copy_context()
+        self._writing = threading.Lock()
+        self._is_sealed = False
+        self._is_amended = False
         self._closed = threading.Event()
         self._saving = threading.Lock()
         self._is_failing = False
@@ -63,6 +73,14 @@ class Recorder:
         job.stop.thread("checkpoints", self._save_now_and_then)
         job.stop.thread("reporter", self._tick)
 
+    def add(self, outcome: Outcome) -> None:
+        """Raises if the outcomes can't be recorded."""
+        self._outcomes.append(outcome)
+        if not outcome.kept:
+            self._held_bytes += _FAILURE_BYTES if outcome.row is None else len(outcome.row)
+            if self._held_bytes > _MOST_HELD_BYTES:
+                self._variables.copy().run(self._write_batch)
+
     def is_behind(self) -> bool:
         return len(self._outcomes) > 4 * _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
 
@@ -70,6 +88,12 @@ class Recorder:
         """Record what has been added, and nothing after it."""
         self._closed.set()
         self._writer.join()
+
+    def finish_followups(self) -> None:
+        """After `close` and a `save`, for a try that won't succeed: store what callbacks push, for the next one."""
+        self.followups.finish()
+        if self._is_amended and not self.save():
+            log_undelivered("an item", self.followups.pushed_keys, "the checkpoint can't be written")
 
     def save(self) -> bool:
         """Store all that is in the ledger, and say whether that worked."""
@@ -97,20 +121,29 @@ class Recorder:
             return not self._is_failing
 
     def _write_batches(self) -> None:
-        is_last = False
-        while not is_last:
-            is_last = self._closed.wait(_BATCH_SECONDS)
-            if batch := self._take_batch():
-                self.ledger.append((outcome.index, outcome.row) for outcome in batch if not outcome.kept)
-                self.followups.add(batch, self.ledger.end)
+        while not self._closed.wait(_BATCH_SECONDS):
+            self._write_batch()
+        self._write_batch(is_last=True)
+
+    def _write_batch(self, *, is_last: bool = False) -> None:
+        with self._writing:
+            if self._is_sealed:
+                return
+            self._is_sealed, self._held_bytes = is_last, 0
+            batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+            if batch and self._doubt and self._doubt.applies():
+                batch = [outcome for outcome in batch if outcome.kept]
+            if batch:
+                self.ledger.append([(outcome.index, outcome.row) for outcome in batch if not outcome.kept])
                 self._reporter.record(batch)
                 self.tally.add(batch)
+                self.followups.add(batch, self.ledger.end)  # Last, as it lets go of what labels are made from.
 
-    def _take_batch(self) -> list[Outcome]:
-        batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-        if batch and self._doubt and self._doubt.applies():
-            return [outcome for outcome in batch if outcome.kept]
-        return batch
+    def _amend(self, index: int, row: str) -> None:
+        with self._writing:
+            self.tally.add_keys(rows.extras_of(row))
+            self.ledger.append([(index, row)])
+            self._is_amended = True
 
     def _save_now_and_then(self) -> None:
         last = time.monotonic()

@@ -8,7 +8,7 @@ under the key ``0``. Keys and values are ASCII JSON, which holds no tab and no l
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from taskiter_runner.results import codec
@@ -32,6 +32,24 @@ def read(row: str) -> tuple[int, int, str, str]:
     index, fingerprint, rest = row.split(" ", 2)
     value, _, extras = rest.partition("\t")
     return int(index), int(fingerprint, 16), value, extras
+
+
+def with_fingerprint(row: str, fingerprint: int) -> str:
+    index, _, rest = row.split(" ", 2)
+    return f"{index} {fingerprint:x} {rest}"
+
+
+def with_pushed(row: str, value: str, pushed: dict[str, str]) -> str:
+    """Return the row with another value and other XComs."""
+    index, fingerprint, _, extras = read(row)
+    assets = assets_in(extras)
+    return write(index, fingerprint, value, pushed, assets and json.loads(assets))
+
+
+def with_only(row: str, keys: Container[str]) -> str:
+    """Return a row that has nothing but what was pushed under these keys."""
+    index, fingerprint, _, extras = read(row)
+    return write(index, fingerprint, NO_VALUE, {key: text for key, text in pushed_in(extras) if key in keys})
 
 
 def extras_of(row: str) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import insort
 
-from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated
+from airflow.sdk.exceptions import AirflowFailException
 
+from taskiter_runner.engine.retries import FORBID_A_RETRY
 from taskiter_runner.indexed.labels import describe
 from taskiter_runner.record import rows
 from taskiter_runner.record.ledger import Ledger
@@ -14,9 +15,7 @@ from taskiter_runner.results import codec
 from taskiter_runner.sdk.assets import AssetEvents
 
 MOST_KEYS = 100
-FAILURES_HELD = 100
-
-FORBID_A_RETRY = (AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated)
+FAILURES_NAMED = 5
 
 
 class Tally:
@@ -51,11 +50,23 @@ class Tally:
             elif outcome.row and "\t" in outcome.row:
                 self._add_extras(rows.extras_of(outcome.row))
 
+    def add_keys(self, extras: str) -> None:
+        """Raises, and counts none of them, if they are too many."""
+        if new := {key for key, _ in rows.pushed_in(extras)} - self.keys:
+            if len(self.keys) + len(new) > MOST_KEYS:
+                raise AirflowFailException(
+                    f"the items push more than {MOST_KEYS} distinct XCom keys, the limit for an iterated task; "
+                    "set multiple_outputs=False if they return dicts with keys of their own, or push fewer keys"
+                )
+            self.keys |= new
+
     def _add_failures(self, failed: list[Outcome]) -> None:
         self.failed += len(failed)
+        first = self.first_failures
         for outcome in failed:
-            insort(self.first_failures, outcome, key=lambda each: each.index)
-            del self.first_failures[FAILURES_HELD:]
+            if len(first) < FAILURES_NAMED or outcome.index < first[-1].index:
+                insort(first, outcome, key=lambda each: each.index)
+                del first[FAILURES_NAMED:]
             if self.forbids_retry is None and isinstance(outcome.error, FORBID_A_RETRY):
                 self.forbids_retry = outcome
         if self.failures is not None:
@@ -64,12 +75,7 @@ class Tally:
     def _add_extras(self, extras: str) -> None:
         if not extras:
             return
-        self.keys.update(key for key, _ in rows.pushed_in(extras))
-        if len(self.keys) > MOST_KEYS:
-            raise AirflowFailException(
-                f"the items push more than {MOST_KEYS} distinct XCom keys, the limit for an iterated task; "
-                "set multiple_outputs=False if they return dicts with keys of their own, or push fewer keys"
-            )
+        self.add_keys(extras)
         if assets := rows.assets_in(extras):
             self.assets.add(assets)
 

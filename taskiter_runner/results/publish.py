@@ -65,18 +65,16 @@ def write_parts(job: Job, in_order: Iterable[str]) -> dict[str, list[Part]]:
     return parts
 
 
+def push_pushed_keys(job: Job, results: Results) -> None:
+    for key in results.parts.keys() - {xcoms.RETURN_KEY}:
+        job.stop.check()
+        xcoms.push(job.ti, key, _handle(job, results, key))
+
+
 def push_handles(job: Job, results: Results) -> None:
     """Make the results visible, the return value last."""
-    ti, parts, parcels = job.ti, results.parts, Parcels(job.ti, job.stop.check)
-
-    def handle(key: str) -> Any:
-        whole = Handle(VERSION, ti.dag_id, ti.run_id, job.name, results.items, parts.get(key, []), results.failures)
-        return parcels.shrunk(to_stored(whole), keep=HANDLE_FIELDS)
-
-    for key in parts.keys() - {xcoms.RETURN_KEY}:
-        job.stop.check()
-        xcoms.push(job.ti, key, handle(key))
-    length = sum(sum(part.counts) for part in parts.get(xcoms.RETURN_KEY, []))
+    push_pushed_keys(job, results)
+    length = sum(sum(part.counts) for part in results.parts.get(xcoms.RETURN_KEY, []))
     expanding = expanding_dependants(job)
     if not (length or job.node.do_xcom_push):
         if expanding:
@@ -84,7 +82,7 @@ def push_handles(job: Job, results: Results) -> None:
         return
     job.stop.check()
     try:
-        xcoms.push(job.ti, xcoms.RETURN_KEY, handle(xcoms.RETURN_KEY), length if expanding else None)
+        xcoms.push(job.ti, xcoms.RETURN_KEY, _handle(job, results, xcoms.RETURN_KEY), length if expanding else None)
     except Exception as error:
         if expanding and length > longest_expansion():
             raise AirflowFailException(
@@ -92,6 +90,12 @@ def push_handles(job: Job, results: Results) -> None:
                 f"{longest_expansion():,}. Use .iterate() there and clear {job.name}: its finished items are kept"
             ) from error
         raise
+
+
+def _handle(job: Job, results: Results, key: str) -> Any:
+    ti, parts = job.ti, results.parts.get(key, [])
+    whole = Handle(VERSION, ti.dag_id, ti.run_id, job.name, results.items, parts, results.failures)
+    return Parcels(ti, job.stop.check).shrunk(to_stored(whole), keep=HANDLE_FIELDS)
 
 
 def expanding_dependants(job: Job) -> str:

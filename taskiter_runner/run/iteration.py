@@ -6,28 +6,38 @@ import gc
 import secrets
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import taskiter_comms
+from taskiter_comms.adapter import last_words
 from taskiter_runner import conclude
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.attempt import Rules
+from taskiter_runner.engine.loop import Engine
+from taskiter_runner.engine.processes.pool import Pool
+from taskiter_runner.engine.processes.task import ProcessTask
+from taskiter_runner.engine.retries import Retries
+from taskiter_runner.engine.running import Running
 from taskiter_runner.indexed.builder import Builder
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.job import Job
 from taskiter_runner.patches import lookups
-from taskiter_runner.policy import failures_allowed
+from taskiter_runner.policy import failures_allowed, parse_rate, seconds
 from taskiter_runner.record.checkpoint import Checkpoint
 from taskiter_runner.record.ledger import Ledger
 from taskiter_runner.record.recorder import Recorder
 from taskiter_runner.record.tally import Tally
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.run import watch
-from taskiter_runner.run.attempts import Attempts
 from taskiter_runner.run.cpus import usable_cpus
-from taskiter_runner.run.place import place_for
-from taskiter_runner.run.running import Running
-from taskiter_runner.run.slots import Slots
 from taskiter_runner.sdk import execution, process
 from taskiter_runner.sdk.state import CheckpointStorage
+
+_LAST_WORDS = (
+    "The task's process died while these items were running. If one of them crashes it or uses up its memory, "
+    'ItemPolicy(run_in="process") lets that item fail alone'
+)
 
 
 class Iteration:
@@ -37,7 +47,7 @@ class Iteration:
         self._job = job
         self._shares = job.share.across if job.share else 1
         self._running = Running()
-        self._slots: Slots | None = None
+        self._engine: Engine | None = None
         self._recorder: Recorder | None = None
         self._reporter: Reporter | None = None
         self._closings = iter([True])
@@ -72,21 +82,38 @@ class Iteration:
         width, allowed = self._concurrency(), failures_allowed(job.policy.tolerated_failures, items.total)
         self._reporter = reporter = Reporter(
             job.ti,
-            name=job.name,
+            name=job.shown_name,
             window=window,
             total=items.total,
             concurrency=width,
             policy=job.policy,
             stored=ledger.restored,
-            running=self._running.__len__,
+            running=lambda: len(self._running),
         )
         tally = Tally(ledger, window, lists_failures=allowed > 0)
-        place = place_for(builder)  # It may fork, so it comes before the recorder's threads.
-        self._recorder = recorder = Recorder(job, ledger, checkpoint, tally, reporter, place.check_shared_values)
+        pool = self._pool_for(builder)
+        check_trust = (pool or builder).check_shared_values
+        self._recorder = recorder = Recorder(job, ledger, checkpoint, tally, reporter, check_trust)
+        policy = job.policy
+        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
+        closes_after = allowed if policy.fail_fast else None
+        admission = Admission(width, rate and rate.share(self._shares), closes_after=closes_after)
+        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, width))
+        rules = Rules(
+            task_for=partial(ProcessTask, builder, pool=pool) if pool else builder.task_for,
+            record=recorder.add,
+            admission=admission,
+            running=self._running,
+            stop=stop,
+            retries=Retries(policy, admission),
+            timeout=None if policy.timeout is None else seconds(policy.timeout),
+            kept_state=ledger.kept_state if ledger.restored else None,
+        )
         feed = Feed(items.read(window), stop, recorder.is_behind)
-        attempts = Attempts(place, feed, recorder, self._running, width=width, allowed=allowed, shares=self._shares)
-        self._slots = Slots(attempts, feed, stop, width)
-        self._slots.run()
+        self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
+        self._engine.run()
+        if pool and not stop.cause:
+            pool.close()
         stop.check()
         recorder.close()
         self._conclusion = conclude.after_items(job, recorder, total=len(window), allowed=allowed)
@@ -94,7 +121,7 @@ class Iteration:
 
     def interrupt(self) -> list[Future[None]]:
         killings = self._running.kill_all()
-        return [*killings, self._slots.cancel()] if self._slots else killings
+        return [*killings, self._engine.cancel()] if self._engine else killings
 
     def save_what_is_finished(self) -> None:
         if self._recorder is not None:
@@ -103,7 +130,12 @@ class Iteration:
                 self._recorder.save()
         self._close_report("stopped" if watch.was_told_to(self._job.stop) else "failed")
         if self._recorder is not None:
-            self._recorder.followups.finish()
+            with suppress(Exception):
+                self._recorder.finish_followups()
+
+    def _pool_for(self, builder: Builder) -> Pool | None:
+        """It forks, so it comes once the logs are set up and before the threads that record and read start."""
+        return Pool(builder) if self._job.policy.run_in == "process" else None
 
     def _open_input(self) -> tuple[Items, range]:
         job = self._job

@@ -83,7 +83,7 @@ class Stop:
 
 
 def _end_process_in_time(since: float) -> None:
-    from taskiter_runner.run.children import descendants, kill_all
+    from taskiter_runner.engine.children import descendants, kill_all
     from taskiter_runner.sdk.execution import has_own_process
 
     if has_own_process():

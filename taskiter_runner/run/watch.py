@@ -20,7 +20,7 @@ from typing import Protocol
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from taskiter_runner import options
-from taskiter_runner.run.children import descendants, kill_all
+from taskiter_runner.engine.children import descendants, kill_all
 from taskiter_runner.run.stop import Killed, Stop
 from taskiter_runner.sdk import execution, process
 

@@ -2,35 +2,40 @@
 Running one operator for a task instance: its hooks, its callbacks and its asset events.
 
 The runner's own function for this can't serve an indexed task. It exports to the environment and arms a process-wide
-timer without asking the task instance, and it can't await.
+timer without asking the task instance, and it can't await. So the iterated task and its items all go through `call`.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import structlog
-from airflow.sdk import BaseOperator
+from airflow.sdk import Asset, BaseOperator
+from airflow.sdk.bases.decorator import DecoratedOperator
 from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.callback_runner import create_executable_runner
-from airflow.sdk.execution_time.timeout import timeout
 
 from taskiter_runner.indexed.isolation import private_copy
 
 log = structlog.get_logger(logger_name="task")
 
 
+def call(ti: Any, context: Any, method: Callable[..., Any]) -> Any:
+    """Call a method of the task instance's operator, with the environment and the time limit that it asks for."""
+    ti.export_context_to_env()
+    if ti.enforces_execution_timeout():  # Airflow's own way arms the timer and, from 3.4, tells the supervisor.
+        return task_runner._execute_task.__wrapped__(context, ti, log)
+    ExecutorSafeguard.tracker.set(ti.task)
+    return method(context=context)
+
+
 def execute(ti: Any, context: Any, method: Callable[..., Any]) -> Any:
     """Call ``execute`` or ``resume_execution`` with the hooks around it. The caller provides a context of variables."""
-    ti.export_context_to_env()
     before(ti.task, context)
-    ExecutorSafeguard.tracker.set(ti.task)
-    with _time_limit(ti):
-        result = method(context=context)
+    result = call(ti, context, method)
     after(ti.task, context, result)
     return result
 
@@ -38,20 +43,37 @@ def execute(ti: Any, context: Any, method: Callable[..., Any]) -> Any:
 async def aexecute(ti: Any, context: Any) -> Any:
     """The same for an async operator. Its hooks may block, so they get a thread."""
     operator, is_hooked = ti.task, has_hooks(ti.task)
-    ti.export_context_to_env()
     if is_hooked:
         await asyncio.to_thread(before, operator, context)
-    ExecutorSafeguard.tracker.set(operator)
-    with _time_limit(ti):
-        result = note_returned_assets(operator, await operator.aexecute(context))
+    if is_decorated := isinstance(operator, DecoratedOperator):  # Its ``execute`` does these two things.
+        note_asset_arguments(operator, operator.op_kwargs.values())
+    result = await call(ti, context, operator.aexecute)
+    if is_decorated:
+        note_returned_assets(operator, result)
     if is_hooked:
         await asyncio.to_thread(after, operator, context, result)
     return result
 
 
-def note_returned_assets(operator: Any, result: Any) -> Any:
+def note_asset_arguments(operator: Any, arguments: Iterable[Any]) -> None:
+    """The assets among a decorated task's arguments become its inlets."""
+    operator.inlets.extend(each for each in arguments if isinstance(each, Asset))
+
+
+def note_returned_assets(operator: Any, result: Any) -> None:
     """A decorated task's returned assets become its outlets."""
-    return operator._handle_output(result) if hasattr(operator, "_handle_output") else result
+    operator._handle_output(result)
+
+
+def holds_assets(result: Any) -> bool:
+    return isinstance(result, Asset) or (isinstance(result, list) and any(isinstance(each, Asset) for each in result))
+
+
+def has_followup(operator: BaseOperator, state: str) -> bool:
+    """Say whether any of the user's code is to see an item of this operator that has ended in this state."""
+    if state == "failed":
+        return bool(operator.on_failure_callback or operator.on_retry_callback or operator.retry_policy)
+    return bool(operator.on_success_callback if state == "success" else operator.on_skipped_callback)
 
 
 def has_hooks(operator: BaseOperator) -> bool:
@@ -101,10 +123,6 @@ def channel() -> Any:
 def has_own_process() -> bool:
     """False under ``dag.test()``, where the task runs in the caller's process."""
     return isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), comms.CommsDecoder)
-
-
-def _time_limit(ti: Any) -> AbstractContextManager[Any]:
-    return timeout(ti.task.execution_timeout.total_seconds()) if ti.enforces_execution_timeout() else nullcontext()
 
 
 def _overrides(operator: BaseOperator, hook: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
 import structlog
 from airflow.sdk._shared.secrets_masker import _secrets_masker
@@ -37,7 +38,7 @@ class NewSecrets:
         return [re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL) for pattern in new]
 
 
-def mask_here(secrets: list[str]) -> None:
+def mask_here(secrets: Sequence[str]) -> None:
     """The supervisor has heard of them from the worker."""
     if secrets:
         _secrets_masker().add_mask([*secrets])

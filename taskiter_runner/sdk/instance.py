@@ -33,7 +33,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         return _indexed(self).context
 
     def xcom_push(self, key: str, value: Any) -> None:
-        _indexed(self).push(key, value)
+        _indexed(self).xcoms.push(key, value)
 
     async def axcom_push(self, key: str, value: Any) -> None:
         self.xcom_push(key, value)
@@ -66,7 +66,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
     def _own_value(self, key: str, options: dict[str, Any]) -> Any:
         """What siblings have pushed is not there to read."""
         default, indexes = options.get("default"), options.get("map_indexes")
-        value = _indexed(self).pulled(key, default)
+        value = _indexed(self).xcoms.pull(key, default)
         if isinstance(indexes, Iterable):
             return [value if index == self.map_index else default for index in indexes]
         return default if isinstance(indexes, int) and indexes != self.map_index else value

@@ -48,6 +48,12 @@ def sqlite(processes: Processes, python: str, env: Mapping[str, str]) -> str:
 
 def postgresql(processes: Processes, python: str, env: Mapping[str, str], on_stop: ExitStack) -> str:
     """Start a PostgreSQL server with a migrated database and return its URL."""
+    migrate(processes, python, env, url := postgresql_server(processes, env, on_stop))
+    return url
+
+
+def postgresql_server(processes: Processes, env: Mapping[str, str], on_stop: ExitStack) -> str:
+    """Start a PostgreSQL server and return the URL of its empty database."""
     if not (initdb := find_program("initdb")):
         raise StackError("PostgreSQL's initdb was not found; install the server (on Debian: apt install postgresql)")
     programs = Path(initdb).resolve().parent
@@ -67,9 +73,7 @@ def postgresql(processes: Processes, python: str, env: Mapping[str, str], on_sto
     on_stop.callback(server.send_signal, signal.SIGQUIT)  # Unlike SIGKILL, this frees its shared memory.
     ready = [str(programs / "pg_isready"), "-q", *address]
     processes.wait_until(lambda: subprocess.run(ready).returncode == 0, "PostgreSQL to start", 60)
-    url = f"postgresql+psycopg2://airflow:{password}@127.0.0.1:{port}/postgres"
-    migrate(processes, python, env, url)
-    return url
+    return f"postgresql+psycopg2://airflow:{password}@127.0.0.1:{port}/postgres"
 
 
 def mysql(processes: Processes, python: str, env: Mapping[str, str]) -> str:

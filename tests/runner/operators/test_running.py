@@ -9,8 +9,12 @@ def events_of(run):
 
 
 def test_the_task_instance_decides_on_the_environment_and_the_timeout(run):
-    asked = ["timeout", "export", "timeout"]  # The listening starts in the first item's pre_execute.
-    assert run.xcom("collect") == [asked, asked, ["untouched", False]]
+    # The iterated task has exported its variables and armed its timer. No item has done either again.
+    assert run.xcom("collect") == [
+        [["unbounded", "untouched"], "untouched", False],
+        [["sync", "untouched"], "untouched", True],
+        [["awaited", "untouched"], "untouched", True],
+    ]
     assert run.xcom("plain") == ["plain", True]
 
 

@@ -50,7 +50,7 @@ def test_retries_count_towards_the_rate_limit(runs, notes, kind):
     run = runs("paced")
     starts = [each["at"] for each in notes(run, kind, "start")]
     assert (run.states[kind], len(starts)) == ("success", 9)
-    # However late a start is noted, all six retries follow the first note. The exact windows are in test_gate.py.
+    # However late a start is noted, all six retries follow the first note. The exact windows are in test_admission.py.
     assert starts[-1] - starts[0] >= 5 * 0.25
 
 

@@ -62,3 +62,10 @@ def test_rows_take_no_memory():
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_row_with_a_key_that_airflow_would_refuse_is_not_restored():
+    ledger = Ledger(range(2))
+    (error,) = ledger.restore("".join(rows.write(n, 7, "1", {"k" * (512 + n): "1"}) + "\n" for n in range(2)))
+    assert [ledger.kept_state(index, 7) for index in range(2)] == ["success", None]
+    assert "513 characters" in str(error)

@@ -22,7 +22,7 @@ def until(check):
 @pytest.fixture
 def start(new_try, monkeypatch):
     """Start a recorder over the fake storage, as ``start(seconds between checkpoints)``."""
-    monkeypatch.setattr(recorders, "Followups", lambda job: MagicMock(backlog=0))
+    monkeypatch.setattr(recorders, "Followups", lambda *_: MagicMock(backlog=0))
     started = []
 
     def start(seconds, check_trust=lambda: None):

@@ -23,24 +23,17 @@ def listed(values):
 
 @dag
 def the_task_instance_decides_on_the_environment_and_the_timeout():
-    from taskiter_runner.sdk.instance import IndexedTaskInstance
+    def mark(context):
+        exported.append(os.environ["AIRFLOW_CTX_TASK_ID"])
+        os.environ["AIRFLOW_CTX_TASK_ID"] = "untouched"
 
-    def listen(context):
-        IndexedTaskInstance.export_context_to_env = lambda ti: asked.append("export")
-        IndexedTaskInstance.enforces_execution_timeout = lambda ti: asked.append("timeout")
+    def seen(x):
+        return [exported, os.environ["AIRFLOW_CTX_TASK_ID"], signal.getitimer(signal.ITIMER_REAL)[0] > 0]
 
-    asked = []
-    limit = {"execution_timeout": timedelta(minutes=5), "task_concurrency": 1}
-
-    @task(pre_execute=listen, **limit)
-    def sync(x):
-        return asked.copy()
-
-    @task(pre_execute=listen, **limit)
     async def awaited(x):
-        return asked.copy()
+        return seen(x)
 
-    def answers(ti, x=None):
+    def answers(ti):
         os.environ["AIRFLOW_CTX_TASK_ID"] = "untouched"
         ti.export_context_to_env()
         return [os.environ["AIRFLOW_CTX_TASK_ID"], ti.enforces_execution_timeout()]
@@ -49,8 +42,15 @@ def the_task_instance_decides_on_the_environment_and_the_timeout():
     def collect(*results):
         return [each[-1] for each in results]
 
-    task(answers, task_id="plain", execution_timeout=limit["execution_timeout"])()
-    collect(sync.iterate(x=[0, 1]), awaited.iterate(x=[0, 1]), task(answers, **limit).iterate(x=[0]))
+    exported = []
+    options = {"pre_execute": mark, "task_concurrency": 1}
+    limit = {"execution_timeout": timedelta(minutes=5)}
+    task(answers, task_id="plain", **limit)()
+    collect(
+        task(seen, task_id="unbounded", **options).iterate(x=[0, 1]),
+        task(seen, task_id="sync", **options, **limit).iterate(x=[0, 1]),
+        task(awaited, **options, **limit).iterate(x=[0, 1]),
+    )
 
 
 @dag

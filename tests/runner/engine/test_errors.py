@@ -9,7 +9,6 @@ import urllib.request
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from types import SimpleNamespace
 from urllib.parse import quote, unquote
 
 import aiohttp
@@ -20,9 +19,9 @@ import requests
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSensorTimeout, XComNotFound
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.run.gate import Gate
-from taskiter_runner.run.processes.wire import PackedError, note_classes
-from taskiter_runner.run.retries import LONGEST_WAIT, Retries, retry_after
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.processes.wire import PackedError, note_classes
+from taskiter_runner.engine.retries import LONGEST_WAIT, Retries, retry_after
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -116,7 +115,7 @@ def test_retry_after_may_be_a_date(api):
 
 
 def is_retried(error, attempt=1, **policy):
-    return Retries(ItemPolicy(retries=2, **policy), Gate(None)).follow(SimpleNamespace(attempt=attempt), error)
+    return Retries(ItemPolicy(retries=2, **policy), Admission(1)).follow(attempt, error, 0)
 
 
 def test_an_item_is_retried_as_often_as_the_policy_says():
@@ -141,16 +140,16 @@ def test_a_retry_on_function_decides_and_its_own_failure_means_no():
 
 
 def test_retry_after_pauses_the_others_even_if_its_item_is_not_retried(api):
-    gate = Gate(None)
-    assert not Retries(ItemPolicy(), gate).follow(SimpleNamespace(attempt=1), raised(with_requests, api("60")))
-    assert not gate.is_open()
+    admission = Admission(1)
+    assert not Retries(ItemPolicy(), admission).follow(1, raised(with_requests, api("60")), 1000)
+    assert admission.opens_at() == 1060
 
 
 @pytest.mark.parametrize(
     ("first", "attempt", "least"), [(2, 1, 2), (2, 2, 4), (2, 5, 32), (2, 10_000, LONGEST_WAIT), (900, 3, 900)]
 )
 def test_backoff_doubles_up_to_its_cap_with_jitter(first, attempt, least):
-    retries = Retries(ItemPolicy(retry_delay=timedelta(seconds=first)), Gate(None))
+    retries = Retries(ItemPolicy(retry_delay=timedelta(seconds=first)), Admission(1))
     waits = {retries.backoff(attempt) for _ in range(50)}
     assert len(waits) > 1
     assert least <= min(waits) <= max(waits) <= 1.5 * least

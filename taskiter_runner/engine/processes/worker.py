@@ -12,23 +12,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Coroutine, Hashable, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from taskiter_runner import options
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
+from taskiter_runner.engine.processes.server import Lines, flush_output, leave
+from taskiter_runner.engine.processes.wire import PackedError
+from taskiter_runner.engine.running import Running
 from taskiter_runner.indexed.builder import Builder, SharedValueChanged
-from taskiter_runner.indexed.current import CURRENT
 from taskiter_runner.indexed.lookups import Lookups
-from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.inputs.items import Item
 from taskiter_runner.patches import lookups
-from taskiter_runner.run.processes.server import Lines, flush_output, leave
-from taskiter_runner.run.processes.wire import PackedError
-from taskiter_runner.run.running import Running
+from taskiter_runner.record.outcome import Outcome, State
 from taskiter_runner.run.stop import Killed
-from taskiter_runner.run.waiting import WAITS, wait_out
 from taskiter_runner.sdk import forked, process
 
 _WORK_PER_CHECK = 20
@@ -38,13 +38,15 @@ _WORK_PER_CHECK = 20
 class Reply(NamedTuple):
     """The answer to an attempt, or to None, which asks for a last check of the shared values."""
 
-    ending: str | PackedError | None
-    pushed: dict[str, str] | None
-    label: str | None
+    state: State | None = None
+    row: str | None = None
+    error: PackedError | None = None
+    pushed: Mapping[str, str] = {}
+    label: str | None = None
     """Only if it comes from ``map_index_template``, which can read what the item put into its context."""
-    secrets: list[str]
+    secrets: Sequence[str] = ()
     """Those that the worker has come to mask since its last reply."""
-    changed: str | None
+    changed: str | None = None
     """The complaint, if an item has changed a value that all items share."""
 
 
@@ -59,6 +61,9 @@ class Worker:
         self._builder = builder
         self._stop = builder.job.stop
         self._running = Running()
+        self._outcomes: list[Outcome] = []
+        # Retries, limits and timeouts stay with the task.
+        self._rules = Rules(builder.task_for, self._outcomes.append, Admission(1), self._running, self._stop)
         self._ending = threading.Lock()
         self._runner = asyncio.Runner()
         self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
@@ -69,6 +74,7 @@ class Worker:
 
     def serve(self, lines: Lines) -> None:
         process.die_of_segfaults()
+        self._builder.take_no_fingerprints()
         forked.take_own_log_stream()
         if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
             numpy_random.seed()
@@ -85,41 +91,29 @@ class Worker:
         threading.Event().wait()  # Another thread may be in the middle of on_kill(), and ends the process.
 
     def _answer(self, request: bytes) -> Reply:
-        task = None
-        ending: str | PackedError
         try:
-            if (attempt := pickle.loads(request)) is None:
-                return Reply(None, None, None, [], self._changed_value())
-            index, arguments, literals, number, fingerprint = attempt
-            task = self._builder.task_for(Item(index, arguments, literals))
-            task.attempt, task.fingerprint = number, fingerprint
-            ending = self._run(task)
+            if (fields := pickle.loads(request)) is None:
+                return Reply(changed=self._changed_value())
+            reply = self._run(Item(*fields))
         except BaseException as error:
-            ending = PackedError.of(error)
-        label = task.label if task and self._builder.labels.needs_context else None
+            reply = Reply("failed", error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
-        return Reply(ending, task._pushed if task else None, label, self._secrets.take(), changed)
+        return reply._replace(secrets=self._secrets.take(), changed=changed)
 
-    def _run(self, task: IndexedTask) -> str:
-        CURRENT.set(task)
+    def _run(self, item: Item) -> Reply:
         if (last_write := self._last_write[:]) != self._seen_write:
             self._seen_write, lookups.shared = last_write, _AnnouncingLookups(self._last_write)
-        fingerprint = task.fingerprint
-        task.prepare()
-        task.fingerprint, task.started = fingerprint, time.monotonic()  # Pickling may have changed how it reads.
-        self._running.add(task)
-        try:
-            step: Callable[[], Any] = (lambda: self._await(task.aexecute())) if task.is_async else task.execute
-            while True:
-                self._stop.check()
-                try:
-                    return task.row_for(step())
-                except WAITS as error:
-                    request = error
-                step = self._await(wait_out(task, request))
-        finally:
-            if not self._stop.cause:  # Otherwise it is due its on_kill().
-                self._running.discard(task)
+        attempt = Attempt(self._rules, item)
+        attempt.prepare(time.monotonic())
+        while attempt.phase is not ENDED and attempt.begin_step(time.monotonic()):
+            self._await(attempt.wait()) if attempt.awaits else attempt.call()
+            attempt.end_step(time.monotonic())
+        self._stop.check()
+        outcome, task = self._outcomes.pop(), attempt.task
+        error = None if outcome.error is None else PackedError.of(outcome.error)
+        label = task.label if self._builder.labels.needs_context else None
+        task.release()
+        return Reply(outcome.state, outcome.row, error, dict(task.xcoms), label)
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""

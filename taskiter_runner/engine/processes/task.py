@@ -5,19 +5,22 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from airflow.sdk.exceptions import AirflowSkipException
+
 from taskiter_runner import options
+from taskiter_runner.engine.processes import wire
+from taskiter_runner.engine.processes.pool import Pool, Process
 from taskiter_runner.indexed.builder import Builder
-from taskiter_runner.indexed.function import FunctionTask
 from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.inputs.items import Item
-from taskiter_runner.run.processes import wire
-from taskiter_runner.run.processes.pool import Pool, Process
+from taskiter_runner.record import rows
 from taskiter_runner.run.stop import Stopped
 
 
 class ProcessTask(IndexedTask):
     """Its one step blocks until the worker answers. Its own operator never runs, and is there for the callbacks."""
 
+    is_remote = True
     may_wait = False
     has_on_kill = True
 
@@ -28,14 +31,14 @@ class ProcessTask(IndexedTask):
         self._is_killed = False
         self._lock = threading.Lock()
         self._label: str | None = None
-        self._lacks_operator = False
+        self._twin: Any = None
+        """For a plain function, whose own operator is made only if something asks for it."""
 
     def prepare(self) -> None:
-        if isinstance(plain := self.builder.task_for(self.item), FunctionTask):
-            plain.prepare()
-            self.fingerprint, self._lacks_operator = plain.fingerprint, True
+        if call := self.builder.call_for(self.item):
+            self.fingerprint, self._twin = self.builder.fingerprint(self.item, None), call.operator
         else:
-            self._make_operator()
+            super().prepare()
 
     def reserve(self) -> None:
         """Get a worker now, so that the time this takes counts towards no timeout and bunches no starts."""
@@ -43,7 +46,7 @@ class ProcessTask(IndexedTask):
 
     @property
     def context(self) -> Any:
-        if self._lacks_operator and self._context is None:
+        if self._twin is not None and self._context is None:
             self._make_operator()
         return super().context
 
@@ -53,16 +56,18 @@ class ProcessTask(IndexedTask):
 
     def execute(self) -> Any:
         """Return the row that the worker made."""
-        process = self._hand_over()
-        reply = self._pool.reply_of(process)
-        self._release()
-        self._pushed, self._label = reply.pushed, reply.label
-        if isinstance(reply.ending, wire.PackedError):
-            raise reply.ending.unpack()
-        return reply.ending
+        reply = self._pool.reply_of(self._hand_over())
+        self._give_back()
+        self._label = reply.label
+        self.xcoms.update(reply.pushed)
+        if reply.state == "skipped":
+            raise AirflowSkipException
+        if reply.error is not None:
+            raise reply.error.unpack()
+        return reply.row
 
     def row_for(self, result: Any) -> str:
-        return result  # type: ignore[no-any-return]
+        return rows.with_fingerprint(result, self.fingerprint)
 
     def on_kill(self) -> None:
         """Returns once the worker has ended."""
@@ -71,18 +76,21 @@ class ProcessTask(IndexedTask):
         if process is not None:
             process.kill(options.kill_grace_seconds() / 2)
 
-    def _make_operator(self) -> None:
-        super().prepare()
-        self.is_async = False
+    def _operator_or_twin(self) -> Any:
+        return self._twin or self.operator
+
+    def _make_operator(self) -> list[Any]:
+        rendered = super()._make_operator()
         if self.builder.job.recipe.pattern.is_decorated:  # As running it would.
             self._context.update(self.operator.op_kwargs)
+        return rendered
 
     def _hand_over(self) -> Process:
         item = self.item
         try:
-            request = wire.dumps((item.index, item.arguments, tuple(item.literals), self.attempt, self.fingerprint))
+            request = wire.dumps((item.index, item.arguments, tuple(item.literals)))
         except Exception as error:
-            self._release()
+            self._give_back()
             raise TypeError(
                 f"the item can't be sent to a worker process ({error}); pass what can't be pickled through partial()"
             ) from error
@@ -96,7 +104,7 @@ class ProcessTask(IndexedTask):
                 raise process.death()
         return process
 
-    def _release(self) -> None:
+    def _give_back(self) -> None:
         with self._lock:
             if self._process is not None and not self._is_killed:
                 self._pool.give_back(self._process)

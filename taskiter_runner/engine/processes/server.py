@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -15,9 +16,11 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-from taskiter_runner.run.children import descendants, kill_all
+from taskiter_runner.engine.children import descendants, kill_all
+from taskiter_runner.sdk import execution
 
 _POLL_SECONDS = 0.02
+_HARMLESS_THREADS = ("taskiter-channel", "taskiter-relay", "taskiter-read")
 
 
 class Lines(NamedTuple):
@@ -29,9 +32,16 @@ class Lines(NamedTuple):
 
 
 class ForkServer:
-    """Make it while no other thread holds a lock. After that, any thread may use it."""
+    """
+    Any thread may use it, once it is made.
+
+    A lock that another thread holds at the fork stays held in every worker. So it refuses to be made once a thread of
+    the run has started that calls user code or makes requests, and `sdk.process` frees the locks of the logs.
+    """
 
     def __init__(self, work: Callable[[Lines], None]) -> None:
+        if busy := [each.name for each in threading.enumerate() if _may_hold_locks(each)]:
+            raise RuntimeError(f"worker processes can't be forked beside {busy}; this is a bug in airflow-taskiter")
         self._requests, theirs = socket.socketpair()
         self._requests.setblocking(True)
 
@@ -70,6 +80,12 @@ def flush_output() -> None:
 def leave(code: int) -> NoReturn:
     flush_output()
     os._exit(code)
+
+
+def _may_hold_locks(thread: threading.Thread) -> bool:
+    """The channel's threads hold only the channel's own, which a child replaces, and the readers' have no work yet."""
+    is_ours = thread.name.startswith("taskiter-") and thread is not threading.current_thread()
+    return is_ours and execution.has_own_process() and not thread.name.startswith(_HARMLESS_THREADS)
 
 
 def _fork(main: Callable[[], None]) -> int:

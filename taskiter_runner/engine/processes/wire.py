@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import io
 import pickle
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-_MOST_LINKED = 20
+from taskiter_runner.core.errors import MOST_LINKED, Line, lines_of, message_of, traceback_of
+
 _subclasses: Callable[[type], list[type]] = type.__subclasses__
 
 _inherited: dict[int, type] = {}
@@ -60,7 +58,7 @@ class PackedError(NamedTuple):
     """Only for a class that says how it is pickled."""
     arguments: list[tuple[bytes | None, str]]
     attributes: dict[str, tuple[bytes | None, str]]
-    frames: list[tuple[str, str, int]]
+    lines: list[Line]
     members: list[PackedError]
     cause: PackedError | None
     context: PackedError | None
@@ -68,7 +66,7 @@ class PackedError(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> PackedError:
-        return _packed(error, iter(range(_MOST_LINKED)))
+        return _packed(error, iter(range(MOST_LINKED)))
 
     def unpack(self) -> BaseException:
         """What could not be pickled is there as its ``repr``."""
@@ -76,15 +74,12 @@ class PackedError(NamedTuple):
         error.__cause__ = self.cause.unpack() if self.cause else None
         error.__context__ = self.context.unpack() if self.context else None
         error.__suppress_context__ = self.hides_context
-        frames = None
-        for file, function, line in reversed(self.frames):
-            frames = TracebackType(frames, _frame(file, function), -1, line)
-        return error.with_traceback(frames)
+        return error.with_traceback(traceback_of(self.lines))
 
     def _rebuilt(self) -> BaseException:
         for kind in filter(None, map(_loaded, self.kinds)):
             with suppress(Exception):
-                if kind.__name__ == self.name and _text(error := self._instance_of(kind)) == self.text:
+                if kind.__name__ == self.name and message_of(error := self._instance_of(kind)) == self.text:
                     return error
             with suppress(Exception):
                 return self._instance_of(_stand_in(kind, self.name, self.text))
@@ -116,18 +111,15 @@ def _packed(error: BaseException, budget: Iterator[int]) -> PackedError:
     members = []
     if isinstance(error, BaseExceptionGroup):
         arguments = [error.message]
-        members = [linked(each) or _packed(each, budget) for each in error.exceptions[:_MOST_LINKED]]
+        members = [linked(each) or _packed(each, budget) for each in error.exceptions[:MOST_LINKED]]
     return PackedError(
         kinds=[_dumped(each)[0] for each in kind.__mro__ if issubclass(each, BaseException)],
         name=kind.__name__,
-        text=_text(error),
+        text=message_of(error),
         whole=None if kind.__reduce__ is base.__reduce__ or attributes or state else _dumped(error)[0],
         arguments=[_dumped(each) for each in arguments],
         attributes={name: _dumped(value) for name, value in attributes.items()},
-        frames=[
-            (frame.f_code.co_filename, frame.f_code.co_name, line or 0)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ],
+        lines=lines_of(error),
         members=members,
         cause=cause,
         context=cause if error.__context__ is error.__cause__ else linked(error.__context__),
@@ -145,13 +137,6 @@ def _stand_in(kind: type, name: str, text: str) -> type:
     return type(name, (kind,), {"__str__": lambda _: text, "__module__": kind.__module__})
 
 
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "(the exception could not be turned into text)"
-
-
 def _dumped(value: Any) -> tuple[bytes | None, str]:
     """Return the pickle, and a text for the case that there is none or that it can't be loaded."""
     try:
@@ -165,14 +150,3 @@ def _loaded(data: bytes | None, otherwise: Any = None) -> Any:
         return otherwise if data is None else pickle.loads(data)
     except Exception:
         return otherwise
-
-
-@lru_cache(maxsize=1024)
-def _frame(file: str, function: str) -> FrameType:
-    """A generator that never starts has a frame, and no caller for that to keep alive."""
-    code = _nothing.__code__.replace(co_filename=file, co_name=function, co_qualname=function)
-    return FunctionType(code, {})().gi_frame  # type: ignore[no-any-return]
-
-
-def _nothing() -> Iterator[None]:
-    yield

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import psutil
 
+from taskiter_runner.engine.children import kill_all
+from taskiter_runner.engine.processes import wire
+from taskiter_runner.engine.processes.server import ForkServer, Lines
+from taskiter_runner.engine.processes.worker import Reply, Worker
 from taskiter_runner.indexed.builder import Builder, SharedValueChanged
-from taskiter_runner.run.children import kill_all
-from taskiter_runner.run.processes import wire
-from taskiter_runner.run.processes.server import ForkServer, Lines
-from taskiter_runner.run.processes.worker import Reply, Worker
 from taskiter_runner.sdk import forked
 
 _SECONDS_TO_DIE = 1
@@ -82,6 +82,7 @@ class Pool:
 
     def __init__(self, builder: Builder) -> None:
         wire.note_classes()
+        self._builder = builder
         self._server = ForkServer(Worker(builder).serve)
         self._idle: deque[Process] = deque()
         self._changed: str | None = None
@@ -111,6 +112,7 @@ class Pool:
         return reply
 
     def check_shared_values(self) -> None:
+        self._builder.check_shared_values()
         if self._changed:
             raise SharedValueChanged(self._changed)
 

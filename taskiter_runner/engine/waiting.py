@@ -68,7 +68,7 @@ async def _deferred(task: IndexedTask, deferral: TaskDeferred) -> Step:
             _resume, task, deferral.method_name, {**arguments, "event": _as_if_stored(event.payload)}, reported
         )
     for key, value in (event.xcoms or {}).items():
-        task.push(key, value)
+        task.xcoms.push(key, value)
     if event.task_instance_state == "skipped":
         raise AirflowSkipException("The trigger skipped the item")
     if event.task_instance_state != "success":
@@ -100,7 +100,7 @@ async def _triggered_run(task: IndexedTask, request: Any) -> Step:
     if not await dag_runs.start_run(request):
         kind = AirflowSkipException if request.skip_when_already_exists else AirflowFailException
         raise kind(f"the run {run_id} of {dag_id} exists already")
-    task.push("trigger_run_id", run_id)
+    task.xcoms.push("trigger_run_id", run_id)
     if request.wait_for_completion and request.deferrable:
         trigger = pkgutil.resolve_name(_RUN_TRIGGER)(
             dag_id,

@@ -9,36 +9,38 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated
+
+from taskiter_runner.core.errors import with_causes
+from taskiter_runner.engine.admission import Admission
 from taskiter_runner.indexed.labels import describe
-from taskiter_runner.indexed.task import IndexedTask
 from taskiter_runner.policy import ItemPolicy, seconds
-from taskiter_runner.record.tally import FORBID_A_RETRY
-from taskiter_runner.run.gate import Gate
 
 log = logging.getLogger("taskiter")
 
+FORBID_A_RETRY = (AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated)
+
 LONGEST_WAIT = 300.0
 """The cap, in seconds, on backoff and on Retry-After."""
-_MOST_CAUSES = 20
 _MOST_LOGGED = 10
 
 
 class Retries:
     """Any thread may use it, in the variables of the item that its log lines are about."""
 
-    def __init__(self, policy: ItemPolicy, gate: Gate) -> None:
+    def __init__(self, policy: ItemPolicy, admission: Admission) -> None:
         self._policy = policy
-        self._gate = gate
+        self._admission = admission
         self._retries = itertools.count(1)
         self._pauses = itertools.count(1)
 
-    def follow(self, task: IndexedTask, error: BaseException) -> bool:
+    def follow(self, attempt: int, error: BaseException, now: float) -> bool:
         """Say whether another attempt follows this failed one. Either way, make the pause that its server asks for."""
-        if (pause := retry_after(error)) and self._gate.pause(pause):
+        if (pause := retry_after(error)) and self._admission.pause(now, pause):
             _log_the_first(self._pauses, f"The server sent Retry-After, so no item starts for {pause:.3g} s")
-        if task.attempt > self._policy.retries or isinstance(error, FORBID_A_RETRY) or not self._wants(error):
+        if attempt > self._policy.retries or isinstance(error, FORBID_A_RETRY) or not self._wants(error):
             return False
-        attempts = f"Attempt {task.attempt} of {self._policy.retries + 1}"
+        attempts = f"Attempt {attempt} of {self._policy.retries + 1}"
         _log_the_first(self._retries, f"{attempts} failed, and another will follow", error)
         return True
 
@@ -50,7 +52,7 @@ class Retries:
     def _wants(self, error: BaseException) -> bool:
         retry_on = self._policy.retry_on
         if isinstance(retry_on, type | tuple):
-            return any(isinstance(each, retry_on) for each in _with_causes(error))
+            return any(isinstance(each, retry_on) for each in with_causes(error))
         try:
             return bool(retry_on(error))  # type: ignore[operator]
         except Exception:
@@ -60,7 +62,7 @@ class Retries:
 
 def retry_after(error: BaseException) -> float:
     """Return how long the server behind an HTTP error asks to be left alone, or 0."""
-    for each in _with_causes(error):
+    for each in with_causes(error):
         try:
             # requests and httpx keep the response; aiohttp and urllib keep its headers.
             response = getattr(each, "response", None)
@@ -78,17 +80,6 @@ def _seconds_in(value: str) -> float:
     except ValueError:
         date = parsedate_to_datetime(value)
         return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-
-
-def _with_causes(error: BaseException) -> Iterator[BaseException]:
-    """Hooks wrap a client's error in their own, with or without ``from``, and task groups wrap it in a group."""
-    errors = [error]
-    for each in itertools.islice(errors, _MOST_CAUSES):
-        yield each
-        if isinstance(each, BaseExceptionGroup):
-            errors += each.exceptions
-        elif (cause := each.__context__ if each.__cause__ is None else each.__cause__) is not None:
-            errors.append(cause)
 
 
 def _log_the_first(count: Iterator[int], message: str, error: BaseException | None = None) -> None:

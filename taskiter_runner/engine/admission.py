@@ -1,0 +1,97 @@
+"""When an item may start: it needs a slot, its turn under the rate limit, no pause, and a run that is still open."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from taskiter_runner.policy import Rate
+
+_MARGIN = 1.01
+"""A request takes a varying time to reach the server that counts it."""
+_CATCH_UP = 0.25
+"""Starts that were waiting, and that a busy machine delayed by up to this many seconds, may follow without a gap."""
+_TIMER_SLACK = 0.02
+"""And so many seconds for those that came later, as they may have been behind one that a late timer held back."""
+
+
+@dataclass(slots=True)
+class Permit:
+    """One start's turn under the rate limit."""
+
+    used_at: float = math.inf
+    """When the start really happened, which for a thread is later than the permit was given."""
+
+
+class Admission:
+    """
+    It never waits and reads no clock: callers give the time, and are told until when to wait.
+
+    Starts are spaced evenly, and each also waits until the start ``rate.starts`` before it is a whole window old.
+    One thread takes and frees slots and asks for permits. Any may call the rest.
+
+    :param closes_after: With more failed items than this, nothing more starts. None for never.
+    """
+
+    def __init__(self, width: int, rate: Rate | None = None, *, closes_after: int | None = None) -> None:
+        self.width = width
+        """It may change at any time. Below the slots that are taken, those are given up as their items end."""
+        self.taken = 0
+        self.is_closed = False
+        self._rate = rate
+        self._failures_left = math.inf if closes_after is None else closes_after
+        self._paused_until = -math.inf
+        self._lock = threading.Lock()
+        self._next_start = -math.inf
+        self._recent: deque[Permit] = deque(maxlen=rate.starts if rate else 0)
+
+    # -- Slots
+
+    @property
+    def has_free_slot(self) -> bool:
+        return self.taken < self.width and not self.is_closed
+
+    def take_slot(self) -> None:
+        self.taken += 1
+
+    def free_slot(self) -> None:
+        self.taken -= 1
+
+    def may_keep_slot(self) -> bool:
+        """Say whether the holder of a slot, whose item has ended, may go on to another."""
+        return self.taken <= self.width and not self.is_closed
+
+    # -- Starts
+
+    def lets_start(self, now: float, permit: Permit | None) -> bool:
+        return now >= self._paused_until and (permit is not None or self._rate is None)
+
+    def opens_at(self) -> float:
+        """Return when the next permit is due. That is infinity for as long as it depends on one that is unused."""
+        is_full = self._rate and len(self._recent) == self._rate.starts
+        window_ends = self._recent[0].used_at + _MARGIN * self._rate.seconds if self._rate and is_full else -math.inf
+        return max(self._paused_until, self._next_start, window_ends)
+
+    def permit(self, now: float, *, came_at: float) -> Permit:
+        """For when `opens_at` has come. The caller, who has waited since ``came_at``, must set its ``used_at``."""
+        self._recent.append(permit := Permit())
+        if self._rate:
+            due = max(self._next_start, came_at - _TIMER_SLACK, self._paused_until, now - _CATCH_UP)
+            is_first = self._next_start == -math.inf
+            self._next_start = (now if is_first else due) + _MARGIN * self._rate.seconds / self._rate.starts
+        return permit
+
+    # -- What outcomes change
+
+    def pause(self, now: float, seconds: float) -> bool:
+        """Say whether this begins a pause, and does not just fall within one or lengthen it."""
+        with self._lock:
+            until, self._paused_until = self._paused_until, max(self._paused_until, now + seconds)
+        return now >= until
+
+    def count_failure(self) -> None:
+        with self._lock:
+            self._failures_left -= 1
+            self.is_closed = self._failures_left < 0

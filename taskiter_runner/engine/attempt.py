@@ -1,0 +1,222 @@
+"""
+One attempt at one item, as a state machine with no thread, loop or clock of its own.
+
+    NEW ── prepare ──> READY ── begin_step ──> IN_STEP ── end_step ──> ENDED, or BACKING_OFF
+                                                ^     │
+                                     begin_step │     │ end_step, if the operator waits or its wait is over
+                                            BETWEEN_STEPS
+
+A step is a blocking `call` or, if `awaits` says so, a coroutine, `wait`: an async operator, or what an operator hands
+over to Airflow to wait for. Whoever drives the attempt runs the step where it belongs, and gives the time. The rules:
+
+- Only time inside steps counts towards the timeout, so no wait for a slot, a permit or a thread does.
+- An attempt that the closing of the admission keeps from starting has no outcome, or that of the attempt before it.
+- Once the stop flag is set, no step begins and no outcome is recorded: the step may have returned only because of its
+  ``on_kill()``. The task then stays among the running, as that call is due.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, DownstreamTasksSkipped, TaskAwaitingInput
+
+from taskiter_runner.core.errors import release_frames
+from taskiter_runner.engine.admission import Admission, Permit
+from taskiter_runner.engine.retries import Retries
+from taskiter_runner.engine.running import Running
+from taskiter_runner.engine.waiting import WAITS, wait_out
+from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.indexed.task import IndexedTask
+from taskiter_runner.inputs.items import Item
+from taskiter_runner.record.outcome import Outcome, State
+from taskiter_runner.run.stop import Stop
+
+Phase = enum.Enum("Phase", "NEW READY IN_STEP BETWEEN_STEPS BACKING_OFF ENDED")
+NEW, READY, IN_STEP, BETWEEN_STEPS, BACKING_OFF, ENDED = Phase  # A global is three times as fast as a member.
+
+
+class ItemExecutionTimeout(AirflowTaskTimeout, TimeoutError):
+    """What Airflow would raise for an operator's own ``execution_timeout``, and what `ItemPolicy` would."""
+
+
+@dataclass(slots=True)
+class Rules:
+    """What all attempts of one run have in common. Each part is safe for any thread."""
+
+    task_for: Callable[[Item], IndexedTask]
+    record: Callable[[Outcome], None]
+    admission: Admission
+    running: Running
+    stop: Stop
+    retries: Retries | None = None
+    timeout: float | None = None
+    kept_state: Callable[[int, int], State | None] | None = None
+    """From an index and a fingerprint to how that very item ended in an earlier try."""
+
+
+class Attempt:
+    """
+    One thread at a time drives it, in context variables that are the item's own.
+
+    Only `time_left` and `time_out` may meet a step on another thread. After `time_out`, that step no longer counts.
+    """
+
+    task: IndexedTask
+    # Defaults on the class, as most attempts never set them and 100,000 are made each second.
+    phase = NEW
+    number = 1
+    awaits = False
+    """Whether the next step is `wait`, and not `call`."""
+    has_waited = False
+    timeout: float | None = None
+    permit: Permit | None = None
+    """Set by the driver, when the admission asks for one."""
+    retry_at = math.inf
+    _failure: Outcome | None = None
+    """Its own while it backs off, and until then that of the attempt before it."""
+    _started = math.inf
+    _step_began = math.inf
+    _spent = 0.0
+    _next_call: Callable[[], Any] | None = None
+    _request: BaseException | None = None
+    _row: str | None = None
+    _error: BaseException | None = None
+
+    def __init__(self, rules: Rules, item: Item) -> None:
+        self._rules = rules
+        self._item = item
+
+    def prepare(self, now: float) -> None:
+        """Make the indexed task, and end if the item's outcome is known without running it."""
+        rules, item = self._rules, self._item
+        if self._failure and rules.admission.is_closed:
+            return self._call_off()
+        self.task = task = rules.task_for(item)
+        CURRENT.set(task)
+        if item.error is not None:
+            return self._end_with(item.error, now)
+        try:
+            task.prepare()
+        except BaseException as error:
+            return self._end_with(error, now)
+        if rules.kept_state and (state := rules.kept_state(item.index, task.fingerprint)):
+            self.phase = ENDED
+            task.release()
+            return rules.record(Outcome(task, item.index, state, kept=True))
+        task.reserve()
+        if task.timeout is not None or rules.timeout is not None:
+            self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
+        self.phase, self.awaits = READY, task.is_async
+
+    def needs_permit(self, now: float) -> bool:
+        admission = self._rules.admission
+        return self.phase is READY and not (admission.is_closed or admission.lets_start(now, self.permit))
+
+    def begin_step(self, now: float) -> bool:
+        """If this says no, the attempt has ended, or it `needs_permit`."""
+        rules = self._rules
+        if self.phase is READY:
+            admission = rules.admission
+            if (permit := self.permit) is not None:
+                permit.used_at, self.permit = now, None
+            if admission.is_closed:
+                self._call_off()
+                return False
+            if not admission.lets_start(now, permit):
+                return False
+            self._started = now
+            rules.running.add(self.task)
+        if rules.stop.cause:  # Asked once the task is among the running, or its on_kill() could be missed.
+            self.phase = ENDED
+            return False
+        self.phase, self._step_began = IN_STEP, now
+        return True
+
+    def call(self) -> None:
+        task = self.task
+        try:
+            self._row = task.row_for(task.execute() if self._next_call is None else self._next_call())
+        except BaseException as error:
+            self._error = error
+
+    async def wait(self) -> None:
+        task = self.task
+        try:
+            if self._request is None:
+                self._row = task.row_for(await task.aexecute())
+            else:
+                self._next_call = await wait_out(task, self._request)
+        except BaseException as error:  # Also a cancellation: whoever asked for it knows what it means.
+            self._error = error
+
+    def end_step(self, now: float) -> None:
+        rules, task, error = self._rules, self.task, self._error
+        if self._row is None and (error is None or isinstance(error, WAITS)):
+            if error is not None:
+                release_frames(error)
+            self._spent += now - self._step_began
+            self._step_began, self._request, self._error = math.inf, error, None
+            self.phase, self.awaits, self.has_waited = BETWEEN_STEPS, error is not None, True
+        elif rules.stop.cause or not rules.running.remove(task):
+            self.phase = ENDED
+        elif error is not None:
+            self._end_with(error, now)
+        else:
+            self.phase = ENDED
+            task.end("success")
+            rules.record(Outcome(task, task.index, "success", self._row, now - self._started, self.number))
+
+    def time_left(self, now: float) -> float:
+        """Only for an attempt with a `timeout`."""
+        assert self.timeout is not None
+        return self.timeout - self._spent - max(0, now - self._step_began)
+
+    def time_out(self, now: float) -> None:
+        """In place of `end_step`, once the driver has done what it can to end the step."""
+        message = f"{self.task.name} timed out after {self.timeout:g} s"
+        if self.timeout == self.task.timeout:
+            error: TimeoutError = ItemExecutionTimeout(f"{message}, the execution_timeout that its operator set")
+        else:
+            error = TimeoutError(f"{message}; raise ItemPolicy.timeout or lower task_concurrency")
+        self._end_with(error, now, is_still_running=True)
+
+    def following(self) -> Attempt:
+        """For one that is backing off: return the next attempt, which is due at `retry_at`."""
+        attempt = Attempt(self._rules, self._item)
+        attempt.number, attempt._failure = self.number + 1, self._failure
+        return attempt
+
+    def _end_with(self, error: BaseException, now: float, *, is_still_running: bool = False) -> None:
+        rules, task = self._rules, self.task
+        self.phase, self._error = ENDED, None
+        if rules.stop.cause:
+            return
+        seconds = max(0.0, now - self._started)
+        if isinstance(error, AirflowSkipException):
+            row = task.row_for_skip()
+            task.end("skipped")
+            return rules.record(Outcome(task, task.index, "skipped", row, seconds, self.number))
+        is_retried = False
+        if isinstance(error, DownstreamTasksSkipped | TaskAwaitingInput):
+            error = RuntimeError(f"an item can't branch or wait for a person ({type(error).__name__}); use .expand()")
+        elif rules.retries and self._item.error is None:
+            is_retried = rules.retries.follow(self.number, error, now)
+        release_frames(error)
+        task.end("failed", is_still_running=is_still_running)
+        self._failure = Outcome(task, task.index, "failed", None, seconds, self.number, error)
+        if rules.retries and is_retried:
+            self.phase, self.retry_at = BACKING_OFF, now + rules.retries.backoff(self.number)
+        else:
+            self._call_off()
+
+    def _call_off(self) -> None:
+        """Let the latest failure, if there is one, stand."""
+        self.phase = ENDED
+        if self._failure is not None:
+            self._rules.admission.count_failure()
+            self._rules.record(self._failure)

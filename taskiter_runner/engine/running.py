@@ -1,0 +1,65 @@
+"""The indexed tasks that are running: calling their ``on_kill()``, and naming them should this process die."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from concurrent.futures import Future
+
+from taskiter_comms.last_words import LastWords
+from taskiter_runner.engine.threads import in_own_thread
+from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.indexed.task import IndexedTask
+
+log = logging.getLogger("taskiter")
+
+
+class Running:
+    """
+    Any thread may call any method. A task is removed once: by its end, or by what kills it.
+
+    :param last_words: Gets a line for each, and must have one for every slot.
+    """
+
+    def __init__(self, last_words: LastWords | None = None) -> None:
+        self._lines: dict[IndexedTask, int] = {}
+        self._last_words = last_words
+        self._free_lines: list[int] = []
+        self._new_lines = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def add(self, task: IndexedTask) -> None:
+        try:
+            line = self._free_lines.pop()
+        except IndexError:
+            line = next(self._new_lines)
+        if self._last_words is not None:
+            self._last_words.write(line, task.early_name())
+        self._lines[task] = line
+
+    def remove(self, task: IndexedTask) -> bool:
+        """Say whether this call did it."""
+        if (line := self._lines.pop(task, None)) is None:
+            return False
+        if self._last_words is not None:
+            self._last_words.erase(line)
+        self._free_lines.append(line)
+        return True
+
+    def kill_all(self) -> list[Future[None]]:
+        """For after the stop flag is set, when a task that has not started never will."""
+        return [killing for task in list(self._lines) if (killing := self.kill(task))]
+
+    def kill(self, task: IndexedTask) -> Future[None] | None:
+        """Return the call of its ``on_kill()``, if it has one and this is the first to ask."""
+        return in_own_thread(lambda: _call_on_kill(task)) if self.remove(task) and task.has_on_kill else None
+
+
+def _call_on_kill(task: IndexedTask) -> None:
+    CURRENT.set(task)
+    try:
+        task.on_kill()
+    except BaseException:
+        log.exception("on_kill() of %s failed", task.name)
