@@ -1,6 +1,8 @@
 import signal
 import time
 
+import pytest
+
 from taskiter_conformance.proxy import Fault, Proxy, Response
 
 DAGS = "dags/mishaps.py"
@@ -39,6 +41,28 @@ def test_sigterm_ends_an_items_child_however_young(run):
 def test_a_segfault_ends_the_task(run):
     assert run.states == {"work": "failed"}
     assert "Segmentation fault" in run.log("work")
+    assert "lets that item fail alone:\n  work[5]" in run.log("work")
+
+
+def test_a_hard_death_names_the_items_that_were_running(run):
+    (heading, *names), *others = (
+        record["event"].split("\n  ") for record in run.log_records("work") if "process died" in record["event"]
+    )
+    assert 'run_in="process"' in heading
+    assert (sorted(names), others) == ([f"work[{x}] (x={x})" for x in (150, 151, 152)], [])
+
+
+@pytest.mark.parametrize(("task", "most"), [("function", 50), ("operator", 50), ("callbacks", 200)])
+def test_a_failed_item_holds_on_to_nothing(run, task, most):
+    # Half of the errors hold their payload themselves, and the first 100 failed operators wait for their callbacks.
+    assert run.xcom(task)["values"][0] < most
+    assert len(run.xcom(task)["failures"]) == 999
+
+
+def test_an_item_in_a_mapped_group_is_named_with_its_instance(run):
+    log = run.log("group.work[1]")
+    assert "group.work[1][1] failed: ZeroDivisionError" in log
+    assert "1 of 2 items failed:\n  group.work[1][1]: ZeroDivisionError" in log
 
 
 def test_a_run_whose_request_was_repeated_counts_as_triggered_and_one_that_was_there_does_not(dags):
@@ -63,3 +87,13 @@ def test_retry_on_and_retry_after_see_the_error_that_a_providers_trigger_turned_
         run = dags.trigger("refused_once").wait()
     assert run.xcom("shown") == {"values": ["served"], "failures": []}
     assert times[1] - times[0] >= 1
+
+
+def test_a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log(run):
+    assert run.xcom("notes") == [[1, 2]] * 3
+    for task, reason in (
+        ("thread", "more than 100 distinct XCom keys"),
+        ("spread__shares[0]", "only when it succeeds"),
+    ):
+        (error,) = (each for each in run.log_records(task) if each["event"].startswith("What a callback of"))
+        assert (error["level"], reason in error["event"]) == ("error", True)

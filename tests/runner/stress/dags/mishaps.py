@@ -1,12 +1,15 @@
 """Items that fork, crash, fail oddly and look things up."""
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import aiohttp
@@ -14,7 +17,7 @@ import structlog
 from airflow.providers.http.operators.http import HttpOperator
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
-from airflow.sdk import DAG, BaseHook, Connection, Variable, dag, task
+from airflow.sdk import DAG, BaseHook, BaseOperator, Connection, Variable, dag, task, task_group
 
 from taskiter_runner import ItemPolicy
 
@@ -119,6 +122,90 @@ def a_segfault_ends_the_task():
     work.iterate(x=range(20))
 
 
+@dag
+def a_hard_death_names_the_items_that_were_running():
+    others = threading.Barrier(3)
+
+    @task(task_concurrency=3, item_policy=ItemPolicy(label="x={x}"))
+    def work(x):
+        if x >= 150:
+            if others.wait() == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(600)
+
+    work.iterate(x=range(400))
+
+
+@dag
+def a_failed_item_holds_on_to_nothing():
+    class Payload:
+        pass
+
+    def parse(x, holder):
+        alive.add(payload := Payload())
+        holder.payload = payload
+        try:
+            (lambda: payload.missing + 1 if x % 2 else {}[payload and x])()
+        except KeyError as error:
+            raise ExceptionGroup("bad", [error]) from error
+
+    class Parse(BaseOperator):
+        def __init__(self, *, x, **options):
+            super().__init__(**options)
+            self.x = x
+
+        def execute(self, context):
+            return work(self.x, self)
+
+    def work(x, holder=None):
+        gc.disable()  # What waits for the collector can be gigabytes by then.
+        most.append(len(alive))
+        return max(most) if x == 999 else parse(x, holder or Payload())
+
+    alive, most = weakref.WeakSet(), []
+    options = {"task_concurrency": 1, "item_policy": ItemPolicy(tolerated_failures="100%")}
+    called_back = {**options, "on_failure_callback": print}
+    shown.override(task_id="function")(task(work, **options).iterate(x=range(1000)))
+    shown.override(task_id="operator")(Parse.partial(task_id="parse", **options).iterate(x=range(1000)).output)
+    shown.override(task_id="callbacks")(Parse.partial(task_id="noted", **called_back).iterate(x=range(1000)).output)
+
+
+@dag
+def an_item_in_a_mapped_group_is_named_with_its_instance():
+    @task
+    def work(x, divisor):
+        return 1 / (x - divisor)
+
+    @task_group
+    def group(divisor):
+        work.partial(divisor=divisor).iterate(x=[5, 6])
+
+    group.expand(divisor=[0, 6])
+
+
+@dag
+def a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log():
+    def push(context):
+        ti = context["ti"]
+        for key in ["note"] if ti.index < 2 else map(str, range(101)):
+            ti.xcom_push(key, ti.try_number)
+
+    def work(x, ti):
+        assert (x, ti.try_number) != (1, 1)
+
+    @task(trigger_rule="all_done")
+    def notes(ti):
+        return [list(ti.xcom_pull(name, key="note")) for name in ("thread", "process", "spread")]
+
+    options = {"retries": 1, "on_success_callback": push}
+    in_process = ItemPolicy(run_in="process")
+    [
+        task(work, task_id="thread", **options).iterate(x=range(3)),
+        task(work, task_id="process", item_policy=in_process, **options).iterate(x=range(2)),
+        task(work, task_id="spread", on_retry_callback=push, **options).spread(across=1).iterate(x=range(2)),
+    ] >> notes()
+
+
 with DAG("triggered", tags=["steered"]):
     EmptyOperator(task_id="nothing")
 
@@ -142,6 +229,10 @@ def refused_once():
 
 
 refused_once()
+a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log()
+a_hard_death_names_the_items_that_were_running()
+a_failed_item_holds_on_to_nothing()
+an_item_in_a_mapped_group_is_named_with_its_instance()
 an_item_gets_the_connection_that_it_set_for_itself()
 a_key_that_airflow_would_refuse_fails_its_own_item()
 a_lone_surrogate_in_an_error_loses_no_failure()
