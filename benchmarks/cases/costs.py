@@ -53,12 +53,7 @@ def bystanders(bench: Bench) -> Iterator[Row]:
     extra = [took for name, took in _import_times(bench, having).items() if name not in stock]
     work = "`import airflow`: time in the modules that the package adds"
     yield Row(work, sum(extra) / 1000, "{:.0f} ms", f"{len(extra)} modules, by `-X importtime`")
-    yield added("A task that doesn't iterate", running, 5, "≤", 30)
-    # A few more objects can move a full collection, of about 150 ms, into so short a task.
-    for python in (having, lacking):
-        [packages] = python.parents[1].glob("lib/*/site-packages")
-        (packages / "no_collector.pth").write_text("import gc; gc.disable()")
-    yield added("The same task with Python's garbage collector off", running, 5)
+    yield added("A task that doesn't iterate", running, 9, "≤", 30)
 
 
 def _import_times(bench: Bench, python: Path) -> dict[str, int]:

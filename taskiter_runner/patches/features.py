@@ -23,6 +23,7 @@ DAG_DEPENDENCIES = Feature("The dependency graph omits the Dags that iterated ta
 GROUP_ADVICE = Feature("A task group's .iterate() doesn't say what to write instead")
 LINEAGE = Feature("OpenLineage doesn't get the items' datasets")
 POLICIES = Feature("Cluster policies can't test an iterated task's class, or read a spread task's partial_kwargs")
+QUICK_START = Feature("A short task may take a full garbage collection longer")
 SHARED_LOOKUPS = Feature("Items don't share connection and variable lookups")
 SHARED_MASKING = Feature("Each item asks the supervisor to mask its secrets")
 

@@ -15,6 +15,18 @@ from taskiter_runner.patches.spread_rows import SPREADING
 
 _ITERATION = DEFINING + GROUPS + POLICIES + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING
 
+# -- Every task
+
+_STARTING = (
+    Patch(
+        "inherited-objects-frozen",
+        "airflow.sdk.execution_time.task_runner:startup",
+        "taskiter_runner.patches.starting:freeze_inherited_objects",
+        "The package's imports would bring a full garbage collection into every short task.",
+        needed_for=features.QUICK_START,
+    ),
+)
+
 # -- The channel
 
 _CHANNEL = (
@@ -93,4 +105,4 @@ _REPORT = (
     ),
 )
 
-PATCHES = _ITERATION + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES
+PATCHES = _ITERATION + _STARTING + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES

@@ -1,0 +1,22 @@
+"""What the package costs a task that doesn't iterate, in a fresh process as on Kubernetes."""
+
+import pytest
+
+DAGS = "dags/bystander.py"
+
+
+@pytest.fixture(scope="module")
+def seen(dags):
+    run = dags.trigger("bystander", held=True)
+    run.execute("work").wait()
+    return run.xcom("work")
+
+
+def test_a_full_collection_in_a_task_passes_over_what_it_inherited(seen):
+    assert seen["collectable"] < seen["frozen"] / 4
+
+
+def test_a_task_that_does_not_iterate_loads_little_but_the_patch_table(seen):
+    others = [name for name in seen["modules"] if ".patches" not in name]
+    assert len(others) <= 20, others
+    assert not [name for name in others if name.split(".")[1:2] in (["define"], ["sdk"], ["adapter"], ["session"])]
