@@ -74,10 +74,11 @@ class Ledger:
         return "skipped" if self._flags[at] & _SKIPPED else "success"
 
     def kept_extras(self, index: int) -> str:
-        at = index - self._first
-        return (
-            rows.extras_of(self.read(self._offsets[at], 1).partition("\n")[0]) if self._flags[at] & _HAS_EXTRAS else ""
-        )
+        return rows.extras_of(self.row(index)) if self._flags[index - self._first] & _HAS_EXTRAS else ""
+
+    def row(self, index: int) -> str:
+        """Return the latest row of an index that has one."""
+        return self.read(self._offsets[index - self._first], 1).partition("\n")[0]
 
     def append(self, new: Iterable[tuple[int, str | None]]) -> None:
         """Set each index's row. None takes away the one that an earlier try left."""

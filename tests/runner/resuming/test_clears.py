@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from taskiter_conformance.proxy import Fault, Proxy
+
 DAGS = ["dags/diary.py", "dags/clears.py"]
 
 
@@ -18,9 +20,14 @@ def test_a_clear_resumes_after_failure_and_runs_all_after_success(dags, values, 
 
 
 def test_a_finished_checkpoint_that_is_still_there_does_not_outlast_a_clear(dags, diary, stored):
-    run = dags.trigger("all_skip").wait()
+    run = dags.trigger("all_skip", held=True)
+    with Proxy(dags.url) as proxy:
+        proxy.add(Fault("DELETE */taskiter.checkpoint*", status=400))
+        run.execute("work", api_url=proxy.url).wait()
     assert stored(run)
-    assert run.clear().wait().states == {"work": "skipped"}
+    run.clear()
+    dags.api("PATCH", "/dags/all_skip", json={"is_paused": False})
+    assert run.wait().states == {"work": "skipped"}
     assert sorted(diary("skipped")) == ["1", "1", "2", "2"]
 
 

@@ -24,9 +24,9 @@ def largest(stack):
 
 
 @pytest.fixture
-def checkpoint_keys(stack):
+def state_keys(stack):
     statement = "SELECT stored_value.key FROM task_state_store AS stored_value WHERE run_id = :run_id"
-    return lambda run: [key for (key,) in stack.sql(statement, run_id=run.run_id) if "checkpoint" in key]
+    return lambda run: [key for (key,) in stack.sql(statement, run_id=run.run_id)]
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ DAGS = ["dags/noise.py", "dags/endings.py"]
 BACKEND = "airflow.providers.common.io.state_store.backend.StateStoreObjectStorageBackend"
 
 
-def test_a_skipped_task_removes_its_checkpoint(run, checkpoint_keys):
+def test_a_skipped_task_removes_its_checkpoint(run, state_keys):
     assert run.states == {"work": "skipped", "emptied": "skipped"}
-    assert not checkpoint_keys(run)
+    assert not [key for key in state_keys(run) if "checkpoint" in key]
 
 
 def test_a_full_temporary_folder_fails_the_task_with_the_way_out(run):

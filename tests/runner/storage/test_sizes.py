@@ -34,26 +34,31 @@ def report_of(run, task):
     return asyncio.run(read())
 
 
-def test_large_results_are_resumed_read_passed_on_and_cleared_in_small_values(dags, largest, checkpoint_keys):
+def test_large_results_are_resumed_read_passed_on_and_cleared_in_small_values(dags, largest, state_keys):
     run = dags.trigger("large_results").wait()
     assert run.xcom("read") == [True, True, True]
     assert "3,001 outcomes stored by earlier tries" in run.log("work", 2)
     assert "1 outcome" in run.log("forward_in_an_item", 2)
-    assert not checkpoint_keys(run)
+    assert not [key for key in state_keys(run) if "checkpoint" in key]
     assert run.clear("work", "read").wait().state == "success"
     assert (run.tries["work"], run.tries["forward"], run.tries["read"]) == (3, 1, 2)
     assert run.xcom("read") == [True, True, True]
     assert largest(run) <= MOST_BYTES
 
 
-def test_many_failures_and_their_report_are_stored_whole_in_small_values(dags, largest):
+def test_large_results_do_not_pile_up_in_memory(dags):
+    assert dags.trigger("quick_large_results").wait().xcom("peak") < 400e6
+
+
+def test_many_failures_and_their_report_are_stored_whole_in_small_values(dags, largest, state_keys):
     run = dags.trigger("many_failures").wait_for("read", "success", "failed", "upstream_failed")
     run.wait_for("untolerated", "up_for_retry")
     report = report_of(run, "untolerated")
-    size = largest(run)
+    size, keys = largest(run), [*run.xcom_keys("untolerated"), *state_keys(run)]
     run.mark("untolerated", "failed")
     run.wait()
     assert size <= MOST_BYTES
+    assert "taskiter.report.1" in keys
     assert run.xcom("read") is True
     assert list(report.failed_indexes()) == list(range(600))
     assert len(report.failures) > 60

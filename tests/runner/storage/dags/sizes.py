@@ -1,3 +1,5 @@
+import resource
+
 from airflow.sdk import Asset, dag, get_current_context, task
 from noise import noise, note
 
@@ -93,7 +95,22 @@ def with_callbacks():
     read(work.iterate(x=range(3)))
 
 
+@dag(tags=["steered"])
+def quick_large_results():
+    @task(task_concurrency=2)
+    def work(x, ti):
+        ti.xcom_push("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        return "x" * 5_000_000
+
+    @task
+    def peak(ti):
+        return max(ti.xcom_pull("work", key="peak"))
+
+    work.iterate(x=range(80)) >> peak()
+
+
 large_results()
+quick_large_results()
 many_failures()
 large_summaries()
 with_callbacks()
