@@ -43,7 +43,7 @@ class IteratedOperator(nodes.DisguisedOperator):
     recipe: Recipe
     """As the Dag file gave it; on the copy that runs, with what has been set on the node since."""
     _stop: Stop
-    _fields: OperatorFields
+    _operator_fields: OperatorFields
     _assigned: dict[str, Any]
     _is_facing_policy = False
     _is_made_on_a_worker = False
@@ -66,7 +66,7 @@ class IteratedOperator(nodes.DisguisedOperator):
 
     def stand_for(self, recipe: Recipe) -> None:
         self.look_like(recipe.pattern)
-        vars(self).update(recipe=recipe, _stop=Stop(), _fields=OperatorFields(), _assigned={})
+        vars(self).update(recipe=recipe, _stop=Stop(), _operator_fields=OperatorFields(), _assigned={})
 
     # -- Answering for the operator
 
@@ -94,7 +94,7 @@ class IteratedOperator(nodes.DisguisedOperator):
                 if name in self._assigned:
                     return self._assigned[name]
                 with suppress(AttributeError):
-                    return self._fields.read(name, self.recipe, self)
+                    return self._operator_fields.read(name, self.recipe, self)
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -116,7 +116,7 @@ class IteratedOperator(nodes.DisguisedOperator):
         return self._with_fields_assigned(self.recipe.pattern)
 
     def _with_fields_assigned(self, pattern: Pattern) -> Pattern:
-        fields = self._fields.changed() | self._assigned
+        fields = self._operator_fields.changed() | self._assigned
         return pattern.with_fields_assigned(fields) if fields else pattern
 
     def recipe_in_force(self) -> Recipe:

@@ -17,10 +17,10 @@ def emitted(dags, tmp_path):
     transport = json.dumps({"type": "file", "log_file_path": str(events), "append": True})
     env = {"AIRFLOW__OPENLINEAGE__TRANSPORT": transport, "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120"}
 
-    def execute(dag_id, *tries):
+    def execute(dag_id, *tries, **more_env):
         run = dags.trigger(dag_id, held=True)
         for task in tries:
-            run.execute(task, env=env).wait()
+            run.execute(task, env=env | more_env).wait()
         assert run.states["work"] == "success"
         return run, json.loads(events.read_text().splitlines()[-1])
 
@@ -54,6 +54,12 @@ def test_an_operator_with_an_extractor_gets_no_complaint_and_keeps_its_name(emit
     assert names(event["outputs"]) == ["/a", "/b"]
     assert event["run"]["facets"]["airflow"]["task"]["operator_class_path"].endswith(".bash.BashOperator")
     assert not [each for each in run.log_records("work") if each.get("level") in ("warning", "error")]
+
+
+def test_an_event_with_all_of_the_tasks_attributes_is_emitted_and_holds_no_items(emitted):
+    _, event = emitted("lineage_of_bash", "work", AIRFLOW__OPENLINEAGE__INCLUDE_FULL_TASK_INFO="True")
+    assert event["eventType"] == "COMPLETE"
+    assert "bash_command" not in json.dumps(event["run"]["facets"]["airflow"]["task"])
 
 
 def test_datasets_and_their_facets_are_capped(caplog):
