@@ -16,9 +16,16 @@ from taskiter_conformance.proxy import Proxy
 from taskiter_conformance.stack import Run, Stack
 
 SECRETS = 16
+PATIENCE_SECONDS = 180
+"""For a case that must pass. Only one that fails uses it up, so it is ample for the busiest machine."""
+_NEVER = 3 * PATIENCE_SECONDS
 _CONFIG = {
+    # No timer of Airflow's may end a case that is slow, or rescue one that hangs.
+    "core.dagbag_import_timeout": _NEVER,
+    "core.task_success_overtime": _NEVER,
+    "workers.execution_api_timeout": _NEVER,
+    "workers.socket_cleanup_timeout": _NEVER,
     "workers.min_heartbeat_interval": 1,
-    "workers.execution_api_timeout": 120,
     "workers.execution_api_retry_wait_min": 0.05,
     "workers.execution_api_retry_wait_max": 0.1,
 }

@@ -1,11 +1,15 @@
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
-from taskiter_conformance.protocol import report
+from taskiter_conformance.protocol import report, suite
 from taskiter_conformance.protocol.case import PATCHED, RUNNER, STOCK, SUPERVISOR, WITH_RUNNER, Case, Failure
 from taskiter_conformance.protocol.cases.requests import expect_all_covered
 from taskiter_conformance.protocol.suite import Result, judge
+from taskiter_conformance.stack import StackError
 from taskiter_runner.cli import main
 
 CASE = Case("a <case>", WITH_RUNNER, print)
@@ -35,6 +39,29 @@ def test_one_lucky_run_of_stock_does_not_set_the_bar():
         return Result(case, pairing, 0, next(stock_runs) if pairing == STOCK else None if pairing.runner else "crossed")
 
     assert not any(result.counts_against for result in judge(CASE, attempt))
+
+
+@pytest.mark.parametrize(
+    "outcomes", [{STOCK: [None, None, None, "crossed"], SUPERVISOR: ["crossed"]}, {SUPERVISOR: ["crossed", None]}]
+)
+def test_a_race_that_stock_wins_by_luck_does_not_fail_another_stock_runner(outcomes):
+    left = {pairing: iter(each) for pairing, each in outcomes.items()}
+    results = judge(CASE, lambda case, pairing, _: Result(case, pairing, 0, next(left.get(pairing, iter(())), None)))
+    assert report.row(results, 0).split()[-2] == "fault"
+    assert not any(result.counts_against for result in results)
+
+
+def test_any_error_names_its_case():
+    def attempt(error):
+        def outside(job):
+            raise error
+
+        rig = SimpleNamespace(job=lambda *_: nullcontext(SimpleNamespace(seconds=1, log=lambda: "")))
+        return suite.attempt(rig, replace(CASE, outside=outside), PATCHED, 1)
+
+    assert "FAIL a <case> (patched runner, patched supervisor): KeyError" in report.summary([attempt(KeyError("x"))])
+    with pytest.raises(StackError, match=r"'a <case>' \(patched runner, patched supervisor\): .*has ended"):
+        attempt(StackError("the API server has ended"))
 
 
 def test_the_table_and_the_xml_tell_a_stock_fault_from_a_failure():

@@ -176,7 +176,7 @@ def ending_outside(state: str, job: Job) -> None:
     job.proxy.add(Fault("POST */slow", delay=0.2))
     job.start()
     job.expect_end(state)
-    (write,), (end,) = job.proxy.exchanges("POST */slow"), job.proxy.exchanges("PATCH */state")
+    write, end = job.proxy.exchanges("POST */slow")[-1], job.proxy.exchanges("PATCH */state")[0]  # Either may repeat.
     expect(write.answered and write.answered < end.arrived, "the terminal state overtook an earlier write")
 
 

@@ -101,7 +101,12 @@ def api_faults_outside(job: Job) -> None:
         job.proxy.add(fault)
     job.start()
     job.expect_end("success")
-    expect_equal([fault.matched for fault in faults], [4, 2, 2, 1], "the number of tries for each fault")
+    # A busy server may fail a request itself, which is then tried once more.
+    own_errors = [
+        sum(each.status == 500 for each in job.proxy.exchanges(fault.route)[fault.times :]) for fault in faults
+    ]
+    tries = [fault.matched - errors for fault, errors in zip(faults, own_errors, strict=True)]
+    expect_equal(tries, [4, 2, 2, 1], "the number of tries for each fault")
 
 
 def writes_to_one_key(probe: Probe) -> None:

@@ -65,7 +65,7 @@ def killed_supervisor_outside(job: Job) -> None:
 
 
 def surviving_grandchild(probe: Probe) -> None:
-    probe.mark("grandchild", str(subprocess.Popen(["sleep", "120"], start_new_session=True).pid))
+    probe.mark("grandchild", str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
     print("the last line", flush=True)
 
 
@@ -131,9 +131,9 @@ def slow_success(probe: Probe) -> None:
 def slow_success_outside(job: Job) -> None:
     """The server has stored the success and refuses heartbeats, but its answer is still on the way."""
     release = threading.Event()
-    job.proxy.add(Fault("PATCH */state", edit=lambda *_: release.wait(60)))
-    job.start()
+    job.proxy.add(Fault("PATCH */state", edit=lambda *_: release.wait()))
     try:
+        job.start()
         job.wait_until(lambda: any(beat.status == 409 for beat in job.proxy.exchanges(HEARTBEAT)), "a heartbeat")
     finally:
         release.set()

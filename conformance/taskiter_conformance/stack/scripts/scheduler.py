@@ -59,15 +59,16 @@ def wake_on(news: Path) -> None:
 
 def spare_resumed_tasks() -> None:
     """Airflow fails a deferred or rescheduled task that is queued again before it hears of the first worker's exit."""
+    from airflow import settings
     from airflow.executors.base_executor import BaseExecutor
     from airflow.models.taskreschedule import TaskReschedule
     from sqlalchemy import select
-    from sqlalchemy.orm import object_session
 
     is_with_executor = BaseExecutor.has_task
 
     def has_task(executor: Any, ti: Any) -> bool:
-        session: Any = object_session(ti)
+        # The scheduler's own. The task instance has none once the failure of an earlier one has closed that.
+        session: Any = settings.get_session()()
         reschedules = select(TaskReschedule.id).where(TaskReschedule.ti_id == ti.id)
         return bool(is_with_executor(executor, ti) or ti.next_method or session.scalar(reschedules))
 
