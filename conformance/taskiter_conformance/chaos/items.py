@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from airflow.sdk import DAG, BaseOperator, Variable, task
 
 from taskiter_conformance.chaos.journal import note
 from taskiter_conformance.chaos.order import Order, expected_value
-from taskiter_conformance.chaos.plan import SHARES, Plan
+from taskiter_conformance.chaos.plan import MAPPED_CHUNK, MAPPED_ITEMS, SHARES, Plan
 from taskiter_conformance.protocol.probe import FOLDER_VARIABLE, leave_mark
 from taskiter_runner import ItemPolicy
 
@@ -115,9 +116,12 @@ def read(results: Any) -> None:
 
 
 def dags() -> list[DAG]:
-    """To the Dag processor, both shapes; to a task, the one in its plan."""
+    """To the Dag processor, every shape; to a task, the one in its plan."""
     if FOLDER_VARIABLE not in os.environ:
-        return [_dag(msgspec.structs.replace(Plan.of(0), spread=spread)) for spread in (False, True)]
+        shapes = product((False, True), repeat=2)
+        return [_dag(msgspec.structs.replace(Plan.of(0), spread=spread, mapped=mapped)) for spread, mapped in shapes]
+    if _order().plan.mapped:
+        os.environ["AIRFLOW__CORE__XCOM_SEQUENCE_CHUNK_SIZE"] = str(MAPPED_CHUNK)
     note(_folder(), "task")
     wrapt.wrap_function_wrapper(signal, "signal", _noting_sigterm)
     return [_dag(_order().plan)]
@@ -143,10 +147,11 @@ def _dag(plan: Plan) -> DAG:
             retries=1, retry_delay=0.01, run_in="process" if plan.kind == "process" else "thread"
         ),
     }
-    with DAG("chaos_spread" if plan.spread else "chaos") as dag:
+    with DAG(plan.dag_id) as dag:
         # These two never run: the trial writes their results.
-        items = task(task_id="items")(lambda: None)()
-        shared = task(task_id="shared")(lambda part: None).expand(part=[0, 1])
+        listing = task(task_id="items")(lambda part=None: None)
+        items = listing.expand(part=list(range(MAPPED_ITEMS))) if plan.mapped else listing()
+        shared = task(task_id="shared")(lambda part: None).expand(part=list(range(plan.shared_values)))
         work: Any
         if plan.kind == "operator":
             work = Killable.partial(shared=shared, **options)

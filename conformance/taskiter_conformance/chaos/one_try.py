@@ -71,8 +71,8 @@ class Try:
         """When the task was told to end. Infinite if it never was."""
         return min([self._signalled_at, *(entry.at for entry in self.journal("sigterm"))])
 
-    def run(self, workload: str, broken: list[int], steer: Callable[[Strike], None]) -> None:
-        """``steer`` does what a strike needs done through REST."""
+    def run(self, workload: str, broken: list[int], steer: Callable[[Try], None]) -> None:
+        """``steer`` does what the strike needs done through REST."""
         with self._rig.proxy() as proxy:
             proxy.add(Fault(answer=self.saboteur.before, edit=self.saboteur.after))
             order = Order(proxy.url, workload, self.plan, self.strike is not None, self.held, broken)
@@ -105,7 +105,7 @@ class Try:
             self.saboteur.reach()
         return self._task is not None and self.was_struck
 
-    def _stop(self, strike: Strike, steer: Callable[[Strike], None]) -> None:
+    def _stop(self, strike: Strike, steer: Callable[[Try], None]) -> None:
         assert self._task
         self._family.update(self._task.children(recursive=True))
         if strike.fault in _SIGNALS:
@@ -115,7 +115,7 @@ class Try:
             if strike.fault != "sigterm-supervisor":
                 self._signalled_at = time.monotonic()
         else:
-            steer(strike)
+            steer(self)
         if strike.stops:
             self._wait(lambda: self.stopped_at < math.inf or not _is_alive(self._task), "the signal to reach the task")
             if strike.hangs or strike.moment == "mid-item":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from decimal import Decimal
 from typing import Any
 
@@ -24,4 +25,6 @@ class Order(msgspec.Struct, frozen=True):
 def expected_value(plan: Plan, item: list[Any], shared: list[str]) -> Any:
     """Return what a clean run gives for an item."""
     index, text = item
-    return None if index % 7 == 3 else (Decimal(index), f"{text} {shared}", "é" * (plan.padding // 6))
+    # Compression must not make every large value small.
+    padding = "é" * (plan.padding // 6) if index % 2 else random.Random(index).randbytes(plan.padding // 2).hex()
+    return None if index % 7 == 3 else (Decimal(index), f"{text} {shared}", padding)

@@ -15,6 +15,8 @@ Fault = Literal[
     "timeout",
     "mark-failed",
     "clear",
+    "upstream-cleared",
+    "too-large",
     "api-errors",
     "outage",
     "lost-reply",
@@ -26,8 +28,10 @@ LastStep = Literal["result", "finished", "success", "clean-up"]
 
 FAULTS: tuple[Fault, ...] = get_args(Fault)
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
-API_FAULTS = FAULTS[-3:]
+API_FAULTS = FAULTS[-4:]
 SHARES = 2
+MAPPED_ITEMS = 24
+MAPPED_CHUNK = 2
 _SECONDS_OF_ITEMS = 5  # Time for three checkpoints, at their default interval.
 
 
@@ -43,9 +47,9 @@ class Strike(msgspec.Struct, frozen=True):
     lands: bool
     """Whether the server has acted on the request at which the try is held."""
     hangs: bool
-    """Whether that request stays unanswered for as long as the task lives."""
+    """Whether that request stays unanswered, or the cleared instance unfinished, for as long as the task lives."""
     size: int
-    """How many requests fail, or for how many half seconds."""
+    """How many requests fail, or for how many half seconds; or it sets the body limit, or picks the instance."""
     keeps_state: bool
     """Whether a clear asks Airflow 3.4 to keep the task state."""
     then_changes: Change
@@ -57,7 +61,8 @@ class Strike(msgspec.Struct, frozen=True):
             moment,
             progress=draw.uniform(0.1, 0.95),
             # Airflow disarms the timeout before it reports the success, and waits for the API to take the failure.
-            last_step=draw.choice(get_args(LastStep)[: 2 if fault == "timeout" else None]),
+            # And after its result, a task writes nothing large.
+            last_step=draw.choice(get_args(LastStep)[: {"timeout": 2, "too-large": 1}.get(fault)]),
             lands=draw.random() < 0.5,
             hangs=draw.random() < 0.4 and fault != "timeout",
             size=draw.choice([1, 2, 4, 8, 40] if fault != "outage" else [1, 3, 14]),
@@ -69,7 +74,17 @@ class Strike(msgspec.Struct, frozen=True):
     def stops(self) -> bool:
         """Whether it tells the task to end, and does so before the task has reported its success."""
         is_late = self.moment == "after-last" and self.last_step in ("success", "clean-up")
-        return self.fault not in API_FAULTS and not is_late
+        return self.fault not in (*API_FAULTS, "upstream-cleared") and not is_late
+
+    @property
+    def body_limit(self) -> int | None:
+        """For too-large: the most bytes that a write may have. If None, ``size`` slots are refused however small."""
+        return None if self.hangs and self.moment != "after-last" else 18_000 + 2_000 * self.size
+
+    @property
+    def upstream(self) -> str:
+        """For upstream-cleared: the task whose instance it is."""
+        return "items" if self.moment == "input" else "shared"
 
     def __str__(self) -> str:
         return f"{self.fault} at {self.moment}" + (f" ({self.last_step})" if self.moment == "after-last" else "")
@@ -80,6 +95,8 @@ class Plan(msgspec.Struct, frozen=True):
     kind: Kind
     object_storage: bool
     spread: bool
+    mapped: bool
+    """Whether the items come from a mapped task, and mapped upstreams are read in several chunks."""
     items: int
     width: int
     padding: int
@@ -94,24 +111,26 @@ class Plan(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, seed: int) -> Self:
-        """Any 10 seeds in a row have every fault, and any 50 have it at every moment."""
+        """Any 12 seeds in a row have every fault, and any 60 have it at every moment."""
         draw = random.Random(seed)
         fault = FAULTS[seed % len(FAULTS)]
         strikes = [Strike.drawn(draw, fault, MOMENTS[(seed + seed // len(FAULTS)) % len(MOMENTS)])]
         if draw.random() < 0.5:  # Only a try that follows some work has anything to lose early on.
             earlier = Strike.drawn(draw, draw.choice(FAULTS[:5]), draw.choice(MOMENTS[2:4]))
             strikes.insert(0, earlier)
-        items = draw.choice([24, 60, 200])
+        is_mapped, is_large = fault == "upstream-cleared", fault == "too-large"
+        items = MAPPED_ITEMS if is_mapped else draw.choice([24, 60, 200])
         last = strikes[-1]
         may_fail = len(strikes) == 1 and last.moment != "after-last" and fault in API_FAULTS
         return cls(
             seed,
             kind=draw.choice(["sync", "sync", "async", "async", "operator", "operator", "process"]),
-            object_storage=draw.random() < 0.5,
+            object_storage=draw.random() < 0.5 and not is_large,
             spread=draw.random() < 0.15,
+            mapped=is_mapped,
             items=items,
             width=draw.choice([1, 2, 4] if items < 100 else [4, 16]),
-            padding=draw.choice([0, 0, 500, 500, 20_000]),
+            padding=20_000 if is_large else draw.choice([0, 0, 500, 500, 20_000]),
             flaky=draw.sample(range(items), draw.choice([0, 3])),
             broken=draw.sample(
                 range(items // SHARES), 2 if may_fail or draw.random() < 0.2 * (len(strikes) - 1) else 0
@@ -120,6 +139,14 @@ class Plan(msgspec.Struct, frozen=True):
             strikes=strikes,
             clears_success=draw.random() < 0.15 or (last.moment, last.last_step) == ("after-last", "clean-up"),
         )
+
+    @property
+    def dag_id(self) -> str:
+        return "chaos" + "_spread" * self.spread + "_mapped" * self.mapped
+
+    @property
+    def shared_values(self) -> int:
+        return 5 if self.mapped else 2
 
     @property
     def item_seconds(self) -> float:

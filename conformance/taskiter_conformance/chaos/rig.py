@@ -17,6 +17,7 @@ from taskiter_conformance.stack.settings import as_environment
 _CONFIG = {
     "workers.min_heartbeat_interval": 3,
     "workers.max_failed_heartbeats": 2,
+    "workers.execution_api_timeout": 30,  # A request that a strike holds must not be repeated meanwhile.
     "workers.execution_api_retries": 2,
     "workers.execution_api_retry_wait_min": 0.05,
     "workers.execution_api_retry_wait_max": 0.1,

@@ -7,12 +7,13 @@ import math
 import re
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from taskiter_conformance.chaos.journal import Journal
-from taskiter_conformance.chaos.plan import API_FAULTS, Strike
+from taskiter_conformance.chaos.plan import API_FAULTS, MAPPED_CHUNK, MAPPED_ITEMS, Strike
 from taskiter_conformance.proxy import Exchange, Response
 from taskiter_runner import packing
 
@@ -24,8 +25,11 @@ _REQUESTS = {
     "fingerprint": r"GET .*/xcoms/.*/shared/.*",
     "mid-write": rf"PUT {_SLOT}",
     "result": r"POST .*/xcoms/.*/(return_value|taskiter\.share)",
+    "page": r"POST .*/xcoms/.*/taskiter\.page\..*",
     "clean-up": rf"DELETE {_CHECKPOINT}",
 }
+_CHUNKS = {"input": MAPPED_ITEMS // MAPPED_CHUNK, "fingerprint": 4}
+_NGINX_REFUSAL = b"<html><head><title>413 Request Entity Too Large</title></head></html>"
 
 
 @dataclass
@@ -51,6 +55,9 @@ class Traffic:
     reported_success: bool = False
     was_hindered_after_success: bool = False
     failed_routes: list[str] = field(default_factory=list)
+    refused: list[Exchange] = field(default_factory=list)
+    """The writes that were answered with 413."""
+    largest_write: int = 0
 
 
 class Saboteur:
@@ -62,7 +69,10 @@ class Saboteur:
         self.released = threading.Event()
         self.reached_at = math.inf
         self.unanswered: set[int] = set()
+        self.after_next_read: Callable[[], None] | None = None
+        """Called once, between the server's answer to a read of the cleared upstream and the task's getting it."""
         self._strike = strike
+        self._chunks_passed = 0
         self._journal = journal
         self._finishes_first = finishes_first
         self._lock = threading.Lock()
@@ -83,6 +93,7 @@ class Saboteur:
             if not re.fullmatch("(GET|HEAD) .*|.*/heartbeat", exchange.route):
                 self._writes[id(exchange)] = write = Write(exchange.arrived)
                 self.traffic.all_writes.append(write)
+                self.traffic.largest_write = max(self.traffic.largest_write, len(exchange.body))
                 if re.fullmatch(f"PUT {_CHECKPOINT}", exchange.route):
                     self.traffic.writes.append(write)
             if strike is None:
@@ -92,6 +103,10 @@ class Saboteur:
                     self.reach()
                 else:
                     self._held = exchange
+            if self._refuses(strike, exchange):
+                self.traffic.refused.append(exchange)
+                self._answered(exchange, succeeded=False)
+                return Response(413, _NGINX_REFUSAL, {"content-type": "text/html"})
             if fails := self._fails(strike, exchange):
                 self.traffic.failed_routes.append(exchange.route)
                 self._failing.add(id(exchange))
@@ -112,6 +127,11 @@ class Saboteur:
             self._note_landing(exchange)
         if exchange is self._held:
             self._hold()
+        if self._strike and re.fullmatch(f"GET .*/xcoms/.*/{self._strike.upstream}/.*", exchange.route):
+            with self._lock:
+                action, self.after_next_read = self.after_next_read, None
+            if action:
+                action()
         is_failing = id(exchange) in self._failing
         self._answered(exchange, succeeded=response.status < 300 and not is_failing)
         if is_failing and response.status != 500:
@@ -119,18 +139,30 @@ class Saboteur:
 
     def _is_the_moment(self, strike: Strike, exchange: Exchange) -> bool:
         step = strike.last_step if strike.moment == "after-last" else strike.moment
+        if step == "result" and strike.fault == "too-large":
+            return bool(re.fullmatch(_REQUESTS["page"], exchange.route))
         if step == "success":
             return _reports_success(exchange)
         if step == "finished":
             return bool(re.fullmatch(f"PUT {_HEADER}", exchange.route) and _value(exchange).get("finished"))
         if step == "mid-item" or not re.fullmatch(_REQUESTS[step], exchange.route):
             return False
+        if step in _CHUNKS and strike.fault == "upstream-cleared":
+            self._chunks_passed += 1
+            return self._chunks_passed > strike.progress * _CHUNKS[step]
         if step == "clean-up":  # A checkpoint of other inputs is removed too.
             return self.traffic.reported_success
         return step != "mid-write" or len(self._journal("finish")) >= self._finishes_first
 
+    def _refuses(self, strike: Strike, exchange: Exchange) -> bool:
+        if strike.fault != "too-large" or not self.reached.is_set():
+            return False
+        if strike.body_limit is not None:
+            return len(exchange.body) > strike.body_limit
+        return bool(re.fullmatch(f"PUT {_SLOT}", exchange.route)) and len(self.traffic.refused) < strike.size
+
     def _fails(self, strike: Strike, exchange: Exchange) -> bool:
-        if strike.fault not in API_FAULTS or not self.reached.is_set():
+        if strike.fault not in API_FAULTS or strike.fault == "too-large" or not self.reached.is_set():
             return False
         if strike.fault == "outage":
             return time.monotonic() < self.reached_at + strike.size / 2

@@ -28,7 +28,8 @@ class Trial:
         self._task = "work__shares[0]" if plan.spread else "work"
         self._window = range(plan.items // SHARES if plan.spread else plan.items)
         self._items = [[index, "first"] for index in range(plan.items)]
-        self._shared = ["a", "b"]
+        self._shared = list("abcde"[: plan.shared_values])
+        self._cleared_upstream: list[tuple[str, int]] = []
         self._promises: list[verdict.Promise] = []
         self._executions: dict[str, int] = {}
         self._is_finished = False
@@ -36,10 +37,11 @@ class Trial:
         self._may_leave_keys = False
         self._may_leave_objects = False
         with rig.writing:
-            self._run = rig.stack.trigger("chaos_spread" if plan.spread else "chaos", held=True)
-        self._write("POST", "items", self._items)
-        for position, value in enumerate(self._shared):
-            self._write("POST", "shared", value, position)
+            self._run = rig.stack.trigger(plan.dag_id, held=True)
+        for position, value in enumerate(self._items) if plan.mapped else [(-1, self._items)]:
+            self._write("POST", "items", value, position)
+        for position, text in enumerate(self._shared):
+            self._write("POST", "shared", text, position)
 
     def run(self) -> None:
         """Raises `Broken`."""
@@ -71,8 +73,12 @@ class Trial:
         tried = Try(self._rig, self._plan, strike, [index for index in self._window if index not in done])
         self._was_cleared, logged_before = False, self.log()
         tried.run(self._workload(self._task), broken, self._steer)
-        self._judge(tried, logged_before)
+        self._finish_upstream()
         state = self._run.states[self._task]
+        log = self.log().removeprefix(logged_before)
+        verdict.check_writes(tried, state, broken)
+        verdict.check_cleared_upstream(tried, state, broken, log)
+        self._judge(tried, log)
         if state == "running":
             self._report_lost(tried)
         elif strike and state in ("failed", "restarting"):
@@ -88,9 +94,10 @@ class Trial:
         if (state := self._try(None, [])) != "success":
             raise Broken(f"a try without a fault ended as {state}")
 
-    def _judge(self, tried: Try, logged_before: str) -> None:
+    def _judge(self, tried: Try, log: str) -> None:
         traffic, strike = tried.saboteur.traffic, tried.strike
-        log = self.log().removeprefix(logged_before) if traffic.failed_routes else ""
+        if not traffic.failed_routes and not (strike and strike.fault == "upstream-cleared"):
+            log = ""  # Nothing excuses these warnings.
         if any(warning in log for warning in (*_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
             self._promises, self._may_leave_keys = [], True
         verdict.check_stop(tried)
@@ -102,7 +109,8 @@ class Trial:
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
         self._is_finished = self._is_finished if traffic.finished is None else traffic.finished
         if strike and tried.was_struck:
-            self.struck.append(strike)
+            if strike.fault != "too-large" or traffic.refused:
+                self.struck.append(strike)
             self._is_finished |= strike.moment == "after-last" and strike.last_step == "clean-up"
             self._may_leave_keys |= traffic.was_hindered_after_success
             was_slow = verdict.seconds_waited(traffic.writes, tried.stopped_at, math.inf) > verdict.GRACE_SECONDS / 2
@@ -145,9 +153,14 @@ class Trial:
 
     # -- As a user
 
-    def _steer(self, strike: Strike) -> None:
+    def _steer(self, tried: Try) -> None:
+        strike = tried.strike
+        assert strike
         if strike.fault == "clear":
             self._clear(keeps_state=strike.keeps_state)
+        elif strike.fault == "upstream-cleared":
+            self._clear_upstream(strike.upstream, strike.size % self._plan.shared_values)
+            tried.saboteur.after_next_read = None if strike.hangs else self._finish_upstream
         else:
             with self._rig.writing:
                 self._run.mark(self._task)
@@ -158,6 +171,21 @@ class Trial:
             self._run.clear(self._task, **options)
         self._was_cleared = True
         self._may_leave_keys |= self._rig.clear_discards_state and not keeps_state
+
+    def _clear_upstream(self, task_id: str, position: int) -> None:
+        """On Airflow 3.3 the value goes only when the instance starts again, and these never do."""
+        address = f"/api/v2{self._run.path}/taskInstances/{task_id}/xcomEntries/return_value"
+        with self._rig.writing:
+            self._run.mark(f"{task_id}[{position}]", "success").clear(f"{task_id}[{position}]")
+            answer = self._rig.stack.http.delete(address, params={"map_index": position})
+        if answer.status_code != 404:
+            answer.raise_for_status()
+        self._cleared_upstream.append((task_id, position))
+
+    def _finish_upstream(self) -> None:
+        while self._cleared_upstream:
+            task_id, position = self._cleared_upstream.pop()
+            self._write("POST", task_id, (self._items if task_id == "items" else self._shared)[position], position)
 
     def _clear_success(self) -> None:
         self._clear(keeps_state=True)
@@ -174,7 +202,7 @@ class Trial:
         elif strike.then_changes == "item":
             index = min(self._executions.values(), default=0)
             self._items[index][1] = f"{self._items[index][1]}+"
-            self._write("PATCH", "items", self._items)
+            self._write("PATCH", "items", *((self._items[index], index) if self._plan.mapped else (self._items, -1)))
             for promise in self._promises:
                 promise.items.discard(index)
 

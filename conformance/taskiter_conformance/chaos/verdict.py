@@ -13,10 +13,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from taskiter_conformance.chaos.one_try import Broken, Try
+from taskiter_conformance.chaos.plan import Strike
 from taskiter_conformance.chaos.saboteur import Write
 
 CHECKPOINT_SECONDS = 2
 GRACE_SECONDS = 3
+MOST_BYTES = 200_000
 _FAILS_WITHIN = 0.7
 
 
@@ -56,6 +58,31 @@ def check_stop(tried: Try) -> None:
         raise Broken(f"items {_some(late)} started after the stop")
 
 
+def check_writes(tried: Try, state: str | None, broken: list[int]) -> None:
+    """``broken`` are the items that were meant to fail."""
+    traffic, strike = tried.saboteur.traffic, tried.strike
+    if traffic.largest_write > MOST_BYTES:
+        raise Broken(f"a write had {traffic.largest_write:,} bytes")
+    if not strike or not traffic.refused:
+        return
+    if len({(each.route, each.body) for each in traffic.refused}) < len(traffic.refused):
+        raise Broken("a write that was refused as too large was repeated as it was")
+    if state != "success" and not broken:
+        raise Broken(f"a try ended as {state} because a write was refused as too large")
+    # Under a limit, smaller writes are taken. Otherwise the outcomes in the refused ones may be given up.
+    since = -math.inf if strike.body_limit else traffic.refused[-1].arrived
+    if lost := {entry.item for entry in tried.journal("finish") if entry.at > since} - traffic.stored:
+        raise Broken(f"items {_some(lost)} have no checkpoint, though the server would have taken it")
+
+
+def check_cleared_upstream(tried: Try, state: str | None, broken: list[int], log: str) -> None:
+    """If the try succeeded, or kept outcomes for the next, `check_results` shows whether it read the right values."""
+    if not (tried.strike and tried.strike.fault == "upstream-cleared") or state == "success" or broken:
+        return
+    if f"the values of {tried.strike.upstream} changed while this task read them" not in log:
+        raise Broken(f"a try ended as {state} after an upstream instance was cleared, and did not say so")
+
+
 def check_repeats(tried: Try, promises: list[Promise]) -> None:
     started = tried.journal.items("start")
     for promise in promises:
@@ -77,6 +104,8 @@ def promises_of(tried: Try) -> Iterator[Promise]:
         yield Promise(old, f"they had finished over {CHECKPOINT_SECONDS} s before the fault")
     is_hard = tried.was_struck and tried.strike is not None and tried.strike.fault.startswith("sigkill")
     if is_hard or not all(write.succeeded for write in traffic.writes[-1:]):
+        return
+    if tried.was_struck and tried.strike and _may_give_up_outcomes(tried.strike):
         return
     stopped_at = tried.stopped_at
     if stopped_at == math.inf:
@@ -108,6 +137,13 @@ def seconds_waited(writes: Iterable[Write], start: float, end: float) -> float:
         total += max(0, min(write.answered, end) - max(write.sent, start))
         start = max(start, write.answered)
     return total
+
+
+def _may_give_up_outcomes(strike: Strike) -> bool:
+    """An input that fails stops the running items, and a slot that is refused however small is left out."""
+    if strike.fault == "upstream-cleared":
+        return strike.upstream == "items"
+    return strike.fault == "too-large" and strike.body_limit is None
 
 
 def _some(indexes: Iterable[int]) -> str:

@@ -2,7 +2,7 @@ import pytest
 
 from taskiter_conformance.chaos import suite
 
-SEEDS = [11, 22, 76, 163, 175, 234, 249]
+SEEDS = [2, 8, 10, 13, 67, 77, 90, 95]
 
 
 @pytest.mark.e2e

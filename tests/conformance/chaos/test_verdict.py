@@ -11,6 +11,7 @@ from taskiter_conformance.chaos.journal import Entry, Journal
 from taskiter_conformance.chaos.one_try import Broken
 from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan
 from taskiter_conformance.chaos.saboteur import Traffic, Write
+from taskiter_conformance.proxy import Exchange
 
 
 class Told(Journal):
@@ -21,13 +22,13 @@ class Told(Journal):
         return [entry for entry in self.entries if entry.event == event]
 
 
-def a_try(*entries, fault="sigterm-task", traffic=None, **facts):
+def a_try(*entries, fault="sigterm-task", traffic=None, hangs=False, **facts):
     """A try of two operators at a time, struck mid-item at second 10."""
     plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2)
     usual = {"was_struck": True, "stopped_at": 10, "last_seen_alive": 11, "starved": 0, "left": [], "held": 5}
     return SimpleNamespace(
         plan=plan,
-        strike=msgspec.structs.replace(plan.strikes[-1], fault=fault, moment="mid-item"),
+        strike=msgspec.structs.replace(plan.strikes[-1], fault=fault, moment="mid-item", hangs=hangs),
         journal=Told(entries),
         saboteur=SimpleNamespace(traffic=traffic or Traffic(), reached_at=10),
         **{**usual, **facts},
@@ -91,6 +92,32 @@ def test_a_try_that_ends_by_itself_may_repeat_nothing_unless_its_last_write_fail
     assert may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11, True), Write(13, 14)]), **ended), 0)
 
 
+def refusing(*bodies, **traffic):
+    return Traffic(refused=[Exchange("PUT /slot", {}, body, 10) for body in bodies], **traffic)
+
+
+@pytest.mark.parametrize(
+    ("traffic", "hangs", "state", "complaint"),
+    [
+        (Traffic(largest_write=200_001), False, "success", "200,001 bytes"),
+        (refusing(b"a", b"a", stored={0, 1}), False, "success", "repeated as it was"),
+        (refusing(b"a", b"b", stored={0, 1}), False, "up_for_retry", "because a write was refused"),
+        (refusing(b"a", stored={1}), False, "success", "items 0 have no checkpoint"),
+        (refusing(b"a"), True, "success", "items 1 have no checkpoint"),
+    ],
+)
+def test_a_write_that_is_too_large_or_blocks_later_ones_is_named(traffic, hangs, state, complaint):
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_writes(a_try(*ran(9, 11), fault="too-large", traffic=traffic, hangs=hangs), state, [])
+
+
+def test_a_try_that_fails_for_a_cleared_upstream_must_say_so():
+    tried = a_try(fault="upstream-cleared")
+    verdict.check_cleared_upstream(tried, "up_for_retry", [], "the values of shared changed while this task read them")
+    with pytest.raises(Broken, match="did not say so"):
+        verdict.check_cleared_upstream(tried, "up_for_retry", [], "IndexError: 4")
+
+
 @pytest.mark.parametrize(
     ("results", "complaint"),
     [
@@ -105,7 +132,7 @@ def test_a_short_wrong_or_stale_result_is_named(results, complaint):
 
 
 @pytest.mark.parametrize("first", [0, 123_457])
-def test_fifty_seeds_in_a_row_have_every_fault_at_every_moment(first):
-    strikes = [Plan.of(seed).strikes[-1] for seed in range(first, first + 50)]
+def test_sixty_seeds_in_a_row_have_every_fault_at_every_moment(first):
+    strikes = [Plan.of(seed).strikes[-1] for seed in range(first, first + 60)]
     assert len({(strike.fault, strike.moment) for strike in strikes}) == len(FAULTS) * len(MOMENTS)
     assert Plan.of(first) == Plan.of(first)
