@@ -20,6 +20,7 @@ CHECKPOINT_SECONDS = 2
 GRACE_SECONDS = 3
 MOST_BYTES = 200_000
 _FAILS_WITHIN = 0.7
+_DOUBT_SECONDS = 0.1
 
 
 @dataclass
@@ -115,7 +116,10 @@ def promises_of(tried: Try) -> Iterator[Promise]:
             sum(entry.at < stopped_at for event in events for entry in tried.journal(event))
             for events in (["start"], ["finish", "fail"])
         )
-        done = {entry.item for entry in finishes if entry.at < stopped_at}
+        # A task that has a child drops its last outcomes, as the signal may have reached that child first.
+        has_doubt = tried.journal("child") and tried.journal("sigterm")
+        kept_until = stopped_at - (_DOUBT_SECONDS + tried.starved if has_doubt else 0)
+        done = {entry.item for entry in finishes if entry.at < kept_until}
         yield Promise(done, "they had finished before the stop", max(0, tried.plan.width - (started - ended)))
 
 

@@ -86,6 +86,13 @@ def test_a_signal_may_repeat_only_as_many_as_can_have_been_in_flight():
     assert may_repeat(tried, 2, 3) and not may_repeat(tried, 1, 2, 3)
 
 
+def test_only_a_task_with_a_child_may_drop_its_last_tenth_of_a_second():
+    entries = [*ran(9.85, 9.95), (9.96, "start", 2), (9.96, "start", 3), (10, "sigterm", -1)]
+    with_child = a_try(*entries, (9.96, "child", -1))
+    assert may_repeat(with_child, 1) and not may_repeat(with_child, 0)
+    assert not may_repeat(a_try(*entries), 1)
+
+
 def test_a_try_that_ends_by_itself_may_repeat_nothing_unless_its_last_write_failed():
     ended = {"fault": "api-errors", "stopped_at": math.inf}
     assert not may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11), Write(13, 14, True)]), **ended), 0)
