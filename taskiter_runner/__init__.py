@@ -6,14 +6,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from taskiter_runner.core.policy import ItemPolicy
     from taskiter_runner.define.api import iterate
-    from taskiter_runner.policy import ItemPolicy
-    from taskiter_runner.results.iterable import XComIterable
+    from taskiter_runner.storage.results.iterable import XComIterable
 
 __all__ = ["ItemPolicy", "XComIterable", "iterate"]
 
 # Every `import airflow` imports this package, so the public names load when they are first asked for.
-_HOMES = {"ItemPolicy": "policy", "XComIterable": "results.iterable", "iterate": "define.api"}
+_HOMES = {"ItemPolicy": "core.policy", "XComIterable": "storage.results.iterable", "iterate": "define.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import time
 from airflow.sdk import DAG, task
 from common import check, numbers
 
-from taskiter_runner.record import recorder
+from taskiter_runner.task import recorder
 
 # No option brings checkpoints closer together than this pause between batches.
 assert recorder._BATCH_SECONDS

@@ -10,9 +10,10 @@ from importlib import metadata
 
 from taskiter_runner import options
 from taskiter_runner.patches import install
-from taskiter_runner.patches.features import ITERATION
 from taskiter_runner.patches.patch import Patch
 from taskiter_runner.patches.table import PATCHES
+from taskiter_runner.sdk import features
+from taskiter_runner.sdk.features import ITERATION
 
 _PACKAGES = ("airflow-taskiter", "apache-airflow-core", "apache-airflow-task-sdk", "msgspec", "structlog", "wrapt")
 _WHEN_IT_FITS = {
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         _section("Patches", _patches(problems))
         _section("Options", _options(problems))
         _section("Backends", _backends(problems))
-        if obstacle := install.obstacle():
+        if obstacle := features.obstacle():
             problems.insert(0, obstacle)
         elif limits := _limits():
             print("Limits", *(f"  {limit}" for limit in limits), "", sep="\n")
@@ -64,7 +65,7 @@ def _version(package: str) -> str:
 def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
     for patch in PATCHES:
         if patch.name not in install.states:
-            if patch.versions and install.airflow_version() not in patch.versions:
+            if patch.versions and features.airflow_version() not in patch.versions:
                 yield patch.name, f"only for Airflow {', '.join(patch.versions)}"
             else:
                 yield patch.name, "off"
@@ -75,7 +76,7 @@ def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
             if patch.needed_for is ITERATION:
                 problems.append(f"{type(error).__name__}: {error}")
             else:
-                install.states[patch.name] = f"{type(error).__name__}: {error}"
+                install.note_misfit(patch, f"{type(error).__name__}: {error}")
             yield patch.name, "can't be loaded"
 
 
@@ -94,7 +95,7 @@ def _state_once_loaded(patch: Patch) -> str:
 
 def _limits() -> list[str]:
     needs = dict.fromkeys(patch.needed_for for patch in PATCHES)
-    return [f"{feature.loss}: {cause}" for feature in needs if (cause := install.obstacle(feature))]
+    return [f"{feature.loss}: {cause}" for feature in needs if (cause := features.obstacle(feature))]
 
 
 def _options(problems: list[str]) -> Iterable[tuple[str, str]]:

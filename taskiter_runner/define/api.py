@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, overload
 
-from taskiter_runner.patches import install
+from taskiter_runner.sdk import features
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, XComArg
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
     from taskiter_runner.define.operator import IteratedOperator
-    from taskiter_runner.define.recipe import Recipe
+    from taskiter_runner.items.recipe import Recipe
 
 
 class Spread:
@@ -60,7 +60,7 @@ def iterate(target: Any, /, **inputs: Any) -> Any:
     """
     import airflow  # noqa: F401 - It loads the entry point.
 
-    install.require()
+    features.require()
     if not hasattr(target, "iterate"):
         raise TypeError(f"iterate() needs a @task function or an operator's partial(), not a {type(target).__name__}")
     return target.iterate(**inputs)

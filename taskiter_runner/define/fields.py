@@ -14,10 +14,10 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
-from taskiter_runner.define.recipe import Recipe
-from taskiter_runner.fingerprint import Canon
-from taskiter_runner.indexed.isolation import private_copy
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product
+from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.pattern import OperatorFactory
 
 _NOT_THE_NODES = frozenset({"end_from_trigger"})
@@ -89,4 +89,4 @@ def _class_constant(operator_class: type, name: str) -> Any:
 
 
 def _digest(value: Any) -> str:
-    return Canon("name", lenient=True).digest(value)
+    return Fingerprinter("name", lenient=True).digest(value)

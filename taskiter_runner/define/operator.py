@@ -13,18 +13,19 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from taskiter_runner import options
+from taskiter_runner.core.stop import Stop
 from taskiter_runner.define.fields import OperatorFields
-from taskiter_runner.define.recipe import Recipe
-from taskiter_runner.patches import features, install
-from taskiter_runner.run.stop import Stop
+from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
+from taskiter_runner.task.killing import kill
 
 if TYPE_CHECKING:
-    from taskiter_runner.conclude import Conclusion
-    from taskiter_runner.job import Job
     from taskiter_runner.sdk.assets import AssetEvents
     from taskiter_runner.sdk.pattern import Pattern
+    from taskiter_runner.task.conclude import Conclusion
+    from taskiter_runner.task.job import Job
 
 _SETUP_WARNING = (
     "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown does not run "
@@ -157,13 +158,13 @@ class IteratedOperator(nodes.DisguisedOperator):
         return running
 
     def execute(self, context: Any) -> None:
-        from taskiter_runner.indexed.lookups import Lookups
-        from taskiter_runner.job import Job
         from taskiter_runner.sdk import execution
+        from taskiter_runner.sdk.lookups import Lookups
+        from taskiter_runner.task.job import Job
 
-        install.require()
+        features.require()
         if not execution.has_own_process():
-            install.require(features.DAG_TEST)
+            features.require(features.DAG_TEST)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
         job = Job(self, self.recipe, self._item_fields, context, self._stop, lookups)
@@ -177,7 +178,7 @@ class IteratedOperator(nodes.DisguisedOperator):
         if isinstance(handled := sys.exception(), AirflowTaskTimeout):
             self._stop.set(handled)
         elif not isinstance(self._stop.cause, AirflowTaskTimeout):
-            self._stop.kill(f"{self.task_id} was told to stop (SIGTERM)")
+            kill(self._stop, f"{self.task_id} was told to stop (SIGTERM)")
 
     def confirm_success(self) -> AssetEvents:
         """Raise if the task was killed after its last item; otherwise return what it emits."""
@@ -186,7 +187,7 @@ class IteratedOperator(nodes.DisguisedOperator):
         return self._conclusion.assets
 
     def _run(self, job: Job) -> Conclusion:
-        from taskiter_runner.run.iteration import Iteration
+        from taskiter_runner.task.iteration import Iteration
 
         return Iteration(job).run()
 

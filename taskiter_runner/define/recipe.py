@@ -1,42 +1,25 @@
-"""`Recipe`: all that a Dag file says about an iterated task, checked."""
+"""Checking what a Dag file says about an iterated task, and making its `Recipe`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk import BaseSensorOperator, XComArg
 from airflow.sdk.bases.skipmixin import SkipMixin
 
-from taskiter_runner.fingerprint import Canon
+from taskiter_runner.core.policy import ItemPolicy, label_fields
 from taskiter_runner.inputs.items import Product, Rows, check_row, checked_total
 from taskiter_runner.inputs.sources import check_iterable
-from taskiter_runner.patches import features, install
-from taskiter_runner.policy import ItemPolicy, label_fields
+from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.node import loop_around
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
 
 WIDEST = 100_000
-
-
-@dataclass(frozen=True)
-class Recipe:
-    pattern: Pattern
-    inputs: Product | Rows
-    concurrency: int | None
-    policy: ItemPolicy
-
-    def digest(self) -> str:
-        """Changes when the input or a partial argument is edited, and is the same in every process."""
-        pattern = self.pattern
-        names = list(self.inputs.value) if isinstance(self.inputs, Product) else None  # Their order is the items'.
-        values = [_in_order(each) for each in self.inputs.value.values()] if names else self.inputs.value
-        parts = [names, values, pattern.operator_arguments, pattern.function_arguments, self.concurrency]
-        return Canon("ignored", lenient=True).digest([*parts, repr(self.policy)])[:16]
 
 
 def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
@@ -91,9 +74,9 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
     for feature in features.needed_by(pattern.operator_class):
-        install.require(feature)
+        features.require(feature)
     if policy and policy.run_in == "process":
-        install.require(features.PROCESSES)
+        features.require(features.PROCESSES)
     return Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
 
 
@@ -118,10 +101,6 @@ def _refuse_input_from_a_loop(pattern: Pattern, inputs: Product | Rows) -> None:
                 f"{pattern.mapped.task_id} can't iterate over {producer.task_id}, which has a result for each pass of "
                 f"the loop {loop.group_id}. Iterate inside that loop, or over a task after it that returns the items"
             )
-
-
-def _in_order(value: Any) -> Any:
-    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 @contextmanager

@@ -14,22 +14,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 from airflow.sdk import BaseOperator, TriggerRule, XComArg
 
-import taskiter_comms
+from taskiter_runner.core.stop import Stopped
 from taskiter_runner.define.operator import IteratedOperator
-from taskiter_runner.define.recipe import Recipe
-from taskiter_runner.indexed.isolation import private_copy
-from taskiter_runner.run.stop import Stopped
-from taskiter_runner.sdk import execution
+from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk import shares as sdk
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
+from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.xcom_args import Reference
-from taskiter_runner.spread import across as acrosses
+from taskiter_runner.task.killing import switch_channel_on
+from taskiter_runner.task.spread import across as acrosses
 
 if TYPE_CHECKING:
-    from taskiter_runner.conclude import Conclusion
-    from taskiter_runner.job import Job
     from taskiter_runner.sdk.pattern import Pattern
+    from taskiter_runner.task.conclude import Conclusion
+    from taskiter_runner.task.job import Job
 
 # The tasks beside the shares run no item, and have these values whatever the Dag says.
 _ONLY_FOR_SHARES: dict[str, Any] = {
@@ -130,11 +129,11 @@ class Collector(IteratedOperator):
         return self._with_fields_assigned(pattern)
 
     def _run(self, job: Job) -> Conclusion:
-        from taskiter_runner.spread.collect import collect
-        from taskiter_runner.spread.join import SharesFailed
+        from taskiter_runner.task.collect import collect
+        from taskiter_runner.task.spread.join import SharesFailed
 
         # On the stock channel, a timeout during a request would give the callbacks' requests the wrong replies.
-        taskiter_comms.switch_on(execution.channel(), on_lost=lambda: job.stop.kill("the supervisor has gone"))
+        switch_channel_on(job.stop)
         try:
             return collect(job, acrosses.resolved(self.across, job.name, job.context))
         except SharesFailed:
@@ -200,7 +199,7 @@ class ShareOperator(IteratedOperator):
     _is_made_on_a_worker = True
 
     def _run(self, job: Job) -> Conclusion:
-        from taskiter_runner.spread.share import Share
+        from taskiter_runner.task.spread.share import Share
 
         if outlets := job.item_fields.get("outlets"):
             sdk.offer_asset_state(job.context, self.inlets, outlets)

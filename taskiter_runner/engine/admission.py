@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from taskiter_runner.policy import Rate
+from taskiter_runner.core.policy import Rate
 
 _MARGIN = 1.01
 """A request takes a varying time to reach the server that counts it."""

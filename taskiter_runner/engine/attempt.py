@@ -25,16 +25,16 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, DownstreamTasksSkipped, TaskAwaitingInput
 
+from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import release_frames
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine.admission import Admission, Permit
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.waiting import WAITS, wait_out
-from taskiter_runner.indexed.current import CURRENT
-from taskiter_runner.indexed.task import IndexedTask
-from taskiter_runner.inputs.items import Item
-from taskiter_runner.record.outcome import Outcome, State
-from taskiter_runner.run.stop import Stop
+from taskiter_runner.items.task import IndexedTask
 
 Phase = enum.Enum("Phase", "NEW READY IN_STEP BETWEEN_STEPS BACKING_OFF ENDED")
 NEW, READY, IN_STEP, BETWEEN_STEPS, BACKING_OFF, ENDED = Phase  # A global is three times as fast as a member.

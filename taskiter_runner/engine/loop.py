@@ -19,12 +19,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attempt, Rules
 from taskiter_runner.engine.threads import WATCHED_JOBS, Congestion, Threads
 from taskiter_runner.engine.timeouts import Timeouts
-from taskiter_runner.indexed.current import CURRENT
 from taskiter_runner.inputs.feed import Feed
-from taskiter_runner.run.stop import Stopped
 
 T = TypeVar("T")
 

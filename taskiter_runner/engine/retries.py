@@ -12,9 +12,9 @@ from email.utils import parsedate_to_datetime
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated
 
 from taskiter_runner.core.errors import with_causes
+from taskiter_runner.core.policy import ItemPolicy, seconds
 from taskiter_runner.engine.admission import Admission
-from taskiter_runner.indexed.labels import describe
-from taskiter_runner.policy import ItemPolicy, seconds
+from taskiter_runner.sdk.masking import describe
 
 log = logging.getLogger("taskiter")
 

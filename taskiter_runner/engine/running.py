@@ -7,9 +7,9 @@ import logging
 from concurrent.futures import Future
 
 from taskiter_comms.last_words import LastWords
+from taskiter_runner.core.current import CURRENT
 from taskiter_runner.engine.threads import in_own_thread
-from taskiter_runner.indexed.current import CURRENT
-from taskiter_runner.indexed.task import IndexedTask
+from taskiter_runner.items.task import IndexedTask
 
 log = logging.getLogger("taskiter")
 

@@ -18,13 +18,13 @@ FEW_THREADS = 32
 _IDLE_SECONDS = 1
 
 
-class Job(Future[T]):
+class ThreadJob(Future[T]):
     thread: int | None = None
     """The identifier of its thread, while it runs."""
     is_long = False
 
 
-WATCHED_JOBS: ContextVar[set[Job[Any]] | None] = ContextVar("taskiter_watched_jobs", default=None)
+WATCHED_JOBS: ContextVar[set[ThreadJob[Any]] | None] = ContextVar("taskiter_watched_jobs", default=None)
 """If set, it holds the caller's unfinished jobs. An async item's ``to_thread`` can hang like any step."""
 
 
@@ -46,18 +46,18 @@ class Threads(ThreadPoolExecutor):
         self.begun = 0
         """How many jobs have got a thread."""
         self._alive = self._idle = self._long = 0
-        self._queue: deque[tuple[Job[Any], Callable[[], Any]]] = deque()
-        self._busy: dict[int, Job[Any]] = {}
+        self._queue: deque[tuple[ThreadJob[Any], Callable[[], Any]]] = deque()
+        self._busy: dict[int, ThreadJob[Any]] = {}
         self._changed = threading.Condition()
 
     @property
     def has_backlog(self) -> bool:
         return len(self._queue) > self._idle
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Job[T]:
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> ThreadJob[T]:
         return self._submit(partial(fn, *args, **kwargs), is_long=True)
 
-    def submit_brief(self, fn: Callable[..., T], /, *args: Any) -> Job[T]:
+    def submit_brief(self, fn: Callable[..., T], /, *args: Any) -> ThreadJob[T]:
         return self._submit(partial(fn, *args), is_long=False)
 
     def count_mine_as_long(self) -> None:
@@ -76,8 +76,8 @@ class Threads(ThreadPoolExecutor):
         self._count_abandoned(1)
         future.add_done_callback(lambda _: self._count_abandoned(-1))
 
-    def _submit(self, work: Callable[[], T], *, is_long: bool) -> Job[T]:
-        job: Job[T] = Job()
+    def _submit(self, work: Callable[[], T], *, is_long: bool) -> ThreadJob[T]:
+        job: ThreadJob[T] = ThreadJob()
         if (watched := WATCHED_JOBS.get()) is not None:
             watched.add(job)
             job.add_done_callback(watched.discard)
@@ -87,7 +87,7 @@ class Threads(ThreadPoolExecutor):
             self._count_as_long(job) if is_long else self._grow()
         return job
 
-    def _count_as_long(self, job: Job[Any]) -> None:
+    def _count_as_long(self, job: ThreadJob[Any]) -> None:
         self._long += not job.is_long
         job.is_long = True
         self._grow()
@@ -119,7 +119,7 @@ class Threads(ThreadPoolExecutor):
                 finish()
             del entry, job, work, finish
 
-    def _next(self) -> tuple[Job[Any], Callable[[], Any]] | None:
+    def _next(self) -> tuple[ThreadJob[Any], Callable[[], Any]] | None:
         with self._changed:
             is_wanted = self._alive <= self.most + self.abandoned
             has_job = is_wanted and self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS)

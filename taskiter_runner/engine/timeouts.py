@@ -12,7 +12,7 @@ from typing import Any
 from taskiter_runner.engine.attempt import Attempt
 from taskiter_runner.engine.interrupts import interrupt
 from taskiter_runner.engine.running import Running
-from taskiter_runner.engine.threads import WATCHED_JOBS, Job, Threads, in_own_thread
+from taskiter_runner.engine.threads import WATCHED_JOBS, ThreadJob, Threads, in_own_thread
 
 _SECONDS_TO_END = 1
 """How long a timed-out thread has, after its on_kill() is called, before it is abandoned."""
@@ -88,5 +88,5 @@ def _begin_and_call(attempt: Attempt) -> float | None:
     return monotonic()
 
 
-def _interrupt(job: Job[Any]) -> None:
+def _interrupt(job: ThreadJob[Any]) -> None:
     in_own_thread(lambda: interrupt(job.thread, is_wanted=lambda: job.thread is not None))

@@ -22,8 +22,8 @@ from airflow.sdk.exceptions import (
     TaskDeferred,
 )
 
-from taskiter_runner.indexed.task import IndexedTask
-from taskiter_runner.policy import seconds
+from taskiter_runner.core.policy import seconds
+from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.sdk import dag_runs
 
 log = logging.getLogger("taskiter")

@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from taskiter_runner.inputs.items import Item
-from taskiter_runner.run.stop import Stop
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.stop import Stop
 
 _FEWEST_AHEAD = 32
 _MOST_AHEAD = 4096

@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.sources import MOST_ITEMS, InputError, Opener, Source
-from taskiter_runner.run.stop import Stopped
 from taskiter_runner.sdk.xcom_args import Reference
-
-
-@dataclass(slots=True)
-class Item:
-    index: int
-    arguments: dict[str, Any]
-    """Never changed, and never handed to user code: an attempt gets a copy."""
-    literals: Collection[str]
-    """The arguments that were written in the Dag file. Only they may be templates."""
-    error: BaseException | None = None
-    """Why its arguments could not be had."""
 
 
 class Items(NamedTuple):
@@ -80,6 +70,11 @@ def checked_total(total: int) -> int:
     if total > MOST_ITEMS:
         raise ValueError(f"the input has {total:,} items, and the limit is {MOST_ITEMS:,}; make each item a batch")
     return total
+
+
+def in_order(value: Any) -> Any:
+    """Return an input in a form whose fingerprint depends on its order, which a dict's does not."""
+    return list(value.items()) if isinstance(value, Mapping) else value
 
 
 def check_row(row: Any) -> None:

@@ -12,7 +12,7 @@ def xcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> A
     request = _named(args, kwargs)
     if not (iterated := _iterated_among(ti, request)):
         return wrapped(**request)
-    from taskiter_runner.results import pulling
+    from taskiter_runner.storage.results import pulling
 
     return pulling.pull(wrapped, request, iterated)
 
@@ -21,7 +21,7 @@ async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: An
     request = _named(args, kwargs)
     if not _iterated_among(ti, request):
         return await wrapped(**request)
-    from taskiter_runner.offload import offloaded
+    from taskiter_runner.sdk.background import offloaded
 
     return await offloaded(lambda: ti.xcom_pull(**request))
 
@@ -29,7 +29,7 @@ async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: An
 def resolve(wrapped: Callable[..., Any], reference: Any, args: Any, kwargs: Any) -> Any:
     if not is_iterated(node := reference.operator):
         return wrapped(*args, **kwargs)
-    from taskiter_runner.results import pulling
+    from taskiter_runner.storage.results import pulling
 
     return pulling.resolve(lambda: wrapped(*args, **kwargs), node, (*args, *kwargs.values())[0]["ti"])
 

@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from taskiter_runner import options
-from taskiter_runner.patches import lookups
-from taskiter_runner.patches.reading import opened_from
+from taskiter_runner.storage.results.opening import opened_from
 
 if TYPE_CHECKING:
-    from taskiter_runner.results.chunks import Chunks
+    from taskiter_runner.inputs.chunks import Chunks
 
 _ONE_VALUE: ContextVar[bool] = ContextVar("taskiter_one_value", default=False)
 
-# By id: the stock class has slots, and hashes by reading all its values.
-_chunks: dict[int, Chunks] = {}
-
 
 def chunks_of(sequence: Any, chunk_size: int | None = None) -> Chunks:
-    if (chunks := _chunks.get(id(sequence))) is None:
-        from taskiter_runner.results.chunks import Chunks
-        from taskiter_runner.results.offsets import OffsetReader
-        from taskiter_runner.sdk.upstreams import MappedUpstream
+    from taskiter_runner.inputs import chunks  # Not before a task reads a mapped upstream.
 
-        # A checkpoint keeps what an item made of a value, so in an iteration no check may wait for the next read.
-        reader = OffsetReader(MappedUpstream(sequence), may_put_off=lookups.shared is None)
-        made = Chunks(reader, chunk_size or options.xcom_sequence_chunk_size())
-        if (chunks := _chunks.setdefault(id(sequence), made)) is made:
-            weakref.finalize(sequence, _chunks.pop, id(sequence))
-    return chunks
+    return chunks.chunks_of(sequence, chunk_size)
 
 
 def init(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) -> None:
@@ -60,8 +46,8 @@ def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) 
 
 
 async def aget(self: Any, index: int) -> Any:
-    from taskiter_runner.offload import offloaded
     from taskiter_runner.sdk import xcoms
+    from taskiter_runner.sdk.background import offloaded
 
     if xcoms.is_default_backend() and isinstance(index, int) and chunks_of(self).holds(index):
         return self[index]

@@ -5,15 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
-from taskiter_runner.patches import features, install
-
-OPTIONS = ("task_concurrency", "item_policy")
-
-DETACHED: ContextVar[bool] = ContextVar("taskiter_detached", default=False)
-"""While true, `.expand()` builds its operator without adding it to the Dag."""
+from taskiter_runner.sdk import features
+from taskiter_runner.sdk.partials import DETACHED, OPTIONS, TASK_DEFAULTS
 
 
 def iterate_method(self: Any, /, **inputs: Any) -> Any:
@@ -26,7 +21,7 @@ def iterate_kwargs_method(self: Any, kwargs: Any, *, strict: bool = True) -> Any
 
 def spread_method(self: Any, across: Any) -> Any:
     api = _api()
-    install.require(features.SPREADING)
+    features.require(features.SPREADING)
     return api.Spread(self, across)
 
 
@@ -68,22 +63,14 @@ def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) 
         result = stock_partial(*positional, **arguments)
         result.kwargs.update(ours)
         if defaults and any(name in defaults for name in OPTIONS):
-            result.kwargs[_TASK_DEFAULTS] = defaults  # partial() itself forgets them.
+            result.kwargs[TASK_DEFAULTS] = defaults  # partial() itself forgets them.
         return result
 
     return partial
 
 
-_TASK_DEFAULTS = "taskiter_default_args"
-
-
-def task_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the ``default_args`` that were given to ``partial()`` or to the decorator."""
-    return arguments.get(_TASK_DEFAULTS) or arguments.get("default_args") or {}
-
-
 def register_mapped(wrapped: Callable[..., Any], operator: Any, args: Any, kwargs: Any) -> None:
-    operator.partial_kwargs.pop(_TASK_DEFAULTS, None)
+    operator.partial_kwargs.pop(TASK_DEFAULTS, None)
     if DETACHED.get():
         return
     for name in OPTIONS:
@@ -97,12 +84,12 @@ def register_mapped(wrapped: Callable[..., Any], operator: Any, args: Any, kwarg
 def _is_option(name: str, arguments: dict[str, Any]) -> bool:
     # An operator may have an item_policy argument of its own. Airflow has reserved task_concurrency.
     return name in arguments and (
-        name == "task_concurrency" or type(arguments[name]).__module__ == "taskiter_runner.policy"
+        name == "task_concurrency" or type(arguments[name]).__module__ == "taskiter_runner.core.policy"
     )
 
 
 def _api() -> Any:
-    install.require()  # First, as what follows may not import on an unsupported Airflow.
+    features.require()  # First, as what follows may not import on an unsupported Airflow.
     from taskiter_runner.define import api
 
     return api

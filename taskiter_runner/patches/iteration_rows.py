@@ -1,7 +1,7 @@
 """The rows of the patch table that define an iterated task."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 _PARTIAL = "airflow.sdk.definitions.mappedoperator:OperatorPartial"
 _DECORATOR = "airflow.sdk.bases.decorator:_TaskDecorator"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.core.current import CURRENT
 
 
 def extractor_class(wrapped: Callable[..., Any], manager: Any, args: Any, kwargs: Any) -> Any:

@@ -5,39 +5,35 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from taskiter_runner.indexed.lookups import Lookups
-
-shared: Lookups | None = None
-"""Set for as long as an iteration runs."""
+from taskiter_runner.core import current
 
 _masking = threading.RLock()
 
 
 def get_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None or _is_callers_own(*args, **kwargs):
+    if current.lookups is None or _is_callers_own(*args, **kwargs):
         return wrapped(*args, **kwargs)
-    return shared.get(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
+    return current.lookups.get(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
 
 
 def aget_connection(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None or _is_callers_own(*args, **kwargs):
+    if current.lookups is None or _is_callers_own(*args, **kwargs):
         return wrapped(*args, **kwargs)
-    return shared.aget(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
+    return current.lookups.aget(("connection", *args, *kwargs.values()), lambda: wrapped(*args, **kwargs))
 
 
 def get_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None or _is_in_environment(*args, **kwargs):
+    if current.lookups is None or _is_in_environment(*args, **kwargs):
         return wrapped(*args, **kwargs)
-    return shared.get(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
+    return current.lookups.get(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
 
 
 def aget_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    if shared is None or _is_in_environment(*args, **kwargs):
+    if current.lookups is None or _is_in_environment(*args, **kwargs):
         return wrapped(*args, **kwargs)
-    return shared.aget(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
+    return current.lookups.aget(_variable(*args, **kwargs), lambda: wrapped(*args, **kwargs))
 
 
 def change_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -55,14 +51,14 @@ async def achange_variable(wrapped: Callable[..., Any], _: Any, args: Any, kwarg
 
 
 def mask_secret(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-    masked = set() if shared is None else shared.masked
+    masked = set() if current.lookups is None else current.lookups.masked
     if (secret := repr((args, kwargs))) not in masked:
         wrapped(*args, **kwargs)
         masked.add(secret)
 
 
 async def amask_secret(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
-    masked = set() if shared is None else shared.masked
+    masked = set() if current.lookups is None else current.lookups.masked
     if (secret := repr((args, kwargs))) not in masked:
         await wrapped(*args, **kwargs)
         masked.add(secret)
@@ -89,15 +85,15 @@ def _variable(key: str, deserialize_json: bool) -> tuple[str, str, bool]:
 
 
 def _forget_variable(key: str, *_: Any, **__: Any) -> None:
-    if shared is not None:
-        shared.forget(_variable(key, False))
-        shared.forget(_variable(key, True))
+    if current.lookups is not None:
+        current.lookups.forget(_variable(key, False))
+        current.lookups.forget(_variable(key, True))
 
 
 def _start_afresh_in_child() -> None:
     """A forked child has none of the threads that may hold the lock or be in the middle of a lookup."""
-    global _masking, shared
-    _masking, shared = threading.RLock(), None
+    global _masking
+    _masking, current.lookups = threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)

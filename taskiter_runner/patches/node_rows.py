@@ -1,7 +1,7 @@
 """The rows of the patch table through which an iterated task answers for the operator that it wraps."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 _OPENLINEAGE = "airflow.providers.openlineage"
 _OURS = "taskiter_runner.patches"

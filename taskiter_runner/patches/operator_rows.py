@@ -1,7 +1,7 @@
 """The rows of the patch table that particular operators and Dag shapes need."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 _INSTANCE = "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"
 _OURS = "taskiter_runner.patches.as_if_mapped"

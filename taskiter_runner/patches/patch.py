@@ -10,15 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import wrapt
 
-from taskiter_runner.patches.features import ITERATION, Feature
-
-SUPPORTED_VERSIONS = ("3.3", "3.4")
-
-stepped_aside = False
-"""Once true, every wrapper calls straight through to Airflow's own code."""
-
-lost: set[Feature] = set()
-"""The features with a row that doesn't fit. Iteration is never among them, so that stored results can still be read."""
+from taskiter_runner.sdk import features
+from taskiter_runner.sdk.features import ITERATION, SUPPORTED_VERSIONS, Feature
 
 
 class Misfit(Exception):
@@ -80,7 +73,8 @@ class Patch(NamedTuple):
         elif self.kind == "wrap":
 
             def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-                if stepped_aside or self.needed_for in lost:
+                # Iteration's own rows stay at work after a misfit, so that stored results can still be read.
+                if features.has_stepped_aside or (self.needed_for.misfit and self.needed_for is not ITERATION):
                     return wrapped(*args, **kwargs)
                 return ours(wrapped, instance, args, kwargs)
 

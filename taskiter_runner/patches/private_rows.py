@@ -1,8 +1,8 @@
 """The rows of the patch table that check the private names of Airflow which the package uses without wrapping them."""
 
-from taskiter_runner.patches import features
-from taskiter_runner.patches.features import ITERATION, Feature
-from taskiter_runner.patches.patch import SUPPORTED_VERSIONS, Patch
+from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
+from taskiter_runner.sdk.features import ITERATION, SUPPORTED_VERSIONS, Feature
 
 _BASES = "airflow.sdk.bases"
 _OPERATOR = f"{_BASES}.operator:BaseOperator"

@@ -10,7 +10,7 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any
 
-from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.core.current import CURRENT
 
 _NOT_AN_ITEMS = ("MainThread", "taskiter-")
 

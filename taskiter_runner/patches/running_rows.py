@@ -1,7 +1,7 @@
 """The rows of the patch table that run an iterated task, and let its items share lookups."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 _RUNNER = "airflow.sdk.execution_time.task_runner"
 _CONTEXT = "airflow.sdk.execution_time.context"

@@ -1,7 +1,7 @@
 """The rows of the patch table behind `.spread()`."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 _OURS = "taskiter_runner.patches"
 

@@ -1,6 +1,5 @@
 """The patch table: every change that the package makes to Airflow. This module imports none of the code it names."""
 
-from taskiter_runner.patches import features
 from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS
 from taskiter_runner.patches.node_rows import LINEAGE, POLICIES
 from taskiter_runner.patches.operator_rows import OPERATORS
@@ -10,6 +9,7 @@ from taskiter_runner.patches.private_rows import PRIVATE_NAMES
 from taskiter_runner.patches.reading_rows import READING
 from taskiter_runner.patches.running_rows import LOOKUPS, RUNNING
 from taskiter_runner.patches.spread_rows import SPREADING
+from taskiter_runner.sdk import features
 
 # -- Defining and running an iterated task
 
@@ -99,7 +99,7 @@ _REPORT = (
     Patch(
         "report-skips-backend-purge",
         "airflow.sdk.bases.xcom:BaseXCom.delete",
-        "taskiter_runner.report.store:delete_xcom",
+        "taskiter_runner.patches.report:delete_xcom",
         "A retry deletes the last try's XComs, and a custom backend must not be asked to purge the report.",
         "cls key task_id dag_id run_id map_index",
     ),

@@ -12,12 +12,12 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from taskiter_runner.indexed.current import CURRENT
-from taskiter_runner.report.masking import one_line
+from taskiter_runner.core.current import CURRENT
+from taskiter_runner.sdk.masking import one_line
 from taskiter_runner.sdk.process import log_chains
 
 if TYPE_CHECKING:
-    from taskiter_runner.indexed.task import IndexedTask
+    from taskiter_runner.items.task import IndexedTask
 
 _LONGEST_PARTIAL_LINE = 65536
 

@@ -11,9 +11,9 @@ from collections import Counter
 
 import msgspec
 
-from taskiter_runner.record.outcome import Outcome
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report.format import Cause, Failure
-from taskiter_runner.report.masking import masked, one_line
+from taskiter_runner.sdk.masking import masked, one_line
 
 MAX_CAUSES = 20
 MAX_SHAPES_PER_PLACE = 5

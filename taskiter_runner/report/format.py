@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from taskiter_runner import packing
+from taskiter_runner.core import packing
 
 VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -64,14 +64,14 @@ class Timeline(msgspec.Struct):
     failed: list[int]
 
 
-class Item(msgspec.Struct):
+class TimedItem(msgspec.Struct):
     index: int
     label: str | None
     seconds: float
     attempts: int
 
 
-class Failure(Item):
+class Failure(TimedItem):
     cause: str
     message: str
 
@@ -104,7 +104,7 @@ class Report(msgspec.Struct, kw_only=True):
     map: ItemMap
     timeline: Timeline
     latency: list[int]
-    slowest: list[Item]
+    slowest: list[TimedItem]
     causes: list[Cause]
     failures: list[Failure]
     failed_bitmap: bytes

@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow.sdk.observability.stats import Stats
 
-from taskiter_runner.record.outcome import Outcome
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report.format import Counts, Report
 
 _COUNTERS = ("success", "kept", "skipped", "failed", "retries")

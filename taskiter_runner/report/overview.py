@@ -23,7 +23,7 @@ _SILENT_SECONDS = 90
 _ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 
-class Share(msgspec.Struct):
+class ShareStatus(msgspec.Struct):
     map_index: int
     task_state: str | None
     items: int | None
@@ -38,7 +38,7 @@ class Overview(msgspec.Struct, kw_only=True):
     notes: list[str]
     on_clear: str | None = None
     pace: Pace | None = None
-    shares: list[Share] = []
+    shares: list[ShareStatus] = []
     report: Report | None = None
 
 
@@ -140,9 +140,9 @@ async def _of_shares(rest: Rest, collector: Instance | None, instances: list[Ins
     )
 
 
-def _share(instance: Instance, report: Report | None) -> Share:
+def _share(instance: Instance, report: Report | None) -> ShareStatus:
     figures = (report.size, report.counts.done, report.counts.failed) if report else (None, 0, 0)
-    return Share(instance["map_index"], instance["state"], *figures)
+    return ShareStatus(instance["map_index"], instance["state"], *figures)
 
 
 def _settle(report: Report, instance: Instance, who: str) -> list[str]:

@@ -13,14 +13,14 @@ from typing import Any, cast
 import msgspec
 import structlog
 
-from taskiter_runner.record.outcome import Outcome
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
 from taskiter_runner.report.format import Report, State, encode
-from taskiter_runner.report.masking import masked
 from taskiter_runner.report.metrics import Metrics
-from taskiter_runner.report.tally import Tally
+from taskiter_runner.report.statistics import Statistics
+from taskiter_runner.sdk.masking import masked
 
 PROGRESS_SECONDS = 10.0
 METRICS_SECONDS = 5.0
@@ -61,7 +61,7 @@ class Reporter:
         self._ti = ti
         self._name = name
         self._running = running
-        self._tally = Tally(window, total)
+        self._statistics = Statistics(window, total)
         self._failures = Failures(window)
         self._metrics = Metrics(ti.stats_tags)
         self._began = time.monotonic()
@@ -91,7 +91,7 @@ class Reporter:
     def record(self, batch: Sequence[Outcome]) -> None:
         with self._harmless("count finished items"):
             with self._counting:
-                failed = self._tally.add(batch, self._elapsed())
+                failed = self._statistics.add(batch, self._elapsed())
                 firsts = [(*first, one.error) for one in failed if (first := self._failures.add(one))]
             self._metrics.sample(batch)
             for cause, failure, error in firsts:
@@ -146,21 +146,21 @@ class Reporter:
             store.write(self._ti, encode(report))
 
     def _snapshot(self, state: State) -> Report:
-        tally, failures = self._tally, self._failures
+        statistics, failures = self._statistics, self._failures
         running = self._running() if state == "running" else 0
         with self._counting:
             elapsed = self._elapsed()
-            tally.advance(elapsed)
+            statistics.advance(elapsed)
             bitmap = bytes(failures.bitmap)
             report = Report(
                 **self._constants,
                 state=state,
                 updated_at=self._constants["started_at"] + elapsed,
-                counts=msgspec.structs.replace(tally.counts, running=running),
-                map=msgspec.convert(msgspec.to_builtins(tally.map), type(tally.map)),
-                timeline=copy.deepcopy(tally.timeline),
-                latency=list(tally.latency),
-                slowest=list(tally.slowest),
+                counts=msgspec.structs.replace(statistics.counts, running=running),
+                map=msgspec.convert(msgspec.to_builtins(statistics.map), type(statistics.map)),
+                timeline=copy.deepcopy(statistics.timeline),
+                latency=list(statistics.latency),
+                slowest=list(statistics.slowest),
                 causes=[copy.copy(cause) for cause in failures.causes],
                 failures=sorted(failures.listed, key=lambda failure: failure.index),
                 failed_bitmap=b"",

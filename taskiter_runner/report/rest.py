@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import httpx
 
-from taskiter_runner import packing
+from taskiter_runner.core import packing
 from taskiter_runner.report import KEY
 from taskiter_runner.report.format import Report, decode
 

@@ -1,21 +1,17 @@
-"""
-Writes the report straight to the metadata database, past any XCom or state backend, where REST can read it.
-
-Every task that is retried imports this module, for `delete_xcom`.
-"""
+"""Writes the report straight to the metadata database, past any XCom or state backend, where REST can read it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import DeleteXCom, SetTaskStateStore, SetXCom
+from airflow.sdk.execution_time.comms import SetTaskStateStore, SetXCom
 
-from taskiter_runner import packing
-from taskiter_runner.patches.install import airflow_version
+from taskiter_runner.core import packing
 from taskiter_runner.report import KEY
+from taskiter_runner.report.format import PACKED_FIELDS
+from taskiter_runner.sdk.features import airflow_version
 
 _RETRY_WAIT = timedelta(days=2)
 """Airflow caps a retry's delay at one day by default."""
@@ -34,18 +30,8 @@ def write(ti: Any, report: Any) -> None:
             task_runner.SUPERVISOR_COMMS.send(SetTaskStateStore(ti_id=ti.id, key=key, value=piece, expires_at=expiry))
 
 
-def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """``BaseXCom.delete``: a backend's ``purge`` may well raise on a value that it did not write."""
-    if f"{kwargs.get('key')}.".startswith(f"{KEY}.") and not args:
-        task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**kwargs))
-    else:
-        wrapped(*args, **kwargs)
-
-
 def _pieces(report: Any) -> list[tuple[str, Any]]:
     """Return what to store, by key. The first piece comes last, so that a reader who finds it finds them all."""
-    from taskiter_runner.report.format import PACKED_FIELDS
-
     if packing.fits(report, packing.MOST_BYTES):
         return [(KEY, report)]
     first, *others = packing.pack(report, KEY, keep=report.keys() - PACKED_FIELDS, most=packing.MOST_BYTES)

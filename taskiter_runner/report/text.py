@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from taskiter_runner.report.format import Item, Report
+from taskiter_runner.report.format import Report, TimedItem
 from taskiter_runner.report.pace import pace_of
 
 _ENDINGS = {
@@ -74,7 +74,7 @@ def summary(report: Report) -> list[str]:
     return lines + [f"  {duration(one.seconds):>8}  {item_name(report.name, one)}" for one in report.slowest[:5]]
 
 
-def item_name(task: str, item: Item) -> str:
+def item_name(task: str, item: TimedItem) -> str:
     return f"{task}[{item.index}]" + (f" ({item.label})" if item.label else "")
 
 

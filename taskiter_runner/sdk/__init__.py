@@ -1,1 +1,1 @@
-"""Adapters: the only modules, with the patches, that use private names of the Task SDK."""
+"""Adapters to Airflow. With the patches, they are the only modules that use its private names."""

@@ -18,7 +18,7 @@ from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.callback_runner import create_executable_runner
 
-from taskiter_runner.indexed.isolation import private_copy
+from taskiter_runner.sdk.isolation import private_copy
 
 log = structlog.get_logger(logger_name="task")
 

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable
+from datetime import datetime
+from typing import Any, Protocol
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import ConfigDict
 
-if TYPE_CHECKING:
-    from taskiter_runner.indexed.task import IndexedTask
-
 _set = object.__setattr__
+
+
+class InstanceOwner(Protocol):
+    """What an indexed task is to its task instance."""
+
+    index: int
+    reschedules: int
+
+    @property
+    def context(self) -> Any: ...
+    @property
+    def xcoms(self) -> Any: ...
+    def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any: ...
+    def first_poke(self) -> datetime: ...
 
 
 class IndexedTaskInstance(RuntimeTaskInstance):
@@ -80,13 +92,13 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         )
 
 
-def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Callable[[IndexedTask, Any], Any]:
+def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Callable[[InstanceOwner, Any], Any]:
     """Return a function from an indexed task and its operator to its ``ti``. Validation would take 50 times as long."""
     fields = parent.__dict__
     private = {**(parent.__pydantic_private__ or {}), "_cached_template_context": None}
     given = {*parent.model_fields_set, "index"}
 
-    def make(indexed: IndexedTask, operator: Any) -> IndexedTaskInstance:
+    def make(indexed: InstanceOwner, operator: Any) -> IndexedTaskInstance:
         ti = object.__new__(IndexedTaskInstance)
         own = {**fields, "task": operator, "index": indexed.index}
         if not keeps_map_index:
@@ -107,7 +119,7 @@ def will_retry(ti: RuntimeTaskInstance) -> bool:
     return bool(ti._ti_context_from_server and ti._ti_context_from_server.should_retry)
 
 
-def _indexed(ti: Any) -> IndexedTask:
+def _indexed(ti: Any) -> InstanceOwner:
     return ti._indexed  # type: ignore[no-any-return]
 
 

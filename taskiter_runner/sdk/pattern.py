@@ -16,8 +16,8 @@ from airflow.sdk.bases.operator import BaseAsyncOperator, get_merged_defaults
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial, validate_mapping_kwargs
 from airflow.sdk.definitions.param import process_params
 
-from taskiter_runner.patches.defining import DETACHED, OPTIONS, task_defaults
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS, IN_USE, BaseConstructor
+from taskiter_runner.sdk.partials import DETACHED, OPTIONS, task_defaults
 
 Target = OperatorPartial | _TaskDecorator[Any, Any, Any]
 

@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import xcom as configured
 
-from taskiter_runner.packing import TooLarge
+from taskiter_runner.core.packing import TooLarge
 
 RETURN_KEY = "return_value"
 HAS_LOOPS = "previous_iteration" in comms.GetXComSequenceSlice.model_fields

@@ -15,7 +15,7 @@ from airflow.sdk.definitions.xcom_arg import _MapResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.fingerprint import Canon
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
 
 
 @dataclasses.dataclass
@@ -45,19 +45,19 @@ DISTINCT = [
 
 
 def test_different_items_have_different_texts():
-    assert len({Canon("name").text(value) for value in DISTINCT}) == len(DISTINCT)
+    assert len({Fingerprinter("name").text(value) for value in DISTINCT}) == len(DISTINCT)
 
 
 def test_digests_are_those_that_stored_checkpoints_hold():
-    assert Canon("name").digest(DISTINCT * 2) == "929d9c13e62627c832506746e646052f"
-    assert Canon("ignored").digest(DISTINCT * 2) == "22173400de5767e87f34b34c89e8b16a"
+    assert Fingerprinter("name").digest(DISTINCT * 2) == "929d9c13e62627c832506746e646052f"
+    assert Fingerprinter("ignored").digest(DISTINCT * 2) == "22173400de5767e87f34b34c89e8b16a"
 
 
 def test_a_value_has_one_text_whether_its_equal_parts_are_one_object_or_several():
     def large():
         return [list(range(100)), *DISTINCT]
 
-    assert Canon("name").text([large()] * 2) == Canon("name").text([large(), large()])
+    assert Fingerprinter("name").text([large()] * 2) == Fingerprinter("name").text([large(), large()])
 
 
 json_like = st.recursive(
@@ -70,14 +70,14 @@ json_like = st.recursive(
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(json_like, json_like)
 def test_texts_are_equal_exactly_when_values_are(one, other):
-    assert (Canon("name").text(one) == Canon("name").text(other)) == (one == other)
+    assert (Fingerprinter("name").text(one) == Fingerprinter("name").text(other)) == (one == other)
 
 
 def test_a_digest_is_the_same_under_another_hash_seed_and_dict_order():
     script = (
-        "import sys; from taskiter_runner.fingerprint import Canon\n"
+        "import sys; from taskiter_runner.core.fingerprint import Fingerprinter\n"
         "keys = sorted('abcdefgh', reverse=sys.argv[1] == '1')\n"
-        "print(Canon('name').digest([set(keys), {key: frozenset([key, 'z']) for key in keys}]))"
+        "print(Fingerprinter('name').digest([set(keys), {key: frozenset([key, 'z']) for key in keys}]))"
     )
     runs = [
         subprocess.Popen([sys.executable, "-c", script, seed], env={**os.environ, "PYTHONHASHSEED": seed}, stdout=-1)
@@ -90,20 +90,22 @@ def test_a_digest_is_the_same_under_another_hash_seed_and_dict_order():
 
 def test_code_counts_only_where_it_is_asked_for():
     first, second = {"f": lambda x: x + 1}, {"f": lambda x: x + 2}
-    assert Canon("ignored").digest(first) == Canon("ignored").digest(second)
-    assert Canon("code").digest(first) != Canon("code").digest(second)
-    assert Canon("code").digest(functools.partial(min, 1)) != Canon("code").digest(functools.partial(min, 2))
+    assert Fingerprinter("ignored").digest(first) == Fingerprinter("ignored").digest(second)
+    assert Fingerprinter("code").digest(first) != Fingerprinter("code").digest(second)
+    assert Fingerprinter("code").digest(functools.partial(min, 1)) != Fingerprinter("code").digest(
+        functools.partial(min, 2)
+    )
 
 
 def test_a_value_with_no_description_raises_unless_the_canon_is_lenient():
     with pytest.raises(TypeError):
-        Canon("name").text([threading.Lock()])
-    assert "lock" in Canon("name", lenient=True).text([threading.Lock()])
+        Fingerprinter("name").text([threading.Lock()])
+    assert "lock" in Fingerprinter("name", lenient=True).text([threading.Lock()])
 
 
 def test_a_lazy_sequence_counts_by_its_values_is_read_once_and_survives_an_unreadable_one():
     reads, problems = [], []
-    canon = Canon("ignored", on_unreadable=problems.append)
+    canon = Fingerprinter("ignored", on_unreadable=problems.append)
     canon.is_remembering = True
     lazy = _MapResult([1, 0, 2], [lambda x: reads.append(x) or 2 // x])
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from taskiter_runner import packing
+from taskiter_runner.core import packing
 from taskiter_runner.report.format import decode
 
 values = st.recursive(

@@ -15,7 +15,7 @@ from typing import Any
 from taskiter_conformance.chaos.journal import Journal
 from taskiter_conformance.chaos.plan import API_FAULTS, MAPPED_CHUNK, MAPPED_ITEMS, Strike
 from taskiter_conformance.proxy import Exchange, Response
-from taskiter_runner import packing
+from taskiter_runner.core import packing
 
 _HEADER = r".*/taskiter\.checkpoint"
 _SLOT = rf"{_HEADER}\.\d+"

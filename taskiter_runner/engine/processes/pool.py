@@ -11,9 +11,10 @@ import psutil
 
 from taskiter_runner.engine.children import kill_all
 from taskiter_runner.engine.processes import wire
-from taskiter_runner.engine.processes.server import ForkServer, Lines
-from taskiter_runner.engine.processes.worker import Reply, Worker
-from taskiter_runner.indexed.builder import Builder, SharedValueChanged
+from taskiter_runner.engine.processes.server import ForkServer, WorkerPipes
+from taskiter_runner.engine.processes.worker import Worker, WorkerReply
+from taskiter_runner.items.builder import SharedValueChanged
+from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.sdk import forked
 
 _SECONDS_TO_DIE = 1
@@ -23,35 +24,35 @@ class WorkerDied(RuntimeError):
     """The process that ran an item ended before the item did."""
 
 
-class Process:
+class WorkerProcess:
     """One thread at a time may `send` and `receive`, and any may `kill`."""
 
-    def __init__(self, pid: int, lines: Lines) -> None:
+    def __init__(self, pid: int, pipes: WorkerPipes) -> None:
         self._pid = pid
-        self._lines = lines
+        self._pipes = pipes
 
     def wait_until_up(self) -> None:
         """If it ends instead, `send` will say so."""
         with suppress(EOFError, OSError):
-            self._lines.work.recv_bytes()
+            self._pipes.work.recv_bytes()
 
     def send(self, request: bytes) -> bool:
         """False if the process has ended."""
         try:
-            self._lines.work.send_bytes(request)
+            self._pipes.work.send_bytes(request)
         except OSError:
             return False
         return True
 
-    def receive(self) -> Reply:
+    def receive(self) -> WorkerReply:
         with suppress(EOFError, OSError):
-            return Reply(*pickle.loads(self._lines.work.recv_bytes()))
+            return WorkerReply(*pickle.loads(self._pipes.work.recv_bytes()))
         raise self.death()
 
     def death(self) -> WorkerDied:
         """Only for a process that has ended."""
         try:
-            code = self._lines.control.recv()
+            code = self._pipes.control.recv()
         except (EOFError, OSError):
             return WorkerDied("the worker process ended")
         if code >= 0:
@@ -61,7 +62,7 @@ class Process:
 
     def kill(self, patience: float) -> None:
         """Give it so long for ``on_kill()`` and for cancelling its coroutine, then end it and all that it started."""
-        control = self._lines.control
+        control = self._pipes.control
         family = self._family()  # Now, since its children will be orphans.
         with suppress(OSError):
             control.send_bytes(b"")
@@ -71,7 +72,7 @@ class Process:
 
     def _family(self) -> set[psutil.Process]:
         with suppress(psutil.Error):
-            if not self._lines.control.poll():  # Otherwise the pid may be another's by now.
+            if not self._pipes.control.poll():  # Otherwise the pid may be another's by now.
                 process = psutil.Process(self._pid)
                 return {process, *process.children(recursive=True)}
         return set()
@@ -80,32 +81,32 @@ class Process:
 class Pool:
     """It starts a worker whenever none is idle, so the slots bound their number. Any thread may use it."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, factory: TaskFactory) -> None:
         wire.note_classes()
-        self._builder = builder
-        self._server = ForkServer(Worker(builder).serve)
-        self._idle: deque[Process] = deque()
+        self._builder = builder = factory.builder
+        self._server = ForkServer(Worker(factory).serve)
+        self._idle: deque[WorkerProcess] = deque()
         self._changed: str | None = None
         self._is_closed = False
-        self._watcher = builder.job.stop.thread("fork-server", self._watch_server)
+        self._watcher = builder.parent.stop.thread("fork-server", self._watch_server)
 
-    def take(self) -> Process:
+    def take(self) -> WorkerProcess:
         with suppress(IndexError):
             return self._idle.pop()
         return self.start()
 
-    def start(self) -> Process:
+    def start(self) -> WorkerProcess:
         try:
-            process = Process(*self._server.start_worker())
+            process = WorkerProcess(*self._server.start_worker())
         except (EOFError, OSError) as error:
             raise RuntimeError(f"a worker process can't be started ({error!r}); lower task_concurrency") from error
         process.wait_until_up()
         return process
 
-    def give_back(self, process: Process) -> None:
+    def give_back(self, process: WorkerProcess) -> None:
         self._idle.append(process)
 
-    def reply_of(self, process: Process) -> Reply:
+    def reply_of(self, process: WorkerProcess) -> WorkerReply:
         reply = process.receive()
         forked.mask_here(reply.secrets)
         self._changed = self._changed or reply.changed

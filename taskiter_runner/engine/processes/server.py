@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.02
 _HARMLESS_THREADS = ("taskiter-channel", "taskiter-relay", "taskiter-read")
 
 
-class Lines(NamedTuple):
+class WorkerPipes(NamedTuple):
     """One end of the two connections to a worker. Both end when it does."""
 
     work: Connection
@@ -39,7 +39,7 @@ class ForkServer:
     the run has started that calls user code or makes requests, and `sdk.process` frees the locks of the logs.
     """
 
-    def __init__(self, work: Callable[[Lines], None]) -> None:
+    def __init__(self, work: Callable[[WorkerPipes], None]) -> None:
         if busy := [each.name for each in threading.enumerate() if _may_hold_locks(each)]:
             raise RuntimeError(f"worker processes can't be forked beside {busy}; this is a bug in airflow-taskiter")
         self._requests, theirs = socket.socketpair()
@@ -52,13 +52,13 @@ class ForkServer:
         with theirs:
             self._pid = _fork(serve)
 
-    def start_worker(self) -> tuple[int, Lines]:
+    def start_worker(self) -> tuple[int, WorkerPipes]:
         (work, their_work), (control, their_control) = Pipe(), Pipe()
         with their_work, their_control:
             socket.send_fds(self._requests, [b"w"], [their_work.fileno(), their_control.fileno()])
         if isinstance(pid := control.recv(), OSError):
             raise pid
-        return pid, Lines(work, control)
+        return pid, WorkerPipes(work, control)
 
     def close(self) -> None:
         """Have it kill all workers and end."""
@@ -104,27 +104,27 @@ def _fork(main: Callable[[], None]) -> int:
         leave(1)
 
 
-def _serve(requests: socket.socket, work: Callable[[Lines], None]) -> None:
+def _serve(requests: socket.socket, work: Callable[[WorkerPipes], None]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.freeze()  # A collection in a worker would copy every page that it looks at.
     requests.settimeout(_POLL_SECONDS)
-    workers: dict[int, Lines] = {}
+    workers: dict[int, WorkerPipes] = {}
 
-    def become_worker(lines: Lines) -> None:
+    def become_worker(pipes: WorkerPipes) -> None:
         requests.close()
         for others in workers.values():
             others.work.close()
             others.control.close()
-        work(lines)
+        work(pipes)
 
-    def start(lines: Lines) -> None:
+    def start(pipes: WorkerPipes) -> None:
         answer: int | OSError
         try:
-            answer = _fork(lambda: become_worker(lines))
-            workers[answer] = lines
+            answer = _fork(lambda: become_worker(pipes))
+            workers[answer] = pipes
         except OSError as error:
             answer = error
-        lines.control.send(answer)
+        pipes.control.send(answer)
 
     try:
         while True:
@@ -135,7 +135,7 @@ def _serve(requests: socket.socket, work: Callable[[Lines], None]) -> None:
                     return
                 for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
-                start(Lines(*map(Connection, descriptors)))
+                start(WorkerPipes(*map(Connection, descriptors)))
     finally:
         kill_all(descendants())
         for pid in workers:
@@ -143,14 +143,14 @@ def _serve(requests: socket.socket, work: Callable[[Lines], None]) -> None:
             os.waitpid(pid, 0)
 
 
-def _reap(workers: dict[int, Lines]) -> None:
+def _reap(workers: dict[int, WorkerPipes]) -> None:
     while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
         pid, status = ended
-        lines = workers.pop(pid)
+        pipes = workers.pop(pid)
         _kill_group(pid)
         with suppress(OSError):
-            lines.control.send(os.waitstatus_to_exitcode(status))
-        for line in lines:  # Shut down, since a child of the worker may hold a copy.
+            pipes.control.send(os.waitstatus_to_exitcode(status))
+        for line in pipes:  # Shut down, since a child of the worker may hold a copy.
             with line, socket.socket(fileno=os.dup(line.fileno())) as same, suppress(OSError):
                 same.shutdown(socket.SHUT_RDWR)
 

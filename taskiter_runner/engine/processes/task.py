@@ -8,13 +8,13 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import options
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.processes import wire
-from taskiter_runner.engine.processes.pool import Pool, Process
-from taskiter_runner.indexed.builder import Builder
-from taskiter_runner.indexed.task import IndexedTask
-from taskiter_runner.inputs.items import Item
-from taskiter_runner.record import rows
-from taskiter_runner.run.stop import Stopped
+from taskiter_runner.engine.processes.pool import Pool, WorkerProcess
+from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.items.task import IndexedTask
+from taskiter_runner.storage import rows
 
 
 class ProcessTask(IndexedTask):
@@ -24,10 +24,11 @@ class ProcessTask(IndexedTask):
     may_wait = False
     has_on_kill = True
 
-    def __init__(self, builder: Builder, item: Item, pool: Pool) -> None:
-        super().__init__(builder, item)
+    def __init__(self, factory: TaskFactory, pool: Pool, item: Item) -> None:
+        super().__init__(factory.builder, item)
+        self._factory = factory
         self._pool = pool
-        self._process: Process | None = None
+        self._process: WorkerProcess | None = None
         self._is_killed = False
         self._lock = threading.Lock()
         self._label: str | None = None
@@ -35,8 +36,8 @@ class ProcessTask(IndexedTask):
         """For a plain function, whose own operator is made only if something asks for it."""
 
     def prepare(self) -> None:
-        if call := self.builder.call_for(self.item):
-            self.fingerprint, self._twin = self.builder.fingerprint(self.item, None), call.operator
+        if call := self._factory.call_for(self.item):
+            self.fingerprint, self._twin = self.builder.fingerprints.of(self.item, None), call.operator
         else:
             super().prepare()
 
@@ -81,11 +82,11 @@ class ProcessTask(IndexedTask):
 
     def _make_operator(self) -> list[Any]:
         rendered = super()._make_operator()
-        if self.builder.job.recipe.pattern.is_decorated:  # As running it would.
+        if self.builder.parent.recipe.pattern.is_decorated:  # As running it would.
             self._context.update(self.operator.op_kwargs)
         return rendered
 
-    def _hand_over(self) -> Process:
+    def _hand_over(self) -> WorkerProcess:
         item = self.item
         try:
             request = wire.dumps((item.index, item.arguments, tuple(item.literals)))

@@ -18,24 +18,24 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from taskiter_runner import options
+from taskiter_runner.core import current
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
-from taskiter_runner.engine.processes.server import Lines, flush_output, leave
+from taskiter_runner.engine.processes.server import WorkerPipes, flush_output, leave
 from taskiter_runner.engine.processes.wire import PackedError
 from taskiter_runner.engine.running import Running
-from taskiter_runner.indexed.builder import Builder, SharedValueChanged
-from taskiter_runner.indexed.lookups import Lookups
-from taskiter_runner.inputs.items import Item
-from taskiter_runner.patches import lookups
-from taskiter_runner.record.outcome import Outcome, State
-from taskiter_runner.run.stop import Killed
+from taskiter_runner.items.builder import SharedValueChanged
+from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.sdk import forked, process
+from taskiter_runner.sdk.lookups import Lookups
 
 _WORK_PER_CHECK = 20
 """Comparing the shared values with their originals takes at most one part in so many of a worker's time."""
 
 
-class Reply(NamedTuple):
+class WorkerReply(NamedTuple):
     """The answer to an attempt, or to None, which asks for a last check of the shared values."""
 
     state: State | None = None
@@ -57,13 +57,13 @@ class Worker:
     Each worker shares lookups between its own items, and starts afresh once any worker has written a variable.
     """
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-        self._stop = builder.job.stop
+    def __init__(self, factory: TaskFactory) -> None:
+        self._builder = builder = factory.builder
+        self._stop = builder.parent.stop
         self._running = Running()
         self._outcomes: list[Outcome] = []
         # Retries, limits and timeouts stay with the task.
-        self._rules = Rules(builder.task_for, self._outcomes.append, Admission(1), self._running, self._stop)
+        self._rules = Rules(factory.task_for, self._outcomes.append, Admission(1), self._running, self._stop)
         self._ending = threading.Lock()
         self._runner = asyncio.Runner()
         self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
@@ -72,37 +72,37 @@ class Worker:
         self._last_write = mmap.mmap(-1, 8)
         self._seen_write: bytes | None = None
 
-    def serve(self, lines: Lines) -> None:
+    def serve(self, pipes: WorkerPipes) -> None:
         process.die_of_segfaults()
-        self._builder.take_no_fingerprints()
+        self._builder.fingerprints.switch_off()
         forked.take_own_log_stream()
         if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
             numpy_random.seed()
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        threading.Thread(target=self._await_kill, args=(lines,), name="taskiter-kill", daemon=True).start()
+        threading.Thread(target=self._await_kill, args=(pipes,), name="taskiter-kill", daemon=True).start()
         with suppress(EOFError, OSError):
-            lines.work.send_bytes(b"")  # It is up, so an attempt that it gets from now on begins at once.
+            pipes.work.send_bytes(b"")  # It is up, so an attempt that it gets from now on begins at once.
             while True:
-                reply = contextvars.copy_context().run(self._answer, lines.work.recv_bytes())
+                reply = contextvars.copy_context().run(self._answer, pipes.work.recv_bytes())
                 if self._stop.cause:  # It may have returned only because of its on_kill(), or of the same signal.
                     break
                 flush_output()
-                lines.work.send_bytes(pickle.dumps(tuple(reply)))
+                pipes.work.send_bytes(pickle.dumps(tuple(reply)))
         threading.Event().wait()  # Another thread may be in the middle of on_kill(), and ends the process.
 
-    def _answer(self, request: bytes) -> Reply:
+    def _answer(self, request: bytes) -> WorkerReply:
         try:
             if (fields := pickle.loads(request)) is None:
-                return Reply(changed=self._changed_value())
+                return WorkerReply(changed=self._changed_value())
             reply = self._run(Item(*fields))
         except BaseException as error:
-            reply = Reply("failed", error=PackedError.of(error))
+            reply = WorkerReply("failed", error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
         return reply._replace(secrets=self._secrets.take(), changed=changed)
 
-    def _run(self, item: Item) -> Reply:
+    def _run(self, item: Item) -> WorkerReply:
         if (last_write := self._last_write[:]) != self._seen_write:
-            self._seen_write, lookups.shared = last_write, _AnnouncingLookups(self._last_write)
+            self._seen_write, current.lookups = last_write, _AnnouncingLookups(self._last_write)
         attempt = Attempt(self._rules, item)
         attempt.prepare(time.monotonic())
         while attempt.phase is not ENDED and attempt.begin_step(time.monotonic()):
@@ -113,7 +113,7 @@ class Worker:
         error = None if outcome.error is None else PackedError.of(outcome.error)
         label = task.label if self._builder.labels.needs_context else None
         task.release()
-        return Reply(outcome.state, outcome.row, error, dict(task.xcoms), label)
+        return WorkerReply(outcome.state, outcome.row, error, dict(task.xcoms), label)
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""
@@ -128,14 +128,14 @@ class Worker:
             self._awaited = None
             ended.set_result(None)
 
-    def _await_kill(self, lines: Lines) -> None:
+    def _await_kill(self, pipes: WorkerPipes) -> None:
         with suppress(EOFError, OSError):
-            lines.control.recv_bytes()
-        self._stop.set(Killed("the task has told this worker to stop"))
+            pipes.control.recv_bytes()
+        self._stop.set(RuntimeError("the task has told this worker to stop"))
         self._end()
 
     def _on_sigterm(self, *_: object) -> None:
-        self._stop.set(Killed("this worker was told to stop (SIGTERM)"))
+        self._stop.set(RuntimeError("this worker was told to stop (SIGTERM)"))
         _thread.start_new_thread(self._end, ())  # Unlike threading, it takes no lock.
 
     def _end(self) -> None:

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from taskiter_runner.fingerprint import Canon
-from taskiter_runner.indexed.isolation import Guarded, private_copy
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
+from taskiter_runner.sdk.isolation import Guarded, private_copy
 
 DAGS = "dags/graphs.py"
 FILE = str(Path(__file__).parent / DAGS)
@@ -38,20 +38,20 @@ def test_different_graphs_have_different_digests(make):
             make.friends((0, 1), (1, 2), (2, 3)),
         ),
     ]
-    assert len({Canon("name").digest(each) for each in graphs}) == len(graphs)
+    assert len({Fingerprinter("name").digest(each) for each in graphs}) == len(graphs)
 
 
 def test_the_order_of_a_set_of_lookalikes_does_not_count(make):
     pairs = [(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (5, 6), (3, 7), (7, 8), (7, 9), (4, 9)]
     graphs = [make.friends(*pairs) for _ in range(30)]  # Alive together, so that their addresses differ.
-    assert len({Canon("name").digest(each) for each in graphs}) == 1
+    assert len({Fingerprinter("name").digest(each) for each in graphs}) == 1
 
 
 def test_graphs_have_the_same_digests_in_every_process():
     script = (
-        "import runpy, sys; from taskiter_runner.fingerprint import Canon\n"
+        "import runpy, sys; from taskiter_runner.core.fingerprint import Fingerprinter\n"
         "values = runpy.run_path(sys.argv[1])['all_kinds']()\n"
-        "print(','.join(Canon(callables).digest(each) for each in values for callables in ('name', 'ignored')))"
+        "print(','.join(Fingerprinter(callables).digest(each) for each in values for callables in ('name', 'ignored')))"
     )
     runs = [
         subprocess.Popen([sys.executable, "-c", script, FILE], env={**os.environ, "PYTHONHASHSEED": seed}, stdout=-1)
@@ -72,20 +72,20 @@ def test_a_part_is_not_described_each_time_that_it_occurs():
     value = Counted()
     for _ in range(12):
         value = [value, value]
-    Canon("name").digest(value)
+    Fingerprinter("name").digest(value)
     assert Counted.descriptions <= 2
 
 
 def test_a_tree_with_shared_parts_keeps_the_digest_that_checkpoints_hold(make):
-    assert Canon("name").digest(make.diamonds(14)) == "4c38ec2d8fcafee5c784054ae4482557"
-    assert Canon("name").digest(make.nested(300)) == "a333ee0b6669e8663f1afcf2181ecbd6"
+    assert Fingerprinter("name").digest(make.diamonds(14)) == "4c38ec2d8fcafee5c784054ae4482557"
+    assert Fingerprinter("name").digest(make.nested(300)) == "a333ee0b6669e8663f1afcf2181ecbd6"
 
 
 def test_a_copy_has_the_shape_of_its_original_and_none_of_its_parts(make):
     for value in (make.leaves()[0], make.diamonds(), make.ring(3), make.nested()):
         clone = private_copy(value)
         assert clone is not value
-        assert Canon("name").digest(clone) == Canon("name").digest(value)
+        assert Fingerprinter("name").digest(clone) == Fingerprinter("name").digest(value)
     leaf = private_copy(original := make.leaves()[0])
     assert leaf.parent.children[0] is leaf
     assert leaf.parent is not original.parent

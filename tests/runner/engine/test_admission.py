@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from taskiter_runner.core.policy import Rate
 from taskiter_runner.engine.admission import Admission
-from taskiter_runner.policy import Rate
 
 
 class Queue:

@@ -15,14 +15,14 @@ from airflow.sdk.exceptions import (
 )
 
 from taskiter_runner import ItemPolicy
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.policy import Rate
+from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import attempt as attempts
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import BACKING_OFF, BETWEEN_STEPS, ENDED, READY, Attempt, Rules
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
-from taskiter_runner.inputs.items import Item
-from taskiter_runner.policy import Rate
-from taskiter_runner.run.stop import Stop
 
 DEFERRAL = TaskDeferred(trigger=None, method_name="finish")
 

@@ -3,10 +3,10 @@ import threading
 
 import pytest
 
+from taskiter_runner.core.stop import Stop
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Product
 from taskiter_runner.inputs.sources import InputError
-from taskiter_runner.run.stop import Stop
 
 
 def take(feed, count, woken):

@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.results import codec
-from taskiter_runner.results.format import VERSION, Handle, Page, Part
-from taskiter_runner.results.iterable import XComIterable
-from taskiter_runner.results.pulling import ByIndex
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
+from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.results.pulling import ByIndex
 
 
 def result_with(indexes, page_size):

@@ -5,7 +5,7 @@ import pytest
 from airflow.sdk import DAG, task
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.policy import Rate, failures_allowed, parse_rate
+from taskiter_runner.core.policy import Rate, failures_allowed, parse_rate
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import structlog
 
-from taskiter_runner.indexed.current import CURRENT
+from taskiter_runner.core.current import CURRENT
 from taskiter_runner.report.attribution import attribute_output
 
 

@@ -8,8 +8,8 @@ from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
+from taskiter_runner.inputs import offsets
 from taskiter_runner.patches import chunking
-from taskiter_runner.results import offsets
 from taskiter_runner.sdk import xcoms
 
 VALUES = list(range(100))

@@ -15,12 +15,13 @@ from airflow.sdk.definitions.xcom_arg import _MapResult, _ZipResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.patches.reading import opened
-from taskiter_runner.results import codec, writer
-from taskiter_runner.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
-from taskiter_runner.results.iterable import handle_of
-from taskiter_runner.results.marks import HANDLE_MARK, Origin
-from taskiter_runner.results.parcels import Parcels
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.results import writer
+from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
+from taskiter_runner.storage.results.iterable import handle_of
+from taskiter_runner.storage.results.marks import HANDLE_MARK, Origin
+from taskiter_runner.storage.results.opening import opened
 
 SAMPLES = Path(__file__).parent / "samples"
 ORIGIN = Origin("dag", "producer", "return_value")

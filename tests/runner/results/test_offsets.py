@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from taskiter_runner.results import offsets
-from taskiter_runner.results.chunks import Chunks
-from taskiter_runner.results.offsets import OffsetReader, UpstreamChanged
+from taskiter_runner.inputs import offsets
+from taskiter_runner.inputs.chunks import Chunks
+from taskiter_runner.inputs.offsets import OffsetReader, UpstreamChanged
 
 DISTINCT = list(range(12))
 REPEATING = [0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4]

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from taskiter_runner.results.parcels import Holder
-from taskiter_runner.spread.across import window
-from taskiter_runner.spread.join import Join, SharesFailed, SharesUnusable
-from taskiter_runner.spread.share import read_summary
+from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.task.spread.across import window
+from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
+from taskiter_runner.task.spread.share import read_summary
 
 SHARES = Holder("dag", "run", "t__shares")
 STORED = json.loads((Path(__file__).parent / "summary-v1.json").read_text())

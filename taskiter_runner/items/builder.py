@@ -1,0 +1,129 @@
+"""Making an item's operator and context. What is the same for all of them is worked out once, here."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from airflow.sdk.execution_time.context import OutletEventAccessors
+
+from taskiter_runner.core.item import Item
+from taskiter_runner.items.fingerprints import ItemFingerprints
+from taskiter_runner.items.labels import Labels
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.items.shared import SharedArguments
+from taskiter_runner.items.state import IndexedStateStore
+from taskiter_runner.items.templates import Templates, settle
+from taskiter_runner.sdk import pattern as patterns
+from taskiter_runner.sdk.instance import InstanceOwner, instance_maker
+from taskiter_runner.sdk.isolation import MOST_COPIED, private_copy
+
+
+class SharedValueChanged(RuntimeError):
+    pass
+
+
+class Builder:
+    """Once it is made, any thread may use it."""
+
+    def __init__(self, parent: Parent) -> None:
+        self.parent = parent
+        self._pattern = pattern = parent.recipe.pattern
+        self._factory = patterns.OperatorFactory(pattern, parent.node, parent.item_fields)
+        self._make_instance = instance_maker(parent.ti, keeps_map_index=parent.is_in_mapped_group)
+        self._templates = Templates(parent.node)
+        self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
+        self._operator_arguments = self._share(pattern.operator_arguments, pattern.mapped.template_fields)
+        # Not an operator's own arguments: its constructor expects to see the template.
+        ahead = {
+            name: self._templates.rendered_ahead(value, self._extensions, parent.context)
+            for name, value in pattern.function_arguments.items()
+        }
+        self.function_arguments = self._share(ahead, ahead)
+        self._params = self._share(parent.context["params"], ())
+        self._defaults = self._share(pattern.defaults, ())
+        self._shared = (self._operator_arguments, self.function_arguments, self._params, self._defaults)
+        self._guards = [guard for shared in self._shared for guard in shared.guards]
+        self._label_template = pattern.base_arguments.get("map_index_template")
+        self.labels = Labels(
+            parent.shown_name,
+            parent.policy.label,
+            self._label_template and self._templates.environment.from_string(self._label_template),
+            {**self._operator_arguments.values, **self.function_arguments.values},
+        )
+        self.fingerprints = ItemFingerprints(parent, self._shared)
+        self.has_templates = self._operator_arguments.has_templates or self.function_arguments.has_templates
+        """Whether a partial argument has to be rendered for each item."""
+
+    def has_template(self, item: Item) -> bool:
+        arguments = item.arguments
+        return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in item.literals)
+
+    def make_context(self, task: InstanceOwner, item: Item) -> Any:
+        """Make a new operator, and the context around it."""
+        arguments = private_copy(item.arguments)
+        operator = self.make_operator(arguments)
+        context = self.context_around(task, operator)
+        if "params" in arguments and not self._pattern.is_decorated:
+            context["params"] = private_copy(patterns.params_of(operator, context))
+        return context
+
+    def stand_in(self) -> Any:
+        """Return an operator with the task's fields and callbacks, for an item that has none of its own."""
+        operator = copy.copy(self.parent.node)
+        vars(operator).update(private_copy(self.parent.item_fields), task_id=self.parent.name, on_kill=lambda: None)
+        return operator
+
+    def context_around(self, task: InstanceOwner, operator: Any) -> Any:
+        context = self.parent.context.copy()
+        context["task"] = operator
+        context["ti"] = context["task_instance"] = self._make_instance(task, operator)
+        context["params"] = self._params.fresh()
+        context["inlets"], context["outlets"] = operator.inlets, operator.outlets
+        context["outlet_events"] = OutletEventAccessors()
+        context["task_state_store"] = IndexedStateStore(context["task_state_store"], task.index)
+        context["task_reschedule_count"] = task.reschedules
+        context["map_index_template"] = self._label_template
+        return context
+
+    def render(self, item: Item, context: Any) -> list[Any]:
+        """Render the context's operator, and return the values of the fields that had anything to render."""
+        operator, templates = context["task"], self._templates
+        settled: set[int] = set()
+        for name, value in item.arguments.items():
+            if name not in item.literals:  # Its copy holds the very same strings.
+                settle(value, settled)
+        extensions = tuple(operator.template_ext)
+        all_fields = patterns.renders_its_own_way(operator.__class__)
+        values = {field: getattr(operator, field) for field in operator.template_fields}  # Alive, for their ids' sake.
+        fields = [
+            field
+            for field, value in values.items()
+            if templates.is_dynamic(value, extensions, settled) or callable(value) or all_fields
+        ]
+        if not fields:
+            return []
+        patterns.render(operator, fields, context, templates.environment, settled)
+        if operator.start_from_trigger and (start := operator.start_trigger_args) and start.trigger_kwargs:
+            for field in start.trigger_kwargs.keys() & fields:
+                start.trigger_kwargs[field] = operator.render_template(
+                    start.trigger_kwargs[field], context, templates.environment, settled
+                )
+        return [getattr(operator, field) for field in fields]
+
+    def check_shared_values(self) -> None:
+        for guard in self._guards:
+            if guard.has_changed():
+                raise SharedValueChanged(
+                    f"an item of {self.parent.name} changed {guard.name}, which all items share because it holds more "
+                    f"than {MOST_COPIED} values; change a copy of it. No result of this try is kept"
+                )
+
+    def _share(self, values: Any, templated: Any) -> SharedArguments:
+        return SharedArguments(values, templated, self._templates, self._extensions, self.parent.context)
+
+    def make_operator(self, arguments: dict[str, Any]) -> Any:
+        shared = self._operator_arguments.fresh()
+        if self._defaults.values:
+            shared["default_args"] = self._defaults.fresh()
+        return self._factory.make(shared, self.function_arguments.fresh(), arguments)

@@ -1,0 +1,43 @@
+"""Which kind of indexed task an item gets."""
+
+from __future__ import annotations
+
+from taskiter_runner.core.item import Item
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.function import Call, FunctionTask
+from taskiter_runner.items.task import IndexedTask
+
+_MOST_SHAPES = 256
+
+
+class TaskFactory:
+    """Any thread may use it."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._may_call = builder.parent.recipe.pattern.is_plain_task and not builder.has_templates
+        self._calls: dict[tuple[str, ...], Call | None] = {}
+        """By the names of an item's arguments."""
+
+    def task_for(self, item: Item) -> IndexedTask:
+        """Return a task that is yet to be prepared."""
+        call = self.call_for(item)
+        return IndexedTask(self.builder, item) if call is None else FunctionTask(self.builder, item, call)
+
+    def call_for(self, item: Item) -> Call | None:
+        """Return how to call the function directly, if that gives for this item what its operator would."""
+        if not self._may_call or item.error is not None or (item.literals and self.builder.has_template(item)):
+            return None
+        calls, shape = self._calls, tuple(item.arguments)
+        if shape not in calls and len(calls) < _MOST_SHAPES:
+            calls[shape] = self._first_call(item)
+        return calls.get(shape)
+
+    def _first_call(self, item: Item) -> Call | None:
+        builder = self.builder
+        try:
+            operator = builder.make_operator(dict(item.arguments))
+        except Exception:  # The general path raises it again, for each of these items.
+            return None
+        fits = Call.fits(operator, {*builder.function_arguments.values, *item.arguments})
+        return Call(operator, builder.parent.context.keys()) if fits else None

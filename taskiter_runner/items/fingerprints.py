@@ -1,0 +1,87 @@
+"""What says whether an earlier try's outcome is for the same input, and by the same code."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.item import Item
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.items.shared import SharedArguments
+from taskiter_runner.sdk.masking import describe
+
+log = logging.getLogger("taskiter")
+
+
+class ItemFingerprints:
+    """
+    Once it is made, any thread may use it.
+
+    :param shared: The operator's partial arguments, the function's, and then whatever else all items share.
+    """
+
+    def __init__(self, parent: Parent, shared: Sequence[SharedArguments]) -> None:
+        self._parent = parent
+        self._shared = shared
+        self._warned: set[str] = set()
+        self._of_items, self._of_shared = (
+            Fingerprinter(callables, on_read=parent.stop.check, on_unreadable=self._warn_unreadable)
+            for callables in ("name", "ignored")
+        )
+        self.inputs_digest = self._digest_shared_inputs()
+        """Covers what all indexes share. None if something in it has no fingerprint."""
+
+    def of(self, item: Item, rendered: list[Any] | None) -> int:
+        """:param rendered: The values of the fields that had anything to render."""
+        if self.inputs_digest is None:
+            return fingerprint.NONE
+        try:
+            text = self._of_items.text(item.arguments)
+            return fingerprint.of_text(text + self._of_shared.text(rendered) if rendered else text)
+        except Exception as error:
+            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{item.index}]", error)
+            return fingerprint.NONE
+
+    def switch_off(self) -> None:
+        """For a worker process, where pickling may have changed how an item reads."""
+        self.inputs_digest = None
+
+    def code_digest(self) -> str:
+        pattern = self._parent.recipe.pattern
+        arguments = [value for shared in self._shared[:2] for value in shared.values.values()]
+        code = [pattern.operator_class, pattern.function, *filter(callable, arguments)]
+        return Fingerprinter("code", lenient=True).digest(code)
+
+    def _digest_shared_inputs(self) -> str | None:
+        fingerprinter, node = self._of_shared, self._parent.node
+        try:
+            with fingerprinter.remembering():  # A lazy or large value may also be part of each item's rendered fields.
+                for guard in (guard for shared in self._shared for guard in shared.guards):
+                    fingerprinter.remember(guard.value)
+                values = [_without_code(shared.values) for shared in self._shared]
+                stored = (node.do_xcom_push, node.multiple_outputs)
+                return fingerprinter.digest([values, stored, self._parent.policy.revision])
+        except Exception as error:
+            self._warn_of_none("shared", f"The partial arguments of {self._parent.name}", error)
+            return None
+
+    def _warn_unreadable(self, error: BaseException) -> None:
+        self._warn_once(
+            "unreadable", "An upstream value can't be read, so checkpoints won't notice its change: %s", error
+        )
+
+    def _warn_of_none(self, topic: str, subject: str, error: BaseException) -> None:
+        self._warn_once(topic, f"{subject} can't be fingerprinted (%s), so a retry runs them again", error)
+
+    def _warn_once(self, topic: str, message: str, error: BaseException) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message, describe(error))
+
+
+def _without_code(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Adding a callable argument is a change of code, like editing one."""
+    return {name: value for name, value in arguments.items() if isinstance(value, type) or not callable(value)}

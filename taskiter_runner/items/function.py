@@ -1,0 +1,101 @@
+"""The fast path: a plain ``@task`` with nothing to render is called directly, and the rest is made if it asks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+
+from taskiter_runner.core.fingerprint import SCALARS
+from taskiter_runner.core.item import Item
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.task import IndexedTask
+from taskiter_runner.sdk import execution, lineage, pattern
+from taskiter_runner.sdk.isolation import private_copy
+from taskiter_runner.storage import rows
+
+
+class Call:
+    """How the function is called for items with one set of argument names, read off an operator made for one."""
+
+    def __init__(self, operator: Any, context_keys: Collection[str]) -> None:
+        self.operator = operator
+        self.function = operator.python_callable
+        self.is_async = operator.is_async
+        self.clone: Callable[[], BaseOperator] = pattern.cloner(operator)
+        parameters = inspect.signature(self.function).parameters.values()
+        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.names = [each.name for each in parameters]
+        asks = self.takes_all or any(name in context_keys or _is_in_context(name) for name in self.names)
+        self.needs_context = asks or lineage.is_on()  # An item's datasets are read off its operator.
+
+    @staticmethod
+    def fits(operator: Any, names: set[str]) -> bool:
+        function = operator.python_callable
+        kinds = {each.kind for each in inspect.signature(function).parameters.values()}
+        return (
+            operator.op_kwargs.keys() == names  # Otherwise default_args added some.
+            and not any(map(_is_in_context, names))
+            and not (operator.templates_dict or execution.has_hooks(operator))
+            and not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function))
+            and not kinds & {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL}
+        )
+
+
+class FunctionTask(IndexedTask):
+    may_wait = False
+    has_on_kill = False
+    _arguments: dict[str, Any] | None = None
+
+    def __init__(self, builder: Builder, item: Item, call: Call) -> None:
+        self.builder = builder
+        self.item = item
+        self.index = item.index
+        self.is_async = call.is_async
+        self._call = call
+
+    def prepare(self) -> None:
+        self.fingerprint = self.builder.fingerprints.of(self.item, None)
+
+    @property
+    def context(self) -> Any:
+        """Whenever it is first asked for, it is what the function would find on the general path."""
+        if (context := self._context) is None:
+            call, arguments = self._call, self._own_arguments()
+            operator = call.clone()
+            execution.note_asset_arguments(operator, arguments.values())
+            made = self.builder.context_around(self, operator)
+            made.update(arguments, templates_dict=None)
+            taken = {**made} if call.takes_all else {name: made[name] for name in call.names if name in made}
+            vars(operator)["op_kwargs"] = taken
+            context = vars(self).setdefault("_context", made)  # Threads that the item has started may ask together.
+        return context
+
+    def execute(self) -> Any:
+        call = self._call
+        return call.function(**(self.operator.op_kwargs if call.needs_context else self._own_arguments()))
+
+    aexecute = execute  # The function's own coroutine is what the caller awaits.
+
+    def row_for(self, result: Any) -> str:
+        if type(result) not in SCALARS and execution.holds_assets(result):
+            execution.note_returned_assets(self.operator, result)
+        if self._context is not None:
+            return super().row_for(result)
+        return rows.write(self.index, self.fingerprint, self._result_text(result, self._call.operator), self._xcoms)
+
+    def _operator_or_twin(self) -> Any:
+        return self._call.operator if self._context is None else self.operator
+
+    def _own_arguments(self) -> dict[str, Any]:
+        if (arguments := self._arguments) is None:
+            shared, arguments = self.builder.function_arguments, private_copy(self.item.arguments)
+            self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
+        return arguments
+
+
+def _is_in_context(name: str) -> bool:
+    return name in KNOWN_CONTEXT_KEYS or name == "templates_dict"

@@ -1,0 +1,38 @@
+"""What an item is called in logs, errors and reports."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from typing import Any
+
+from taskiter_runner.core.item import Item
+from taskiter_runner.sdk.instance import InstanceOwner
+from taskiter_runner.sdk.masking import masked
+
+_LONGEST_LABEL = 200
+
+
+class Labels:
+    """Any thread may use it."""
+
+    def __init__(self, task_name: str, label: str | None, template: Any, shared: dict[str, Any]) -> None:
+        self._task_name = task_name
+        self._label = label
+        self._template = template
+        self._shared = shared
+        self.needs_only_arguments = label is not None
+        self.needs_context = label is None and template is not None
+
+    def of(self, item: Item, task: InstanceOwner) -> str | None:
+        """None if there is no label, or if it can't be made from this item."""
+        try:
+            if self._label is not None:
+                return masked(self._label.format_map(ChainMap(item.arguments, self._shared)), _LONGEST_LABEL)
+            if self._template is not None:
+                return masked(str(self._template.render(task.context)), _LONGEST_LABEL)
+        except Exception:
+            pass
+        return None
+
+    def name(self, index: int, label: str | None) -> str:
+        return f"{self._task_name}[{index}] ({label})" if label else f"{self._task_name}[{index}]"

@@ -1,0 +1,189 @@
+"""`IndexedTask`: an operator and a context for one attempt at one item."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Hashable
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.exceptions import TaskDeferred
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import State
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.xcoms import PushedXComs, encoded
+from taskiter_runner.sdk import execution, pattern, pods
+from taskiter_runner.sdk.assets import emitted_by
+from taskiter_runner.sdk.xcoms import RETURN_KEY
+from taskiter_runner.storage import rows
+
+
+class IndexedTask:
+    """
+    Runs an operator of its own, the way Airflow would. Each step gets a new operator, as it does in Airflow.
+
+    One thread at a time runs it; any may ask for its names and its context. Only its own methods change it.
+    """
+
+    # Defaults on the class, as most tasks never set them and 100,000 are made each second.
+    fingerprint = fingerprint.NONE
+    is_async = False
+    is_remote = False
+    """Whether it only blocks until its item has run elsewhere, and its `on_kill` is sure to end that."""
+    timeout: float | None = None
+    """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
+    has_followup = False
+    """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
+    reschedules = 0
+    _context: Any = None
+    _xcoms: PushedXComs | None = None
+    _is_rendering = False
+    _first_poke: datetime | None = None
+
+    def __init__(self, builder: Builder, item: Item) -> None:
+        self.builder = builder
+        self.item = item
+        self.index = item.index
+
+    def prepare(self) -> None:
+        """Make the operator, render its templates and take the fingerprint."""
+        rendered = self._make_operator()
+        self.fingerprint = self.builder.fingerprints.of(self.item, rendered)
+        operator = self.operator
+        self.is_async = pattern.only_awaits(operator.__class__) and operator.is_async and not self.is_remote
+        if operator.execution_timeout and operator.execution_timeout != self.builder.parent.node.execution_timeout:
+            self.timeout = operator.execution_timeout.total_seconds()
+
+    def reserve(self) -> None:
+        """Get what it needs in order to start at once. Not called for an item whose outcome is kept."""
+
+    @property
+    def context(self) -> Any:
+        """Until there is an operator, or if making one failed, a context around a stand-in."""
+        if (context := self._context) is None:
+            context = self._context = self.builder.context_around(self, self.builder.stand_in())
+        return context
+
+    @property
+    def operator(self) -> Any:
+        return self.context["task"]
+
+    @property
+    def label(self) -> str | None:
+        return self.builder.labels.of(self.item, self)
+
+    @property
+    def name(self) -> str:
+        return self.builder.labels.name(self.index, self.label)
+
+    def early_name(self) -> str:
+        """Return its name without a label that would need the context, which is not complete before it runs."""
+        labels = self.builder.labels
+        return labels.name(self.index, labels.of(self.item, self) if labels.needs_only_arguments else None)
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether the operator says that it will defer or reschedule itself."""
+        operator = self.operator
+        flags = (getattr(operator, "deferrable", False), getattr(operator, "reschedule", False))
+        return flags[0] is True or flags[1] is True or bool(operator.start_from_trigger)
+
+    @property
+    def retry_policy(self) -> Any:
+        """The task's, unless its operator has set another for itself."""
+        return self._operator_or_twin().retry_policy
+
+    @property
+    def has_on_kill(self) -> bool:
+        return type(self.operator).on_kill is not BaseOperator.on_kill
+
+    def on_kill(self) -> None:
+        self.operator.on_kill()
+
+    # -- Steps
+
+    def execute(self) -> Any:
+        operator = self.operator
+        if operator.start_from_trigger and (start := operator.start_trigger_args):
+            trigger = pkgutil.resolve_name(start.trigger_cls)(**(start.trigger_kwargs or {}))
+            raise TaskDeferred(
+                trigger=trigger, method_name=start.next_method, kwargs=start.next_kwargs, timeout=start.timeout
+            )
+        return execution.execute(self._context["ti"], self._context, operator.execute)
+
+    async def aexecute(self) -> Any:
+        return await execution.aexecute(self._context["ti"], self._context)
+
+    def poke_again(self) -> Any:
+        self.reschedules += 1
+        self._make_operator()
+        return IndexedTask.execute(self)
+
+    def resume(self, method: str, arguments: dict[str, Any]) -> Any:
+        self._make_operator()
+        resume = functools.partial(self.operator.resume_execution, next_method=method, next_kwargs=arguments)
+        return execution.execute(self._context["ti"], self._context, resume)
+
+    # -- For its task instance
+
+    @property
+    def xcoms(self) -> PushedXComs:
+        # Threads that the item has started may ask together.
+        return vars(self).setdefault("_xcoms", PushedXComs()) if self._xcoms is None else self._xcoms
+
+    def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any:
+        """Templates ask the same thing for every item, so they share the answer."""
+        return self.builder.parent.lookups.get(request, fetch) if self._is_rendering else fetch()
+
+    def first_poke(self) -> datetime:
+        self._first_poke = self._first_poke or datetime.now(UTC)
+        return self._first_poke
+
+    # -- Its end
+
+    def row_for(self, result: Any) -> str:
+        """Raises if the result can't be stored."""
+        value = self._result_text(result, self.operator)
+        emitted = emitted_by(self.operator, self._context, self.builder.parent.node.outlets)
+        return rows.write(self.index, self.fingerprint, value, self._xcoms, emitted)
+
+    def row_for_skip(self) -> str:
+        return rows.write(self.index, self.fingerprint, rows.SKIPPED, self._xcoms, None)
+
+    def end(self, state: State, *, is_still_running: bool = False) -> None:
+        if execution.has_followup(self._operator_or_twin(), state):
+            self.has_followup = True
+        elif self._context is not None and not (is_still_running or self.builder.labels.needs_context):
+            self.release()
+
+    def release(self) -> None:
+        """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
+        vars(self).pop("_context", None)
+
+    def _operator_or_twin(self) -> Any:
+        """Return the operator, or one with the same fields if that saves making it."""
+        return self.operator
+
+    def _make_operator(self) -> list[Any]:
+        """Return the values of the fields that had anything to render."""
+        self._context = context = self.builder.make_context(self, self.item)
+        pods.label(context["task"], self.index)
+        self._is_rendering = True
+        try:
+            return self.builder.render(self.item, context)
+        finally:
+            self._is_rendering = False
+
+    def _result_text(self, result: Any, operator: Any) -> str:
+        pushed = self._xcoms.pop(RETURN_KEY, None) if self._xcoms else None
+        if not operator.do_xcom_push:
+            return pushed or rows.NO_VALUE
+        if result is None:
+            return pushed or "null"
+        if operator.multiple_outputs:
+            self.xcoms.push_outputs(result)
+        return encoded(result)

@@ -1,0 +1,36 @@
+"""What one indexed task pushes and returns, held as the text that will be stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from taskiter_runner.sdk.xcom_keys import check_key
+from taskiter_runner.sdk.xcoms import RETURN_KEY
+from taskiter_runner.storage import codec
+
+
+class PushedXComs(dict[str, str]):
+    """Encoded values by key."""
+
+    def push(self, key: str, value: Any) -> None:
+        check_key(key)
+        self[key] = encoded(value)
+
+    def pull(self, key: str, default: Any) -> Any:
+        return codec.decode(self[key]) if key in self else default
+
+    def push_outputs(self, result: Any) -> None:
+        """For ``multiple_outputs``."""
+        if not isinstance(result, Mapping):
+            raise TypeError(f"multiple_outputs needs a dict, and the result is a {type(result).__name__}")
+        for key, value in result.items():
+            if key != RETURN_KEY:
+                self.push(key, value)
+
+
+def encoded(value: Any) -> str:
+    try:
+        return codec.encode(value)
+    except Exception as error:
+        raise TypeError(f"a value of type {type(value).__name__} can't be stored as an XCom: {error}") from error

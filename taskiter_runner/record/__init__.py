@@ -1,1 +1,0 @@
-"""Recording outcomes: in a local ledger at once, and in checkpoints soon after."""

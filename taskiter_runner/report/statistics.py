@@ -1,0 +1,111 @@
+"""Counts outcomes in memory that does not grow with the input."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.report.format import (
+    LATENCY_EDGES,
+    MAX_CELLS,
+    MAX_SLOWEST,
+    MAX_STEPS,
+    Counts,
+    ItemMap,
+    TimedItem,
+    Timeline,
+)
+from taskiter_runner.sdk.masking import one_line
+
+_SECONDS = attrgetter("seconds")
+
+
+class Statistics:
+    """The counts, map, timeline, histogram and slowest items of one try. Not thread-safe."""
+
+    def __init__(self, window: range, total: int) -> None:
+        size = _cell_size(total)
+        first = window.start // size
+        cells = (window.stop - 1) // size + 1 - first if window else 0
+        self.counts = Counts()
+        self.map = ItemMap(size, first, [0] * cells, [0] * cells, [0] * cells, [0] * cells)
+        self.timeline = Timeline(0.25, [], [])
+        self.latency = [0] * len(LATENCY_EDGES)
+        self.slowest: list[TimedItem] = []
+
+    def add(self, batch: Sequence[Outcome], elapsed: float) -> list[Outcome]:
+        """Count a batch that arrived ``elapsed`` seconds into the try, and return its failed outcomes."""
+        cells, size, first = self.map, self.map.cell_size, self.map.first
+        success = cells.success
+        seconds: list[float] = []
+        failed: list[Outcome] = []
+        skipped = attempts = 0
+        for outcome in batch:  # The only code of the report that runs for every item.
+            cell = outcome.index // size - first
+            if outcome.kept:
+                cells.kept[cell] += 1
+                continue
+            seconds.append(outcome.seconds)
+            attempts += outcome.attempts
+            if outcome.state == "success":
+                success[cell] += 1
+            elif outcome.state == "skipped":
+                cells.skipped[cell] += 1
+                skipped += 1
+            else:
+                cells.failed[cell] += 1
+                failed.append(outcome)
+
+        self.counts.success += len(seconds) - skipped - len(failed)
+        self.counts.kept += len(batch) - len(seconds)
+        self.counts.skipped += skipped
+        self.counts.failed += len(failed)
+        self.counts.retries += attempts - len(seconds)
+        self.advance(elapsed)
+        self.timeline.ended[-1] += len(seconds)
+        self.timeline.failed[-1] += len(failed)
+        if seconds:
+            seconds.sort()
+            self._add_latencies(seconds)
+            self._add_slowest(batch, seconds)
+        return failed
+
+    def advance(self, elapsed: float) -> None:
+        """Extend the timeline to ``elapsed``, doubling its step whenever it is full."""
+        timeline = self.timeline
+        while elapsed >= timeline.step * MAX_STEPS:
+            timeline.step *= 2
+            for series in (timeline.ended, timeline.failed):
+                series[:] = [sum(series[at : at + 2]) for at in range(0, len(series), 2)]
+        for series in (timeline.ended, timeline.failed):
+            series += [0] * (int(elapsed / timeline.step) + 1 - len(series))
+
+    def _add_latencies(self, ordered: list[float]) -> None:
+        counted, last = 0, len(LATENCY_EDGES) - 1
+        while counted < len(ordered):
+            bucket = min(bisect_left(LATENCY_EDGES, ordered[counted]), last)
+            end = len(ordered) if bucket == last else bisect_right(ordered, LATENCY_EDGES[bucket])
+            self.latency[bucket] += end - counted
+            counted = end
+
+    def _add_slowest(self, batch: Sequence[Outcome], ordered: list[float]) -> None:
+        to_beat = self.slowest[-1].seconds if len(self.slowest) == MAX_SLOWEST else -1.0
+        if ordered[-1] <= to_beat:
+            return
+        least = max(to_beat, ordered[-MAX_SLOWEST:][0])
+        candidates = [outcome for outcome in batch if outcome.seconds >= least and not outcome.kept]
+        ranked: list[TimedItem | Outcome] = heapq.nlargest(MAX_SLOWEST, [*self.slowest, *candidates], key=_SECONDS)
+        self.slowest = [
+            one if isinstance(one, TimedItem) else TimedItem(one.index, one_line(one.label), one.seconds, one.attempts)
+            for one in ranked
+        ]
+
+
+def _cell_size(total: int) -> int:
+    """Return the least of 1, 2, 5, 10, 20, ... that fits ``total`` items into the map."""
+    sizes: Iterator[int] = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    return next(size for size in sizes if size * MAX_CELLS >= total)

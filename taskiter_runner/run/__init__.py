@@ -1,1 +1,0 @@
-"""Running indexed tasks, so many at a time, until they are done or the run is stopped."""

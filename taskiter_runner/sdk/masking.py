@@ -1,0 +1,31 @@
+"""Makes users' text fit to be stored and shown: masked, short, and valid in any database."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+from airflow.sdk.log import redact
+
+LABEL_LENGTH = 120
+_ERROR_LENGTH = 500
+
+# PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
+_UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
+    """Mask first and cut second: half a secret would no longer be recognised."""
+    text = str(redact(text))
+    if len(text) > limit:
+        text = "…" + text[1 - limit :] if keep_end else text[: limit - 1] + "…"
+    return _UNFIT.sub("\ufffd", text)
+
+
+def one_line(label: str | None) -> str | None:
+    return label and masked(label, LABEL_LENGTH).replace("\n", " ")
+
+
+def describe(error: BaseException) -> str:
+    summary = traceback.TracebackException(type(error), error, None, compact=True)
+    return masked(f"{type(error).__name__}: {summary}".removesuffix(": "), _ERROR_LENGTH)

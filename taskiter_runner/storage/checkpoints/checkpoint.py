@@ -1,0 +1,255 @@
+"""
+The ledger's copy in the task state store: a header, and numbered slots that each hold a stretch of rows.
+
+The rules:
+
+- Rows count only if the header's ``inputs`` are this try's, and a slot only if it is of the header's generation.
+- A header that says ``finished`` counts for a retry, and never after a clear.
+- The header counts a slot before that is written, so a slot that has landed is always found.
+- Nothing that is read can fail the task. What can't be read or trusted runs again.
+- Small slots at the top are merged like the digits of a binary counter, so that their number follows the bytes stored
+  and not the time taken. A merge overwrites the lowest of them; the others stay behind, known by their lower serial.
+- A stretch that is too large for one slot takes several in a row, and counts once all are there. So it is no merge,
+  which would overwrite rows before their copy counts, and nothing is merged into it.
+- A write that is refused for its size is made again in smaller pieces, and left out if the smallest are refused.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from taskiter_runner.core import packing
+from taskiter_runner.sdk.masking import describe
+from taskiter_runner.storage.checkpoints import removal
+from taskiter_runner.storage.checkpoints import slots as stored_slots
+from taskiter_runner.storage.checkpoints.slots import (
+    KEY,
+    VERSION,
+    Header,
+    Slot,
+    Storage,
+    read_header,
+    read_slot,
+    reference_in,
+)
+from taskiter_runner.storage.ledger import Ledger
+
+log = logging.getLogger("taskiter")
+
+SLOT_BYTES = 2 * 1024 * 1024
+"""How much of the ledger one write takes, before it is packed."""
+
+
+@dataclass
+class _Held:
+    """What this try knows of a slot."""
+
+    span: range
+    """Where its rows are in the ledger."""
+    reference: Any = None
+    """None unless there is something to purge."""
+
+
+@dataclass
+class _Write:
+    """A stretch of the ledger on its way into the slots from ``number`` on."""
+
+    number: int
+    span: range
+    slots: list[Slot]
+    landed: int = 0
+
+    @property
+    def held(self) -> list[_Held]:
+        return [_Held(self.span, reference_in(slot.stored)) for slot in self.slots]
+
+
+class Checkpoint:
+    """`resume` comes first. Then any thread may call any method."""
+
+    def __init__(self, storage: Storage, ledger: Ledger, *, inputs: str, code: str, this_round: str) -> None:
+        self.stored_up_to = 0
+        """The ledger's rows before this offset would survive a hard kill, but for any that the server refuses."""
+        self._storage = storage
+        self._ledger = ledger
+        self._round = this_round
+        self._lock = threading.Lock()
+        self._header = Header(VERSION, secrets.token_hex(8), inputs, code)
+        self._stored_header: Header | None = None
+        self._slots: list[_Held] = []
+        self._serial = 0
+        self._mergeable_from = 0
+        self._most_bytes = packing.MOST_BYTES
+        self._has_left_out = False
+        self._unconfirmed: _Write | None = None
+        """A write that raised. It may have landed, so it is repeated as it is."""
+
+    def resume(self, check_stop: Callable[[], None], *, expected: bool) -> None:
+        """Fill the ledger from an earlier try's checkpoint. ``expected`` says that this is a retry."""
+        try:
+            earlier = read_header(self._storage)
+        except Exception as error:
+            log.warning("The checkpoint can't be read, so every item runs: %s", describe(error))
+            return
+        check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
+        if earlier is None:
+            if expected:
+                log.warning("No checkpoint of the last try was found, so every item runs")
+        elif earlier.finished not in (None, self._round):
+            log.info("Every item had finished before this task was cleared, so every item runs again")
+            removal.discard(self._storage, earlier)
+        elif earlier.inputs != self._header.inputs:
+            log.info("The partial arguments, params or revision have changed, so every item runs again")
+            removal.discard(self._storage, earlier)
+        else:
+            self._load(earlier, check_stop)
+
+    def save(self, up_to: int) -> None:
+        """Store the ledger's rows before an offset. If this raises, the next call takes up where it failed."""
+        with self._lock:
+            while self._unconfirmed or self.stored_up_to < up_to:
+                write = self._unconfirmed = self._unconfirmed or self._next_write(up_to)
+                try:
+                    self._send(write)
+                except packing.TooLarge as error:
+                    self._give_way(write, error)
+                else:
+                    self._confirm(write)
+
+    def mark_finished(self) -> None:
+        """See to it that a clear runs everything again, or raise."""
+        with self._lock:
+            try:
+                self._write_header(finished=self._round)
+            except Exception as error:
+                log.warning("The checkpoint can't be marked as finished, so it is removed: %s", describe(error))
+                self._storage.delete(KEY)
+
+    def settle_write(self) -> None:
+        """After the last `save` has raised: find out whether its write landed, and purge what is then of no use."""
+        with self._lock:
+            if self._unconfirmed:
+                with suppress(Exception):  # An orphan costs less than a slot that points at nothing.
+                    self._settle(self._unconfirmed)
+
+    def discard(self) -> None:
+        """Remove it all, as far as the stores allow."""
+        with self._lock:
+            self._purge([*self._slots, *(self._unconfirmed.held if self._unconfirmed else [])])
+            removal.delete_keys(self._storage, self._header.slots)
+
+    def _next_write(self, up_to: int) -> _Write:
+        while True:
+            number, start = self._merge_point(up_to)
+            text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
+            pieces = stored_slots.store_rows(self._storage, text, self._most_bytes)
+            if len(pieces) == 1 or number == len(self._slots):
+                break
+            removal.purge(self._storage, map(reference_in, pieces))
+            self._mergeable_from = number + 1
+        self._serial += 1
+        replaces = [held.reference for held in self._slots[number:] if held.reference is not None]
+        common = VERSION, self._header.generation, self._serial, stored_slots.checksum(text)
+        return _Write(number, range(start, start + len(text)), [Slot(*common, piece, replaces) for piece in pieces])
+
+    def _merge_point(self, up_to: int) -> tuple[int, int]:
+        """Return the number of the slot to write next, and where its rows start."""
+        number, start = len(self._slots), self.stored_up_to
+        while number > self._mergeable_from:
+            below = self._slots[number - 1].span
+            if len(below) > 2 * (up_to - start) or up_to - below.start > SLOT_BYTES:
+                break
+            number, start = number - 1, below.start
+        return number, start
+
+    def _send(self, write: _Write) -> None:
+        self._write_header(slots=max(self._header.slots, write.number + len(write.slots)))
+        for slot in write.slots[write.landed :]:
+            self._storage.set(f"{KEY}.{write.number + write.landed}", msgspec.to_builtins(slot))
+            write.landed += 1
+
+    def _confirm(self, write: _Write) -> None:
+        replaced, self._slots[write.number :], self._unconfirmed = self._slots[write.number :], write.held, None
+        self.stored_up_to = write.span.stop
+        if len(write.slots) > 1:
+            self._mergeable_from = len(self._slots)
+        self._purge(replaced)
+
+    def _settle(self, write: _Write) -> bool:
+        """Confirm a write that raised or drop it, and say whether it had landed. Raises if that can't be found out."""
+        last = write.number + len(write.slots) - 1
+        try:
+            has_landed = read_slot(self._storage, self._header, last).serial == self._serial
+        except (LookupError, ValueError):
+            has_landed = False
+        if has_landed:
+            self._confirm(write)
+        else:
+            self._unconfirmed = None
+            self._purge(write.held)
+        return has_landed
+
+    def _give_way(self, write: _Write, refusal: packing.TooLarge) -> None:
+        if self._settle(write):  # An earlier attempt at it was taken.
+            return
+        if self._most_bytes // 2 >= packing.LEAST_BYTES:
+            self._most_bytes //= 2
+            return
+        if write.number == len(self._slots):
+            self.stored_up_to = write.span.stop
+            if not self._has_left_out:
+                log.warning("Some finished items have no checkpoint, and a retry would run them again: %s", refusal)
+            self._has_left_out = True
+        self._mergeable_from = len(self._slots)
+
+    def _write_header(self, **changes: Any) -> None:
+        self._header = header = msgspec.structs.replace(self._header, **changes)
+        if header != self._stored_header:
+            self._stored_header = None  # Unknown, should the reply be lost.
+            self._storage.set(KEY, msgspec.to_builtins(header))
+            self._stored_header = header
+
+    def _load(self, earlier: Header, check_stop: Callable[[], None]) -> None:
+        problems: list[Exception] = []
+        replaced: list[Any] = []
+        pieces: list[Any] = []
+        for number in range(earlier.slots):
+            check_stop()
+            start, reference = self._ledger.end, None
+            try:
+                slot = read_slot(self._storage, earlier, number)
+                if slot.serial < self._serial:
+                    continue
+                self._serial, reference, replaced = slot.serial, reference_in(slot.stored), slot.replaces
+                piece = packing.piece_in(value := self._storage.load(slot.stored))
+                pieces = [*pieces, value] if piece and piece.number else [value]
+                if piece and piece.pieces > 1:
+                    self._mergeable_from = number + 1
+                if not piece or piece.number == piece.pieces - 1:
+                    problems += self._ledger.restore(stored_slots.rows_of(pieces, slot.crc))[:1]
+            except Exception as error:
+                problems.append(error)
+            self._slots += [_Held(range(start, start)) for _ in range(number - len(self._slots))]
+            self._slots.append(_Held(range(start, self._ledger.end), reference))
+        self._serial += earlier.slots + 1_000_000  # Clear of any slot that could not be read.
+        removal.purge_again(self._storage, replaced)
+        if problems:
+            log.warning("Part of the checkpoint can't be restored, so its items run again: %s", describe(problems[0]))
+        if earlier.code != self._header.code and self._ledger.restored:
+            log.warning(
+                "The task's code has changed since the checkpoint was written, and its results are still kept. "
+                "To run every item again, set a new ItemPolicy(revision=...)"
+            )
+        self._header, self._stored_header = msgspec.structs.replace(earlier, version=VERSION, finished=None), earlier
+        self.stored_up_to = self._ledger.end
+
+    def _purge(self, slots: list[_Held]) -> None:
+        removal.purge(self._storage, [held.reference for held in slots])

@@ -1,0 +1,101 @@
+"""The stored form of a checkpoint, and how rows become its slots. docs/checkpoints.md describes it."""
+
+from __future__ import annotations
+
+import secrets
+import zlib
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from taskiter_runner.core import packing
+
+T = TypeVar("T")
+
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
+KEY = "taskiter.checkpoint"
+
+
+class Header(msgspec.Struct, frozen=True):
+    version: int
+    generation: str
+    inputs: str
+    code: str
+    slots: int = 0
+    finished: str | None = None
+    """The round of tries in which every item finished. A clear starts another round."""
+
+
+class Slot(msgspec.Struct):
+    version: int
+    generation: str
+    serial: int
+    crc: int
+    stored: Any
+    """What the XCom backend made of ``{"rows": text}``, or of one piece of that: itself, or a reference to it."""
+    replaces: list[Any] = []
+    """The references of the slots that were merged into it. Its try may end before it has purged them."""
+
+
+class Storage(Protocol):
+    def get(self, key: str) -> Any: ...
+    def set(self, key: str, value: Any) -> None: ...
+    def delete(self, key: str) -> None: ...
+    def store(self, name: str, value: Any) -> Any: ...
+    def load(self, stored: Any) -> Any: ...
+    def purge(self, stored: Any) -> None: ...
+
+    @property
+    def holds_data_elsewhere(self) -> bool: ...
+
+
+def read_header(storage: Storage) -> Header | None:
+    value = storage.get(KEY)
+    return None if value is None else _parsed(value, Header)
+
+
+def read_slot(storage: Storage, header: Header, number: int) -> Slot:
+    value = storage.get(f"{KEY}.{number}")
+    if value is None or (slot := _parsed(value, Slot)).generation != header.generation:
+        raise LookupError(f"slot {number} is missing or has expired")
+    return slot
+
+
+def store_rows(storage: Storage, text: str, most: int) -> list[Any]:
+    """Hand rows to the XCom backend, and return what to keep in each of the slots that they take."""
+    name, whole = f"{KEY}.{secrets.token_hex(8)}", {"rows": text}
+    is_small = packing.fits(whole, most)
+    if is_small or storage.holds_data_elsewhere:
+        stored = storage.store(name, whole)
+        if is_small or packing.fits(stored, most):
+            return [stored]
+        storage.purge(stored)
+    pieces = packing.pack(whole, name, keep=(), most=most)
+    return [storage.store(f"{name}.{number}", piece) for number, piece in enumerate(pieces)]
+
+
+def rows_of(pieces: Sequence[Any], crc: int) -> str:
+    """Return the rows, given what the XCom backend has loaded for each of their slots."""
+    value = packing.unpack(pieces)
+    text = value.get("rows") if isinstance(value, dict) else None
+    if not isinstance(text, str) or checksum(text) != crc:
+        raise ValueError("its rows are missing or damaged")
+    return text
+
+
+def checksum(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+def reference_in(stored: Any) -> Any:
+    """Return None unless the XCom backend has something to purge."""
+    is_inline = isinstance(stored, dict) and ("rows" in stored or packing.FIELD in stored)
+    return None if is_inline else stored
+
+
+def _parsed(value: Any, kind: type[T]) -> T:
+    if not isinstance(value, dict) or value.get("version") not in READABLE_VERSIONS:
+        raise ValueError("it is damaged, or of a format version that this release does not know")
+    return msgspec.convert(value, kind)

@@ -1,0 +1,1 @@
+"""One try of an iterated task: it connects the layers below, and concludes."""

@@ -1,0 +1,73 @@
+"""The collector's try: it reads the shares' summaries, and ends as the task would have without spreading."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.task import conclude, publish
+from taskiter_runner.task.job import Job
+from taskiter_runner.task.spread import across as acrosses
+from taskiter_runner.task.spread import identity
+from taskiter_runner.task.spread.join import Join, SharesUnusable
+from taskiter_runner.task.spread.share import KEY, Summary, read_summary
+
+log = logging.getLogger("taskiter")
+
+_SUMMARIES_AT_ONCE = 64
+
+
+def collect(job: Job, across: int) -> conclude.Conclusion:
+    join = Join(job.name, across)
+    join.check_states(_states(job, join.shares_id))
+    present = identity.of(job)
+    shares = join.tiling(_summaries(job, join.shares_id, across), present.input)
+    if any(share.identity.arguments != present.arguments for share in shares):
+        log.warning(
+            "The partial arguments or params of %s are not those that every share ran with. "
+            "If that matters, clear %s with downstream tasks",
+            *(job.name, join.shares_id),
+        )
+    results = join.results(shares, job.policy.tolerated_failures)
+    log.info(
+        "Collected %s items from %s: %s skipped, %s failed. To run them again, clear %s with downstream tasks",
+        *(f"{results.items:,}", join.shares_id, f"{results.skipped:,}", f"{results.failed:,}", join.shares_id),
+    )
+    if not results.items:
+        return conclude.without_items(job)
+    publish.push_handles(job, results)
+    job.stop.check()
+    return conclude.with_results(job, results)
+
+
+def _states(job: Job, shares_id: str) -> dict[int, str | None]:
+    ti = job.ti
+    found = ti.get_task_states(ti.dag_id, task_ids=[shares_id], run_ids=[ti.run_id]).get(ti.run_id, {})
+    return {int(key.rpartition("_")[2]): state for key, state in found.items() if key != shares_id}
+
+
+def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
+    holder = Holder(job.ti.dag_id, job.ti.run_id, shares_id)
+    summaries = []
+    for stored in _stored_summaries(holder, len(acrosses.numbers(across))):
+        job.stop.check()
+        value = xcoms.load(stored)
+        try:
+            summaries.append(read_summary(value, holder))
+        except ValueError as error:
+            raise SharesUnusable(
+                f"the summary of a share can't be read: {error}. Clear {shares_id} with downstream tasks"
+            ) from None
+    return summaries
+
+
+def _stored_summaries(holder: Holder, count: int) -> Iterator[Any]:
+    """Beyond ``count`` there may be those of removed instances."""
+    for start in range(0, count, _SUMMARIES_AT_ONCE):
+        stop = min(count, start + _SUMMARIES_AT_ONCE)
+        yield from xcoms.fetch_stored(
+            holder.dag_id, holder.run_id, holder.task_id, KEY, start, stop, previous_pass=False
+        )

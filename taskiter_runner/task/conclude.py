@@ -1,0 +1,184 @@
+"""What the task ends with, once its items have ended: its result, its state, and the tasks that it skips."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from airflow.sdk.definitions.retry_policy import RetryAction
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+
+from taskiter_runner.sdk import state as state_store
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk.assets import AssetEvents
+from taskiter_runner.sdk.background import in_background
+from taskiter_runner.sdk.instance import will_retry
+from taskiter_runner.sdk.masking import describe
+from taskiter_runner.storage import rows
+from taskiter_runner.storage.checkpoints import removal
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.task import followups, publish
+from taskiter_runner.task.job import Job
+from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.totals import Totals
+
+log = logging.getLogger("taskiter")
+
+_SKIPPED_WITH_ANY_PARENT = ("all_success", "none_skipped", "all_done_min_one_success")
+
+
+class ItemsFailed(AirflowException):
+    """More items failed than are tolerated."""
+
+
+class ItemsFailedForGood(ItemsFailed, AirflowFailException):
+    """And one of them forbids a retry."""
+
+
+@dataclass
+class Conclusion:
+    error: BaseException | None = None
+    """What the task raises to fail or to be skipped."""
+    assets: AssetEvents = field(default_factory=AssetEvents)
+    clean_up: Callable[[], None] = lambda: None
+    """For when Airflow has stored the task's success."""
+
+    @property
+    def state(self) -> str:
+        return "skipped" if isinstance(self.error, AirflowSkipException) else "failed" if self.error else "success"
+
+
+def warn_of_long_expansion(job: Job, total: int) -> None:
+    if total > publish.longest_expansion() and (expanding := publish.expanding_dependants(job)):
+        log.warning(
+            "%s expands over the results of these %s items, and [core] max_map_length is %s. "
+            "Unless enough of them are skipped, this task will fail at its end; use .iterate() there",
+            *(expanding, f"{total:,}", f"{publish.longest_expansion():,}"),
+        )
+
+
+def without_items(job: Job) -> Conclusion:
+    if job.ti.try_number > 1:
+        removal.discard_any(state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
+    if job.share:
+        job.share.hand_over(job, publish.Results(0))
+        return Conclusion()
+    if job.node.do_xcom_push:
+        publish.push_handles(job, publish.Results(0))
+    return Conclusion(AirflowSkipException("The input is empty"))
+
+
+def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Conclusion:
+    """Raises if the task fails for a reason that belongs to no item."""
+    job.stop.check()
+    totals = recorder.totals
+    if totals.failed > allowed:
+        recorder.save()
+        recorder.finish_followups()
+        return Conclusion(_fail(job, recorder, total=total, allowed=allowed))
+    if totals.succeeded + totals.skipped + totals.failed != total:
+        raise RuntimeError(f"{job.name} lost track of some of its {total:,} items; this is a bug in airflow-taskiter")
+    # Callbacks wait for a checkpoint, and the result for what they push.
+    if recorder.followups.awaits_checkpoint and not (recorder.save() or recorder.save()):
+        raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
+    recorder.followups.finish()
+    saving = in_background(recorder.save)
+    # The collector's handle lists the parts of all shares, and would grow with pages inside them.
+    write_parts = partial(publish.write_parts, job, may_inline=job.share is None)
+    parts = write_parts(recorder.ledger.in_order())
+    failures = write_parts(totals.failures.in_order())[xcoms.RETURN_KEY] if totals.failures else []
+    _ = saving.result() or recorder.save()
+    results = publish.Results(total, totals.skipped, totals.failed, parts, failures, totals.assets)
+    (job.share.hand_over if job.share else publish.push_handles)(job, results)
+    job.stop.check()
+    recorder.checkpoint.mark_finished()
+    conclusion = Conclusion() if job.share else with_results(job, results)
+    _arrange_clean_up(job, conclusion, recorder.checkpoint)
+    return conclusion
+
+
+def with_results(job: Job, results: publish.Results) -> Conclusion:
+    """For the results of the whole input, once they are pushed."""
+    if results.skipped == results.items:
+        return Conclusion(AirflowSkipException("Every item was skipped"))
+    if results.skipped:
+        skip_children(job)
+    return Conclusion(None, results.assets)
+
+
+def skip_children(job: Job) -> None:
+    """Skip the tasks that a skipped instance of a mapped task would skip."""
+    group = job.node.get_closest_mapped_task_group()
+    children = [
+        child
+        for child in job.node.downstream_list
+        if child.trigger_rule in _SKIPPED_WITH_ANY_PARENT and not child.is_teardown
+    ]
+    now: list[str | tuple[str, int]] = [
+        (child.task_id, job.ti.map_index) if group and child.get_closest_mapped_task_group() is group else child.task_id
+        for child in children
+    ]
+    if children:
+        xcoms.skip_downstream(job.ti, sorted(child.task_id for child in children), now)
+
+
+def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) -> None:
+    """Have the checkpoint removed when the task has succeeded or is skipped."""
+    wipe_backend = state_store.postpone_wipe(job.context["task_state_store"])
+
+    def clean_up() -> None:
+        wipe_backend()
+        checkpoint.discard()
+
+    conclusion.clean_up = clean_up
+    # The supervisor reports a skip only after this process has ended, so that is as late as it can be done.
+    job.node.on_skipped_callback = [lambda _: clean_up()]
+
+
+def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFailed:
+    """Fire the failed items' callbacks in place of the task's, and return the task's error."""
+    totals, decision, node = recorder.totals, recorder.followups.decision, job.node
+    is_final = totals.forbids_retry is not None or (decision is not None and decision.action is RetryAction.FAIL)
+    if decision is not None:
+        node.retry_policy = followups.Decided(decision)
+    if is_final or decision is None or decision.action.value != "reschedule":
+        state = "up_for_retry" if will_retry(job.ti) and not is_final else "failed"
+        pushed = recorder.followups.call_back_failures(state)
+        node.on_failure_callback, node.on_retry_callback = [], []
+        _publish_callbacks_pushes(job, recorder, pushed, total)
+    kind = ItemsFailedForGood if totals.forbids_retry else ItemsFailed
+    error = kind(failure_message(totals, total=total, allowed=allowed))
+    error.__cause__ = (totals.forbids_retry or totals.first_failures[0]).error
+    return error
+
+
+def _publish_callbacks_pushes(job: Job, recorder: Recorder, of_failures: list[str], total: int) -> None:
+    """A failed task has no result, but what its callbacks push can be read, as after ``.expand()``."""
+    if not (keys := recorder.followups.pushed_keys):
+        return
+    if job.share:
+        return followups.log_undelivered(job.name, keys, "a spread task's XComs are published only when it succeeds")
+    totals, ledger = recorder.totals, recorder.ledger
+    # An earlier try's row counts only once its item has been found unchanged.
+    is_whole = not ledger.restored or totals.succeeded + totals.skipped + totals.failed == total
+    in_order = heapq.merge(of_failures, ledger.in_order() if is_whole else (), key=lambda row: rows.read(row)[0])
+    try:
+        parts = publish.write_parts(job, (rows.with_only(row, keys) for row in in_order))
+        publish.push_pushed_keys(job, publish.Results(total, parts=parts))
+    except Exception as error:
+        followups.log_undelivered(job.name, keys, describe(error))
+
+
+def failure_message(totals: Totals, *, total: int, allowed: int) -> str:
+    summary = f"{totals.failed:,} of {total:,} items failed"
+    if allowed:
+        summary += f", and {allowed:,} may"
+    if unstarted := total - totals.succeeded - totals.skipped - totals.failed:
+        summary += f"; fail_fast left {unstarted:,} unstarted"
+    lines = [f"{each.task.name}: {describe(each.error)}" for each in totals.first_failures if each.error]
+    if totals.failed > len(lines):
+        lines.append(f"and {totals.failed - len(lines):,} more")
+    return "\n  ".join([f"{summary}:", *lines])

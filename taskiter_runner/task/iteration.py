@@ -1,0 +1,170 @@
+"""One try of an iterated task, from opening its input to its conclusion. This module only connects the steps."""
+
+from __future__ import annotations
+
+import gc
+import secrets
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+from taskiter_comms.adapter import last_words
+from taskiter_runner.core import current
+from taskiter_runner.core.policy import failures_allowed, parse_rate, seconds
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.attempt import Rules
+from taskiter_runner.engine.loop import Engine
+from taskiter_runner.engine.processes.pool import Pool
+from taskiter_runner.engine.processes.task import ProcessTask
+from taskiter_runner.engine.retries import Retries
+from taskiter_runner.engine.running import Running
+from taskiter_runner.inputs.feed import Feed
+from taskiter_runner.inputs.items import Items
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.report.reporter import Reporter
+from taskiter_runner.sdk import execution, process
+from taskiter_runner.sdk.state import CheckpointStorage
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.task import conclude, watch
+from taskiter_runner.task.cpus import usable_cpus
+from taskiter_runner.task.job import Job
+from taskiter_runner.task.killing import switch_channel_on
+from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.totals import Totals
+
+_LAST_WORDS = (
+    "The task's process died while these items were running. If one of them crashes it or uses up its memory, "
+    'ItemPolicy(run_in="process") lets that item fail alone'
+)
+
+
+class Iteration:
+    """`run` is for the main thread, which then calls the methods of `watch.Watched` as that module describes."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._shares = job.share.across if job.share else 1
+        self._running = Running()
+        self._engine: Engine | None = None
+        self._recorder: Recorder | None = None
+        self._reporter: Reporter | None = None
+        self._closings = iter([True])
+        self._conclusion: conclude.Conclusion | None = None
+
+    def run(self) -> conclude.Conclusion:
+        """Raises if the task fails for a reason that belongs to no item."""
+        stop = self._job.stop
+        switch_channel_on(stop)
+        current.lookups = self._job.lookups
+        gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
+        process.log_any_text()
+        try:
+            with process.guarded_forks():
+                watch.watch(self, stop)
+        finally:
+            gc.unfreeze()
+            current.lookups = None
+        assert self._conclusion is not None
+        return self._conclusion
+
+    def drive(self) -> None:
+        job, stop = self._job, self._job.stop
+        stop.check()
+        items, window = self._open_input()
+        if not window:
+            self._conclusion = conclude.without_items(job)
+            return
+        conclude.warn_of_long_expansion(job, items.total)
+        builder, ledger = Builder(job), Ledger(window)
+        checkpoint = self._resumed_checkpoint(builder, ledger)
+        width, allowed = self._concurrency(), failures_allowed(job.policy.tolerated_failures, items.total)
+        self._reporter = reporter = Reporter(
+            job.ti,
+            name=job.shown_name,
+            window=window,
+            total=items.total,
+            concurrency=width,
+            policy=job.policy,
+            stored=ledger.restored,
+            running=lambda: len(self._running),
+        )
+        totals = Totals(ledger, window, lists_failures=allowed > 0)
+        factory = TaskFactory(builder)
+        pool = self._pool_for(factory)
+        check_trust = (pool or builder).check_shared_values
+        self._recorder = recorder = Recorder(job, ledger, checkpoint, totals, reporter, check_trust)
+        policy = job.policy
+        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
+        closes_after = allowed if policy.fail_fast else None
+        admission = Admission(width, rate and rate.share(self._shares), closes_after=closes_after)
+        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, width))
+        rules = Rules(
+            task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
+            record=recorder.add,
+            admission=admission,
+            running=self._running,
+            stop=stop,
+            retries=Retries(policy, admission),
+            timeout=None if policy.timeout is None else seconds(policy.timeout),
+            kept_state=ledger.kept_state if ledger.restored else None,
+        )
+        feed = Feed(items.read(window), stop, recorder.is_behind)
+        self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
+        self._engine.run()
+        if pool and not stop.cause:
+            pool.close()
+        stop.check()
+        recorder.close()
+        self._conclusion = conclude.after_items(job, recorder, total=len(window), allowed=allowed)
+        self._close_report(self._conclusion.state)
+
+    def interrupt(self) -> list[Future[None]]:
+        killings = self._running.kill_all()
+        return [*killings, self._engine.cancel()] if self._engine else killings
+
+    def save_what_is_finished(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+            with suppress(Exception):  # It refuses outcomes that can't be trusted.
+                self._recorder.save()
+        self._close_report("stopped" if watch.was_told_to(self._job.stop) else "failed")
+        if self._recorder is not None:
+            with suppress(Exception):
+                self._recorder.finish_followups()
+
+    def _pool_for(self, factory: TaskFactory) -> Pool | None:
+        """It forks, so it comes once the logs are set up and before the threads that record and read start."""
+        return Pool(factory) if self._job.policy.run_in == "process" else None
+
+    def _open_input(self) -> tuple[Items, range]:
+        job = self._job
+        if job.share:
+            return job.share.open(job)
+        items = job.recipe.inputs.open(job.context, job.stop.check)
+        return items, range(items.total)
+
+    def _resumed_checkpoint(self, builder: Builder, ledger: Ledger) -> Checkpoint:
+        job = self._job
+        retries = job.node.retries or 0
+        checkpoint = Checkpoint(
+            CheckpointStorage(job.ti, job.context["task_state_store"]),
+            ledger,
+            inputs=builder.fingerprints.inputs_digest or secrets.token_hex(16),
+            code=builder.fingerprints.code_digest(),
+            # A clear moves max_tries, and a retry does not. Editing retries as well could move it back.
+            this_round=f"{job.ti.max_tries}/{retries}",
+        )
+        checkpoint.resume(job.stop.check, expected=job.ti.try_number > job.ti.max_tries - retries + 1)
+        return checkpoint
+
+    def _concurrency(self) -> int:
+        node = self._job.node
+        limits = [limit for limit in (node.max_active_tis_per_dag, node.max_active_tis_per_dagrun) if limit]
+        # Such a limit also bounds how many shares run at once, so together they stay within it.
+        return self._job.recipe.concurrency or (max(1, min(limits) // self._shares) if limits else usable_cpus())
+
+    def _close_report(self, state: str) -> None:
+        if self._reporter is not None and next(self._closings, False):
+            self._reporter.close(state)

@@ -1,0 +1,164 @@
+"""Taking outcomes from the threads that run items, and passing them on in batches."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from taskiter_runner import options
+from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.engine.children import GroupSignalDoubt
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.report.reporter import Reporter
+from taskiter_runner.sdk.masking import describe
+from taskiter_runner.storage import rows
+from taskiter_runner.storage.checkpoints.checkpoint import SLOT_BYTES, Checkpoint
+from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.task.followups import Followups, log_undelivered
+from taskiter_runner.task.totals import Totals
+
+log = logging.getLogger("taskiter")
+
+_BATCH_SECONDS = 0.05
+_MOST_BEHIND = 5000
+"""How many outcomes may wait for the recorder, or for their callbacks, before no more items are read."""
+_MOST_HELD_BYTES = 8_000_000
+"""With more than this in the outcomes that wait, whoever adds one records them all, and so can't run ahead."""
+_FAILURE_BYTES = 250_000
+"""What a failure counts for. An error may hold the whole document that it is about."""
+
+
+class Recorder:
+    """
+    Any thread may `add`, `close` and `save`. It has three threads, so that none of their jobs delays another:
+    one writes the ledger, one the checkpoints, and one lets the reporter work.
+
+    :param check_trust: Raises if the outcomes so far must not be stored.
+    """
+
+    def __init__(
+        self,
+        parent: Parent,
+        ledger: Ledger,
+        checkpoint: Checkpoint,
+        totals: Totals,
+        reporter: Reporter,
+        check_trust: Callable[[], None],
+    ) -> None:
+        self.ledger = ledger
+        self.checkpoint = checkpoint
+        self.totals = totals
+        self.followups = Followups(parent, self._amend)
+        self._reporter = reporter
+        self._check_trust = check_trust
+        self._outcomes: deque[Outcome] = deque()
+        self._held_bytes = 0
+        self._variables = contextvars.copy_context()
+        self._writing = threading.Lock()
+        self._is_sealed = False
+        self._is_amended = False
+        self._closed = threading.Event()
+        self._saving = threading.Lock()
+        self._is_failing = False
+        self._distrust: Exception | None = None
+        # A worker process is in a group of its own.
+        self._doubt = GroupSignalDoubt(parent.stop.was_signalled) if parent.policy.run_in == "thread" else None
+        # The rest of the interval is for the batch and the request.
+        self._interval = 0.7 * options.checkpoint_seconds()
+        self._writer = parent.stop.thread("recorder", self._write_batches)
+        parent.stop.thread("checkpoints", self._save_now_and_then)
+        parent.stop.thread("reporter", self._tick)
+
+    def add(self, outcome: Outcome) -> None:
+        """Raises if the outcomes can't be recorded."""
+        self._outcomes.append(outcome)
+        if not outcome.kept:
+            self._held_bytes += _FAILURE_BYTES if outcome.row is None else len(outcome.row)
+            if self._held_bytes > _MOST_HELD_BYTES:
+                self._variables.copy().run(self._write_batch)
+
+    def is_behind(self) -> bool:
+        return len(self._outcomes) > 4 * _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
+
+    def close(self) -> None:
+        """Record what has been added, and nothing after it."""
+        self._closed.set()
+        self._writer.join()
+
+    def finish_followups(self) -> None:
+        """After `close` and a `save`, for a try that won't succeed: store what callbacks push, for the next one."""
+        self.followups.finish()
+        if self._is_amended and not self.save():
+            log_undelivered("an item", self.followups.pushed_keys, "the checkpoint can't be written")
+
+    def save(self) -> bool:
+        """Store all that is in the ledger, and say whether that worked."""
+        with self._saving:
+            if self._distrust:  # Also if the cause has gone, as when an item has undone its change.
+                raise self._distrust
+            up_to = self.ledger.end
+            try:
+                self._check_trust()
+            except Exception as error:
+                self._distrust = error
+                self.checkpoint.discard()
+                raise
+            try:
+                self.checkpoint.save(up_to)
+            except Exception as error:
+                if not self._is_failing:
+                    log.warning("A checkpoint could not be stored; the next one will try again: %s", describe(error))
+                self._is_failing = True
+                if self._closed.is_set():
+                    self.checkpoint.settle_write()
+            else:
+                self._is_failing = False
+            self.followups.release(self.checkpoint.stored_up_to)
+            return not self._is_failing
+
+    def _write_batches(self) -> None:
+        while not self._closed.wait(_BATCH_SECONDS):
+            self._write_batch()
+        self._write_batch(is_last=True)
+
+    def _write_batch(self, *, is_last: bool = False) -> None:
+        with self._writing:
+            if self._is_sealed:
+                return
+            self._is_sealed, self._held_bytes = is_last, 0
+            batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+            if batch and self._doubt and self._doubt.applies():
+                batch = [outcome for outcome in batch if outcome.kept]
+            if batch:
+                self.ledger.append([(outcome.index, outcome.row) for outcome in batch if not outcome.kept])
+                self._reporter.record(batch)
+                self.totals.add(batch)
+                self.followups.add(batch, self.ledger.end)  # Last, as it lets go of what labels are made from.
+
+    def _amend(self, index: int, row: str) -> None:
+        with self._writing:
+            self.totals.add_keys(rows.extras_of(row))
+            self.ledger.append([(index, row)])
+            self._is_amended = True
+
+    def _save_now_and_then(self) -> None:
+        last = time.monotonic()
+        while not self._closed.wait(_BATCH_SECONDS):
+            unsaved = self.ledger.end - self.checkpoint.stored_up_to
+            is_pressing = unsaved > SLOT_BYTES // 2 or self.followups.backlog > _MOST_BEHIND // 2
+            # Outcomes can join those that wait for a checkpoint just after it was stored.
+            is_wanted = unsaved or self.followups.awaits_checkpoint
+            if is_wanted and (time.monotonic() - last >= self._interval or (is_pressing and not self._is_failing)):
+                last = time.monotonic()
+                if not self.save() and self.followups.backlog > _MOST_BEHIND:
+                    raise RuntimeError(
+                        f"checkpoints can't be stored, and the callbacks of over {_MOST_BEHIND:,} items wait for one"
+                    )
+
+    def _tick(self) -> None:
+        while not self._closed.wait(0.1):
+            self._reporter.tick()

@@ -1,0 +1,61 @@
+"""Digests by which the collector knows that every share ran over the input that is there now."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from airflow.sdk import XComArg
+from airflow.sdk.exceptions import XComNotFound
+
+from taskiter_runner.inputs.chunks import chunks_of
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
+from taskiter_runner.inputs.items import Product, in_order
+from taskiter_runner.inputs.upstreams import resolve
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Reference
+from taskiter_runner.storage.results.format import to_stored
+from taskiter_runner.storage.results.iterable import XComIterable, handle_of
+
+
+class Identity(msgspec.Struct, frozen=True):
+    input: str
+    """Literal items, every upstream value that the task takes, and the revision. Shares must agree on it."""
+    arguments: str
+    """Literal partial arguments and params. They may differ, as some Dag files compute them from the clock."""
+
+
+def of(parent: Parent) -> Identity:
+    """It runs no ``.map()`` callable and reads no page of a result, so every share can afford it."""
+    recipe, canon = parent.recipe, Fingerprinter("ignored", lenient=True, on_read=parent.stop.check)
+    given = recipe.inputs.value if isinstance(recipe.inputs, Product) else {"": recipe.inputs.value}
+    literals = [(name, _literal(value, parent.context)) for name, value in given.items()]
+    sources = {(task.task_id, key): XComArg(task, key) for task, key in XComArg.iter_xcom_references(parent.node.taken)}
+    upstreams = {address: _upstream(source, parent, canon) for address, source in sources.items()}
+    arguments = [recipe.pattern.operator_arguments, recipe.pattern.function_arguments, dict(parent.context["params"])]
+    return Identity(canon.digest([literals, upstreams, parent.policy.revision]), canon.digest(arguments))
+
+
+def _literal(value: Any, context: Any) -> Any:
+    if isinstance(value, Reference) and not isinstance(value, XComArg):
+        value = value.resolve(context)
+    return in_order(value)
+
+
+def _upstream(source: XComArg, parent: Parent, canon: Fingerprinter) -> Any:
+    parent.stop.check()
+    try:
+        value = resolve(source, parent.context)
+    except XComNotFound:
+        return None
+    if isinstance(value, XComIterable):
+        value = to_stored(handle_of(value))  # It names the try that wrote the pages.
+    elif isinstance(value, LAZY_SEQUENCES):
+        value = [_stored(value, position, parent, canon) for position in range(chunks_of(value).length())]
+    return canon.digest(in_order(value))
+
+
+def _stored(mapped: Any, position: int, parent: Parent, canon: Fingerprinter) -> str:
+    """Digest what the database holds, which for a large value is the XCom backend's reference."""
+    parent.stop.check()
+    return canon.digest(chunks_of(mapped).stored(position))

@@ -1,0 +1,100 @@
+"""Whether the shares' summaries make one whole result, and that result. Nothing here makes a request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from airflow.sdk.exceptions import AirflowFailException
+
+from taskiter_runner.core.policy import failures_allowed
+from taskiter_runner.task.publish import Results
+from taskiter_runner.task.spread import across as acrosses
+from taskiter_runner.task.spread.share import Summary
+
+_SHARES_NAMED = 10
+
+
+class SharesUnusable(AirflowFailException):
+    """No retry of the collector would help."""
+
+
+class SharesFailed(SharesUnusable):
+    """Some shares have failed, and have said so themselves."""
+
+
+class Join:
+    """
+    Its checks raise an error that says what to clear.
+
+    :param name: The task id that the user gave.
+    :param across: The number of shares that is in force now.
+    """
+
+    def __init__(self, name: str, across: int) -> None:
+        self._name = name
+        self._across = across
+        self._numbers = acrosses.numbers(across)
+        self.shares_id = name + acrosses.SHARES_SUFFIX
+
+    def check_states(self, states: Mapping[int, str | None]) -> None:
+        """A share that failed or was cleared may have left a summary, so its state has the last word."""
+        if any(states.get(number, "removed") == "removed" for number in self._numbers):
+            raise SharesUnusable(
+                f"{self._name} is now spread across {self._across:,}, and this run has fewer shares. "
+                f"Clear the Dag run, on the latest version of its Dag"
+            )
+        if failed := [number for number in self._numbers if states[number] == "failed"]:
+            raise SharesFailed(f"{self._named(failed)} failed; see the log there. {self._remedy(failed)}")
+        if others := [number for number in self._numbers if states[number] != "success"]:
+            raise SharesUnusable(f"{self._named(others)} did not succeed. {self._remedy(others)}")
+
+    def tiling(self, summaries: Sequence[Summary], input_digest: str) -> list[Summary]:
+        """Return one summary a share, in order, which together cover the present input exactly once."""
+        by_number = {summary.number: summary for summary in summaries}
+        if missing := [number for number in self._numbers if number not in by_number]:
+            raise SharesUnusable(
+                f"{self._named(missing)} left no result, as after being marked a success. {self._remedy(missing)}"
+            )
+        shares = [by_number[number] for number in self._numbers]
+        if stale := [share.number for share in shares if share.across != self._across]:
+            raise SharesUnusable(
+                f"{self._named(stale)} ran when {self._name} was spread across {shares[stale[0]].across:,}, "
+                f"and now it is {self._across:,}. {self._remedy(stale)}"
+            )
+        if stale := [share.number for share in shares if share.identity.input != input_digest]:
+            raise SharesUnusable(
+                f"{self._named(stale)} ran over another input than {self._name} has now: an upstream's value, the "
+                f"items in the Dag file or the revision has changed. {self._remedy(stale)}. "
+                "If the Dag file computes other items each time it is parsed, return them from a task"
+            )
+        starts, stops = [share.start for share in shares], [share.stop for share in shares]
+        if [*starts, shares[0].total] != [0, *stops] or len({share.total for share in shares}) > 1:
+            raise SharesUnusable(
+                f"the shares of {self._name} ran over inputs of different lengths. {self._remedy(self._numbers)}"
+            )
+        return shares
+
+    def results(self, shares: Sequence[Summary], tolerated: int | str) -> Results:
+        whole = Results(shares[0].total)
+        for share in shares:
+            whole.skipped += share.skipped
+            whole.failed += share.failed
+            whole.failures += share.failures
+            whole.assets.merge(share.assets)
+            for key, parts in share.parts.items():
+                whole.parts.setdefault(key, []).extend(parts)
+        if whole.failed > (allowed := failures_allowed(tolerated, whole.items)):
+            failing = [share.number for share in shares if share.failed]
+            raise SharesUnusable(
+                f"{whole.failed:,} of {whole.items:,} items failed, and {allowed:,} may. Their errors are in the log "
+                f"of {self._named(failing)}. {self._remedy(failing)}; clearing {self._name} alone runs no item"
+            )
+        return whole
+
+    def _remedy(self, numbers: Sequence[int]) -> str:
+        is_all = len(numbers) == len(self._numbers)
+        return f"Clear {self.shares_id if is_all else self._named(numbers)} with downstream tasks"
+
+    def _named(self, numbers: Sequence[int]) -> str:
+        more = f" and {len(numbers) - _SHARES_NAMED:,} more" if len(numbers) > _SHARES_NAMED else ""
+        return f"{self.shares_id}[{', '.join(map(str, numbers[:_SHARES_NAMED]))}{more}]"

@@ -1,0 +1,85 @@
+"""One share of a spread task, and the summary that it leaves for the collector. docs/spread.md describes its form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from airflow.sdk.exceptions import AirflowFailException
+
+from taskiter_runner.inputs.items import Items
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage.parcels import Holder, Parcels
+from taskiter_runner.storage.results.format import Part
+from taskiter_runner.task.publish import Results
+from taskiter_runner.task.spread import across, identity
+
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
+KEY = "taskiter.share"
+
+
+class Summary(msgspec.Struct):
+    version: int
+    number: int
+    across: int
+    total: int
+    """How many items the whole input had."""
+    start: int
+    stop: int
+    identity: identity.Identity
+    skipped: int
+    failed: int
+    parts: dict[str, list[Part]]
+    """By XCom key."""
+    failures: list[Part]
+    assets: dict[str, Any]
+
+
+def read_summary(stored: Any, holder: Holder) -> Summary:
+    """Raises `ValueError`."""
+    if not isinstance(stored, dict) or stored.get("version") not in READABLE_VERSIONS:
+        raise ValueError("it is missing, or of a format version that this worker's airflow-taskiter does not know")
+    try:
+        return msgspec.convert(holder.whole(stored), Summary)
+    except (LookupError, ValueError) as error:
+        raise ValueError(f"it is damaged: {error}") from None
+
+
+class Share:
+    """For one thread, which calls `open` and then `hand_over`."""
+
+    def __init__(self, number: int, across: int) -> None:
+        self.number = number
+        self.across = across
+
+    def open(self, parent: Parent) -> tuple[Items, range]:
+        """Return the whole input, and this share's indexes in it."""
+        # Before the input is read: if that changes in between, the collector finds this digest out of date.
+        self._identity = identity.of(parent)
+        items = parent.recipe.inputs.open(parent.context, parent.stop.check)
+        if items.total and not self.across:
+            raise AirflowFailException(f"{parent.name} can't spread {items.total:,} items across 0 task instances")
+        self._total, self._window = items.total, across.window(self.number, self.across, items.total)
+        return items, self._window
+
+    def hand_over(self, parent: Parent, results: Results) -> None:
+        summary = Summary(
+            version=VERSION,
+            number=self.number,
+            across=self.across,
+            total=self._total,
+            start=self._window.start,
+            stop=self._window.stop,
+            identity=self._identity,
+            skipped=results.skipped,
+            failed=results.failed,
+            parts=results.parts,
+            failures=results.failures,
+            assets=results.assets.to_stored(),
+        )
+        whole = msgspec.json.decode(msgspec.json.encode(summary))
+        stored = Parcels(parent.ti, parent.stop.check).shrunk(whole, keep=("version", "number"))
+        parent.stop.check()
+        xcoms.push(parent.ti, KEY, stored)

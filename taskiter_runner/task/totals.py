@@ -1,0 +1,84 @@
+"""What the outcomes add up to, in memory that does not grow with their number."""
+
+from __future__ import annotations
+
+from bisect import insort
+
+from airflow.sdk.exceptions import AirflowFailException
+
+from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.engine.retries import FORBID_A_RETRY
+from taskiter_runner.sdk.assets import AssetEvents
+from taskiter_runner.sdk.masking import describe
+from taskiter_runner.storage import codec, rows
+from taskiter_runner.storage.ledger import Ledger
+
+MOST_KEYS = 100
+FAILURES_NAMED = 5
+
+
+class Totals:
+    """For one thread at a time."""
+
+    def __init__(self, ledger: Ledger, window: range, *, lists_failures: bool) -> None:
+        self.skipped = self.failed = self.kept = 0
+        self.keys: set[str] = set()
+        """The XCom keys that items pushed."""
+        self.assets = AssetEvents()
+        self.first_failures: list[Outcome] = []
+        """Those with the lowest indexes, in order."""
+        self.forbids_retry: Outcome | None = None
+        self.failures = Ledger(window) if lists_failures else None
+        self._ledger = ledger
+
+    @property
+    def succeeded(self) -> int:
+        return self.assets.successes
+
+    def add(self, batch: list[Outcome]) -> None:
+        """Raises if the items have passed a limit."""
+        failed = [outcome for outcome in batch if outcome.state == "failed"]
+        skipped = sum(outcome.state == "skipped" for outcome in batch)
+        self.skipped += skipped
+        self.assets.successes += len(batch) - skipped - len(failed)
+        self._add_failures(failed)
+        for outcome in batch:
+            if outcome.kept:
+                self.kept += 1
+                self._add_extras(self._ledger.kept_extras(outcome.index))
+            elif outcome.row and "\t" in outcome.row:
+                self._add_extras(rows.extras_of(outcome.row))
+
+    def add_keys(self, extras: str) -> None:
+        """Raises, and counts none of them, if they are too many."""
+        if new := {key for key, _ in rows.pushed_in(extras)} - self.keys:
+            if len(self.keys) + len(new) > MOST_KEYS:
+                raise AirflowFailException(
+                    f"the items push more than {MOST_KEYS} distinct XCom keys, the limit for an iterated task; "
+                    "set multiple_outputs=False if they return dicts with keys of their own, or push fewer keys"
+                )
+            self.keys |= new
+
+    def _add_failures(self, failed: list[Outcome]) -> None:
+        self.failed += len(failed)
+        first = self.first_failures
+        for outcome in failed:
+            if len(first) < FAILURES_NAMED or outcome.index < first[-1].index:
+                insort(first, outcome, key=lambda each: each.index)
+                del first[FAILURES_NAMED:]
+            if self.forbids_retry is None and isinstance(outcome.error, FORBID_A_RETRY):
+                self.forbids_retry = outcome
+        if self.failures is not None:
+            self.failures.append((each.index, _failure_row(each)) for each in failed)
+
+    def _add_extras(self, extras: str) -> None:
+        if not extras:
+            return
+        self.add_keys(extras)
+        if assets := rows.assets_in(extras):
+            self.assets.add(assets)
+
+
+def _failure_row(outcome: Outcome) -> str:
+    assert outcome.error is not None
+    return rows.write(outcome.index, 0, codec.encode([outcome.label, describe(outcome.error)]), None)

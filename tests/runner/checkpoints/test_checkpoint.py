@@ -1,0 +1,340 @@
+import json
+import random
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from taskiter_runner.core import packing
+from taskiter_runner.core.stop import Stopped
+from taskiter_runner.storage import rows
+from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
+from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint
+from taskiter_runner.storage.ledger import Ledger
+
+
+def noise(seed, length):
+    return json.dumps(random.Random(seed).randbytes(length // 2).hex())
+
+
+def edit(storage, key, **changes):
+    storage.keys[key] = json.dumps({**json.loads(storage.keys[key]), **changes})
+
+
+def edit_rows(storage, key, change):
+    stored = json.loads(storage.keys[key])["stored"]
+    if storage.holds_data_elsewhere:
+        storage.objects[stored] = change(storage.objects[stored])
+    else:
+        edit(storage, key, stored=change(stored))
+
+
+# -- What is trusted
+
+
+def test_a_retry_keeps_what_was_saved_and_nothing_else(new_try, warnings):
+    new_try().finish([5, 2, 9]).save().finish([7])
+    assert new_try(expected=True).kept == {2, 5, 9}
+    assert not warnings
+
+
+def test_each_try_adds_to_what_the_earlier_ones_saved(new_try):
+    for number in range(10):
+        new_try().finish([number], str(number)).save()
+    assert new_try().values == {number: str(number) for number in range(10)}
+
+
+def test_a_clear_after_failure_resumes(new_try):
+    new_try().finish(range(99)).save()
+    assert len(new_try(this_round="second").kept) == 99
+
+
+def test_once_all_have_finished_a_retry_runs_nothing_and_a_clear_everything(new_try, storage):
+    new_try().finish(range(100)).save().checkpoint.mark_finished()
+    assert len(new_try().save().kept) == 100
+    assert not new_try(this_round="second").kept
+    assert not storage.keys and not storage.objects
+
+
+def test_a_save_after_the_finish_does_not_undo_it(new_try):
+    first = new_try().finish(range(50)).save().finish(range(50, 100))
+    first.checkpoint.mark_finished()
+    first.save()
+    assert not new_try(this_round="second").kept
+
+
+@pytest.mark.parametrize("failing", [(), ("delete",), ("delete", "get")])
+def test_a_crash_in_the_rerun_resumes_from_the_rerun_alone(new_try, storage, failing):
+    new_try().save_in_slots(80, 15, 5).checkpoint.mark_finished()
+    storage.fault = lambda method, key: "refused" if method in failing else None
+    new_try(this_round="second").finish([0], '"again"').save()
+    storage.heal()
+    assert new_try(this_round="second").values == {0: '"again"'}
+
+
+def test_a_slot_of_another_generation_is_not_taken_for_one_that_never_landed(new_try, storage):
+    new_try().finish(range(100)).save().checkpoint.mark_finished()
+    storage.fault = lambda method, key: (
+        "refused" if method == "delete" or (method, key) == ("set", f"{KEY}.0") else None
+    )
+    with pytest.raises(ConnectionError):
+        new_try(this_round="second").finish([0]).save()
+    storage.heal()
+    assert not new_try(this_round="second").kept
+
+
+def test_a_finish_that_cannot_be_noted_removes_the_checkpoint_or_fails_the_task(new_try, storage):
+    first = new_try().finish(range(100)).save()
+    storage.fault = lambda method, key: "refused"
+    with pytest.raises(ConnectionError):
+        first.checkpoint.mark_finished()
+    storage.fault = lambda method, key: "refused" if method == "set" else None
+    first.checkpoint.mark_finished()
+    assert not new_try(this_round="second").kept
+
+
+def test_other_inputs_discard_the_checkpoint(new_try, storage):
+    new_try().save_in_slots(50, 10)
+    assert not new_try(inputs="other").kept
+    assert not storage.keys and not storage.objects
+
+
+def test_a_stopped_try_discards_nothing(new_try, storage):
+    def check_stop():
+        raise Stopped
+
+    new_try().finish([1]).save()
+    stopped = Checkpoint(storage, Ledger(range(100)), inputs="half read", code="code", this_round="first")
+    with pytest.raises(Stopped):
+        stopped.resume(check_stop, expected=True)
+    assert new_try().kept == {1}
+
+
+def test_changed_code_keeps_the_results_and_warns_until_none_is_left(new_try, warnings):
+    new_try().finish([1]).save()
+    assert new_try(code="fixed").finish([2]).save().kept == {1}
+    assert new_try(code="fixed").kept == {1, 2}
+    assert ["revision" in warning for warning in warnings] == [True, True]
+
+
+# -- What can't be read
+
+
+def test_a_missing_checkpoint_is_a_warning_only_for_a_retry(new_try, warnings):
+    new_try()
+    assert not warnings
+    new_try(expected=True)
+    assert "No checkpoint" in warnings[0]
+
+
+@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 3}, {"slots": "many"}, "{"])
+def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings, header):
+    new_try().save_in_slots(50, 10)
+    if isinstance(header, dict):
+        edit(storage, KEY, **header)
+    else:
+        storage.keys[KEY] = header
+    assert not new_try().finish([70]).save().kept
+    assert "every item runs" in warnings[0]
+    assert new_try().kept == {70}
+
+
+DAMAGE = {
+    "expired": lambda storage, key: storage.keys.pop(key),
+    "not a slot": lambda storage, key: storage.keys.update({key: "[1]"}),
+    "a later version": lambda storage, key: edit(storage, key, version=3),
+    "a changed value": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"].replace("l", "1")}),
+    "cut short": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"][:-4]}),
+    "rows gone": lambda storage, key: edit_rows(storage, key, lambda s: None),
+    "unreachable": lambda storage, key: setattr(storage, "fault", lambda *call: {("get", key): "refused"}.get(call)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(("slot", "lost"), [(0, range(60)), (1, range(60, 80)), (2, range(80, 85))])
+def test_a_bad_slot_costs_only_its_own_items(new_try, storage, warnings, damage, slot, lost):
+    new_try().save_in_slots(60, 20, 5)
+    DAMAGE[damage](storage, f"{KEY}.{slot}")
+    second = new_try()
+    assert second.kept == {*range(85)} - {*lost}
+    assert len(warnings) == 1 and "run again" in warnings[0]
+    storage.heal()
+    second.finish(lost, '"again"').save()
+    assert new_try().values == {index: '"again"' if index in lost else '"value"' for index in range(85)}
+
+
+def test_a_result_whose_class_is_gone_runs_again(new_try, warnings):
+    gone = json.dumps({"__classname__": "gone.Thing", "__version__": 1, "__data__": {}}, separators=(",", ":"))
+    first = new_try().finish([0]).finish([1], gone)
+    first.ledger.append([(2, rows.write(2, 3, "1", {"pushed": gone}))])
+    first.save()
+    assert new_try().values == {0: '"value"'}
+    assert "gone.Thing" in warnings[0]
+
+
+# -- Writes that fail
+
+
+@pytest.mark.parametrize("fault", ["refused", "reply lost"])
+def test_a_failed_write_is_made_up_for_by_the_next(new_try, storage, fault):
+    first = new_try().save_in_slots(20, 5)
+    stored_up_to = first.checkpoint.stored_up_to
+    storage.fault = lambda method, key: fault
+    for index in range(25, 60):
+        with pytest.raises(ConnectionError):
+            first.finish([index]).save()
+    assert first.checkpoint.stored_up_to == stored_up_to
+    assert len(storage.objects) <= 3
+    storage.heal()
+    assert first.save().checkpoint.stored_up_to == first.ledger.end
+    assert new_try().kept == {*range(60)}
+    first.checkpoint.discard()
+    assert not storage.keys and not storage.objects
+
+
+@pytest.mark.parametrize("can_read", [True, False])
+@pytest.mark.parametrize("fault", ["refused", "reply lost"])
+def test_a_last_write_that_fails_while_merging_loses_nothing_older(new_try, storage, fault, can_read):
+    first = new_try().finish(range(10)).save()
+    storage.fault = lambda method, key: fault if method == "set" or not can_read else None
+    with pytest.raises(ConnectionError):
+        first.finish(range(10, 20)).save()
+    first.checkpoint.settle_write()
+    storage.heal()
+    assert new_try().kept == {*range(20 if fault == "reply lost" else 10)}
+    if can_read:
+        assert len(storage.objects) == storage.holds_data_elsewhere
+
+
+@pytest.mark.parametrize("inputs", ["inputs", "other"])
+def test_the_next_try_purges_what_a_merge_replaced_just_before_the_end(new_try, storage, inputs):
+    first = new_try().save_in_slots(20, 5)
+    storage.fault = lambda method, key: "killed after"
+    with pytest.raises(storage.Killed):
+        first.finish(range(25, 60)).save()
+    storage.heal()
+    assert len(new_try(inputs=inputs).kept) == (60 if inputs == "inputs" else 0)
+    assert len(storage.objects) == (storage.holds_data_elsewhere and inputs == "inputs")
+
+
+def test_a_write_refused_for_its_size_is_made_in_smaller_pieces(new_try, storage, warnings):
+    storage.refuses = lambda text: len(text) > 30_000
+    first = new_try()
+    for index in range(20):
+        first.finish([index], noise(index, 40_000 * (index % 3))).save()
+    assert new_try().values == first.values
+    assert not warnings
+
+
+def test_a_write_that_is_refused_at_any_size_blocks_no_later_one(new_try, storage, warnings):
+    first = new_try().finish([0]).save()
+    storage.refuses = lambda text: True
+    first.finish([1]).save().finish([2]).save()
+    storage.heal()
+    first.finish([3]).save()
+    assert first.checkpoint.stored_up_to == first.ledger.end
+    assert len(warnings) == 1
+    assert new_try().kept == {0, 3}
+    assert len(storage.objects) == 2 * storage.holds_data_elsewhere
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, storage, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(checkpoints, "SLOT_BYTES", draw.choice([60, 400, 10**6]))
+    monkeypatch.setattr(packing, "MOST_BYTES", draw.choice([200, 400, 190_000]))
+    faults = [None] * 12 + ["refused", "reply lost"] * 2 + ["killed before", "killed after"] * (seed % 2)
+    confirmed, written = set(), {}
+    for number in range(12):
+        storage.heal()
+        current = new_try(items=300)
+        assert confirmed <= current.kept
+        assert current.values.items() <= written.items()
+        storage.fault = lambda method, key: draw.choice(faults) if method == "set" else None
+        left, ends = draw.sample(sorted({*range(300)} - current.kept), 300 - len(current.kept)), {}
+        with suppress(storage.Killed):
+            for _ in range(draw.randrange(12)):
+                for index in [left.pop() for _ in range(min(len(left), draw.choice([1, 1, 2, 9])))]:
+                    written[index] = json.dumps(f"{number} {draw.randbytes(draw.choice([0, 3, 50, 150])).hex()}")
+                    ends[index] = current.finish([index], written[index]).ledger.end
+                with suppress(ConnectionError):
+                    current.save()
+            current.checkpoint.settle_write()
+        confirmed |= {index for index, end in ends.items() if end <= current.checkpoint.stored_up_to}
+    assert confirmed
+    storage.heal()
+    new_try(items=300).checkpoint.discard()
+    assert not storage.keys
+    assert seed % 2 or not storage.objects  # Only a kill may leave one.
+
+
+# -- Cost
+
+
+@pytest.mark.parametrize("row_bytes", [10, 2000])
+def test_resuming_after_5000_intervals_takes_few_reads(new_try, storage, row_bytes):
+    first = new_try(items=5000)
+    for index in range(5000):
+        first.finish([index], json.dumps("x" * row_bytes)).save()
+    assert storage.calls["set"] < 5100
+    assert storage.bytes_written < 30 * first.ledger.end + 200 * 5100
+    storage.calls.clear()
+    assert len(new_try(items=5000).kept) == 5000
+    assert storage.calls.total() <= 25
+
+
+def test_no_stored_value_passes_200_000_bytes_however_large_a_row_is(new_try, storage):
+    first = new_try()
+    for index, length in enumerate([60_000] * 30 + [3_000_000, 10, 400_000, 10]):
+        first.finish([index], noise(index, length)).save()
+    assert max(map(len, storage.keys.values())) < 200_000
+    assert len(storage.keys) < 35
+    assert new_try().finish([99]).save().kept == {*range(34)}
+    assert new_try().values == {**first.values, 99: '"value"'}
+
+
+@pytest.mark.parametrize("storage", [False], indirect=True)
+@pytest.mark.parametrize("lost", [1, 2, 3])
+def test_a_lost_piece_costs_only_its_own_rows(new_try, storage, warnings, lost):
+    new_try().finish([0]).save().finish([1], noise(1, 600_000)).save().finish([2]).save()
+    del storage.keys[f"{KEY}.{lost}"]
+    assert new_try().kept == {0, 2}
+    assert len(warnings) == 1
+
+
+# -- The stored format
+
+
+def load_sample(storage, version):
+    sample = json.loads((Path(__file__).parent / f"checkpoint-v{version}.json").read_text())
+    storage.keys = {key: json.dumps(value) for key, value in sample["task_state_store"].items()}
+    storage.objects = sample["xcom_backend"]
+
+
+def test_a_half_done_checkpoint_of_format_version_1_is_carried_on(new_try, storage, warnings):
+    load_sample(storage, 1)
+    edit(storage, KEY, finished=None)
+    second = new_try(this_round="after a clear").finish([6], noise(6, 600_000)).save()
+    assert len(second.values) == 7
+    assert new_try(this_round="after a clear").values == second.values
+    assert json.loads(storage.keys[KEY])["version"] == 2
+    assert not warnings
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_opens(new_try, storage, warnings, version):
+    load_sample(storage, version)
+    ledger = new_try().ledger
+    assert not warnings
+    assert [ledger.kept_state(index, index + 0xA0) for index in range(7)] == [
+        *["success"] * 4,
+        "skipped",
+        "success",
+        None,
+    ]
+    found = [rows.read(row) for row in ledger.in_order()]
+    decimal = '{"__classname__":"decimal.Decimal","__version__":1,"__data__":"1.5"}'
+    assert [value for _, _, value, _ in found] == ["1", '"caf\\u00e9"', decimal, "null", rows.SKIPPED, rows.NO_VALUE]
+    assert list(rows.pushed_in(ledger.kept_extras(5))) == [("key", "[1,2]")]
+    assert json.loads(rows.assets_in(ledger.kept_extras(5))) == [[{"name": "a", "uri": "a", "type": "Asset"}], []]
+    assert not new_try(this_round="after a clear").ledger.restored
