@@ -14,6 +14,7 @@ from airflow.sdk.execution_time import comms as sdk
 from airflow.sdk.execution_time import task_runner
 
 from taskiter_comms import frames, handshake
+from taskiter_comms.awaiting import AWAITING
 from taskiter_comms.calls import Calls, Reply
 from taskiter_comms.channel import Channel
 from taskiter_comms.errors import ChannelClosed, LookupAborted
@@ -51,6 +52,8 @@ class Link:
         return cls(codec, Channel(address.connect, Calls(*_STOCK_LIMITS)), None, address)
 
     def send(self, msg: Any) -> Any:
+        if (wait := AWAITING.get()) is not None:
+            return wait(self.asend(msg))
         id, frame = self._encode(msg)
         with _lookups_abort(msg):
             return self._decode(self.channel.call(id, frame, is_read=_is_read(msg)))

@@ -10,8 +10,9 @@ from typing import Any
 from airflow.sdk import BaseSensorOperator, XComArg
 from airflow.sdk.bases.skipmixin import SkipMixin
 
+from taskiter_runner.core.extent import checked_total
 from taskiter_runner.core.policy import ItemPolicy, label_fields
-from taskiter_runner.inputs.items import Product, Rows, check_row, checked_total
+from taskiter_runner.inputs.items import Product, Rows, check_row
 from taskiter_runner.inputs.sources import check_iterable
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features

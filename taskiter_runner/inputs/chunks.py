@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
 from typing import Any
 
 from taskiter_runner import options
 from taskiter_runner.core import current
 from taskiter_runner.inputs.offsets import OffsetReader
+from taskiter_runner.sdk.background import ReadingLock
 from taskiter_runner.sdk.upstreams import MappedUpstream, is_timeout
 
 _REPLY_BYTES = 1_000_000
@@ -30,7 +30,7 @@ class Chunks:
         self._fetched = 0
         self._held: tuple[range, list[Any]] = (range(0), [])
         """The indexes asked for, and what came. Less came only if the sequence ends there."""
-        self._fetching = threading.Lock()
+        self._fetching = ReadingLock()
 
     def length(self) -> int:
         """Return the number of values. Unlike ``len()`` of the sequence, raise if a cleared instance's is missing."""

@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from taskiter_runner.core.extent import checked_total
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
-from taskiter_runner.inputs.sources import MOST_ITEMS, InputError, Opener, Source
+from taskiter_runner.inputs.sources import InputError, Opener, Source
 from taskiter_runner.sdk.xcom_args import Reference
 
 
 class Items(NamedTuple):
     """An opened input."""
 
-    total: int
+    total: int | None
+    """None if that is known only once it has been read."""
     read: Callable[[range], Iterator[Item]]
-    """Yields the items at some indexes. For one thread; raises `InputError` if the input fails as a whole."""
+    """Yields the items at some indexes, to its end. For one thread; raises `InputError` if it fails as a whole."""
 
 
 _NO_ITEMS = Items(0, lambda indexes: iter(()))
@@ -64,12 +66,6 @@ class Rows:
             return Item(index, row := dict(row), row.keys() if is_literal and not is_reference else ())
 
         return Items(checked_total(source.length), lambda indexes: (_attempt(item, index) for index in indexes))
-
-
-def checked_total(total: int) -> int:
-    if total > MOST_ITEMS:
-        raise ValueError(f"the input has {total:,} items, and the limit is {MOST_ITEMS:,}; make each item a batch")
-    return total
 
 
 def in_order(value: Any) -> Any:

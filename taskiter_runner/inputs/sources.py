@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
+from taskiter_runner.core.extent import MOST_ITEMS
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.chunks import chunks_of
 from taskiter_runner.sdk import xcoms
@@ -25,8 +26,6 @@ from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
 from taskiter_runner.storage.results.format import ResultUnavailable
 from taskiter_runner.storage.results.iterable import XComIterable, refuse_gaps
 from taskiter_runner.storage.results.opening import opened_from
-
-MOST_ITEMS = 10_000_000
 
 
 class InputError(RuntimeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from taskiter_runner.sdk.background import offloaded
+from taskiter_runner.sdk.state import awaited
 
 
 class IndexedStateStore:
@@ -36,16 +36,16 @@ class IndexedStateStore:
         self._keys = []
 
     async def aget(self, key: str, default: Any = None) -> Any:
-        return await offloaded(self.get, key, default)
+        return await awaited(self.get, key, default)
 
     async def aset(self, key: str, value: Any, **options: Any) -> None:
-        await offloaded(lambda: self.set(key, value, **options))
+        await awaited(lambda: self.set(key, value, **options))
 
     async def adelete(self, key: str) -> None:
-        await offloaded(self.delete, key)
+        await awaited(self.delete, key)
 
     async def aclear(self) -> None:
-        await offloaded(self.clear)
+        await awaited(self.clear)
 
     def _list_key(self) -> str:
         return f"taskiter.item.{self._index}"

@@ -21,9 +21,9 @@ async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: An
     request = _named(args, kwargs)
     if not _iterated_among(ti, request):
         return await wrapped(**request)
-    from taskiter_runner.sdk.background import offloaded
+    from taskiter_runner.sdk import xcoms
 
-    return await offloaded(lambda: ti.xcom_pull(**request))
+    return await xcoms.awaited(lambda: ti.xcom_pull(**request))
 
 
 def resolve(wrapped: Callable[..., Any], reference: Any, args: Any, kwargs: Any) -> Any:

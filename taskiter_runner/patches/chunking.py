@@ -47,11 +47,10 @@ def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) 
 
 async def aget(self: Any, index: int) -> Any:
     from taskiter_runner.sdk import xcoms
-    from taskiter_runner.sdk.background import offloaded
 
     if xcoms.is_default_backend() and isinstance(index, int) and chunks_of(self).holds(index):
         return self[index]
-    return await offloaded(self.__getitem__, index)
+    return await xcoms.awaited(self.__getitem__, index)
 
 
 async def aiterate(self: Any) -> AsyncIterator[Any]:

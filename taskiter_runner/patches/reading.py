@@ -71,6 +71,6 @@ def _all_opened(values: Any, request: dict[str, Any]) -> Any:
 
 async def _off_the_loop(function: Callable[..., Any], *args: Any) -> Any:
     """Opening a long handle takes requests."""
-    from taskiter_runner.sdk.background import offloaded
+    from taskiter_runner.sdk import xcoms
 
-    return await offloaded(function, *args)
+    return await xcoms.awaited(function, *args)

@@ -39,10 +39,10 @@ _PARTICULARS = re.compile(
 class Failures:
     """Not thread-safe. Holds no exception, and so none of an item's data."""
 
-    def __init__(self, window: range) -> None:
+    def __init__(self, start: int) -> None:
         self.listed: list[Failure] = []
         self.bitmap = bytearray()
-        self._start = window.start
+        self._start = start
         self._causes: dict[tuple[str, str, str | None], Cause] = {}
         self._shapes: Counter[tuple[str, str]] = Counter()
         self._other = Cause("other", "Other causes", "", "", "")

@@ -87,8 +87,8 @@ class Cause(msgspec.Struct):
     count: int = 0
 
 
-class Report(msgspec.Struct, kw_only=True):
-    version: int = VERSION
+class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
+    version: int
     name: str
     ti_id: str
     try_number: int
@@ -98,6 +98,8 @@ class Report(msgspec.Struct, kw_only=True):
     start: int
     stop: int
     total: int
+    is_total_known: bool = True
+    """If not, ``stop`` and ``total`` say how much of the input has been read so far."""
     concurrency: int
     policy: str
     counts: Counts

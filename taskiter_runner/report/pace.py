@@ -22,7 +22,7 @@ class Pace(msgspec.Struct):
 def pace_of(report: Report) -> Pace:
     running = report.state == "running"
     rate = _rate(report, _recent_steps(report) if running else len(report.timeline.ended))
-    left = (report.size - report.counts.done) / rate if running and rate else None
+    left = (report.size - report.counts.done) / rate if running and rate and report.is_total_known else None
     return Pace(rate, left, *(_percentile(report, share) for share in (0.5, 0.95, 0.99)))
 
 

@@ -13,11 +13,12 @@ from typing import Any, cast
 import msgspec
 import structlog
 
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
-from taskiter_runner.report.format import Report, State, encode
+from taskiter_runner.report.format import VERSION, Report, State, encode
 from taskiter_runner.report.metrics import Metrics
 from taskiter_runner.report.statistics import Statistics
 from taskiter_runner.sdk.masking import masked
@@ -41,7 +42,6 @@ class Reporter:
     `record` and `tick` each have a thread of their own. `close` comes after the last `record`, but may meet a `tick`.
 
     :param name: The task id that the user wrote.
-    :param window: The indexes that this task instance runs, out of ``total``.
     :param stored: How many outcomes the checkpoint holds.
     :param running: Says how many items are running now.
     """
@@ -51,8 +51,7 @@ class Reporter:
         ti: Any,
         *,
         name: str,
-        window: range,
-        total: int,
+        extent: Extent,
         concurrency: int,
         policy: object,
         stored: int,
@@ -61,18 +60,17 @@ class Reporter:
         self._ti = ti
         self._name = name
         self._running = running
-        self._statistics = Statistics(window, total)
-        self._failures = Failures(window)
+        self._extent = extent
+        self._statistics = Statistics(extent)
+        self._failures = Failures(extent.possible.start)
         self._metrics = Metrics(ti.stats_tags)
         self._began = time.monotonic()
         self._constants: dict[str, Any] = {
+            "version": VERSION,
             "name": name,
             "ti_id": str(ti.id),
             "try_number": ti.try_number,
             "started_at": time.time(),
-            "start": window.start,
-            "stop": window.stop,
-            "total": total,
             "concurrency": concurrency,
             "policy": "",
         }
@@ -150,11 +148,17 @@ class Reporter:
         running = self._running() if state == "running" else 0
         with self._counting:
             elapsed = self._elapsed()
+            is_known, indexes = self._extent.is_known, self._extent.indexes  # In this order, as they may be growing.
+            statistics.cover(indexes)
             statistics.advance(elapsed)
             bitmap = bytes(failures.bitmap)
             report = Report(
                 **self._constants,
                 state=state,
+                start=indexes.start,
+                stop=indexes.stop,
+                total=self._extent.total if is_known else indexes.stop,
+                is_total_known=is_known,
                 updated_at=self._constants["started_at"] + elapsed,
                 counts=msgspec.structs.replace(statistics.counts, running=running),
                 map=msgspec.convert(msgspec.to_builtins(statistics.map), type(statistics.map)),

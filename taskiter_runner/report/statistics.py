@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report.format import (
     LATENCY_EDGES,
@@ -27,18 +28,18 @@ _SECONDS = attrgetter("seconds")
 class Statistics:
     """The counts, map, timeline, histogram and slowest items of one try. Not thread-safe."""
 
-    def __init__(self, window: range, total: int) -> None:
-        size = _cell_size(total)
-        first = window.start // size
-        cells = (window.stop - 1) // size + 1 - first if window else 0
+    def __init__(self, extent: Extent) -> None:
+        size = _cell_size(extent.total)
+        self._extent = extent
         self.counts = Counts()
-        self.map = ItemMap(size, first, [0] * cells, [0] * cells, [0] * cells, [0] * cells)
+        self.map = ItemMap(size, extent.possible.start // size, [], [], [], [])
         self.timeline = Timeline(0.25, [], [])
         self.latency = [0] * len(LATENCY_EDGES)
         self.slowest: list[TimedItem] = []
 
     def add(self, batch: Sequence[Outcome], elapsed: float) -> list[Outcome]:
         """Count a batch that arrived ``elapsed`` seconds into the try, and return its failed outcomes."""
+        self.cover(self._extent.indexes)
         cells, size, first = self.map, self.map.cell_size, self.map.first
         success = cells.success
         seconds: list[float] = []
@@ -74,13 +75,22 @@ class Statistics:
             self._add_slowest(batch, seconds)
         return failed
 
+    def cover(self, indexes: range) -> None:
+        """Extend the map over these indexes. For an input that grows, its cells double whenever it is full."""
+        cells = self.map
+        layers = (cells.success, cells.kept, cells.skipped, cells.failed)
+        while indexes.stop > cells.cell_size * MAX_CELLS:
+            cells.cell_size *= 2
+            _add_up_pairs(layers)
+        for layer in layers if indexes else ():
+            layer += [0] * ((indexes.stop - 1) // cells.cell_size + 1 - cells.first - len(layer))
+
     def advance(self, elapsed: float) -> None:
         """Extend the timeline to ``elapsed``, doubling its step whenever it is full."""
         timeline = self.timeline
         while elapsed >= timeline.step * MAX_STEPS:
             timeline.step *= 2
-            for series in (timeline.ended, timeline.failed):
-                series[:] = [sum(series[at : at + 2]) for at in range(0, len(series), 2)]
+            _add_up_pairs((timeline.ended, timeline.failed))
         for series in (timeline.ended, timeline.failed):
             series += [0] * (int(elapsed / timeline.step) + 1 - len(series))
 
@@ -103,6 +113,11 @@ class Statistics:
             one if isinstance(one, TimedItem) else TimedItem(one.index, one_line(one.label), one.seconds, one.attempts)
             for one in ranked
         ]
+
+
+def _add_up_pairs(all_series: Sequence[list[int]]) -> None:
+    for series in all_series:
+        series[:] = [sum(series[at : at + 2]) for at in range(0, len(series), 2)]
 
 
 def _cell_size(total: int) -> int:

@@ -15,7 +15,7 @@ _ENDINGS = {
 
 
 def opening(report: Report, stored: int) -> str:
-    parts = [f"{plural(report.size, 'item')}"]
+    parts = [plural(report.size, "item") if report.is_total_known else "an input of unknown length"]
     if report.size != report.total and report.size:
         parts[0] += f" (indexes {report.start} to {report.stop - 1} of {report.total:,})"
     parts.append(f"{report.concurrency:,} at a time")
@@ -29,7 +29,8 @@ def opening(report: Report, stored: int) -> str:
 def progress(report: Report) -> str:
     """Such as ``412/1,000 done (41%), 3 failed, 0 skipped, 64 running, 118/s, 5 s left``."""
     counts, pace = report.counts, pace_of(report)
-    parts = [f"{counts.done:,}/{report.size:,} done ({100 * counts.done // report.size if report.size else 100}%)"]
+    share = f"{100 * counts.done // report.size if report.size else 100}%" if report.is_total_known else "so far"
+    parts = [f"{counts.done:,}/{report.size:,} done ({share})"]
     parts += [f"{counts.kept:,} kept"] if counts.kept else []
     parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
     parts += [f"{counts.running:,} running"] if report.state == "running" else []
@@ -54,9 +55,8 @@ def summary(report: Report) -> list[str]:
         "unfinished": report.size - counts.done,
     }
     told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
-    lines = [
-        f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {plural(report.size, 'item')}, {told}"
-    ]
+    size = plural(report.size, "item") + ("" if report.is_total_known else " so far")
+    lines = [f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {size}, {told}"]
     if pace.median_seconds is not None and pace.p95_seconds is not None:
         lines.append(
             f"{rate(pace.items_per_second)}; half of the items took under {duration(pace.median_seconds)}"

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import threading
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import Future
-from contextvars import copy_context
+from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError, ErrorType
-from asgiref.sync import ThreadSensitiveContext
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
+from taskiter_runner.sdk import background
 from taskiter_runner.sdk.isolation import private_copy
 
 _MOST_ENTRIES = 1024
+
+_FETCHING = ContextVar("taskiter_fetching", default=False)
 
 
 class _Lookup(Future[Any]):
@@ -33,14 +36,16 @@ class Lookups:
         self._seconds = seconds
         self._entries: dict[Hashable, _Lookup] = {}
         self._lock = threading.Lock()
-        self._fetching = threading.local()
+        self._sync_work = ThreadSensitiveContext()  # type: ignore[no-untyped-call,unused-ignore]
 
     def get(self, key: Hashable, fetch: Callable[[], Any]) -> Any:
         if self._is_bypassed():
             return fetch()
         lookup, is_new = self._find(key)
         if is_new:
-            self._fetch(lookup, fetch)
+            with self._settling(lookup):
+                self._succeed(lookup, fetch())
+        background.wait_until_done(lookup)
         return _answer(lookup)
 
     async def aget(self, key: Hashable, fetch: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
@@ -48,12 +53,9 @@ class Lookups:
             return await fetch()
         lookup, is_new = self._find(key)
         if is_new:  # On another loop: a sync asker may be about to block this one, waiting for the same answer.
-            work = (self._fetch, lookup, lambda: asyncio.run(_apart(fetch)))
-            threading.Thread(target=copy_context().run, args=work, name="taskiter-lookup", daemon=True).start()
+            background.on_own_loop(self._afetch(lookup, fetch))
         if not lookup.done():
-            answered = asyncio.wrap_future(lookup)
-            answered.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await asyncio.wait([answered])
+            await background.until_done(lookup)
         return _answer(lookup)
 
     def forget(self, key: Hashable) -> None:
@@ -62,7 +64,7 @@ class Lookups:
 
     def _is_bypassed(self) -> bool:
         # A secrets backend may itself look something up, and must not then wait for its own answer.
-        return not self._seconds or getattr(self._fetching, "now", False)
+        return not self._seconds or _FETCHING.get()
 
     def _find(self, key: Hashable) -> tuple[_Lookup, bool]:
         with self._lock:
@@ -76,24 +78,26 @@ class Lookups:
             lookup.set_running_or_notify_cancel()  # So that one asker's cancellation does not reach the others.
             return lookup, True
 
-    def _fetch(self, lookup: _Lookup, fetch: Callable[[], Any]) -> None:
-        self._fetching.now = True
+    async def _afetch(self, lookup: _Lookup, fetch: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        # Airflow's async lookups use the one thread of ``sync_to_async``, which a sync asker may be blocking too.
+        SyncToAsync.thread_sensitive_context.set(self._sync_work)
+        with self._settling(lookup):
+            self._succeed(lookup, await fetch())
+
+    @contextmanager
+    def _settling(self, lookup: _Lookup) -> Iterator[None]:
+        token = _FETCHING.set(True)
         try:
-            value = fetch()
+            yield
         except BaseException as error:
             lookup.expires = monotonic() + self._seconds if _says_not_found(error) else 0
             lookup.set_exception(error)
-        else:
-            lookup.expires = monotonic() + self._seconds
-            lookup.set_result(value)
         finally:
-            self._fetching.now = False
+            _FETCHING.reset(token)
 
-
-async def _apart(fetch: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-    """Airflow's async lookups use the one thread of ``sync_to_async``, which a sync asker may be blocking too."""
-    async with ThreadSensitiveContext():
-        return await fetch()
+    def _succeed(self, lookup: _Lookup, value: Any) -> None:
+        lookup.expires = monotonic() + self._seconds
+        lookup.set_result(value)
 
 
 def _answer(lookup: _Lookup) -> Any:

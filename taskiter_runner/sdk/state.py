@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from airflow.sdk.configuration import conf
 from airflow.sdk.execution_time import comms
 from airflow.sdk.execution_time import context as sdk_context
 
-from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk import background, xcoms
+
+T = TypeVar("T")
 
 
 class CheckpointStorage:
@@ -48,6 +50,11 @@ class CheckpointStorage:
 
     def purge(self, stored: Any) -> None:
         xcoms.purge("taskiter.checkpoint", stored)
+
+
+async def awaited(use: Callable[..., T], *args: Any) -> T:
+    """Return what a blocking function that uses the state store does, without blocking the loop."""
+    return await background.awaited(use, *args, has_own_io=sdk_context._get_worker_state_store_backend() is not None)
 
 
 def postpone_wipe(accessor: Any) -> Callable[[], None]:

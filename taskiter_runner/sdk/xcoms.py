@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from airflow.sdk import get_current_context
 from airflow.sdk.bases import xcom as xcom_base
@@ -14,6 +14,9 @@ from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import xcom as configured
 
 from taskiter_runner.core.packing import TooLarge
+from taskiter_runner.sdk import background
+
+T = TypeVar("T")
 
 RETURN_KEY = "return_value"
 HAS_LOOPS = "previous_iteration" in comms.GetXComSequenceSlice.model_fields
@@ -38,6 +41,11 @@ def size_refusals() -> Iterator[None]:
 
 def is_default_backend() -> bool:
     return _backend() is xcom_base.BaseXCom
+
+
+async def awaited(read: Callable[..., T], *args: Any) -> T:
+    """Return what a blocking function that reads XComs does, without blocking the loop."""
+    return await background.awaited(read, *args, has_own_io=not is_default_backend())
 
 
 def store(ti: Any, key: str, value: Any) -> Any:

@@ -7,6 +7,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Literal
 
 from taskiter_runner.core import fingerprint as fingerprints
@@ -15,15 +16,18 @@ from taskiter_runner.storage import codec, rows
 
 _ABSENT = -1
 _SKIPPED, _HAS_EXTRAS = 1, 2
+_ROOM_AHEAD = 16 * 1024
 _BLOCK = 16 * 1024
 _WRITE_BYTES = 1024 * 1024
 
 
 class Ledger:
     """
-    Memory is 8 bytes an index, and 17 in a try that resumes.
+    Memory is 8 bytes an index up to the highest so far, and 17 in a try that resumes.
 
     `restore` comes before all else. Then one thread writes, and any may call `kept_state` and read up to `end`.
+
+    :param window: The indexes that may get a row.
     """
 
     def __init__(self, window: range) -> None:
@@ -34,15 +38,12 @@ class Ledger:
         self._first = window.start
         with self._explaining():
             self._file = tempfile.TemporaryFile(prefix="taskiter-", buffering=0)  # noqa: SIM115 - It goes with the ledger.
-        self._offsets = array("q", [_ABSENT]) * len(window)
+        self._offsets = array("q")
         self._fingerprints = array("Q")
         self._flags = bytearray()
 
     def restore(self, text: str) -> list[Exception]:
         """Take over the rows of a checkpoint, and return the errors of those whose values can't be had again."""
-        if not self._flags:
-            self._fingerprints = array("Q", [fingerprints.NONE]) * len(self._window)
-            self._flags = bytearray(len(self._window))
         errors, offset = [], self.end
         self._write(text)  # First, so that whatever raises, no index points past the file's end.
         for row in text.split("\n")[:-1]:
@@ -58,7 +59,8 @@ class Ledger:
                 errors.append(error)
             else:
                 if index in self._window:
-                    at = index - self._first
+                    if (at := index - self._first) >= len(self._flags):
+                        self._make_room(at, is_restoring=True)
                     self.restored += self._offsets[at] == _ABSENT
                     self._offsets[at], self._fingerprints[at] = offset, fingerprint
                     self._flags[at] = _SKIPPED * (value == rows.SKIPPED) | _HAS_EXTRAS * bool(extras)
@@ -68,7 +70,7 @@ class Ledger:
     def kept_state(self, index: int, fingerprint: int) -> Literal["success", "skipped"] | None:
         """Return how this very item ended in an earlier try, if it did. Only for a ledger with `restored` rows."""
         at = index - self._first
-        if fingerprint == fingerprints.NONE or self._fingerprints[at] != fingerprint:
+        if fingerprint == fingerprints.NONE or at >= len(self._fingerprints) or self._fingerprints[at] != fingerprint:
             return None
         return "skipped" if self._flags[at] & _SKIPPED else "success"
 
@@ -84,6 +86,8 @@ class Ledger:
         offsets, first, offset = self._offsets, self._first, self.end
         unwritten: list[str] = []
         for index, row in new:
+            if index - first >= len(offsets):
+                self._make_room(index - first)
             if row is None:
                 offsets[index - first] = _ABSENT
                 continue
@@ -102,14 +106,22 @@ class Ledger:
         end = data.rfind(b"\n") + 1
         return data[:end].decode("ascii") if end else self._long_row(offset, data)
 
-    def in_order(self) -> Iterator[str]:
+    def in_order(self, stop: int | None = None) -> Iterator[str]:
+        """:param stop: The end of the input. Beyond it may be the rows of an earlier try whose input was longer."""
         block_offset, block = 0, ""
-        for offset in self._offsets:
+        for offset in islice(self._offsets, None if stop is None else stop - self._first):
             if offset != _ABSENT:
                 start = offset - block_offset
                 if not 0 <= start < len(block):
                     block_offset, block, start = offset, self.read(offset, _BLOCK), 0
                 yield block[start : block.index("\n", start)]
+
+    def _make_room(self, at: int, *, is_restoring: bool = False) -> None:
+        size = min(at + _ROOM_AHEAD, len(self._window))
+        self._offsets += array("q", [_ABSENT]) * (size - len(self._offsets))
+        if is_restoring:
+            self._fingerprints += array("Q", [fingerprints.NONE]) * (size - len(self._fingerprints))
+            self._flags += bytes(size - len(self._flags))
 
     def _long_row(self, offset: int, beginning: bytes) -> str:
         row = bytearray(beginning)

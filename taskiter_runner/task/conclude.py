@@ -71,16 +71,19 @@ def without_items(job: Job) -> Conclusion:
     return Conclusion(AirflowSkipException("The input is empty"))
 
 
-def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Conclusion:
+def after_items(job: Job, recorder: Recorder) -> Conclusion:
     """Raises if the task fails for a reason that belongs to no item."""
     job.stop.check()
     totals = recorder.totals
-    if totals.failed > allowed:
+    if not (indexes := totals.extent.indexes):
+        recorder.followups.finish()
+        return without_items(job)
+    if totals.failed > totals.allowed:
         recorder.save()
         recorder.finish_followups()
-        return Conclusion(_fail(job, recorder, total=total, allowed=allowed))
-    if totals.succeeded + totals.skipped + totals.failed != total:
-        raise RuntimeError(f"{job.name} lost track of some of its {total:,} items; this is a bug in airflow-taskiter")
+        return Conclusion(_fail(job, recorder))
+    if totals.unfinished or not totals.extent.is_known:
+        raise RuntimeError(f"{job.name} lost track of some of its items; this is a bug in airflow-taskiter")
     # Callbacks wait for a checkpoint, and the result for what they push.
     if recorder.followups.awaits_checkpoint and not (recorder.save() or recorder.save()):
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
@@ -88,10 +91,10 @@ def after_items(job: Job, recorder: Recorder, *, total: int, allowed: int) -> Co
     saving = in_background(recorder.save)
     # The collector's handle lists the parts of all shares, and would grow with pages inside them.
     write_parts = partial(publish.write_parts, job, may_inline=job.share is None)
-    parts = write_parts(recorder.ledger.in_order())
+    parts = write_parts(recorder.ledger.in_order(indexes.stop))
     failures = write_parts(totals.failures.in_order())[xcoms.RETURN_KEY] if totals.failures else []
     _ = saving.result() or recorder.save()
-    results = publish.Results(total, totals.skipped, totals.failed, parts, failures, totals.assets)
+    results = publish.Results(len(indexes), totals.skipped, totals.failed, parts, failures, totals.assets)
     (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
     recorder.checkpoint.mark_finished()
@@ -138,7 +141,7 @@ def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) 
     job.node.on_skipped_callback = [lambda _: clean_up()]
 
 
-def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFailed:
+def _fail(job: Job, recorder: Recorder) -> ItemsFailed:
     """Fire the failed items' callbacks in place of the task's, and return the task's error."""
     totals, decision, node = recorder.totals, recorder.followups.decision, job.node
     is_final = totals.forbids_retry is not None or (decision is not None and decision.action is RetryAction.FAIL)
@@ -148,36 +151,37 @@ def _fail(job: Job, recorder: Recorder, *, total: int, allowed: int) -> ItemsFai
         state = "up_for_retry" if will_retry(job.ti) and not is_final else "failed"
         pushed = recorder.followups.call_back_failures(state)
         node.on_failure_callback, node.on_retry_callback = [], []
-        _publish_callbacks_pushes(job, recorder, pushed, total)
+        _publish_callbacks_pushes(job, recorder, pushed)
     kind = ItemsFailedForGood if totals.forbids_retry else ItemsFailed
-    error = kind(failure_message(totals, total=total, allowed=allowed))
+    error = kind(failure_message(totals))
     error.__cause__ = (totals.forbids_retry or totals.first_failures[0]).error
     return error
 
 
-def _publish_callbacks_pushes(job: Job, recorder: Recorder, of_failures: list[str], total: int) -> None:
+def _publish_callbacks_pushes(job: Job, recorder: Recorder, of_failures: list[str]) -> None:
     """A failed task has no result, but what its callbacks push can be read, as after ``.expand()``."""
     if not (keys := recorder.followups.pushed_keys):
         return
     if job.share:
         return followups.log_undelivered(job.name, keys, "a spread task's XComs are published only when it succeeds")
-    totals, ledger = recorder.totals, recorder.ledger
+    extent, ledger = recorder.totals.extent, recorder.ledger
     # An earlier try's row counts only once its item has been found unchanged.
-    is_whole = not ledger.restored or totals.succeeded + totals.skipped + totals.failed == total
-    in_order = heapq.merge(of_failures, ledger.in_order() if is_whole else (), key=lambda row: rows.read(row)[0])
+    stored = () if ledger.restored and recorder.totals.unfinished else ledger.in_order(extent.total)
+    in_order = heapq.merge(of_failures, stored, key=lambda row: rows.read(row)[0])
     try:
         parts = publish.write_parts(job, (rows.with_only(row, keys) for row in in_order))
-        publish.push_pushed_keys(job, publish.Results(total, parts=parts))
+        publish.push_pushed_keys(job, publish.Results(extent.total, parts=parts))
     except Exception as error:
         followups.log_undelivered(job.name, keys, describe(error))
 
 
-def failure_message(totals: Totals, *, total: int, allowed: int) -> str:
-    summary = f"{totals.failed:,} of {total:,} items failed"
-    if allowed:
-        summary += f", and {allowed:,} may"
-    if unstarted := total - totals.succeeded - totals.skipped - totals.failed:
-        summary += f"; fail_fast left {unstarted:,} unstarted"
+def failure_message(totals: Totals) -> str:
+    so_far = "" if totals.extent.is_known else " so far"
+    summary = f"{totals.failed:,} of {len(totals.extent.indexes):,} items{so_far} failed"
+    if totals.allowed:
+        summary += f", and {totals.allowed:,} may"
+    if totals.unfinished:
+        summary += f"; fail_fast left {totals.unfinished:,} unstarted"
     lines = [f"{each.task.name}: {describe(each.error)}" for each in totals.first_failures if each.error]
     if totals.failed > len(lines):
         lines.append(f"and {totals.failed - len(lines):,} more")

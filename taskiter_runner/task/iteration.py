@@ -10,6 +10,7 @@ from functools import partial
 
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core import current
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.policy import failures_allowed, parse_rate, seconds
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
@@ -72,52 +73,48 @@ class Iteration:
     def drive(self) -> None:
         job, stop = self._job, self._job.stop
         stop.check()
-        items, window = self._open_input()
-        if not window:
+        items, extent = self._open_input()
+        if not extent.possible:
             self._conclusion = conclude.without_items(job)
             return
-        conclude.warn_of_long_expansion(job, items.total)
-        builder, ledger = Builder(job), Ledger(window)
+        conclude.warn_of_long_expansion(job, extent.total)
+        builder, ledger = Builder(job), Ledger(extent.possible)
         checkpoint = self._resumed_checkpoint(builder, ledger)
-        width, allowed = self._concurrency(), failures_allowed(job.policy.tolerated_failures, items.total)
+        admission = self._admission(extent)
         self._reporter = reporter = Reporter(
             job.ti,
             name=job.shown_name,
-            window=window,
-            total=items.total,
-            concurrency=width,
+            extent=extent,
+            concurrency=admission.width,
             policy=job.policy,
             stored=ledger.restored,
             running=lambda: len(self._running),
         )
-        totals = Totals(ledger, window, lists_failures=allowed > 0)
         factory = TaskFactory(builder)
-        pool = self._pool_for(factory)
+        # It forks, so it comes once the logs are set up and before the threads that record and read start.
+        pool = Pool(factory) if job.policy.run_in == "process" else None
+        totals = Totals(ledger, extent, job.policy.tolerated_failures)
         check_trust = (pool or builder).check_shared_values
         self._recorder = recorder = Recorder(job, ledger, checkpoint, totals, reporter, check_trust)
-        policy = job.policy
-        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
-        closes_after = allowed if policy.fail_fast else None
-        admission = Admission(width, rate and rate.share(self._shares), closes_after=closes_after)
-        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, width))
+        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.width))
         rules = Rules(
             task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
             record=recorder.add,
             admission=admission,
             running=self._running,
             stop=stop,
-            retries=Retries(policy, admission),
-            timeout=None if policy.timeout is None else seconds(policy.timeout),
+            retries=Retries(job.policy, admission),
+            timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
             kept_state=ledger.kept_state if ledger.restored else None,
         )
-        feed = Feed(items.read(window), stop, recorder.is_behind)
+        feed = Feed(extent.measured(items.read(extent.possible)), stop, recorder.is_behind)
         self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
         self._engine.run()
-        if pool and not stop.cause:
-            pool.close()
         stop.check()
+        if pool:
+            pool.close()
         recorder.close()
-        self._conclusion = conclude.after_items(job, recorder, total=len(window), allowed=allowed)
+        self._conclusion = conclude.after_items(job, recorder)
         self._close_report(self._conclusion.state)
 
     def interrupt(self) -> list[Future[None]]:
@@ -134,16 +131,12 @@ class Iteration:
             with suppress(Exception):
                 self._recorder.finish_followups()
 
-    def _pool_for(self, factory: TaskFactory) -> Pool | None:
-        """It forks, so it comes once the logs are set up and before the threads that record and read start."""
-        return Pool(factory) if self._job.policy.run_in == "process" else None
-
-    def _open_input(self) -> tuple[Items, range]:
+    def _open_input(self) -> tuple[Items, Extent]:
         job = self._job
         if job.share:
             return job.share.open(job)
         items = job.recipe.inputs.open(job.context, job.stop.check)
-        return items, range(items.total)
+        return items, Extent(items.total)
 
     def _resumed_checkpoint(self, builder: Builder, ledger: Ledger) -> Checkpoint:
         job = self._job
@@ -158,6 +151,12 @@ class Iteration:
         )
         checkpoint.resume(job.stop.check, expected=job.ti.try_number > job.ti.max_tries - retries + 1)
         return checkpoint
+
+    def _admission(self, extent: Extent) -> Admission:
+        policy = self._job.policy
+        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
+        closes_after = failures_allowed(policy.tolerated_failures, extent.most) if policy.fail_fast else None
+        return Admission(self._concurrency(), rate and rate.share(self._shares), closes_after=closes_after)
 
     def _concurrency(self) -> int:
         node = self._job.node

@@ -6,7 +6,9 @@ from bisect import insort
 
 from airflow.sdk.exceptions import AirflowFailException
 
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.engine.retries import FORBID_A_RETRY
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.masking import describe
@@ -20,7 +22,7 @@ FAILURES_NAMED = 5
 class Totals:
     """For one thread at a time."""
 
-    def __init__(self, ledger: Ledger, window: range, *, lists_failures: bool) -> None:
+    def __init__(self, ledger: Ledger, extent: Extent, tolerated: int | str) -> None:
         self.skipped = self.failed = self.kept = 0
         self.keys: set[str] = set()
         """The XCom keys that items pushed."""
@@ -28,12 +30,23 @@ class Totals:
         self.first_failures: list[Outcome] = []
         """Those with the lowest indexes, in order."""
         self.forbids_retry: Outcome | None = None
-        self.failures = Ledger(window) if lists_failures else None
+        self.failures = Ledger(extent.possible) if failures_allowed(tolerated, extent.most) else None
+        self.extent = extent
+        self._tolerated = tolerated
         self._ledger = ledger
 
     @property
     def succeeded(self) -> int:
         return self.assets.successes
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.extent.indexes) - self.succeeded - self.skipped - self.failed
+
+    @property
+    def allowed(self) -> int:
+        """How many items may fail. A percentage of an input of unknown length is final only at its end."""
+        return failures_allowed(self._tolerated, self.extent.total)
 
     def add(self, batch: list[Outcome]) -> None:
         """Raises if the items have passed a limit."""

@@ -75,7 +75,7 @@ def test_texts_are_equal_exactly_when_values_are(one, other):
 
 def test_a_digest_is_the_same_under_another_hash_seed_and_dict_order():
     script = (
-        "import sys; from taskiter_runner.core.fingerprint import Fingerprinter\n"
+        "import sys; from taskiter_runner.inputs.fingerprinter import Fingerprinter\n"
         "keys = sorted('abcdefgh', reverse=sys.argv[1] == '1')\n"
         "print(Fingerprinter('name').digest([set(keys), {key: frozenset([key, 'z']) for key in keys}]))"
     )
@@ -105,11 +105,11 @@ def test_a_value_with_no_description_raises_unless_the_canon_is_lenient():
 
 def test_a_lazy_sequence_counts_by_its_values_is_read_once_and_survives_an_unreadable_one():
     reads, problems = [], []
-    canon = Fingerprinter("ignored", on_unreadable=problems.append)
-    canon.is_remembering = True
+    fingerprinter = Fingerprinter("ignored", on_unreadable=problems.append)
     lazy = _MapResult([1, 0, 2], [lambda x: reads.append(x) or 2 // x])
 
-    assert canon.text([lazy]) == canon.text([lazy])
+    with fingerprinter.remembering():
+        assert fingerprinter.text([lazy]) == fingerprinter.text([lazy])
     assert reads == [1, 0, 2]
     assert [type(problem) for problem in problems] == [ZeroDivisionError]
-    assert canon.text(lazy) != canon.text(_MapResult([1, 0, 1], [lambda x: 2 // x]))
+    assert fingerprinter.text(lazy) != fingerprinter.text(_MapResult([1, 0, 1], [lambda x: 2 // x]))

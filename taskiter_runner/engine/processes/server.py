@@ -20,7 +20,7 @@ from taskiter_runner.engine.children import descendants, kill_all
 from taskiter_runner.sdk import execution
 
 _POLL_SECONDS = 0.02
-_HARMLESS_THREADS = ("taskiter-channel", "taskiter-relay", "taskiter-read")
+_HARMLESS_THREADS = ("taskiter-channel", "taskiter-relay", "taskiter-requests")
 
 
 class WorkerPipes(NamedTuple):
@@ -83,7 +83,7 @@ def leave(code: int) -> NoReturn:
 
 
 def _may_hold_locks(thread: threading.Thread) -> bool:
-    """The channel's threads hold only the channel's own, which a child replaces, and the readers' have no work yet."""
+    """The channel's threads hold only the channel's own, which a child replaces, and those for requests are idle."""
     is_ours = thread.name.startswith("taskiter-") and thread is not threading.current_thread()
     return is_ours and execution.has_own_process() and not thread.name.startswith(_HARMLESS_THREADS)
 

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 from taskiter_runner.sdk import xcoms
-from taskiter_runner.sdk.background import offloaded
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.results import passing
 from taskiter_runner.storage.results.format import Handle, read_handle
@@ -121,7 +120,7 @@ class XComIterable(Sequence[T]):
         return position % len(self)
 
     async def _page_around(self, position: int) -> SplitPage:
-        return self._values.held(position) or await offloaded(self._values.around, position)
+        return self._values.held(position) or await xcoms.awaited(self._values.around, position)
 
 
 def open_result(stored: dict[str, Any], *, previous_pass: bool | None = False) -> XComIterable[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from taskiter_runner.sdk.background import ReadingLock
 from taskiter_runner.storage.parcels import Holder
 from taskiter_runner.storage.results.format import READABLE_VERSIONS, Handle, Page, Part, ResultUnavailable
 
@@ -31,7 +31,7 @@ class Pages:
         self._pages = [(part, number) for part in parts for number in range(len(part.counts))]
         self._starts = list(accumulate((count for part in parts for count in part.counts), initial=0))
         self._held: SplitPage | None = None
-        self._fetching = threading.Lock()
+        self._fetching = ReadingLock()
         self.length = self._starts[-1]
 
     def __iter__(self) -> Iterator[SplitPage]:

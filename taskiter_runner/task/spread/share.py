@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from airflow.sdk.exceptions import AirflowFailException
 
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
@@ -54,15 +55,17 @@ class Share:
         self.number = number
         self.across = across
 
-    def open(self, parent: Parent) -> tuple[Items, range]:
+    def open(self, parent: Parent) -> tuple[Items, Extent]:
         """Return the whole input, and this share's indexes in it."""
         # Before the input is read: if that changes in between, the collector finds this digest out of date.
         self._identity = identity.of(parent)
         items = parent.recipe.inputs.open(parent.context, parent.stop.check)
+        if items.total is None:
+            raise AirflowFailException(f"{parent.name} can't be spread, as the length of its input is not known")
         if items.total and not self.across:
             raise AirflowFailException(f"{parent.name} can't spread {items.total:,} items across 0 task instances")
         self._total, self._window = items.total, across.window(self.number, self.across, items.total)
-        return items, self._window
+        return items, Extent(self._total, self._window)
 
     def hand_over(self, parent: Parent, results: Results) -> None:
         summary = Summary(

@@ -49,7 +49,7 @@ def test_the_order_of_a_set_of_lookalikes_does_not_count(make):
 
 def test_graphs_have_the_same_digests_in_every_process():
     script = (
-        "import runpy, sys; from taskiter_runner.core.fingerprint import Fingerprinter\n"
+        "import runpy, sys; from taskiter_runner.inputs.fingerprinter import Fingerprinter\n"
         "values = runpy.run_path(sys.argv[1])['all_kinds']()\n"
         "print(','.join(Fingerprinter(callables).digest(each) for each in values for callables in ('name', 'ignored')))"
     )

@@ -13,6 +13,8 @@ PACKAGES = (taskiter_comms, taskiter_supervisor, taskiter_runner.sdk)
 NOT_ATTRIBUTES = {
     "__AIRFLOW_SUPERVISOR_FD",  # An environment variable.
     "_airflow_from_mapped",  # A keyword argument. Without it, each item runs the whole constructor.
+    "_BasePythonVirtualenvOperator",  # Only compared with, to refuse a Dag whose other rows don't fit.
+    "_fields",  # A named tuple's.
     "_convert_",  # A prefix.
     "_PythonDecoratedOperator",  # Only compared with. Without it, there is no fast path.
 }

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from taskiter_runner.core.extent import Extent
 from taskiter_runner.report.format import decode
 
 
@@ -36,7 +37,8 @@ class Rig:
         ti = SimpleNamespace(id=uuid.UUID(int=1), dag_id="d", run_id="r", task_id="fetch", map_index=-1)
         vars(ti).update(try_number=1, max_tries=0, stats_tags={})
         defaults = {"name": "fetch", "concurrency": 4, "policy": None, "stored": 0, "running": lambda: 4}
-        self.reporter = Reporter(ti, window=window or range(total), total=total, **{**defaults, **options})
+        self.extent = Extent(total, window)
+        self.reporter = Reporter(ti, extent=self.extent, **{**defaults, **options})
         return self.reporter
 
     def failure(self, index, error, **fields):

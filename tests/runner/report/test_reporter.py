@@ -4,6 +4,7 @@ import random
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -236,3 +237,14 @@ def test_a_stored_report_of_version_1_can_be_read():
 def test_an_unreadable_report_says_why(value, why):
     with pytest.raises(UnreadableReport, match=why):
         decode(value)
+
+
+def test_progress_over_an_input_of_unknown_length_gives_no_share_and_no_time_left(rig):
+    reporter = rig.start(None)
+    items = rig.extent.measured(SimpleNamespace(index=index) for index in range(50))
+    read = [next(items).index for _ in range(40)]
+    rig.now += 10
+    reporter.record([rig.outcome(index) for index in read[:30]])
+    reporter.tick()
+    assert rig.log[-1].text == "fetch: 30/40 done (so far), 0 failed, 0 skipped, 4 running, 3.1/s"
+    assert (rig.report.total, rig.report.is_total_known, len(rig.report.map.success)) == (40, False, 40)

@@ -8,8 +8,7 @@ from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
-from taskiter_runner.inputs import offsets
-from taskiter_runner.patches import chunking
+from taskiter_runner.inputs import chunks, offsets
 from taskiter_runner.sdk import xcoms
 
 VALUES = list(range(100))
@@ -143,4 +142,4 @@ def test_a_chunk_goes_when_its_sequence_does(lazy):
     key = id(sequence)
     del sequence
     gc.collect()
-    assert key not in chunking._chunks
+    assert key not in chunks._chunks
