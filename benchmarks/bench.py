@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import subprocess
 import sys
+import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +18,7 @@ T = TypeVar("T")
 
 HERE = Path(__file__).parent
 TIMEOUT = 900
+FIRST_RELEASE = "f015a3d"
 
 
 class Bench:
@@ -53,8 +57,20 @@ class Bench:
         items = self.scaled(100)
         return items / self.run("expanded", items).seconds("work")
 
+    @cached_property
+    def first_release(self) -> Path:
+        """A folder with the code of release 0.1.0, from this clone's history."""
+        archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=HERE.parent, check=True, capture_output=True)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder := self.stack.home / "first-release", filter="data")
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        return folder
+
     def peak_megabytes(self, run: Run, task: str) -> float:
         return int((self.stack.notes / f"peak-{run.instances[task]['id']}").read_text()) / 1e6
+
+    def cpu_seconds(self, run: Run, task: str) -> float:
+        return float((self.stack.notes / f"cpu-{run.instances[task]['id']}").read_text())
 
 
 @contextmanager

@@ -21,24 +21,18 @@ class Row:
     comparison: str = ""
     """One of ``≥ ≤ < =``, or empty for a figure without a target."""
     limit: float = 0
-    floor: float | None = None
-    """A laxer limit, which no release may miss."""
     rates: dict[str, float] = field(default_factory=dict)
     """Items per second by label, for the plot."""
 
     @property
     def target(self) -> str:
-        floor = "" if self.floor is None else f" (floor {self.format.format(self.floor)})"
-        return f"{self.comparison} {self.format.format(self.limit)}{floor}" if self.comparison else ""
+        return f"{self.comparison} {self.format.format(self.limit)}" if self.comparison else ""
 
     @property
     def verdict(self) -> str:
         if not self.comparison:
             return ""
-        holds = _COMPARISONS[self.comparison]
-        if holds(self.measured, self.limit):
-            return "met"
-        return "missed; floor met" if self.floor is not None and holds(self.measured, self.floor) else "missed"
+        return "met" if _COMPARISONS[self.comparison](self.measured, self.limit) else "missed"
 
     def cells(self) -> tuple[str, ...]:
         return self.work, self.format.format(self.measured), self.target, self.verdict, self.source

@@ -7,7 +7,8 @@ CASES = {
     for case in (
         throughput.no_op,
         throughput.classic,
-        throughput.pools,
+        throughput.failing,
+        throughput.one_item,
         throughput.waits,
         throughput.http,
         throughput.wide,

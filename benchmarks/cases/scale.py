@@ -25,7 +25,7 @@ def million(bench: Bench) -> Iterator[Row]:
         peak = bench.peak_megabytes(large, task)
         source = f"{peak:.0f} MB against {empty:.0f} MB, in {large.seconds(task):.1f} s"
         work = f"Peak memory above an empty task's, {role}, {many:,} items"
-        yield Row(work, peak - empty, "{:.0f} MB", source, "≤", 100)
+        yield Row(work, peak - empty, "{:.0f} MB", source, "≤", 30)
 
 
 def mapped_read(bench: Bench) -> Iterator[Row]:

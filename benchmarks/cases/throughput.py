@@ -1,17 +1,31 @@
 """Items per second, against ``.expand()`` and against loops written by hand."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.bench import Bench, best_of
+from benchmarks.bench import TIMEOUT, Bench, best_of, checked, execute
 from benchmarks.rows import Row
+from taskiter_conformance.stack import StackError
 
 
 def no_op(bench: Bench) -> Iterator[Row]:
-    """No-op @task items against .expand(), and their requests."""
-    items = bench.scaled(100_000)
-    for kind in ("sync", "async"):
-        work = f"{items:,} no-op `@task` items, {kind}"
-        yield _against_expand(bench, f"no_op_{kind}", items, work, f"`.iterate()`, {kind} `@task`", "≥", 4000, 1000)
+    """No-op @task items against ThreadPoolExecutor.map and .expand(), and their requests."""
+    items = bench.scaled(300_000)
+    sync, awaited, pool = _best_seconds(bench, ["no_op_sync", "no_op_async", "thread_pool"], items, rounds=5)
+    work = f"{items:,} no-op `@task` items"
+    source = f"{sync:.2f} s against {pool:.2f} s for `ThreadPoolExecutor.map` in a plain task"
+    rates = {
+        "`.iterate()`, sync `@task`": items / sync,
+        "`.iterate()`, async `@task`": items / awaited,
+        "`ThreadPoolExecutor.map`": items / pool,
+        "`.expand()`": bench.expand_rate,
+    }
+    yield Row(f"{work}: time against a thread pool", sync / pool, "{:.2f}x", source, "≤", 0.40, rates=rates)
+    source = f"{awaited:.2f} s against {sync:.2f} s"
+    yield Row(f"{work}: time async against sync", awaited / sync, "{:.2f}x", source, "≤", 1.2)
+    source = f"{items / sync:,.0f} items/s against {bench.expand_rate:.1f}"
+    yield Row(f"{work}: rate against `.expand()`", items / sync / bench.expand_rate, "{:,.0f}x", source, "≥", 1000)
     requests = bench.once("no_op_sync", items).requests("work")
     writes = sum(count for route, count in requests.items() if not route.startswith(("GET", "HEAD")))
     source = f"{writes} writes, heartbeats among them"
@@ -19,17 +33,47 @@ def no_op(bench: Bench) -> Iterator[Row]:
 
 
 def classic(bench: Bench) -> Iterator[Row]:
-    """A classic operator with a templated field against .expand()."""
-    items = bench.scaled(20_000)
+    """A classic operator with a templated field, against release 0.1.0 and .expand()."""
+    items, folders = bench.scaled(50_000), [None, bench.first_release]
+
+    def seconds(folder: Path | None) -> float:
+        paths = [folder / part for part in ("", "comms", "supervisor_ext")] if folder else []
+        run = bench.trigger("classic", items, held=True)
+        execute(run, "numbers")
+        execute(run, "work", env={"PYTHONPATH": os.pathsep.join(map(str, paths))})
+        execute(run, "check")
+        return checked(run, items).seconds("work")
+
+    now, then = (items / each for each in best_of(bench.scaled(3), folders, seconds).values())
     work = f"{items:,} items of a classic operator with a templated field"
-    yield _against_expand(bench, "classic", items, work, "`.iterate()`, templated operator", "≥", 1000, 400)
+    source = f"{now:,.0f} items/s against {then:,.0f}"
+    rates = {"`.iterate()`, templated operator": now}
+    yield Row(f"{work}: rate against release 0.1.0", now / then, "{:.2f}x", source, "≥", 1.5, rates=rates)
+    source = f"{now:,.0f} items/s against {bench.expand_rate:.1f}"
+    yield Row(f"{work}: rate against `.expand()`", now / bench.expand_rate, "{:,.0f}x", source, "≥", 400)
 
 
-def pools(bench: Bench) -> Iterator[Row]:
-    """joblib's threads and ThreadPoolExecutor.map on the no-op work."""
+def failing(bench: Bench) -> Iterator[Row]:
+    """Items that all fail against items that succeed."""
     items = bench.scaled(100_000)
-    for dag_id, name in {"joblib_threads": "joblib's threads", "thread_pool": "`ThreadPoolExecutor.map`"}.items():
-        yield _against_expand(bench, dag_id, items, f"{items:,} no-op calls in a plain task, by {name}", name)
+
+    def cpu(dag_id: str) -> float:
+        run = bench.trigger(dag_id, items).wait(TIMEOUT)
+        counts = run.xcom("work", "taskiter.report")["counts"]
+        if counts["failed" if dag_id == "all_failing" else "success"] != items:
+            raise StackError(run.explain())
+        return bench.cpu_seconds(run, "work")
+
+    failed, fine = best_of(bench.scaled(3), ["all_failing", "no_op_sync"], cpu).values()
+    source = f"{failed:.2f} s against {fine:.2f} s"
+    yield Row(f"{items:,} items that all fail: CPU time against success", failed / fine, "{:.1f}x", source, "≤", 4)
+
+
+def one_item(bench: Bench) -> Iterator[Row]:
+    """The fixed cost: one item against a plain task."""
+    ours, plain = _best_seconds(bench, ["no_op_sync", "plain_loop"], 1, rounds=9)
+    source = f"{ours * 1000:.0f} ms against {plain * 1000:.0f} ms for a plain task"
+    yield Row("One item: time added", (ours - plain) * 1000, "{:+.0f} ms", source, "≤", 150)
 
 
 def waits(bench: Bench) -> Iterator[Row]:
@@ -42,7 +86,7 @@ def waits(bench: Bench) -> Iterator[Row]:
 def http(bench: Bench) -> Iterator[Row]:
     """HTTP calls of 50 ms against a hand-written aiohttp loop."""
     items = bench.scaled(10_000)
-    yield _against_loop(bench, "http_calls", items, f"{items:,} HTTP calls of 50 ms, 64 wide", 1.03, rounds=3)
+    yield _against_loop(bench, "http_calls", items, f"{items:,} HTTP calls of 50 ms, 64 wide", 1.02, rounds=3)
 
 
 def wide(bench: Bench) -> Iterator[Row]:
@@ -51,23 +95,10 @@ def wide(bench: Bench) -> Iterator[Row]:
     yield _against_loop(bench, "wide_waits", items, f"{items:,} async waits of 1 s, 10,000 wide", 1.15)
 
 
-def _against_expand(
-    bench: Bench,
-    dag_id: str,
-    items: int,
-    work: str,
-    label: str,
-    comparison: str = "",
-    limit: float = 0,
-    floor: float | None = None,
-) -> Row:
-    stock, seconds = bench.expand_rate, bench.once(dag_id, items).seconds("work")
-    rate = items / seconds
-    source = f"{rate:,.0f} items/s ({seconds:.2f} s) against {stock:.1f} for `.expand()`"
-    return Row(work, rate / stock, "{:,.0f}x", source, comparison, limit, floor, {label: rate, "`.expand()`": stock})
+def _best_seconds(bench: Bench, dag_ids: list[str], items: int, *, rounds: int) -> list[float]:
+    return [*best_of(bench.scaled(rounds), dag_ids, lambda name: bench.run(name, items).seconds("work")).values()]
 
 
 def _against_loop(bench: Bench, dag_id: str, items: int, work: str, limit: float, rounds: int = 1) -> Row:
-    dag_ids = [dag_id, f"{dag_id}_by_hand"]
-    ours, loop = best_of(bench.scaled(rounds), dag_ids, lambda name: bench.run(name, items).seconds("work")).values()
+    ours, loop = _best_seconds(bench, [dag_id, f"{dag_id}_by_hand"], items, rounds=rounds)
     return Row(work, ours / loop, "{:.3f}x", f"{ours:.2f} s against {loop:.2f} s for a hand-written loop", "≤", limit)

@@ -25,6 +25,14 @@ with DAG("no_op_async"):
 
     check(work.iterate(x=numbers()))
 
+with DAG("all_failing"):
+
+    @task
+    def work(x):
+        raise ValueError(f"item {x} is bad")
+
+    work.iterate(x=numbers())
+
 with DAG("classic"):
     check(Templated.partial(task_id="work", position="{{ ti.map_index }}").iterate(x=numbers()).output)
 

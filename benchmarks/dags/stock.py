@@ -25,15 +25,8 @@ with DAG("thread_pool"):
 
     check(work(numbers()))
 
-with DAG("joblib_threads"):
-
-    @task
-    def work(items):
-        from joblib import Parallel, delayed
-
-        return Parallel(os.cpu_count(), backend="threading")(delayed(echo)(x) for x in items)
-
-    check(work(numbers()))
+with DAG("plain_loop"):
+    check(task(lambda items: list(map(echo, items)), task_id="work")(numbers()))
 
 with DAG("mapped_upstream"):
 
