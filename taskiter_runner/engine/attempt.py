@@ -143,6 +143,8 @@ class Attempt:
             self._row = task.row_for(task.execute() if self._next_call is None else self._next_call())
         except BaseException as error:
             self._error = error
+        if task.after_step is not None:
+            task.leave_thread()
 
     async def wait(self) -> None:
         task = self.task

@@ -13,6 +13,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -63,12 +64,13 @@ class Engine:
             asyncio.run(self._run())
         finally:
             self._feed.halt()
+            futures.wait(self._threads.close(busy_too=False), 0 if self._stop.cause else None)
             self._ended.set_result(None)
 
-    def cancel(self) -> Future[None]:
-        """Cancel every coroutine. The future is done when they have ended."""
+    def cancel(self) -> list[Future[None]]:
+        """Cancel every coroutine, and end every thread that can end. The futures are done when they have."""
         self._call_on_loop(self._is_over.set)  # asyncio.run() then cancels what is left, and waits for it.
-        return self._ended
+        return [self._ended, *self._threads.close(busy_too=True)]
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -10,6 +10,8 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from taskiter_runner.core import thread_life
+
 T = TypeVar("T")
 
 FEW_THREADS = 32
@@ -22,6 +24,8 @@ class ThreadJob(Future[T]):
     thread: int | None = None
     """The identifier of its thread, while it runs."""
     is_long = False
+    is_last = False
+    """Set if it has timed out. What its thread keeps may be broken, so that thread takes no other job."""
 
 
 WATCHED_JOBS: ContextVar[set[ThreadJob[Any]] | None] = ContextVar("taskiter_watched_jobs", default=None)
@@ -30,7 +34,7 @@ WATCHED_JOBS: ContextVar[set[ThreadJob[Any]] | None] = ContextVar("taskiter_watc
 
 class Threads(ThreadPoolExecutor):
     """
-    A pool whose threads can be abandoned and end when idle. Any thread may use it.
+    A pool whose threads can be abandoned, and end when idle unless they keep something. Any thread may use it.
 
     A job runs in a copy of its submitter's context variables. A long job gets a thread at once, up to ``most``. Brief
     jobs share `FEW_THREADS`, so that 1,000 operators which only defer don't start 1,000 threads.
@@ -49,6 +53,8 @@ class Threads(ThreadPoolExecutor):
         self._queue: deque[tuple[ThreadJob[Any], Callable[[], Any]]] = deque()
         self._busy: dict[int, ThreadJob[Any]] = {}
         self._changed = threading.Condition()
+        self._is_closed = False
+        self._threads: set[int] = set()
 
     @property
     def has_backlog(self) -> bool:
@@ -75,6 +81,14 @@ class Threads(ThreadPoolExecutor):
     def abandon(self, future: Future[Any]) -> None:
         self._count_abandoned(1)
         future.add_done_callback(lambda _: self._count_abandoned(-1))
+
+    def close(self, *, busy_too: bool) -> list[Future[None]]:
+        """Have each thread end once it is idle. The futures are done when they have closed what they keep."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            threads = self._threads if busy_too else self._threads - self._busy.keys()
+            return [closing for thread in threads if (closing := thread_life.closing_of(thread))]
 
     def _submit(self, work: Callable[[], T], *, is_long: bool) -> ThreadJob[T]:
         job: ThreadJob[T] = ThreadJob()
@@ -104,6 +118,16 @@ class Threads(ThreadPoolExecutor):
             self._idle += 1
 
     def _work(self) -> None:
+        with self._changed:
+            self._threads.add(threading.get_ident())
+        try:
+            self._take_jobs()
+        finally:
+            thread_life.close_mine()
+            with self._changed:
+                self._threads.remove(threading.get_ident())
+
+    def _take_jobs(self) -> None:
         while (entry := self._next()) is not None:
             job, work = entry
             try:
@@ -114,17 +138,25 @@ class Threads(ThreadPoolExecutor):
                 del self._busy[threading.get_ident()]
                 job.thread = None
                 self._long -= job.is_long
-                self._idle += 1
+                if is_last := job.is_last:
+                    self._alive -= 1
+                    self._grow()
+                else:
+                    self._idle += 1
             if finish:
                 finish()
+            if is_last:
+                return
             del entry, job, work, finish
 
     def _next(self) -> tuple[ThreadJob[Any], Callable[[], Any]] | None:
         with self._changed:
             is_wanted = self._alive <= self.most + self.abandoned
-            has_job = is_wanted and self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS)
+            if is_wanted:
+                patience = None if thread_life.keeps_something() else _IDLE_SECONDS
+                self._changed.wait_for(lambda: self._queue or self._is_closed, patience)
             self._idle -= 1
-            if has_job:
+            if is_wanted and self._queue:
                 job, _ = entry = self._queue.popleft()
                 job.thread = thread = threading.get_ident()
                 self._busy[thread] = job

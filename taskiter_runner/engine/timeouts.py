@@ -63,6 +63,7 @@ class Timeouts:
         jobs = list(WATCHED_JOBS.get() or ())
         busy: list[Future[Any]] = [*jobs, *filter(None, [self._running.kill(task)])]
         for job in () if task.is_remote else jobs:
+            job.is_last = True
             _interrupt(job)
         with suppress(TimeoutError):
             async with asyncio.timeout(None if task.is_remote else _SECONDS_TO_END):

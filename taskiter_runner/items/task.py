@@ -39,6 +39,7 @@ class IndexedTask:
     has_followup = False
     """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
     reschedules = 0
+    after_step: list[Callable[[], object]] | None = None
     _context: Any = None
     _xcoms: PushedXComs | None = None
     _is_rendering = False
@@ -127,6 +128,14 @@ class IndexedTask:
         self._make_operator()
         resume = functools.partial(self.operator.resume_execution, next_method=method, next_kwargs=arguments)
         return execution.execute(self._context["ti"], self._context, resume)
+
+    def before_leaving_thread(self, tidy: Callable[[], object]) -> None:
+        """During a blocking step: have this called on the step's thread when the step is over. It must not raise."""
+        vars(self).setdefault("after_step", []).append(tidy)
+
+    def leave_thread(self) -> None:
+        for tidy in reversed(vars(self).pop("after_step")):
+            tidy()
 
     # -- For its task instance
 

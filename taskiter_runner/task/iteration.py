@@ -119,7 +119,7 @@ class Iteration:
 
     def interrupt(self) -> list[Future[None]]:
         killings = self._running.kill_all()
-        return [*killings, self._engine.cancel()] if self._engine else killings
+        return [*killings, *self._engine.cancel()] if self._engine else killings
 
     def save_what_is_finished(self) -> None:
         if self._recorder is not None:

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from taskiter_runner import options
-from taskiter_runner.core import current
+from taskiter_runner.core import current, thread_life
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.engine.admission import Admission
@@ -36,7 +36,7 @@ _WORK_PER_CHECK = 20
 
 
 class WorkerReply(NamedTuple):
-    """The answer to an attempt, or to None, which asks for a last check of the shared values."""
+    """The answer to an attempt, or to None, which asks it to close what it keeps and to check the shared values."""
 
     state: State | None = None
     row: str | None = None
@@ -93,6 +93,7 @@ class Worker:
     def _answer(self, request: bytes) -> WorkerReply:
         try:
             if (fields := pickle.loads(request)) is None:
+                thread_life.close_mine()
                 return WorkerReply(changed=self._changed_value())
             reply = self._run(Item(*fields))
         except BaseException as error:
