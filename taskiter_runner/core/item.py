@@ -6,6 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+Key = str | int
+"""Text if it comes from an `ItemPolicy.key`. Otherwise the index of the item that a chain of results began with."""
+
+Origin = tuple[Key, str | None]
+"""The key and the label of the item that a value came from."""
+
 
 @dataclass(slots=True)
 class Item:
@@ -16,3 +22,7 @@ class Item:
     """The arguments that were written in the Dag file. Only they may be templates."""
     error: BaseException | None = None
     """Why its arguments could not be had."""
+    key: Key | None = None
+    """None if its index is all that names it."""
+    label: str | None = None
+    """That of the item which it came from."""

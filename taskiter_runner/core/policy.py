@@ -55,6 +55,8 @@ class ItemPolicy:
     :param run_in: Where sync items run: ``"thread"`` or ``"process"``.
     :param label: A format string over an item's arguments that names it in logs, errors and reports.
     :param revision: Change it to stop trusting the checkpoints of earlier tries.
+    :param key: A format string like ``label`` that tells an item from all others, wherever it stands in the input.
+    :param keep_inputs: Whose records hold their input: ``"failed"`` (skipped ones too), ``"all"`` or ``"none"``.
     """
 
     retries: int = 0
@@ -67,6 +69,8 @@ class ItemPolicy:
     run_in: Literal["thread", "process"] = "thread"
     label: str | None = None
     revision: str | int | None = None
+    key: str | None = None
+    keep_inputs: Literal["failed", "all", "none"] = "failed"
 
     def __post_init__(self) -> None:
         if isinstance(self.retry_on, list | set | frozenset):
@@ -74,6 +78,8 @@ class ItemPolicy:
         if isinstance(self.run_in, str):
             spelt = self.run_in.strip().lower()
             object.__setattr__(self, "run_in", {"threads": "thread", "processes": "process"}.get(spelt, spelt))
+        if isinstance(self.keep_inputs, str):
+            object.__setattr__(self, "keep_inputs", self.keep_inputs.strip().lower())
         for name, (is_valid, expected) in _CHECKS.items():
             if not is_valid(value := getattr(self, name)):
                 raise ValueError(f"ItemPolicy.{name} is {value!r}, but must be {expected}")
@@ -104,7 +110,7 @@ def failures_allowed(tolerated: int | str, total: int) -> int:
 
 
 def label_fields(label: str) -> list[str]:
-    """Return the arguments that a label names."""
+    """Return the arguments that a label or a key names."""
     fields = (field for _, field, _, _ in string.Formatter().parse(label) if field is not None)
     return [re.split(r"[.\[]", field)[0] for field in fields]
 
@@ -173,5 +179,10 @@ _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
         lambda value: value is None or _is_label(value),
         'a format string with named fields, such as "{user_id}"',
     ),
+    "key": (
+        lambda value: value is None or (_is_label(value) and label_fields(value)),
+        'a format string with named fields, such as "{user_id}" or "{row[id]}"',
+    ),
+    "keep_inputs": (lambda value: value in ("failed", "all", "none"), '"failed", "all" or "none"'),
     "revision": (lambda value: value is None or type(value) in (str, int), 'a string or a whole number, such as "2"'),
 }

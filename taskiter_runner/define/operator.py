@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _SETUP_WARNING = (
     "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown does not run "
-    "for the items that succeeded. Use .expand(), or let it succeed with ItemPolicy(tolerated_failures=...)"
+    "for the items that succeeded. Use .expand(), or clean up in a task that takes records(...) and has "
+    'trigger_rule="all_done"'
 )
 
 

@@ -32,11 +32,12 @@ def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
     checked_total(math.prod(map(len, literals.values())))
     recipe = _checked(pattern, Product(inputs))
     known = {*inputs, *pattern.operator_arguments, *pattern.function_arguments}
-    if recipe.policy.label and (unknown := set(label_fields(recipe.policy.label)) - known):
-        raise ValueError(
-            f"the label of {pattern.mapped.task_id} names {min(unknown)!r}, which is none of its arguments; "
-            f'try "{{{next(iter(inputs))}}}"'
-        )
+    for option, text in (("label", recipe.policy.label), ("key", recipe.policy.key)):
+        if text and (unknown := set(label_fields(text)) - known):
+            raise ValueError(
+                f"the {option} of {pattern.mapped.task_id} names {min(unknown)!r}, which is none of its arguments; "
+                f'try "{{{next(iter(inputs))}}}"'
+            )
     return recipe
 
 

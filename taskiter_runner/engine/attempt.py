@@ -55,8 +55,8 @@ class Rules:
     stop: Stop
     retries: Retries | None = None
     timeout: float | None = None
-    kept_state: Callable[[int, int], State | None] | None = None
-    """From an index and a fingerprint to how that very item ended in an earlier try."""
+    kept_state: Callable[[Item, int], State | None] | None = None
+    """From an item and its fingerprint to how that very item ended in an earlier try."""
 
 
 class Attempt:
@@ -104,7 +104,7 @@ class Attempt:
             task.prepare()
         except BaseException as error:
             return self._end_with(error, now)
-        if rules.kept_state and (state := rules.kept_state(item.index, task.fingerprint)):
+        if rules.kept_state and (state := rules.kept_state(item, task.fingerprint)):
             self.phase = ENDED
             task.release()
             return rules.record(Outcome(task, item.index, state, kept=True))

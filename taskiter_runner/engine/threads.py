@@ -54,7 +54,7 @@ class Threads(ThreadPoolExecutor):
         self._busy: dict[int, ThreadJob[Any]] = {}
         self._changed = threading.Condition()
         self._is_closed = False
-        self._threads: set[int] = set()
+        self._identifiers: set[int] = set()
 
     @property
     def has_backlog(self) -> bool:
@@ -87,7 +87,7 @@ class Threads(ThreadPoolExecutor):
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-            threads = self._threads if busy_too else self._threads - self._busy.keys()
+            threads = self._identifiers if busy_too else self._identifiers - self._busy.keys()
             return [closing for thread in threads if (closing := thread_life.closing_of(thread))]
 
     def _submit(self, work: Callable[[], T], *, is_long: bool) -> ThreadJob[T]:
@@ -119,13 +119,13 @@ class Threads(ThreadPoolExecutor):
 
     def _work(self) -> None:
         with self._changed:
-            self._threads.add(threading.get_ident())
+            self._identifiers.add(threading.get_ident())
         try:
             self._take_jobs()
         finally:
             thread_life.close_mine()
             with self._changed:
-                self._threads.remove(threading.get_ident())
+                self._identifiers.remove(threading.get_ident())
 
     def _take_jobs(self) -> None:
         while (entry := self._next()) is not None:

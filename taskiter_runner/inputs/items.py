@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from taskiter_runner.core.extent import checked_total
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.item import Item, Origin
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.sources import InputError, Opener, Source
@@ -23,6 +23,8 @@ class Items(NamedTuple):
     """None if that is known only once it has been read."""
     read: Callable[[range], Iterator[Item]]
     """Yields the items at some indexes, to its end. For one thread; raises `InputError` if it fails as a whole."""
+    origin: Callable[[int], Origin] | None = None
+    """By index, if the input is one result. For that same thread."""
 
 
 _NO_ITEMS = Items(0, lambda indexes: iter(()))
@@ -43,7 +45,8 @@ class Product:
         sources = {name: opener.open(each, f"the argument {name!r}") for name, each in self.value.items()}
         literals = tuple(name for name, each in self.value.items() if not isinstance(each, Reference))
         total = checked_total(math.prod(source.length for source in sources.values()))
-        return Items(total, lambda indexes: _product(sources, literals, indexes))
+        origin = next(iter(sources.values())).origin if len(sources) == 1 else None
+        return Items(total, lambda indexes: _product(sources, literals, indexes), origin)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,9 @@ class Rows:
             check_row(row)
             return Item(index, row := dict(row), row.keys() if is_literal and not is_reference else ())
 
-        return Items(checked_total(source.length), lambda indexes: (_attempt(item, index) for index in indexes))
+        return Items(
+            checked_total(source.length), lambda indexes: (_attempt(item, index) for index in indexes), source.origin
+        )
 
 
 def in_order(value: Any) -> Any:
@@ -82,7 +87,7 @@ def check_row(row: Any) -> None:
 
 
 def _product(sources: dict[str, Source], literals: tuple[str, ...], indexes: range) -> Iterator[Item]:
-    *outer, (last_name, (width, get_last)) = sources.items()
+    *outer, (last_name, (width, get_last, _)) = sources.items()
 
     def prefix(row: int) -> Item:
         positions = []

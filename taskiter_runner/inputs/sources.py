@@ -18,8 +18,10 @@ from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXCo
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.core.extent import MOST_ITEMS
+from taskiter_runner.core.item import Origin
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.chunks import chunks_of
+from taskiter_runner.inputs.outcomes import OUTCOMES, origins_of
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
@@ -35,6 +37,8 @@ class InputError(RuntimeError):
 class Source(NamedTuple):
     length: int
     get: Callable[[int], Any]
+    origin: Callable[[int], Origin] | None = None
+    """For values that are the outcomes of items, unless a position says all about those."""
 
 
 def check_iterable(value: Any, what: str) -> None:
@@ -80,8 +84,8 @@ class Opener:
             self._check_stop()
             resolved = upstreams.resolve(value, self._context)
             check_iterable(resolved, what)
-            if isinstance(resolved, LazyXComSequence | XComIterable):
-                source = _of_result(resolved) if isinstance(resolved, XComIterable) else _of_mapped_task(resolved, what)
+            if isinstance(resolved, (LazyXComSequence, *OUTCOMES)):
+                source = _of_result(resolved) if isinstance(resolved, OUTCOMES) else _of_mapped_task(resolved, what)
                 source = _spooled(source, what, self._check_stop) if key in self._repeated else source
             else:
                 source = _held(list(resolved.items()) if isinstance(resolved, Mapping) else resolved)
@@ -93,14 +97,14 @@ def _held(values: Sequence[Any]) -> Source:
     return Source(len(values), values.__getitem__)
 
 
-def _of_result(result: XComIterable[Any]) -> Source:
+def _of_result(result: Any) -> Source:
     def get(position: int) -> Any:
         try:
             return result[position]
         except ResultUnavailable as error:
             raise InputError(str(error)) from error
 
-    return Source(len(result), get)
+    return Source(len(result), get, origins_of(result))
 
 
 def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Source:
@@ -163,7 +167,7 @@ def _mapped(source: Source, callables: Sequence[Callable[[Any], Any]]) -> Source
             value = function(value)
         return value
 
-    return Source(source.length, get)
+    return source._replace(get=get)
 
 
 def _zipped(sources: list[Source], fill: Any) -> Source:

@@ -13,6 +13,7 @@ from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 from taskiter_runner.sdk import shapes
 from taskiter_runner.sdk.upstreams import is_in_loop
 from taskiter_runner.sdk.xcom_args import Reference
+from taskiter_runner.storage.results.marks import RECORDS_KEY
 
 log = logging.getLogger("taskiter")
 
@@ -52,7 +53,9 @@ def _tasks_of(inputs: Any) -> dict[str, Any]:
     """Return the tasks whose outputs are arguments of a product, rows, or all the rows."""
     values = inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Reference) else inputs
     outputs = (value for value in values if isinstance(value, XComArg))
-    return {task.task_id: task for output in outputs for task, _ in output.iter_references()}
+    references = (reference for output in outputs for reference in output.iter_references())
+    # Records are there however their task has ended.
+    return {task.task_id: task for task, key in references if not key.startswith(RECORDS_KEY)}
 
 
 def _had_items(upstream: Any, state: str | None) -> bool:

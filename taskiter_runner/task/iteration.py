@@ -105,7 +105,9 @@ class Iteration:
             stop=stop,
             retries=Retries(job.policy, admission),
             timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
-            kept_state=ledger.kept_state if ledger.restored else None,
+            kept_state=(lambda item, fingerprint: ledger.kept_state(item.index, fingerprint))
+            if ledger.restored
+            else None,
         )
         feed = Feed(extent.measured(items.read(extent.possible)), stop, recorder.is_behind)
         self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)

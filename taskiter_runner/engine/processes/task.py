@@ -89,7 +89,7 @@ class ProcessTask(IndexedTask):
     def _hand_over(self) -> WorkerProcess:
         item = self.item
         try:
-            request = wire.dumps((item.index, item.arguments, tuple(item.literals)))
+            request = wire.dumps((item.index, item.arguments, tuple(item.literals), None, item.key, item.label))
         except Exception as error:
             self._give_back()
             raise TypeError(

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 HANDLE_MARK = "__taskiter_result__"
+RECORDS_KEY = "taskiter.records"
+"""The XCom with the handle of a try's records. What ``records()`` refers to is this, a dot and a state."""
 RESULT_CLASS = "taskiter_runner.XComIterable"
 
 PUSHING: ContextVar[Any] = ContextVar("taskiter_pushing", default=None)

@@ -113,7 +113,7 @@ def test_a_step_ends_the_attempt_with_its_outcome(entry, state, text, is_async):
 
 
 def test_an_outcome_that_is_kept_runs_nothing():
-    rig = Rig("a", kept=lambda index, fingerprint: "skipped" if (index, fingerprint) == (0, 7) else None)
+    rig = Rig("a", kept=lambda item, fingerprint: "skipped" if (item.index, fingerprint) == (0, 7) else None)
     assert [(each.state, each.kept) for each in rig.outcomes] == [("skipped", True)]
     assert (rig.attempt.phase, rig.script) == (ENDED, ["a"])
 

@@ -63,6 +63,8 @@ BAD = {
     "fail_fast": (["yes", 1], "True"),
     "run_in": (["fork", None], '"process"'),
     "label": (["{}", "{0}", "{open", 3, "{x!z}"], '"{user_id}"'),
+    "key": (["{}", "same for all", "{open", 3, len], '"{user_id}"'),
+    "keep_inputs": (["some", True, None], '"all"'),
     "revision": ([1.5, ["a"]], '"2"'),
 }
 
