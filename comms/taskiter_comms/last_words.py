@@ -11,6 +11,8 @@ import mmap
 import os
 import struct
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO
 
 LINE_BYTES = 128
@@ -29,11 +31,9 @@ class LastWords:
         finally:
             os.close(descriptor)
 
-    def write(self, line: int, text: str) -> None:
-        _put_line(self._memory, line * LINE_BYTES, text.encode())
-
-    def erase(self, line: int) -> None:
-        self._memory[line * LINE_BYTES] = 0
+    def line(self, number: int) -> Callable[[bytes], None]:
+        """Return what sets that line to a text in UTF-8. An empty one erases it."""
+        return partial(_put_line, self._memory, number * LINE_BYTES)
 
 
 def new_file(lines: int) -> BinaryIO:

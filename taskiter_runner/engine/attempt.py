@@ -38,6 +38,7 @@ from taskiter_runner.items.task import IndexedTask
 
 Phase = enum.Enum("Phase", "NEW READY IN_STEP BETWEEN_STEPS BACKING_OFF ENDED")
 NEW, READY, IN_STEP, BETWEEN_STEPS, BACKING_OFF, ENDED = Phase  # A global is three times as fast as a member.
+_NEVER = math.inf
 
 
 class ItemExecutionTimeout(AirflowTaskTimeout, TimeoutError):
@@ -67,29 +68,28 @@ class Attempt:
     """
 
     task: IndexedTask
-    # Defaults on the class, as most attempts never set them and 100,000 are made each second.
-    phase = NEW
-    number = 1
-    awaits = False
-    """Whether the next step is `wait`, and not `call`."""
+    # Few attempts use these. The others are set on the instance, as Python reads those faster.
     has_waited = False
-    timeout: float | None = None
-    permit: Permit | None = None
-    """Set by the driver, when the admission asks for one."""
-    retry_at = math.inf
-    _failure: Outcome | None = None
-    """Its own while it backs off, and until then that of the attempt before it."""
-    _started = math.inf
-    _step_began = math.inf
+    retry_at = _NEVER
     _spent = 0.0
-    _next_call: Callable[[], Any] | None = None
     _request: BaseException | None = None
-    _row: str | None = None
-    _error: BaseException | None = None
 
     def __init__(self, rules: Rules, item: Item) -> None:
+        self.phase = NEW
+        self.number = 1
+        self.awaits = False
+        """Whether the next step is `wait`, and not `call`."""
+        self.timeout: float | None = None
+        self.permit: Permit | None = None
+        """Set by the driver, when the admission asks for one."""
         self._rules = rules
         self._item = item
+        self._failure: Outcome | None = None
+        """Its own while it backs off, and until then that of the attempt before it."""
+        self._started = self._step_began = _NEVER
+        self._next_call: Callable[[], Any] | None = None
+        self._row: str | None = None
+        self._error: BaseException | None = None
 
     def prepare(self, now: float) -> None:
         """Make the indexed task, and end if the item's outcome is known without running it."""
@@ -162,7 +162,7 @@ class Attempt:
             if error is not None:
                 release_frames(error)
             self._spent += now - self._step_began
-            self._step_began, self._request, self._error = math.inf, error, None
+            self._step_began, self._request, self._error = _NEVER, error, None
             self.phase, self.awaits, self.has_waited = BETWEEN_STEPS, error is not None, True
         elif rules.stop.cause or not rules.running.remove(task):
             self.phase = ENDED
@@ -204,7 +204,7 @@ class Attempt:
             task.end("skipped")
             return rules.record(Outcome(task, task.index, "skipped", row, seconds, self.number))
         is_retried = False
-        if isinstance(error, DownstreamTasksSkipped | TaskAwaitingInput):
+        if isinstance(error, (DownstreamTasksSkipped, TaskAwaitingInput)):
             error = RuntimeError(f"an item can't branch or wait for a person ({type(error).__name__}); use .expand()")
         elif rules.retries and self._item.error is None:
             is_retried = rules.retries.follow(self.number, error, now)

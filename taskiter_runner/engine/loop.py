@@ -100,8 +100,9 @@ class Engine:
 
     def _next_in_slot(self) -> Attempt | None:
         """For any thread, whose slot's item has ended."""
-        item = self._feed.take() if self._admission.may_keep_slot() else None
-        return None if item is None else Attempt(self._rules, item)
+        if self._admission.may_keep_slot() and (item := self._feed.take()) is not None:
+            return Attempt(self._rules, item)
+        return None
 
     async def _hold_slot(self, attempt: Attempt | None) -> None:
         """Each item has this task to itself, unless it ends without suspending and leaves no trace of having had it."""
@@ -145,15 +146,18 @@ class Engine:
             elif phase is BACKING_OFF:
                 await self._sleep_until(lambda due=attempt.retry_at: due)  # type: ignore[misc]
                 attempt = attempt.following()
+            elif attempt.awaits and attempt.timeout is None and attempt.begin_step(monotonic()):
+                await attempt.wait()
+                attempt.end_step(monotonic())
+            elif attempt.phase is ENDED:
+                break
             elif phase is READY and attempt.needs_permit(monotonic()):
                 await self._wait_for_permit(attempt)
             elif attempt.timeout is not None:
                 WATCHED_JOBS.set(set())
                 await self._timeouts.take_step(attempt, partial(self._submit, attempt))
             elif attempt.awaits:
-                if attempt.begin_step(monotonic()):
-                    await attempt.wait()
-                    attempt.end_step(monotonic())
+                continue  # What kept it from starting has just passed.
             elif (handed_back := await asyncio.wrap_future(self._submit(attempt, self._work))) is not attempt:
                 return handed_back
             else:
@@ -192,23 +196,26 @@ class Engine:
 
     def _work(self, first: Attempt) -> Attempt | None:
         """On a thread: run items in one slot until one needs the loop, and return that."""
-        self._advance(first)
+        is_long = self._advance(first, False)
         attempt: Attempt | None = first
+        advance, new_variables = self._advance, self._variables.copy
         while attempt is not None and attempt.phase is ENDED:
             if (attempt := self._next_in_slot()) is not None:
-                self._variables.copy().run(self._advance, attempt)
+                is_long = new_variables().run(advance, attempt, is_long)
         return attempt
 
-    def _advance(self, attempt: Attempt) -> None:
+    def _advance(self, attempt: Attempt, is_long: bool) -> bool:
+        """Take it as far as a thread can. Say whether this thread's job now counts as long."""
         if attempt.phase is NEW:
             attempt.prepare(monotonic())
             if attempt.phase is not READY or attempt.awaits or attempt.timeout is not None:
-                return
-            if not attempt.task.may_wait:
+                return is_long
+            if not is_long and (is_long := not attempt.task.may_wait):
                 self._threads.count_mine_as_long()
         if attempt.begin_step(monotonic()):
             attempt.call()
             attempt.end_step(monotonic())
+        return is_long
 
 
 @types.coroutine

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from taskiter_comms.last_words import LastWords
@@ -12,6 +13,8 @@ from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.items.task import IndexedTask
 
 log = logging.getLogger("taskiter")
+
+_Line = Callable[[bytes], object]
 
 
 class Running:
@@ -22,9 +25,9 @@ class Running:
     """
 
     def __init__(self, last_words: LastWords | None = None) -> None:
-        self._lines: dict[IndexedTask, int] = {}
+        self._lines: dict[IndexedTask, _Line] = {}
         self._last_words = last_words
-        self._free_lines: list[int] = []
+        self._free_lines: list[_Line] = []
         self._new_lines = itertools.count()
 
     def __len__(self) -> int:
@@ -34,17 +37,16 @@ class Running:
         try:
             line = self._free_lines.pop()
         except IndexError:
-            line = next(self._new_lines)
+            line = _no_line if self._last_words is None else self._last_words.line(next(self._new_lines))
         if self._last_words is not None:
-            self._last_words.write(line, task.early_name())
+            line(task.early_name().encode())
         self._lines[task] = line
 
     def remove(self, task: IndexedTask) -> bool:
         """Say whether this call did it."""
         if (line := self._lines.pop(task, None)) is None:
             return False
-        if self._last_words is not None:
-            self._last_words.erase(line)
+        line(b"")
         self._free_lines.append(line)
         return True
 
@@ -55,6 +57,10 @@ class Running:
     def kill(self, task: IndexedTask) -> Future[None] | None:
         """Return the call of its ``on_kill()``, if it has one and this is the first to ask."""
         return in_own_thread(lambda: _call_on_kill(task)) if self.remove(task) and task.has_on_kill else None
+
+
+def _no_line(text: bytes) -> None:
+    pass
 
 
 def _call_on_kill(task: IndexedTask) -> None:

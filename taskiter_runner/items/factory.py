@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.core.item import Item
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.function import Call, FunctionTask
 from taskiter_runner.items.task import IndexedTask
 
 _MOST_SHAPES = 256
+_NO_TEXT = SCALARS - {str}
 
 
 class TaskFactory:
@@ -26,12 +28,22 @@ class TaskFactory:
 
     def call_for(self, item: Item) -> Call | None:
         """Return how to call the function directly, if that gives for this item what its operator would."""
-        if not self._may_call or item.error is not None or (item.literals and self.builder.has_template(item)):
+        if not self._may_call or item.error is not None:
             return None
-        calls, shape = self._calls, tuple(item.arguments)
-        if shape not in calls and len(calls) < _MOST_SHAPES:
-            calls[shape] = self._first_call(item)
-        return calls.get(shape)
+        arguments = item.arguments
+        for name in item.literals:
+            if type(arguments[name]) not in _NO_TEXT:
+                if self.builder.has_template(item):
+                    return None
+                break
+        try:
+            return self._calls[tuple(arguments)]
+        except KeyError:
+            pass
+        if len(self._calls) >= _MOST_SHAPES:
+            return None
+        call = self._calls[tuple(arguments)] = self._first_call(item)
+        return call
 
     def _first_call(self, item: Item) -> Call | None:
         builder = self.builder

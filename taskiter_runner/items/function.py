@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, get_args
 
 from airflow.sdk import BaseOperator
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.core.fingerprint import SCALARS
-from taskiter_runner.core.item import Item
-from taskiter_runner.items.builder import Builder
+from taskiter_runner.core.outcome import State
 from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.sdk import execution, lineage, pattern
 from taskiter_runner.sdk.isolation import private_copy
@@ -31,6 +30,7 @@ class Call:
         self.names = [each.name for each in parameters]
         asks = self.takes_all or any(name in context_keys or _is_in_context(name) for name in self.names)
         self.needs_context = asks or lineage.is_on()  # An item's datasets are read off its operator.
+        self.followed = {state for state in get_args(State) if execution.has_followup(operator, state)}
 
     @staticmethod
     def fits(operator: Any, names: set[str]) -> bool:
@@ -48,16 +48,10 @@ class Call:
 class FunctionTask(IndexedTask):
     may_wait = False
     has_on_kill = False
-    _arguments: dict[str, Any] | None = None
-
-    def __init__(self, builder: Builder, item: Item, call: Call) -> None:
-        self.builder = builder
-        self.item = item
-        self.index = item.index
-        self.is_async = call.is_async
-        self._call = call
+    _call: Call
 
     def prepare(self) -> None:
+        self.is_async = self._call.is_async
         self.fingerprint = self.builder.fingerprints.of(self.item, None)
 
     @property
@@ -71,7 +65,7 @@ class FunctionTask(IndexedTask):
             made.update(arguments, templates_dict=None)
             taken = {**made} if call.takes_all else {name: made[name] for name in call.names if name in made}
             vars(operator)["op_kwargs"] = taken
-            context = vars(self).setdefault("_context", made)  # Threads that the item has started may ask together.
+            context = self._set_once("_context", made)
         return context
 
     def execute(self) -> Any:
@@ -87,12 +81,23 @@ class FunctionTask(IndexedTask):
             return super().row_for(result)
         return rows.write(self.index, self.fingerprint, self._result_text(result, self._call.operator), self._xcoms)
 
+    def end(self, state: State, *, is_still_running: bool = False) -> None:
+        if self._context is None:
+            self.has_followup = state in self._call.followed
+        else:
+            super().end(state, is_still_running=is_still_running)
+
     def _operator_or_twin(self) -> Any:
         return self._call.operator if self._context is None else self.operator
 
     def _own_arguments(self) -> dict[str, Any]:
+        """The values are its own. The dict may be the item's, and so is only to be read."""
         if (arguments := self._arguments) is None:
-            shared, arguments = self.builder.function_arguments, private_copy(self.item.arguments)
+            shared, arguments = self.builder.function_arguments, self.item.arguments
+            for value in arguments.values():
+                if type(value) not in SCALARS:
+                    arguments = private_copy(arguments)
+                    break
             self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
         return arguments
 

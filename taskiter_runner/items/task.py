@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import threading
 from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any
@@ -21,6 +22,8 @@ from taskiter_runner.sdk.assets import emitted_by
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage import rows
 
+_SETTING = threading.RLock()
+
 
 class IndexedTask:
     """
@@ -29,26 +32,29 @@ class IndexedTask:
     One thread at a time runs it; any may ask for its names and its context. Only its own methods change it.
     """
 
-    # Defaults on the class, as most tasks never set them and 100,000 are made each second.
-    fingerprint = fingerprint.NONE
-    is_async = False
+    # Few tasks use these. The others are set on the instance, as Python reads those faster.
     is_remote = False
     """Whether it only blocks until its item has run elsewhere, and its `on_kill` is sure to end that."""
-    timeout: float | None = None
-    """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
-    has_followup = False
-    """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
     reschedules = 0
-    after_step: list[Callable[[], object]] | None = None
-    _context: Any = None
-    _xcoms: PushedXComs | None = None
     _is_rendering = False
     _first_poke: datetime | None = None
 
-    def __init__(self, builder: Builder, item: Item) -> None:
+    def __init__(self, builder: Builder, item: Item, call: Any = None) -> None:
         self.builder = builder
         self.item = item
         self.index = item.index
+        self.fingerprint = fingerprint.NONE
+        self.is_async = False
+        self.timeout: float | None = None
+        """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
+        self.has_followup = False
+        """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
+        self.after_step: list[Callable[[], object]] | None = None
+        self._context: Any = None
+        self._xcoms: PushedXComs | None = None
+        self._call = call
+        """For a plain function, how it is called."""
+        self._arguments: dict[str, Any] | None = None
 
     def prepare(self) -> None:
         """Make the operator, render its templates and take the fingerprint."""
@@ -131,18 +137,19 @@ class IndexedTask:
 
     def before_leaving_thread(self, tidy: Callable[[], object]) -> None:
         """During a blocking step: have this called on the step's thread when the step is over. It must not raise."""
-        vars(self).setdefault("after_step", []).append(tidy)
+        self._set_once("after_step", []).append(tidy)
 
     def leave_thread(self) -> None:
-        for tidy in reversed(vars(self).pop("after_step")):
+        tidies, self.after_step = self.after_step, None
+        for tidy in reversed(tidies or ()):
             tidy()
 
     # -- For its task instance
 
     @property
     def xcoms(self) -> PushedXComs:
-        # Threads that the item has started may ask together.
-        return vars(self).setdefault("_xcoms", PushedXComs()) if self._xcoms is None else self._xcoms
+        xcoms: PushedXComs = self._set_once("_xcoms", PushedXComs()) if self._xcoms is None else self._xcoms
+        return xcoms
 
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any:
         """Templates ask the same thing for every item, so they share the answer."""
@@ -171,7 +178,14 @@ class IndexedTask:
 
     def release(self) -> None:
         """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
-        vars(self).pop("_context", None)
+        self._context = None
+
+    def _set_once(self, name: str, value: Any) -> Any:
+        """Return the first value that the attribute was given. Threads that the item has started may ask together."""
+        with _SETTING:
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+            return getattr(self, name)
 
     def _operator_or_twin(self) -> Any:
         """Return the operator, or one with the same fields if that saves making it."""
