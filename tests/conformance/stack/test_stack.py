@@ -61,7 +61,7 @@ def test_the_users_own_airflow_is_out_of_reach(monkeypatch, tmp_path):
     [
         ({"components": ["webserver"]}, "unknown components"),
         ({"python": {"schedular": "python"}}, "unknown components"),
-        ({"database": "mysql"}, "'sqlite' or 'postgresql'"),
+        ({"database": "oracle"}, "'postgresql' or 'mysql'"),
         ({"config": {"parallelism": 1}}, "lacks its section"),
     ],
 )
