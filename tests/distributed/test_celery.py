@@ -3,7 +3,6 @@
 import subprocess
 from collections import Counter
 from contextlib import suppress
-from importlib.metadata import version
 
 import psutil
 import pytest
@@ -47,9 +46,6 @@ def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):
     assert len(lost) == 2
 
     kill_machine(workers["first"])
-    if version("apache-airflow-core") == "3.4.0b2":  # Its scheduler crashes on retrying any task that fell silent.
-        for share in (f"square__shares[{n}]" for n in lost):
-            run.mark(share, "failed").clear(share, keep_task_state=True)
     (dags.home / "go_on").touch()
 
     assert run.wait().xcom("listed") == [[x, x * x] for x in range(2000)]

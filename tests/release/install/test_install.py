@@ -24,11 +24,16 @@ def install(uv, tmp_path):
 
     def install(source, airflow, *constraints):
         uv("venv", "--python", sys.executable, tmp_path / "venv")
+        # The apache-airflow package only pins its parts, and may lag behind them. The Makefile says which stands in.
+        metapackage = version("apache-airflow") if airflow == version("apache-airflow-core") else airflow
         pins = [
-            f"apache-airflow=={airflow}",
+            f"apache-airflow=={metapackage}",
             f"apache-airflow-core=={airflow}",
             f"apache-airflow-task-sdk==1{airflow[1:]}",
         ]
+        if metapackage != airflow:
+            (overrides := tmp_path / "airflow.txt").write_text("\n".join(pins))
+            pins += ["--override", overrides]
         ours = f"airflow-taskiter[conformance] @ {source}"
         uv("pip", "install", "--python", tmp_path / "venv", "--compile-bytecode", ours, *pins, *constraints)
         return tmp_path / "venv" / "bin"
