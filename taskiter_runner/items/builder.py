@@ -95,15 +95,15 @@ class Builder:
                 settle(value, settled)
         extensions = tuple(operator.template_ext)
         all_fields = patterns.renders_its_own_way(operator.__class__)
-        values = {field: getattr(operator, field) for field in operator.template_fields}  # Alive, for their ids' sake.
-        fields = [
-            field
-            for field, value in values.items()
-            if templates.is_dynamic(value, extensions, settled) or callable(value) or all_fields
-        ]
+        values, fields = {}, []
+        for field in operator.template_fields:
+            if field not in values:
+                value = values[field] = getattr(operator, field)  # Alive, for its id's sake.
+                if templates.is_dynamic(value, extensions, settled) or callable(value) or all_fields:
+                    fields.append(field)
         if not fields:
             return []
-        patterns.render(operator, fields, context, templates.environment, settled)
+        templates.render(operator, fields, context, settled)
         if operator.start_from_trigger and (start := operator.start_trigger_args) and start.trigger_kwargs:
             for field in start.trigger_kwargs.keys() & fields:
                 start.trigger_kwargs[field] = operator.render_template(

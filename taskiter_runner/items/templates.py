@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from airflow.sdk import BaseOperator, ObjectStoragePath
-from jinja2 import nodes
+from jinja2 import Environment, nodes
 
+from taskiter_runner.sdk import pattern
 from taskiter_runner.sdk.isolation import members
 
 _NEVER_RENDERED = frozenset({int, float, bool, bytes, type(None)})
@@ -28,6 +29,14 @@ _STEADY_NAMES = frozenset(
 )
 
 
+class _Part(NamedTuple):
+    """Of a template: literal text, or a name in the context and the attributes and keys to follow from it."""
+
+    literal: str = ""
+    name: str | None = None
+    steps: tuple[tuple[Callable[[Any, Any], Any], Any], ...] = ()
+
+
 class Templates:
     """Any thread may use it, once `settled` is filled."""
 
@@ -37,6 +46,7 @@ class Templates:
         self.environment = node.get_template_env()
         for method in ("from_string", "get_template"):
             setattr(self.environment, method, _remembering(getattr(self.environment, method)))
+        self._parts_of = lru_cache(maxsize=256)(partial(_parts_of, self.environment))
         self.settled: set[int] = set()
         """The ids of values, alive for the whole run, that are known to need no rendering or that must get none."""
         self._rendered: list[str] = []
@@ -53,6 +63,38 @@ class Templates:
                 self._rendered.append(value)
                 self.settled.add(id(value))
         return value
+
+    def render(self, operator: BaseOperator, fields: list[str], context: Any, settled: set[int]) -> None:
+        """Render these fields in place and in order, as Airflow would."""
+        is_usual = operator.render_template_as_native_obj is self._node.render_template_as_native_obj
+        if is_usual and not (self._renders_all_text or pattern.renders_its_own_way(operator.__class__)):
+            for field in fields:
+                if (text := self._filled_in(getattr(operator, field), operator, context, settled)) is None:
+                    pattern.render(operator, [field], context, self.environment, settled)
+                else:
+                    setattr(operator, field, text)
+        else:
+            pattern.render(operator, fields, context, self.environment, settled)
+
+    def _filled_in(self, value: Any, operator: BaseOperator, context: Any, settled: set[int]) -> str | None:
+        """Return the text of a template that only looks values up, in a third of Jinja's time. Otherwise None."""
+        if type(value) is not str or id(value) in settled or value.endswith(tuple(operator.template_ext)):
+            return None
+        try:
+            if (parts := self._parts_of(value)) is None:
+                return None
+            text = ""
+            for literal, name, steps in parts:
+                if name is None:
+                    text += literal
+                    continue
+                found = context[name]
+                for look_up, key in steps:
+                    found = look_up(found, key)
+                text = "".join((text, str(found)))  # `+` would let a subclass of str, such as Markup, escape the rest.
+        except Exception:  # Jinja may know a name that the context lacks. If not, Airflow logs the error and raises it.
+            return None
+        return text
 
     def is_dynamic(self, value: Any, extensions: tuple[str, ...], settled: set[int]) -> bool:
         """
@@ -105,6 +147,31 @@ def settle(value: Any, settled: set[int]) -> None:
             settled.add(id(value))
             if type(value) is not str:
                 waiting += members(value)
+
+
+def _parts_of(environment: Environment, source: str) -> list[_Part] | None:
+    """None if the template does anything but look values up. The environment does that, so its sandbox applies."""
+    parts = []
+    for statement in environment.parse(source).body:
+        if not isinstance(statement, nodes.Output):
+            return None
+        for node in statement.nodes:
+            steps: list[tuple[Callable[[Any, Any], Any], Any]] = []
+            while isinstance(node, nodes.Getattr | nodes.Getitem):
+                if isinstance(node, nodes.Getattr):
+                    steps.append((environment.getattr, node.attr))
+                elif isinstance(node.arg, nodes.Const):
+                    steps.append((environment.getitem, node.arg.value))
+                else:
+                    return None
+                node = node.node
+            if isinstance(node, nodes.TemplateData):
+                parts.append(_Part(node.data))
+            elif isinstance(node, nodes.Name) and node.name != "self":
+                parts.append(_Part(name=node.name, steps=tuple(reversed(steps))))
+            else:
+                return None
+    return parts
 
 
 def _is_steady(part: nodes.Node) -> bool:

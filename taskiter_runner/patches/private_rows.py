@@ -72,8 +72,14 @@ _OF_THE_RUNNER = (
         f"{_MAPPED}.unmap self resolve",
         f"{_INTERNAL}.templater:Templater._do_render_template_fields "
         "self parent template_fields context jinja_env seen_oids",
+        f"{_INTERNAL}.templater:Templater._render self template context",
         f"{_OPERATOR}.__init__._BaseOperatorMeta__param_names",
         f"{_BASES}.decorator:_TaskDecorator._validate_arg_names self func kwargs",
+    ),
+    *_used_by(
+        f"{_SDK}.unmapping",
+        f"{_MAPPED}._get_unmap_kwargs self mapped_kwargs strict",
+        f"{_OPERATOR}._on_failure_fail_dagrun",
     ),
     *_used_by(
         f"{_SDK}.pods",

@@ -28,16 +28,18 @@ BASE_DEFAULTS = {
 }
 BASE_PARAMETERS = frozenset(BASE_DEFAULTS)
 
-_FROM_MAPPED = "_BaseOperator__from_mapped"
-_BOOKKEEPING = frozenset({_FROM_MAPPED, "_BaseOperator__init_kwargs"})
+FROM_MAPPED = "_BaseOperator__from_mapped"
+INIT_KWARGS = "_BaseOperator__init_kwargs"
+_BOOKKEEPING = frozenset({FROM_MAPPED, INIT_KWARGS})
 _CONTAINERS = (list, dict, set)
 _IMMUTABLE = (type(None), int, float, str, Enum, datetime, timedelta)
 
 
 class _Sample(NamedTuple):
-    arguments: dict[str, Any]
+    values: tuple[Any, ...]
+    """The very arguments, in their order."""
     contents: dict[str, Any]
-    """The arguments again, with copies of the containers, which someone may change in place."""
+    """The arguments by name, with copies of the containers, which someone may change in place."""
     state: dict[str, Any]
     own: list[tuple[str, Callable[[Any], Any]]]
     """The attributes of which each operator needs its own, and how to copy them."""
@@ -47,7 +49,7 @@ class BaseConstructor:
     """Serves the operators of one class while it is in `IN_USE`. Any thread may use it."""
 
     def __init__(self, operator_class: type[BaseOperator]) -> None:
-        self._class = operator_class if _leaves_base_alone(operator_class) else None
+        self._class = operator_class if leaves_base_alone(operator_class) else None
         self._is_wanted = True
         self._sample: _Sample | None = None
         if self._class:
@@ -55,11 +57,12 @@ class BaseConstructor:
 
     def construct(self, stock: Callable[..., None], operator: BaseOperator, given: dict[str, Any]) -> None:
         state = operator.__dict__
-        is_unmapped = state.get(_FROM_MAPPED) or given.get("_airflow_from_mapped")
+        is_unmapped = state.get(FROM_MAPPED) or given.get("_airflow_from_mapped")
         if type(operator) is not self._class or not is_unmapped or not state.keys() <= _BOOKKEEPING:
             return stock(operator, **given)
         arguments, sample = _effective(given), self._sample
         if sample and _is_same(arguments, sample):
+            state.clear()  # An empty dict takes another's table whole.
             state.update(sample.state)
             for name, copier in sample.own:
                 state[name] = copier(state[name])
@@ -89,7 +92,7 @@ def _wrap_constructor() -> None:
     BaseOperator.__init__ = constructor  # type: ignore[method-assign]
 
 
-def _leaves_base_alone(operator_class: type[BaseOperator]) -> bool:
+def leaves_base_alone(operator_class: type[BaseOperator]) -> bool:
     """Say whether the base constructor calls no code of the subclasses, which might differ by item."""
     own, inherited = (operator_class.__mro__[: -len(BaseOperator.__mro__)], BaseOperator.__mro__)
     return operator_class.__mro__ == own + inherited and not any(
@@ -104,17 +107,17 @@ def _leaves_base_alone(operator_class: type[BaseOperator]) -> bool:
 def _effective(given: dict[str, Any]) -> dict[str, Any]:
     """``default_args`` is a new dict every time, and so is ``params``; an empty one of those counts as none."""
     arguments = given.copy()
-    for name, value in (arguments.pop("default_args", None) or {}).items():
-        if name in BASE_PARAMETERS:
-            arguments.setdefault(name, value)
+    if defaults := arguments.pop("default_args", None):
+        for name, value in defaults.items():
+            if name in BASE_PARAMETERS:
+                arguments.setdefault(name, value)
     if not arguments.get("params"):
         arguments.pop("params", None)
     return arguments
 
 
 def _is_same(arguments: dict[str, Any], sample: _Sample) -> bool:
-    known = sample.arguments
-    return all(map(is_, map(arguments.get, known), known.values())) and arguments == sample.contents
+    return all(map(is_, arguments.values(), sample.values)) and arguments == sample.contents
 
 
 def _sample_of(arguments: dict[str, Any], state: dict[str, Any]) -> _Sample | None:
@@ -133,4 +136,4 @@ def _sample_of(arguments: dict[str, Any], state: dict[str, Any]) -> _Sample | No
         elif not isinstance(value, _IMMUTABLE):
             return None
     contents = {name: copy.copy(value) if type(value) in _CONTAINERS else value for name, value in arguments.items()}
-    return _Sample(arguments, contents, state, own)
+    return _Sample(tuple(arguments.values()), contents, state, own)

@@ -6,7 +6,6 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, Self
 
@@ -18,11 +17,14 @@ from airflow.sdk.definitions.param import process_params
 
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS, IN_USE, BaseConstructor
 from taskiter_runner.sdk.partials import DETACHED, OPTIONS, task_defaults
+from taskiter_runner.sdk.unmapping import Unmapping
 
 Target = OperatorPartial | _TaskDecorator[Any, Any, Any]
 
 _AS_GIVEN = "taskiter_as_given"
 """Among the operator's arguments: what the constructor gets for the fields that were assigned to."""
+
+_MOST_UNMAPPINGS = 256
 
 _PYTHON_DECORATED = ("airflow.providers.standard.decorators.python", "_PythonDecoratedOperator")
 _PYTHON_OPERATOR = ("airflow.providers.standard.operators.python", "PythonOperator")
@@ -126,7 +128,11 @@ class Pattern:
 
 
 class OperatorFactory:
-    """Makes the items' operators. Any thread may use it."""
+    """
+    Makes the items' operators. Any thread may use it.
+
+    :param shares_constructor: Whether to do once what is the same for all operators. If not, Airflow makes each whole.
+    """
 
     def __init__(
         self, pattern: Pattern, node: BaseOperator, node_fields: Mapping[str, Any], *, shares_constructor: bool = True
@@ -136,36 +142,52 @@ class OperatorFactory:
         self._base = {**pattern.base_arguments, **node_fields}
         self._local = threading.local()
         self._constructor = BaseConstructor(pattern.operator_class) if shares_constructor else None
+        self._unmappings: dict[tuple[str, ...], Unmapping | None] = {}
+        """By the names of an item's arguments."""
+        self._most_unmappings = _MOST_UNMAPPINGS if shares_constructor and not pattern.is_decorated else 0
         # Some constructors write an item's trigger arguments into the object that their class holds.
-        self._one_at_a_time = threading.Lock() if pattern.mapped.start_trigger_args else nullcontext()
+        self._one_at_a_time = threading.Lock() if pattern.mapped.start_trigger_args else None
 
     def make(self, shared: dict[str, Any], function_shared: dict[str, Any], item: dict[str, Any]) -> BaseOperator:
         """The caller gives up all three mappings."""
+        if self._one_at_a_time is None:
+            return self._make(shared, function_shared, item)
+        with self._one_at_a_time:
+            return self._make(shared, function_shared, item)
+
+    def _make(self, shared: dict[str, Any], function_shared: dict[str, Any], item: dict[str, Any]) -> BaseOperator:
+        assigned = {}
+        for name in self._pattern.assigned:
+            assigned[name] = shared.pop(name)
+        shared.update(shared.pop(_AS_GIVEN, ()))
+        if self._pattern.is_decorated:
+            shared.update(op_args=[], op_kwargs=function_shared)
+            item = {"op_kwargs": item}
+        token = IN_USE.set(self._constructor)
+        try:
+            unmapping = self._unmappings.get(tuple(item))
+            operator = self._unmap(shared, item) if unmapping is None else unmapping.make(shared, item)
+        finally:
+            IN_USE.reset(token)
+        for name, value in assigned.items():
+            if name not in item:
+                setattr(operator, name, value)
+        if operator.start_trigger_args:
+            operator.start_trigger_args = copy.deepcopy(operator.start_trigger_args)
+        return operator
+
+    def _unmap(self, shared: dict[str, Any], item: dict[str, Any]) -> BaseOperator:
         if (mapped := getattr(self._local, "mapped", None)) is None:
             mapped = self._local.mapped = copy.copy(self._pattern.mapped)
             mapped.upstream_task_ids = self._node.upstream_task_ids
             mapped.downstream_task_ids = self._node.downstream_task_ids
             if self._pattern.is_decorated:
                 _set(mapped, "multiple_outputs", self._node.multiple_outputs)
-        assigned = {name: shared.pop(name) for name in self._pattern.assigned}
-        as_given = shared.pop(_AS_GIVEN, {})
-        arguments = {**self._base, **shared, **as_given}
-        if self._pattern.is_decorated:
-            arguments.update(op_args=[], op_kwargs=function_shared)
-            item = {"op_kwargs": item}
-        _set(mapped, "partial_kwargs", arguments)
+        _set(mapped, "partial_kwargs", {**self._base, **shared})
         _set(mapped, "params", copy.deepcopy(self._node.params) if self._node.params else {})
-        with self._one_at_a_time:
-            token = IN_USE.set(self._constructor)
-            try:
-                operator: BaseOperator = mapped.unmap(item)
-            finally:
-                IN_USE.reset(token)
-            for name, value in assigned.items():
-                if name not in item:
-                    setattr(operator, name, value)
-            if operator.start_trigger_args:
-                operator.start_trigger_args = copy.deepcopy(operator.start_trigger_args)
+        operator: BaseOperator = mapped.unmap(item)
+        if len(self._unmappings) < self._most_unmappings and (names := tuple(item)) not in self._unmappings:
+            self._unmappings[names] = Unmapping.like(operator, mapped, item, [*shared, *item])
         return operator
 
 
@@ -204,7 +226,7 @@ def render(operator: BaseOperator, fields: list[str], context: Any, environment:
 
 @cache
 def renders_its_own_way(operator_class: type[BaseOperator]) -> bool:
-    methods = ("_do_render_template_fields", "render_template")
+    methods = ("_do_render_template_fields", "render_template", "_render")
     return any(getattr(operator_class, name) is not getattr(BaseOperator, name) for name in methods)
 
 
