@@ -19,4 +19,5 @@ def test_a_full_collection_in_a_task_passes_over_what_it_inherited(seen):
 def test_a_task_that_does_not_iterate_loads_little_but_the_patch_table(seen):
     others = [name for name in seen["modules"] if ".patches" not in name]
     assert len(others) <= 20, others
-    assert not [name for name in others if name.split(".")[1:2] in (["define"], ["sdk"], ["adapter"], ["session"])]
+    heavy = {name for name in others if name.split(".")[1:2] in (["define"], ["sdk"], ["adapter"], ["session"])}
+    assert heavy <= {f"taskiter_runner.sdk{part}" for part in ("", ".features", ".partials")}  # These import no Airflow.
