@@ -16,7 +16,7 @@ METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install test test-install test-distributed test-mysql demo bench lint clean
+.PHONY: install providers test test-install test-distributed test-providers test-mysql demo bench lint clean
 
 install: $(READY)
 
@@ -31,6 +31,13 @@ test-distributed:
 	$(MAKE) install VENV=$(VENV)-celery MORE="-r tests/distributed/requirements.txt"
 	$(VENV)-celery/bin/python -m pytest tests/distributed $(ARGS)
 
+# So have the Amazon provider and its mock server, which the benchmarks use too.
+providers:
+	$(MAKE) install VENV=$(VENV)-providers MORE="-r tests/providers/requirements.txt"
+
+test-providers: providers
+	$(VENV)-providers/bin/python -m pytest tests/providers $(ARGS)
+
 # Airflow's MySQL driver is compiled as it is installed, so only this target asks for it.
 test-mysql: $(READY) $(MYSQL)/bin/mysqld
 	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/requirements-mysql.txt
@@ -39,8 +46,8 @@ test-mysql: $(READY) $(MYSQL)/bin/mysqld
 demo: $(READY)
 	$(BIN)/taskiter demo $(ARGS)
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: providers
+	$(VENV)-providers/bin/python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

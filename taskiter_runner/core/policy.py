@@ -57,6 +57,8 @@ class ItemPolicy:
     :param revision: Change it to stop trusting the checkpoints of earlier tries.
     :param key: A format string like ``label`` that tells an item from all others, wherever it stands in the input.
     :param keep_inputs: Whose records hold their input: ``"failed"`` (skipped ones too), ``"all"`` or ``"none"``.
+    :param reuse_hooks: Whether a hook gets the client or connection that one like it has built on the same thread.
+        By default only those do for which that changes nothing.
     """
 
     retries: int = 0
@@ -71,6 +73,7 @@ class ItemPolicy:
     revision: str | int | None = None
     key: str | None = None
     keep_inputs: Literal["failed", "all", "none"] = "failed"
+    reuse_hooks: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.retry_on, list | set | frozenset):
@@ -184,5 +187,6 @@ _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
         'a format string with named fields, such as "{user_id}" or "{row[id]}"',
     ),
     "keep_inputs": (lambda value: value in ("failed", "all", "none"), '"failed", "all" or "none"'),
+    "reuse_hooks": (lambda value: value is None or isinstance(value, bool), "True, False or None"),
     "revision": (lambda value: value is None or type(value) in (str, int), 'a string or a whole number, such as "2"'),
 }

@@ -49,7 +49,7 @@ class IndexedTask:
         """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
         self.has_followup = False
         """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
-        self.after_step: list[Callable[[], object]] | None = None
+        self.after_step: list[Callable[[BaseException | None], object]] | None = None
         self._context: Any = None
         self._xcoms: PushedXComs | None = None
         self._call = call
@@ -135,14 +135,14 @@ class IndexedTask:
         resume = functools.partial(self.operator.resume_execution, next_method=method, next_kwargs=arguments)
         return execution.execute(self._context["ti"], self._context, resume)
 
-    def before_leaving_thread(self, tidy: Callable[[], object]) -> None:
-        """During a blocking step: have this called on the step's thread when the step is over. It must not raise."""
+    def before_leaving_thread(self, tidy: Callable[[BaseException | None], object]) -> None:
+        """During a blocking step: have this called on its thread when it is over, with any error. It must not raise."""
         self._set_once("after_step", []).append(tidy)
 
-    def leave_thread(self) -> None:
+    def leave_thread(self, error: BaseException | None = None) -> None:
         tidies, self.after_step = self.after_step, None
         for tidy in reversed(tidies or ()):
-            tidy()
+            tidy(error)
 
     # -- For its task instance
 

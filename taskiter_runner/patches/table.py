@@ -1,5 +1,6 @@
 """The patch table: every change that the package makes to Airflow. This module imports none of the code it names."""
 
+from taskiter_runner.patches.hook_rows import HOOKS
 from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS
 from taskiter_runner.patches.node_rows import LINEAGE, POLICIES
 from taskiter_runner.patches.operator_rows import OPERATORS
@@ -105,4 +106,4 @@ _REPORT = (
     ),
 )
 
-PATCHES = _ITERATION + _STARTING + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES
+PATCHES = _ITERATION + HOOKS + _STARTING + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES

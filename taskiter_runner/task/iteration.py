@@ -23,6 +23,7 @@ from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.sdk import execution, process
 from taskiter_runner.sdk.state import CheckpointStorage
@@ -62,7 +63,7 @@ class Iteration:
         gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
         process.log_any_text()
         try:
-            with process.guarded_forks():
+            with process.guarded_forks(), hooks_reused(self._job.policy):
                 watch.watch(self, stop)
         finally:
             gc.unfreeze()

@@ -154,6 +154,14 @@ class Stack:
             self._processes.services[name] = self.spawn(name, *command, stdin=listener)
             return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
+    def serve_postgresql(self) -> sqlalchemy.URL:
+        """Start a PostgreSQL server for tasks to use, and return the address of its empty database."""
+        if self._database == "postgresql":
+            with self.engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+                connection.exec_driver_sql("CREATE DATABASE work")
+            return self.engine.url.set(database="work")
+        return sqlalchemy.make_url(database.postgresql_server(self._processes, self.env, self._on_stop))
+
     def output(self, name: str) -> str:
         """Return what a component, or the processes spawned under this name, have printed."""
         return self._processes.log(name).read_text(errors="replace")

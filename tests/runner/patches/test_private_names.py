@@ -16,6 +16,8 @@ NOT_ATTRIBUTES = {
     "_BasePythonVirtualenvOperator",  # Only compared with, to refuse a Dag whose other rows don't fit.
     "_fields",  # A named tuple's.
     "_convert_",  # A prefix.
+    "_prepared",  # psycopg's. The releases without it have no prepared statements to forget.
+    "_session",  # boto3's. Without it, each client reads its service's description itself.
     "_PythonDecoratedOperator",  # Only compared with. Without it, there is no fast path.
 }
 

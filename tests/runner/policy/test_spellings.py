@@ -65,6 +65,7 @@ BAD = {
     "label": (["{}", "{0}", "{open", 3, "{x!z}"], '"{user_id}"'),
     "key": (["{}", "same for all", "{open", 3, len], '"{user_id}"'),
     "keep_inputs": (["some", True, None], '"all"'),
+    "reuse_hooks": (["yes", 1], "True"),
     "revision": ([1.5, ["a"]], '"2"'),
 }
 

@@ -1,0 +1,161 @@
+"""Any hook: what a set-up adds to its attributes is given to the next hook that does the same set-up."""
+
+from __future__ import annotations
+
+import gc
+import re
+from functools import cached_property, partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+from taskiter_runner.items.hooks.keys import Key, SetUp, TooDeep, frozen, is_object, state_of
+from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.sdk.isolation import is_data, private_copy
+
+_CLIENT = r"(\w+_)?(conn|connection|client|session|service)"
+_GETTER, _PROPERTY = re.compile(rf"_?get_{_CLIENT}"), re.compile(rf"_?{_CLIENT}")
+_CLOSERS = ("close", "close_conn", "close_connection", "disconnect", "__exit__")
+_SETTINGS = ("headers", "auth", "params", "base_url")
+"""What an item may set on an HTTP client, which must not go into the next item's requests."""
+_MOST_SEARCHED = 5000
+
+
+def treatment_of(name: str, member: object) -> Any:
+    if name == "__init__":
+        return construct
+    if isinstance(member, cached_property):
+        return compute
+    if (_PROPERTY if isinstance(member, property) else _GETTER).fullmatch(name):
+        return connect
+    return close if name in _CLOSERS else None
+
+
+class Built:
+    """The attributes that one set-up has given a hook. A later one gets a copy of the data, and the same objects."""
+
+    def __init__(self, set_up: SetUp, attributes: dict[str, Any]) -> None:
+        places = {id(value): place for place, value in _arguments(set_up).items() if _is_mutable(value)}
+        self._arguments = {name: places[id(value)] for name, value in attributes.items() if id(value) in places}
+        """An argument that the hook only holds on to stays the caller's own."""
+        own = {name: value for name, value in attributes.items() if name not in self._arguments}
+        self.clients = {name: value for name, value in own.items() if is_object(value)}
+        self.is_reusable = not _leads_to(own, {id(set_up.hook), *places})
+        self._own = private_copy(own) if self.is_reusable else {}
+        self._settings = self._current_settings()
+
+    def give_to(self, set_up: SetUp) -> None:
+        arguments = _arguments(set_up)
+        vars(set_up.hook).update(private_copy(self._own))
+        vars(set_up.hook).update({name: arguments[place] for name, place in self._arguments.items()})
+
+    def is_left_in_order_by(self, hook: Any) -> bool:
+        for name, client in self.clients.items():
+            if vars(hook).get(name) is not client or _is_closed(client):
+                return False
+            if hasattr(type(client), "commit") and hasattr(type(client), "rollback"):
+                client.rollback()
+        return self._current_settings() == self._settings
+
+    def close(self) -> None:
+        """Nothing: Airflow, too, leaves a hook's client to the garbage collector."""
+
+    def _current_settings(self) -> Key:
+        clients = [client for client in self.clients.values() if "headers" in dir(client)]
+        return frozen([[getattr(client, name, None) for name in _SETTINGS] for client in clients], looks_inside=False)
+
+
+def construct(shelf: Shelf, set_up: SetUp) -> None:
+    _reuse(shelf, set_up, runs_anyway=False)
+
+
+def compute(shelf: Shelf, set_up: SetUp) -> Any:
+    """For a cached property."""
+
+    def and_store(hook: Any) -> None:
+        vars(hook)[set_up.name] = set_up.function(hook)
+
+    _reuse(shelf, set_up._replace(function=and_store), runs_anyway=False, known_as=set_up)
+    return vars(set_up.hook)[set_up.name]
+
+
+def connect(shelf: Shelf, set_up: SetUp) -> Any:
+    """For a method that keeps its client on the hook. It finds that there, and can check that it is still alive."""
+    return _reuse(shelf, set_up, runs_anyway=True)
+
+
+def close(shelf: Shelf, set_up: SetUp) -> Any:
+    _lent(shelf).pop(id(set_up.hook), None)
+    return shelf.build(set_up)
+
+
+def is_kept_by_hook(set_up: SetUp, result: object) -> bool:
+    return result is not None and any(value is result for value in vars(set_up.hook).values())
+
+
+def _reuse(shelf: Shelf, set_up: SetUp, *, runs_anyway: bool, known_as: SetUp | None = None) -> Any:
+    hook, lent = set_up.hook, _lent(shelf)
+    clients = {id(client) for _, _, built in lent.get(id(hook), ()) for client in built.clients.values()}
+    try:
+        before = state_of(hook, clients=clients)
+        key = (known_as or set_up).key(before)
+    except TooDeep:
+        return shelf.build(set_up)
+    built: Built | None = shelf.take(key)
+    if built is not None:
+        built.give_to(set_up)
+    result = shelf.build(set_up) if runs_anyway or built is None else None
+    if built is None or any(vars(hook).get(name) is not client for name, client in built.clients.items()):
+        try:
+            after = state_of(hook, clients=clients)
+            changed = {name: vars(hook)[name] for name in after if name not in before or after[name] != before[name]}
+            # A getter that has only counted its calls, say, has built nothing.
+            has_built = is_kept_by_hook(set_up, result) or not runs_anyway
+            built = Built(set_up, changed) if changed and has_built else None
+        except TooDeep:
+            built = None
+    if built is not None and built.is_reusable:
+        lent.setdefault(id(hook), []).append((hook, key, built))
+    return result
+
+
+def _lent(shelf: Shelf) -> dict[int, list[tuple[Any, Key, Built]]]:
+    """By the id of the hook that has it during this step."""
+    if Built not in shelf.notes:
+        shelf.notes[Built] = {}
+        shelf.at_end_of_step(partial(_take_back, shelf, shelf.notes[Built]))
+    return shelf.notes[Built]  # type: ignore[no-any-return]
+
+
+def _take_back(shelf: Shelf, lent: dict[int, list[tuple[Any, Key, Built]]], has_failed: bool) -> None:
+    """A failed item's clients may be why it failed, so its retry gets new ones."""
+    for loans in () if has_failed else lent.values():
+        if all(built.is_left_in_order_by(hook) for hook, _, built in loans):
+            for _, key, built in loans:
+                shelf.put(key, built)
+
+
+def _arguments(set_up: SetUp) -> dict[int | str, Any]:
+    return {**dict(enumerate(set_up.args)), **set_up.kwargs}  # type: ignore[dict-item]
+
+
+def _is_mutable(value: Any) -> bool:
+    return is_data(value.__class__) and not isinstance(value, tuple)
+
+
+def _is_closed(client: object) -> bool:
+    flags = (getattr(client, name, None) for name in ("closed", "is_closed", "_closed"))
+    return any(isinstance(flag, int) and flag for flag in flags)
+
+
+def _leads_to(attributes: dict[str, Any], ids: set[int]) -> bool:
+    """Say whether they hold one of these objects, or any hook: each is part of the item that has made it."""
+    from airflow.sdk.bases.hook import BaseHook
+
+    found, seen = list(attributes.values()), set()
+    for value in found:  # It grows meanwhile.
+        if id(value) in ids or issubclass(type(value), BaseHook):
+            return True
+        if id(value) not in seen and len(found) < _MOST_SEARCHED and not issubclass(type(value), type | ModuleType):
+            seen.add(id(value))
+            found += (value.__closure__ or ()) if type(value) is FunctionType else gc.get_referents(value)
+    return False

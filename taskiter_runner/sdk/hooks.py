@@ -1,0 +1,77 @@
+"""The private side of hooks, and of the libraries that their clients come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from taskiter_runner.core.current import CURRENT
+
+NOT_STATE = frozenset({"_log"})
+"""What a hook sets on itself without that having any bearing on its client."""
+
+Treatments = dict[Any, Callable[..., Any]]
+
+
+class HookClasses:
+    """The classes of the hooks that the items of one try have made, each with what `adapt` has said of it."""
+
+    current: HookClasses | None = None
+
+    def __init__(self, adapt: Callable[[type], Treatments]) -> None:
+        self.adapt = adapt
+        self.treatments: dict[type, Treatments] = {}
+
+
+@contextmanager
+def adapted(adapt: Callable[[type], Treatments]) -> Iterator[None]:
+    """Meanwhile, call ``adapt`` with the class of a hook before an item makes the first of them."""
+    _await_base_class()
+    HookClasses.current = HookClasses(adapt)
+    try:
+        yield
+    finally:
+        HookClasses.current = None
+
+
+@cache
+def _await_base_class() -> None:
+    wrapt.register_post_import_hook(_intercept_making, "airflow.sdk.bases.hook")
+
+
+def _intercept_making(module: ModuleType) -> None:
+    """A subclass's ``__init__`` begins before the base class's, and need not call that at all."""
+    base: Any = module.BaseHook
+
+    def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (classes := HookClasses.current) and cls not in classes.treatments and CURRENT.get() is not None:
+            classes.treatments[cls] = classes.adapt(cls)
+        make = super(base, cls).__new__
+        return make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
+
+    base.__new__ = staticmethod(new)
+
+
+def test_statement(sql_hook: Any) -> str:
+    return str(sql_hook._test_connection_sql)
+
+
+def forget_prepared_statements(connection: Any) -> None:
+    """Not every release of psycopg 3 notices that ``DISCARD ALL`` has removed them."""
+    with suppress(AttributeError):
+        connection._prepared.clear()
+
+
+_loaders: dict[tuple[str, ...], Any] = {}
+
+
+def share_service_models(session: Any) -> None:
+    """Have a boto3 session read its services' descriptions from one cache. They are nine tenths of a client's cost."""
+    with suppress(AttributeError):  # An aiobotocore session, which Airflow gives such a cache itself.
+        own = session._session.get_component("data_loader")
+        session._session.register_component("data_loader", _loaders.setdefault(tuple(own.search_paths), own))

@@ -1,0 +1,72 @@
+"""Provider operators, and a hook in a function, in threads and in worker processes."""
+
+import uuid
+
+from airflow.providers.amazon.aws.hooks.s3 import S3Hook
+from airflow.providers.amazon.aws.operators.s3 import S3CopyObjectOperator
+from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
+from airflow.providers.http.operators.http import HttpOperator
+from airflow.sdk import DAG, task
+
+from taskiter_runner import ItemPolicy
+
+ITEMS, WIDTH = 40, 2
+
+
+@task
+def read(key):
+    client = S3Hook("s3").get_conn()
+    name = vars(client.meta).setdefault("name", uuid.uuid4().hex)
+    return [client.get_object(Bucket="files", Key=key)["Body"].read().decode(), name]
+
+
+@task
+def show(results):
+    return list(results)
+
+
+def first_values(rows, descriptions):
+    return [rows[0][0][0]]
+
+
+for run_in in ("thread", "process"):
+    with DAG(f"in_{run_in}"):
+        by_default = {"task_concurrency": WIDTH, "item_policy": ItemPolicy(run_in=run_in)}
+        asked = {"task_concurrency": WIDTH, "item_policy": ItemPolicy(run_in=run_in, reuse_hooks=True)}
+        keys = [f"{run_in}/{number}" for number in range(ITEMS)]
+        buckets = {"source_bucket_name": "files", "dest_bucket_name": "files"}
+        copy = S3CopyObjectOperator.partial(
+            task_id="copy", aws_conn_id="s3", source_bucket_key="original", **buckets, **by_default
+        ).iterate(dest_bucket_key=keys)
+        copy >> (texts := read.override(**by_default).iterate(key=keys))
+        show.override(task_id="texts")(texts)
+
+        query = SQLExecuteQueryOperator.partial(
+            task_id="query",
+            conn_id="dwh",
+            sql="SELECT ARRAY[%s, pg_backend_pid()]",
+            output_processor=first_values,
+            **asked,
+        ).iterate(parameters=[[number] for number in range(ITEMS)])
+        show.override(task_id="rows")(query.output)
+
+        fetch = HttpOperator.partial(
+            task_id="fetch",
+            http_conn_id=f"crm_{run_in}",
+            method="GET",
+            response_filter=lambda r: r.json()["id"],
+            **asked,
+        ).iterate(endpoint=[f"customers/{number}" for number in range(ITEMS)])
+        show.override(task_id="ids")(fetch.output)
+
+with DAG("timed_out"):
+    policy = ItemPolicy(reuse_hooks=True, timeout=5, tolerated_failures=1)
+    query = SQLExecuteQueryOperator.partial(
+        task_id="query",
+        conn_id="dwh",
+        sql="SELECT pg_backend_pid(), pg_sleep(%s)::text",
+        output_processor=first_values,
+        task_concurrency=1,
+        item_policy=policy,
+    ).iterate(parameters=[[0], [0], [3600], [0], [0]])
+    show(query.output)
