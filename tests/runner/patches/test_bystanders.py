@@ -20,4 +20,6 @@ def test_a_task_that_does_not_iterate_loads_little_but_the_patch_table(seen):
     others = [name for name in seen["modules"] if ".patches" not in name]
     assert len(others) <= 20, others
     heavy = {name for name in others if name.split(".")[1:2] in (["define"], ["sdk"], ["adapter"], ["session"])}
-    assert heavy <= {f"taskiter_runner.sdk{part}" for part in ("", ".features", ".partials")}  # These import no Airflow.
+    assert heavy <= {
+        f"taskiter_runner.sdk{part}" for part in ("", ".features", ".partials")
+    }  # These import no Airflow.
