@@ -12,6 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import sqlalchemy
+
+from taskiter_conformance import services
+from taskiter_conformance.crm import Crm
 from taskiter_conformance.stack import DagImportError, Run, Stack, StackError
 
 T = TypeVar("T")
@@ -66,6 +70,15 @@ class Bench:
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
         return folder
 
+    @cached_property
+    def crm(self) -> Crm:
+        return Crm(self.stack)
+
+    @cached_property
+    def warehouse(self) -> sqlalchemy.Engine:
+        """PostgreSQL, which tasks know as the connection ``dwh``."""
+        return services.engine_for(services.postgresql(self.stack, "dwh"))
+
     def peak_megabytes(self, run: Run, task: str) -> float:
         return int((self.stack.notes / f"peak-{run.instances[task]['id']}").read_text()) / 1e6
 
@@ -75,7 +88,8 @@ class Bench:
 
 @contextmanager
 def started(database: Literal["sqlite", "postgresql"], scale: float) -> Iterator[Bench]:
-    with Stack(tuned=False, database=database, config={"core.plugins_folder": HERE / "plugins"}) as stack:
+    config = {"core.plugins_folder": HERE / "plugins"}
+    with Stack(tuned=False, database=database, config=config, env=services.NO_REAL_AWS) as stack:
         bench = Bench(stack, scale)
         bench.run("empty", 0)  # The first run on a stack pays for the API server's imports.
         yield bench

@@ -1,10 +1,13 @@
 """The cases by name. Each takes the bench and yields rows."""
 
-from benchmarks.cases import checkpoints, controls, costs, deferral, scale, sizes, throughput
+from benchmarks.cases import checkpoints, controls, costs, deferral, providers, scale, sizes, throughput
 
 CASES = {
     case.__name__.replace("_", "-"): case
     for case in (
+        providers.s3,
+        providers.sql,
+        providers.http_operator,
         throughput.no_op,
         throughput.classic,
         throughput.failing,

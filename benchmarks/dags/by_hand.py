@@ -1,24 +1,11 @@
 """The loops that a careful programmer would write inside one plain task."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from airflow.sdk import DAG, task
 from common import check, numbers
-from waiting import call, wait_a_second, wait_briefly, wait_in_thread
-
-
-async def in_coroutines(function, items, width):
-    results, pending = [None] * len(items), enumerate(items)
-
-    async def worker():
-        for index, item in pending:
-            results[index] = await function(item)
-
-    await asyncio.gather(*(worker() for _ in range(width)))
-    return results
-
+from waiting import call, in_coroutines, wait_a_second, wait_briefly, wait_in_thread
 
 with DAG("threaded_waits_by_hand"):
 

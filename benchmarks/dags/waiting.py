@@ -30,3 +30,14 @@ def session():
 async def call(x, url):
     async with session().get(f"{url}/{x}") as response:
         return int(await response.text())
+
+
+async def in_coroutines(function, items, width):
+    results, pending = [None] * len(items), enumerate(items)
+
+    async def worker():
+        for index, item in pending:
+            results[index] = await function(item)
+
+    await asyncio.gather(*(worker() for _ in range(width)))
+    return results
