@@ -15,6 +15,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from taskiter_runner import options
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.define.fields import OperatorFields
+from taskiter_runner.inputs.calls import outputs_in
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk import node as nodes
@@ -107,7 +108,7 @@ class IteratedOperator(nodes.DisguisedOperator):
             return
         self._assigned[name] = value
         if name in self.recipe.pattern.mapped.template_fields and not self._lock_for_execution:
-            XComArg.apply_upstream_relationship(self, nodes.references_in(value))
+            XComArg.apply_upstream_relationship(self, outputs_in(value))
 
     def _is_its_own(self, name: str) -> bool:
         if name == "map_index_template":  # It names items.
@@ -138,7 +139,7 @@ class IteratedOperator(nodes.DisguisedOperator):
         templated = [
             value for name, value in pattern.operator_arguments.items() if name in pattern.mapped.template_fields
         ]
-        return nodes.references_in([self.recipe.inputs.value, templated, pattern.function_arguments])
+        return outputs_in([self.recipe.inputs.value, templated, pattern.function_arguments])
 
     @property
     def iterated(self) -> str:

@@ -12,8 +12,10 @@ from airflow.sdk.bases.skipmixin import SkipMixin
 
 from taskiter_runner.core.extent import checked_total
 from taskiter_runner.core.policy import ItemPolicy, label_fields
+from taskiter_runner.define import calls
+from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.columns import check_iterable, refuse_generator
 from taskiter_runner.inputs.items import Product, Rows, check_row
-from taskiter_runner.inputs.sources import check_iterable
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk.node import loop_around
@@ -44,6 +46,7 @@ def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
 def of_rows(target: Target, rows: Any, *, strict: bool) -> Recipe:
     pattern = _pattern(target, lambda each: each.expand_kwargs([], strict=strict), "iterate_kwargs")
     if not isinstance(rows, Reference):
+        refuse_generator(rows, f"the kwargs of {pattern.mapped.task_id}")
         if isinstance(rows, str | bytes) or not isinstance(rows, Sequence):
             raise TypeError(
                 f"iterate_kwargs() needs a list of mappings or a task's output, not a {type(rows).__name__}"
@@ -67,6 +70,7 @@ def _pattern(target: Target, expand: Callable[[Any], Any], method: str) -> Patte
 def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     name = pattern.mapped.task_id
     _refuse_unsuitable(pattern)
+    calls.check(pattern, inputs)
     _refuse_input_from_a_loop(pattern, inputs)
     concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
     if concurrency is not None and (type(concurrency) is not int or not 1 <= concurrency <= WIDEST):
@@ -97,7 +101,8 @@ def _refuse_unsuitable(pattern: Pattern) -> None:
 def _refuse_input_from_a_loop(pattern: Pattern, inputs: Product | Rows) -> None:
     given = inputs.value
     values = given.values() if isinstance(given, Mapping) else given if isinstance(given, Sequence) else [given]
-    for producer, _ in XComArg.iter_xcom_references([value for value in values if isinstance(value, XComArg)]):
+    outputs = [value for value in values if isinstance(value, XComArg) and not isinstance(value, GeneratorCall)]
+    for producer, _ in XComArg.iter_xcom_references(outputs):
         if (loop := loop_around(producer)) is not None and loop is not loop_around(pattern.mapped):
             raise ValueError(
                 f"{pattern.mapped.task_id} can't iterate over {producer.task_id}, which has a result for each pass of "

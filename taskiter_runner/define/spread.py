@@ -78,6 +78,11 @@ class Collector(IteratedOperator):
                 f"{mapped.task_id} can't be spread inside the mapped task group {group.group_id}, as Airflow can't map "
                 "a task there. Use .iterate() without .spread(): each instance of the group runs on its own anyway"
             )
+        if source := recipe.inputs.source:
+            raise TypeError(
+                f"{mapped.task_id} can't be spread over {source.of}, as shares are cut from an input of known length. "
+                "Use .iterate() without .spread(), or spread a task over the result of one that iterates the source"
+            )
         if mapped.dag is None:
             raise ValueError(f"{mapped.task_id} can't be spread outside a Dag; define it inside one, or pass dag=")
         if not isinstance(across, Reference):

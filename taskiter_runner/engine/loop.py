@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attem
 from taskiter_runner.engine.threads import WATCHED_JOBS, Congestion, Threads
 from taskiter_runner.engine.timeouts import Timeouts
 from taskiter_runner.inputs.feed import Feed
+from taskiter_runner.items.resources import patience
 
 T = TypeVar("T")
 
@@ -40,15 +41,26 @@ class Engine:
     `run` is for the thread that becomes the loop's, and any thread may `cancel`.
 
     :param prepares_on_loop: The items are expected to be async, so that a thread would only add two handovers.
+    :param around: Held on the loop from before the first item is read until the last has ended or been cancelled.
     """
 
-    def __init__(self, rules: Rules, feed: Feed, *, prepares_on_loop: bool) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        feed: Feed,
+        *,
+        prepares_on_loop: bool,
+        around: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+    ) -> None:
+        self._around = around
         self._rules = rules
         self._admission = rules.admission
         self._stop = rules.stop
         self._feed = feed
         self._prepares_on_loop = prepares_on_loop
         self._threads = Threads(rules.admission.width)
+        self._helpers = self._threads if prepares_on_loop else Threads(2 * self._threads.most)
+        """For ``to_thread``. A trigger's must not add to the threads of sync items, which each keep resources."""
         self._timeouts = Timeouts(self._threads, rules.running)
         self._variables = contextvars.copy_context()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -64,20 +76,27 @@ class Engine:
             asyncio.run(self._run())
         finally:
             self._feed.halt()
-            futures.wait(self._threads.close(busy_too=False), 0 if self._stop.cause else None)
+            futures.wait(self._close_threads(busy_too=False), 0 if self._stop.cause else None)
             self._ended.set_result(None)
 
     def cancel(self) -> list[Future[None]]:
         """Cancel every coroutine, and end every thread that can end. The futures are done when they have."""
         self._call_on_loop(self._is_over.set)  # asyncio.run() then cancels what is left, and waits for it.
-        return [self._ended, *self._threads.close(busy_too=True)]
+        return [self._ended, *self._close_threads(busy_too=True)]
+
+    def _close_threads(self, *, busy_too: bool) -> list[Future[None]]:
+        return [closing for pool in {self._threads, self._helpers} for closing in pool.close(busy_too=busy_too)]
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._loop.set_default_executor(self._threads)
-        self._feed.start(wake=lambda: self._call_on_loop(self._fill_slots))
-        self._fill_slots()
-        await self._is_over.wait()
+        self._loop.set_default_executor(self._helpers)
+        async with self._around():
+            self._feed.start(wake=lambda: self._call_on_loop(self._fill_slots))
+            self._fill_slots()
+            await self._is_over.wait()
+            self._feed.halt()
+            if cancelled := [holder for holder in self._holders if holder.cancel()]:
+                await asyncio.wait(cancelled, timeout=patience())
 
     def _call_on_loop(self, function: Callable[[], None]) -> None:
         if self._loop is not None:
@@ -146,6 +165,8 @@ class Engine:
             elif phase is BACKING_OFF:
                 await self._sleep_until(lambda due=attempt.retry_at: due)  # type: ignore[misc]
                 attempt = attempt.following()
+            elif attempt.awaits and not attempt.task.is_equipped and phase is READY:
+                await attempt.task.aequip()
             elif attempt.awaits and attempt.timeout is None and attempt.begin_step(monotonic()):
                 await attempt.wait()
                 attempt.end_step(monotonic())
@@ -212,6 +233,8 @@ class Engine:
                 return is_long
             if not is_long and (is_long := not attempt.task.may_wait):
                 self._threads.count_mine_as_long()
+        if not attempt.task.is_equipped:
+            attempt.task.equip()
         if attempt.begin_step(monotonic()):
             attempt.call()
             attempt.end_step(monotonic())

@@ -134,6 +134,8 @@ class Threads(ThreadPoolExecutor):
                 finish = partial(job.set_result, work()) if job.set_running_or_notify_cancel() else None
             except BaseException as error:
                 finish = partial(job.set_exception, error)
+            if job.is_last:
+                thread_life.close_mine()  # Before the thread that takes its place opens the same.
             with self._changed:  # Idle before the caller hears, or its next job would start another thread.
                 del self._busy[threading.get_ident()]
                 job.thread = None

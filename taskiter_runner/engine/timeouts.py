@@ -83,6 +83,8 @@ class Timeouts:
 
 def _begin_and_call(attempt: Attempt) -> float | None:
     """On a thread. Return when the step ended, or None if it did not begin."""
+    if not attempt.task.is_equipped:
+        attempt.task.equip()
     if not attempt.begin_step(monotonic()):
         return None
     attempt.call()

@@ -8,6 +8,8 @@ from airflow.sdk import DAG, XComArg
 
 from taskiter_runner.core.fingerprint import PlainFingerprinter, name_of
 from taskiter_runner.core.outlines import Outline
+from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.resources import Supply
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
 from taskiter_runner.storage.results.iterable import XComIterable
 
@@ -16,6 +18,10 @@ class Fingerprinter(PlainFingerprinter):
     lazy_types = (XComIterable, *LAZY_SEQUENCES)
 
     def _other(self, value: Any) -> Outline | str:
+        if isinstance(value, GeneratorCall):
+            return Outline(ascii(value.of), [tuple(value.arguments)])
+        if isinstance(value, Supply):
+            return f"resource({value.digest()})"
         if isinstance(value, XComArg):
             return f"reference({value!r})" if self._callables != "ignored" else self._references(value)
         if isinstance(value, Reference):

@@ -6,14 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from taskiter_runner.core.extent import checked_total
+from taskiter_runner.core.extent import MOST_ITEMS, checked_total
 from taskiter_runner.core.item import Item, Origin
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
-from taskiter_runner.inputs.sources import InputError, Opener, Source
+from taskiter_runner.inputs.columns import Column, InputError, Opener
+from taskiter_runner.inputs.sources import Mapped, Source
 from taskiter_runner.sdk.xcom_args import Reference
+
+if TYPE_CHECKING:
+    from taskiter_runner.inputs.reader import SourceReader
 
 
 class Items(NamedTuple):
@@ -25,6 +30,8 @@ class Items(NamedTuple):
     """Yields the items at some indexes, to its end. For one thread; raises `InputError` if it fails as a whole."""
     origin: Callable[[int], Origin] | None = None
     """By index, if the input is one result. For that same thread."""
+    reader: SourceReader | None = None
+    """If the input has a source. It must be connected before `read`, and closed after it."""
 
 
 _NO_ITEMS = Items(0, lambda indexes: iter(()))
@@ -36,17 +43,25 @@ class Product:
 
     value: dict[str, Any]
 
+    @property
+    def source(self) -> Source[Any] | None:
+        """Only the first argument can be one."""
+        return first if isinstance(first := next(iter(self.value.values())), Source) else None
+
     def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
         if upstreams.is_skipped(self.value, context):
             return _NO_ITEMS
         uses = [_references(each) for each in self.value.values()]
         inner = {reference for references in uses[1:] for reference in references}
         opener = Opener(context, inner | _used_twice(uses[0]), check_stop)
-        sources = {name: opener.open(each, f"the argument {name!r}") for name, each in self.value.items()}
+        known = {name: each for name, each in self.value.items() if not isinstance(each, Source)}
+        columns = {name: opener.open(each, f"the argument {name!r}") for name, each in known.items()}
         literals = tuple(name for name, each in self.value.items() if not isinstance(each, Reference))
-        total = checked_total(math.prod(source.length for source in sources.values()))
-        origin = next(iter(sources.values())).origin if len(sources) == 1 else None
-        return Items(total, lambda indexes: _product(sources, literals, indexes), origin)
+        total = checked_total(math.prod(column.length for column in columns.values()))
+        if source := self.source:
+            return _from_source(source, partial(_crossed, next(iter(self.value)), columns, literals), total)
+        origin = next(iter(columns.values())).origin if len(columns) == 1 else None
+        return Items(total, lambda indexes: _product(columns, literals, indexes), origin)
 
 
 @dataclass(frozen=True)
@@ -55,21 +70,27 @@ class Rows:
 
     value: Any
 
+    @property
+    def source(self) -> Source[Any] | None:
+        return self.value if isinstance(self.value, Source) else None
+
     def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
+        if source := self.source:
+            return _from_source(source, partial(_as_rows, source), 1)
         if upstreams.is_skipped(self.value, context):
             return _NO_ITEMS
-        source = Opener(context, _used_twice(_references(self.value)), check_stop).open(self.value, "the kwargs")
+        column = Opener(context, _used_twice(_references(self.value)), check_stop).open(self.value, "the kwargs")
         is_literal = not isinstance(self.value, Reference)
 
         def item(index: int) -> Item:
-            row = source.get(index)
+            row = column.get(index)
             if is_reference := isinstance(row, Reference):
                 row = row.resolve(context)
             check_row(row)
             return Item(index, row := dict(row), row.keys() if is_literal and not is_reference else ())
 
         return Items(
-            checked_total(source.length), lambda indexes: (_attempt(item, index) for index in indexes), source.origin
+            checked_total(column.length), lambda indexes: (_attempt(item, index) for index in indexes), column.origin
         )
 
 
@@ -86,15 +107,49 @@ def check_row(row: Any) -> None:
             raise TypeError(f"iterate_kwargs() needs keys that are strings, and got {key!r}")
 
 
-def _product(sources: dict[str, Source], literals: tuple[str, ...], indexes: range) -> Iterator[Item]:
-    *outer, (last_name, (width, get_last, _)) = sources.items()
+def _from_source(source: Source[Any], items_of: Callable[[Iterator[Mapped]], Iterator[Item]], width: int) -> Items:
+    """:param width: How many items each of its values makes."""
+    from taskiter_runner.inputs.reader import SourceReader
+
+    if not width:
+        return _NO_ITEMS
+    reader = SourceReader(source, most=MOST_ITEMS // width)
+    return Items(None, lambda _: items_of(reader.values()), reader=reader)
+
+
+def _crossed(
+    name: str, inner: dict[str, Column], literals: tuple[str, ...], values: Iterator[Mapped]
+) -> Iterator[Item]:
+    if not inner:
+        for index, (value, error) in enumerate(values):
+            yield Item(index, {name: value}, ()) if error is None else Item(index, {}, (), error)
+        return
+    width = math.prod(column.length for column in inner.values())
+    for row, (value, error) in enumerate(values):
+        head = {name: value} if error is None else {}
+        for rest in _product(inner, literals, range(width)):
+            yield Item(row * width + rest.index, head | rest.arguments, rest.literals, error or rest.error)
+
+
+def _as_rows(source: Source[Any], values: Iterator[Mapped]) -> Iterator[Item]:
+    for index, (row, error) in enumerate(values):
+        if error is None:
+            try:
+                check_row(row)
+            except TypeError as refusal:
+                error = TypeError(f"{refusal} from {source.of}")
+        yield Item(index, dict(row), ()) if error is None else Item(index, {}, (), error)
+
+
+def _product(columns: dict[str, Column], literals: tuple[str, ...], indexes: range) -> Iterator[Item]:
+    *outer, (last_name, (width, get_last, _)) = columns.items()
 
     def prefix(row: int) -> Item:
         positions = []
-        for _, source in reversed(outer):
-            row, position = divmod(row, source.length)
+        for _, column in reversed(outer):
+            row, position = divmod(row, column.length)
             positions.append(position)
-        return Item(-1, {name: source.get(positions.pop()) for name, source in outer}, literals)
+        return Item(-1, {name: column.get(positions.pop()) for name, column in outer}, literals)
 
     for row in range(indexes.start // width, -(-indexes.stop // width)) if indexes else ():
         head, first = _attempt(prefix, row), row * width
@@ -118,7 +173,8 @@ def _attempt(make: Callable[[int], Item], index: int) -> Item:
 
 
 def _references(value: Any) -> list[tuple[str, str]]:
-    return [(task.task_id, key) for task, key in value.iter_references()] if isinstance(value, Reference) else []
+    is_read_here = isinstance(value, Reference) and not isinstance(value, Source)
+    return [(task.task_id, key) for task, key in value.iter_references()] if is_read_here else []
 
 
 def _used_twice(references: list[tuple[str, str]]) -> set[tuple[str, str]]:

@@ -1,186 +1,107 @@
-"""
-One input as a length and a way to get the value at a position.
-
-``get`` raises `InputError` when the input as a whole can't be read. Any other exception belongs to that one position.
-The SDK's own wrappers for map, zip and concat would take some of those for the end of the input.
-"""
+"""``@source``, as a Dag file sees it. `taskiter_runner.inputs.reader` runs one."""
 
 from __future__ import annotations
 
-import os
-import pickle
-import tempfile
-from array import array
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
-from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
-from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
+from airflow.sdk import XComArg
 
-from taskiter_runner.core.extent import MOST_ITEMS
-from taskiter_runner.core.item import Origin
-from taskiter_runner.inputs import upstreams
-from taskiter_runner.inputs.chunks import chunks_of
-from taskiter_runner.inputs.outcomes import OUTCOMES, origins_of
-from taskiter_runner.sdk import xcoms
-from taskiter_runner.sdk.isolation import private_copy
-from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
-from taskiter_runner.storage.results.format import ResultUnavailable
-from taskiter_runner.storage.results.iterable import XComIterable, refuse_gaps
-from taskiter_runner.storage.results.opening import opened_from
+from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction
+from taskiter_runner.inputs.resources import Resource
+
+P = ParamSpec("P")
+T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
+
+Mapped = tuple[Any, BaseException | None]
+"""A source's value after its ``.map()`` callables, or what one of those raised."""
 
 
-class InputError(RuntimeError):
-    pass
+class SourceFunction(GeneratorFunction, Generic[P, T_co]):
+    kind = "source"
+
+    def __init__(self, function: Callable[P, Any]) -> None:
+        super().__init__(function)
+        self.function = function
+        """The generator function itself."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Source[T_co]:
+        """Any argument may be a template, a task's output, a resource or another source."""
+        return Source(self, Arguments(args, kwargs))
 
 
-class Source(NamedTuple):
-    length: int
-    get: Callable[[int], Any]
-    origin: Callable[[int], Origin] | None = None
-    """For values that are the outcomes of items, unless a position says all about those."""
+class Source(GeneratorCall, XComArg, Generic[T_co]):
+    """
+    A call of a ``@source`` function. In a unit test, ``for`` or ``async for`` runs it.
 
+    It is an `XComArg` only so that ``.expand()`` gets as far as asking for its references, and is told the way out.
+    """
 
-def check_iterable(value: Any, what: str) -> None:
-    if isinstance(value, str | bytes | bytearray) or not isinstance(value, Sequence | Mapping):
-        remedy = "use sorted(), as it has no order" if isinstance(value, set | frozenset) else "pass a list or a dict"
-        raise TypeError(f"can't iterate over {what}, which is of type {type(value).__name__}; {remedy}")
-    if isinstance(value, range) and value[MOST_ITEMS:]:  # It may be too long for len().
-        raise ValueError(f"{what} has too many items, and the limit is {MOST_ITEMS:,}; make each item a batch")
-
-
-class Opener:
-    """Opens the inputs of one try, reading each upstream once. What it returns is for one thread."""
-
-    def __init__(self, context: Any, repeated: set[tuple[str, str]], check_stop: Callable[[], None]) -> None:
-        self._context = context
-        self._repeated = repeated
-        """The upstream XComs, as (task id, key), whose values are wanted more than once."""
-        self._check_stop = check_stop
-        self._opened: dict[Any, tuple[Any, Source]] = {}
-
-    def open(self, value: Any, what: str) -> Source:
-        if isinstance(value, MapXComArg):
-            return _mapped(self.open(value.arg, what), value.callables)
-        if isinstance(value, ZipXComArg):
-            parts = [self.open(arg, what) for arg in value.args]
-            for reference in value.iter_references():
-                for sequence in sequences_under(self._leaf(PlainXComArg(*reference), what)[0]):
-                    if isinstance(sequence, XComIterable) and sequence:  # With no values, no row can be mispaired.
-                        refuse_gaps(sequence)
-            return _zipped(parts, value.fillvalue)
-        if isinstance(value, ConcatXComArg):
-            return _concatenated([self._open_for_concat(arg, what) for arg in value.args])
-        return self._leaf(value, what)[1]
-
-    def _open_for_concat(self, value: Any, what: str) -> Source:
-        if isinstance(value, PlainXComArg) and isinstance(resolved := self._leaf(value, what)[0], Mapping):
-            return _held(list(resolved))  # As with .expand(), a dict gives its keys here.
-        return self.open(value, what)
-
-    def _leaf(self, value: Any, what: str) -> tuple[Any, Source]:
-        key = (value.operator.task_id, value.key) if isinstance(value, PlainXComArg) else id(value)
-        if key not in self._opened:
-            self._check_stop()
-            resolved = upstreams.resolve(value, self._context)
-            check_iterable(resolved, what)
-            if isinstance(resolved, (LazyXComSequence, *OUTCOMES)):
-                source = _of_result(resolved) if isinstance(resolved, OUTCOMES) else _of_mapped_task(resolved, what)
-                source = _spooled(source, what, self._check_stop) if key in self._repeated else source
-            else:
-                source = _held(list(resolved.items()) if isinstance(resolved, Mapping) else resolved)
-            self._opened[key] = resolved, source
-        return self._opened[key]
-
-
-def _held(values: Sequence[Any]) -> Source:
-    return Source(len(values), values.__getitem__)
-
-
-def _of_result(result: Any) -> Source:
-    def get(position: int) -> Any:
-        try:
-            return result[position]
-        except ResultUnavailable as error:
-            raise InputError(str(error)) from error
-
-    return Source(len(result), get, origins_of(result))
-
-
-def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Source:
-    def get(position: int) -> Any:
-        try:
-            stored = chunks_of(sequence).stored(position)
-        except Exception as error:
-            raise InputError(f"{what} can't be read: {error}") from error
-        return opened_from(sequence, xcoms.load(stored))
-
-    return Source(chunks_of(sequence).length(), get)
-
-
-def _spooled(source: Source, what: str, check_stop: Callable[[], None]) -> Source:
-    """Keep what has been read in a file with no name, which only this process can reach, and so can safely unpickle."""
-    try:
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - It goes when the source does.
-    except OSError as error:
-        raise _no_room(what, error) from error
-    ends = array("q", [0])
-    errors: dict[int, Exception] = {}
-
-    def append(data: bytes) -> None:
-        written = 0
-        try:
-            while written < len(data):
-                written += file.write(data[written:])
-        except OSError as error:
-            raise _no_room(what, error) from error
-        ends.append(ends[-1] + written)
-
-    def get(position: int) -> Any:
-        while (unread := len(ends) - 1) <= position:
-            check_stop()
-            try:
-                data = pickle.dumps(source.get(unread))
-            except InputError:
-                raise
-            except Exception as error:
-                errors[unread], data = error, b""
-            append(data)
-        if position in errors:
-            raise errors[position].with_traceback(None)
-        return pickle.loads(os.pread(file.fileno(), ends[position + 1] - ends[position], ends[position]))
-
-    return Source(source.length, get)
-
-
-def _no_room(what: str, error: OSError) -> InputError:
-    return InputError(
-        f"{what} is read more than once, so it is kept in a temporary file, and that can't be written: {error}. "
-        f"Make room in {tempfile.tempdir or 'the temporary folder'}, or set TMPDIR to another folder"
+    misuse = (
+        "runs inside the task that iterates over it, so it can only be passed to .iterate(), .iterate_kwargs() or "
+        "another source. Use .iterate() in place of .expand(); to zip or join it, write a source that takes it as an "
+        "argument; for its values as a list, take the result of a task that iterates over it"
     )
 
+    def __new__(cls, *_: Any) -> Source[T_co]:
+        return object.__new__(cls)
 
-def _mapped(source: Source, callables: Sequence[Callable[[Any], Any]]) -> Source:
-    def get(position: int) -> Any:
-        value = private_copy(source.get(position))  # A callable may change it, and it may be wanted again.
-        for function in callables:
+    def __init__(self, of: SourceFunction[..., T_co], arguments: Arguments) -> None:
+        super().__init__(of, arguments)
+        self.callables: tuple[Callable[[Any], Any], ...] = ()
+        for inner in self.inner:
+            if isinstance(inner, Resource):
+                inner.check_user(str(of), is_async=of.is_async)
+            elif inner.of.is_async != of.is_async:
+                raise TypeError(f"{of} takes {inner.of}, and only one of them is async. Make both async, or neither")
+
+    def map(self, f: Callable[[T_co], T]) -> Source[T]:  # type: ignore[override]
+        """An error of ``f`` fails that value's item alone."""
+        if not callable(f) or getattr(f, "_airflow_is_task_decorator", False):
+            raise TypeError(f".map() of {self.of} needs a plain function, not a {type(f).__name__}")
+        other: Source[Any] = copy.copy(self)
+        other.callables = (*self.callables, f)
+        return other
+
+    def zip(self, *others: Any, fillvalue: Any = None) -> NoReturn:
+        raise TypeError(f"{self.of} {self.misuse}")
+
+    def concat(self, *others: Any) -> NoReturn:
+        raise TypeError(f"{self.of} {self.misuse}")
+
+    def mapped(self, value: Any) -> Any:
+        for function in self.callables:
             value = function(value)
         return value
 
-    return source._replace(get=get)
+    def __iter__(self) -> Generator[T_co]:
+        if self.of.is_async:
+            raise TypeError(f"{self.of} is async; use async for")
+        with ExitStack() as stack:
+            arguments = self.arguments.with_each(lambda x: stack.enter_context(x) if isinstance(x, Resource) else x)
+            yield from map(self.mapped, stack.enter_context(closing(self.of.start(arguments, {}))))
+
+    async def __aiter__(self) -> AsyncGenerator[T_co]:
+        if not self.of.is_async:
+            raise TypeError(f"{self.of} is not async; use a plain for")
+        async with AsyncExitStack() as stack:
+            inner = {id(x): await stack.enter_async_context(x) for x in self.inner if isinstance(x, Resource)}
+            arguments = self.arguments.with_each(lambda x: inner.get(id(x), x))
+            async for value in await stack.enter_async_context(aclosing(self.of.start(arguments, {}))):
+                yield self.mapped(value)
 
 
-def _zipped(sources: list[Source], fill: Any) -> Source:
-    length = (max if is_arg_set(fill) else min)(source.length for source in sources)
-    return Source(length, lambda at: tuple([source.get(at) if at < source.length else fill for source in sources]))
+@overload
+def source(function: Callable[P, Iterable[T] | AsyncIterable[T]], /) -> SourceFunction[P, T]: ...
 
 
-def _concatenated(sources: list[Source]) -> Source:
-    def get(position: int) -> Any:
-        for source in sources[:-1]:
-            if position < source.length:
-                return source.get(position)
-            position -= source.length
-        return sources[-1].get(position)
+@overload
+def source() -> Callable[[Callable[P, Iterable[T] | AsyncIterable[T]]], SourceFunction[P, T]]: ...
 
-    return Source(sum(source.length for source in sources), get)
+
+def source(function: Any = None, /) -> Any:
+    """Make a generator function, sync or async, an input of ``.iterate()``. Items start with its first value."""
+    return SourceFunction if function is None else SourceFunction(function)

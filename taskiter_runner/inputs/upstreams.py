@@ -10,6 +10,7 @@ from airflow.sdk.definitions.xcom_arg import PlainXComArg
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
+from taskiter_runner.inputs.sources import Source
 from taskiter_runner.sdk import shapes
 from taskiter_runner.sdk.upstreams import is_in_loop
 from taskiter_runner.sdk.xcom_args import Reference
@@ -52,7 +53,8 @@ def is_skipped(inputs: Any, context: Any) -> bool:
 def _tasks_of(inputs: Any) -> dict[str, Any]:
     """Return the tasks whose outputs are arguments of a product, rows, or all the rows."""
     values = inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Reference) else inputs
-    outputs = (value for value in values if isinstance(value, XComArg))
+    # A source takes its arguments as a @task does, however their tasks have ended.
+    outputs = (value for value in values if isinstance(value, XComArg) and not isinstance(value, Source))
     references = (reference for output in outputs for reference in output.iter_references())
     # Records are there however their task has ended.
     return {task.task_id: task for task, key in references if not key.startswith(RECORDS_KEY)}

@@ -11,7 +11,7 @@ from taskiter_runner.core.item import Item
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.labels import Labels
 from taskiter_runner.items.parent import Parent
-from taskiter_runner.items.shared import SharedArguments
+from taskiter_runner.items.shared import Opened, SharedArguments
 from taskiter_runner.items.state import IndexedStateStore
 from taskiter_runner.items.templates import Templates, settle
 from taskiter_runner.sdk import pattern as patterns
@@ -44,6 +44,8 @@ class Builder:
         self._defaults = self._share(pattern.defaults, ())
         self._shared = (self._operator_arguments, self.function_arguments, self._params, self._defaults)
         self._guards = [guard for shared in self._shared for guard in shared.guards]
+        self.supplies = list(dict.fromkeys(supply for shared in self._shared for supply in shared.supplies))
+        """The resources that every item takes."""
         self._label_template = pattern.base_arguments.get("map_index_template")
         self.labels = Labels(
             parent.shown_name,
@@ -59,10 +61,10 @@ class Builder:
         arguments = item.arguments
         return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in item.literals)
 
-    def make_context(self, task: InstanceOwner, item: Item) -> Any:
+    def make_context(self, task: InstanceOwner, item: Item, opened: Opened | None = None) -> Any:
         """Make a new operator, and the context around it."""
         arguments = private_copy(item.arguments)
-        operator = self.make_operator(arguments)
+        operator = self.make_operator(arguments, opened)
         context = self.context_around(task, operator)
         if "params" in arguments and not self._pattern.is_decorated:
             context["params"] = private_copy(patterns.params_of(operator, context))
@@ -86,10 +88,10 @@ class Builder:
         context["map_index_template"] = self._label_template
         return context
 
-    def render(self, item: Item, context: Any) -> list[Any]:
+    def render(self, item: Item, context: Any, opened: Opened | None = None) -> list[Any]:
         """Render the context's operator, and return the values of the fields that had anything to render."""
         operator, templates = context["task"], self._templates
-        settled: set[int] = set()
+        settled: set[int] = set(map(id, opened.values())) if opened else set()
         for name, value in item.arguments.items():
             if name not in item.literals:  # Its copy holds the very same strings.
                 settle(value, settled)
@@ -99,7 +101,7 @@ class Builder:
         for field in operator.template_fields:
             if field not in values:
                 value = values[field] = getattr(operator, field)  # Alive, for its id's sake.
-                if templates.is_dynamic(value, extensions, settled) or callable(value) or all_fields:
+                if templates.is_dynamic(value, extensions, settled) or _is_code(value, opened) or all_fields:
                     fields.append(field)
         if not fields:
             return []
@@ -120,10 +122,16 @@ class Builder:
                 )
 
     def _share(self, values: Any, templated: Any) -> SharedArguments:
-        return SharedArguments(values, templated, self._templates, self._extensions, self.parent.context)
+        context, supply_of = self.parent.context, self.parent.resources.supply_of
+        return SharedArguments(values, templated, self._templates, self._extensions, context, supply_of)
 
-    def make_operator(self, arguments: dict[str, Any]) -> Any:
-        shared = self._operator_arguments.fresh()
+    def make_operator(self, arguments: dict[str, Any], opened: Opened | None = None) -> Any:
+        shared = self._operator_arguments.fresh(opened)
         if self._defaults.values:
-            shared["default_args"] = self._defaults.fresh()
-        return self._factory.make(shared, self.function_arguments.fresh(), arguments)
+            shared["default_args"] = self._defaults.fresh(opened)
+        return self._factory.make(shared, self.function_arguments.fresh(opened), arguments)
+
+
+def _is_code(value: Any, opened: Opened | None) -> bool:
+    """Airflow calls a templated field that is callable. A resource, such as a model, may just happen to be."""
+    return callable(value) and not (opened and any(value is each for each in opened.values()))

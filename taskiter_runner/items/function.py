@@ -63,7 +63,7 @@ class FunctionTask(IndexedTask):
             execution.note_asset_arguments(operator, arguments.values())
             made = self.builder.context_around(self, operator)
             made.update(arguments, templates_dict=None)
-            taken = {**made} if call.takes_all else {name: made[name] for name in call.names if name in made}
+            taken = made if call.takes_all else {name: made[name] for name in call.names if name in made}
             vars(operator)["op_kwargs"] = taken
             context = self._set_once("_context", made)
         return context
@@ -98,7 +98,7 @@ class FunctionTask(IndexedTask):
                 if type(value) not in SCALARS:
                     arguments = private_copy(arguments)
                     break
-            self._arguments = arguments = shared.fresh() | arguments if shared.values else arguments
+            self._arguments = arguments = shared.fresh(self._opened) | arguments if shared.values else arguments
         return arguments
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.items.resources import Resources
 from taskiter_runner.sdk.lookups import Lookups
 
 
@@ -21,6 +23,10 @@ class Parent:
     context: Any
     stop: Stop
     lookups: Lookups
+
+    @cached_property
+    def resources(self) -> Resources:
+        return Resources(self.context, self.stop)
 
     @property
     def ti(self) -> Any:

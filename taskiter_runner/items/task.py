@@ -16,6 +16,7 @@ from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import State
 from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.shared import Opened
 from taskiter_runner.items.xcoms import PushedXComs, encoded
 from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.assets import emitted_by
@@ -50,6 +51,9 @@ class IndexedTask:
         self.has_followup = False
         """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
         self.after_step: list[Callable[[BaseException | None], object]] | None = None
+        self.is_equipped = not builder.supplies
+        """If not, `equip` must come before each blocking step, or `aequip` before an async one."""
+        self._opened: Opened | None = None
         self._context: Any = None
         self._xcoms: PushedXComs | None = None
         self._call = call
@@ -58,7 +62,12 @@ class IndexedTask:
 
     def prepare(self) -> None:
         """Make the operator, render its templates and take the fingerprint."""
-        rendered = self._make_operator()
+        try:
+            rendered = self._make_operator()
+        except Exception:
+            if self.is_equipped:
+                raise
+            return self._prepare_without_operator()
         self.fingerprint = self.builder.fingerprints.of(self.item, rendered)
         operator = self.operator
         self.is_async = pattern.only_awaits(operator.__class__) and operator.is_async and not self.is_remote
@@ -67,6 +76,14 @@ class IndexedTask:
 
     def reserve(self) -> None:
         """Get what it needs in order to start at once. Not called for an item whose outcome is kept."""
+
+    def equip(self) -> None:
+        """On the thread of its next step, get its resources. An error is the whole task's."""
+        self._opened = {supply: supply.get() for supply in self.builder.supplies}
+
+    async def aequip(self) -> None:
+        self._opened = {supply: await supply.aget() for supply in self.builder.supplies}
+        self.is_equipped = True
 
     @property
     def context(self) -> Any:
@@ -114,6 +131,11 @@ class IndexedTask:
     # -- Steps
 
     def execute(self) -> Any:
+        if self._opened is not None:
+            self._make_operator()
+        return self._execute()
+
+    def _execute(self) -> Any:
         operator = self.operator
         if operator.start_from_trigger and (start := operator.start_trigger_args):
             trigger = pkgutil.resolve_name(start.trigger_cls)(**(start.trigger_kwargs or {}))
@@ -123,12 +145,14 @@ class IndexedTask:
         return execution.execute(self._context["ti"], self._context, operator.execute)
 
     async def aexecute(self) -> Any:
+        if self._opened is not None:
+            self._make_operator()
         return await execution.aexecute(self._context["ti"], self._context)
 
     def poke_again(self) -> Any:
         self.reschedules += 1
         self._make_operator()
-        return IndexedTask.execute(self)
+        return self._execute()
 
     def resume(self, method: str, arguments: dict[str, Any]) -> Any:
         self._make_operator()
@@ -191,13 +215,20 @@ class IndexedTask:
         """Return the operator, or one with the same fields if that saves making it."""
         return self.operator
 
+    def _prepare_without_operator(self) -> None:
+        """Its constructor may need more of a resource than a stand-in. If not, its first step raises the same."""
+        builder = self.builder
+        if not (builder.has_templates or builder.has_template(self.item)):
+            self.fingerprint = builder.fingerprints.of(self.item, None)
+        self.is_async = builder.parent.recipe.pattern.seems_async and not self.is_remote
+
     def _make_operator(self) -> list[Any]:
         """Return the values of the fields that had anything to render."""
-        self._context = context = self.builder.make_context(self, self.item)
+        self._context = context = self.builder.make_context(self, self.item, self._opened)
         pods.label(context["task"], self.index)
         self._is_rendering = True
         try:
-            return self.builder.render(self.item, context)
+            return self.builder.render(self.item, context, self._opened)
         finally:
             self._is_rendering = False
 

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import pickle
 import signal
+import threading
 from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
+from taskiter_runner import options
 from taskiter_runner.engine.children import kill_all
 from taskiter_runner.engine.processes import wire
 from taskiter_runner.engine.processes.server import ForkServer, WorkerPipes
-from taskiter_runner.engine.processes.worker import Worker, WorkerReply
+from taskiter_runner.engine.processes.worker import CLOSE, EQUIP, Worker, WorkerReply
+from taskiter_runner.engine.threads import in_own_thread
+from taskiter_runner.inputs.calls import blame
 from taskiter_runner.items.builder import SharedValueChanged
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.sdk import forked
@@ -30,6 +36,10 @@ class WorkerProcess:
     def __init__(self, pid: int, pipes: WorkerPipes) -> None:
         self._pid = pid
         self._pipes = pipes
+
+    @property
+    def has_ended(self) -> bool:
+        return self._pipes.control.poll()
 
     def wait_until_up(self) -> None:
         """If it ends instead, `send` will say so."""
@@ -86,6 +96,8 @@ class Pool:
         self._builder = builder = factory.builder
         self._server = ForkServer(Worker(factory).serve)
         self._idle: deque[WorkerProcess] = deque()
+        self._equipped: set[WorkerProcess] = set()
+        self._equipping = threading.Lock()
         self._changed: str | None = None
         self._is_closed = False
         self._watcher = builder.parent.stop.thread("fork-server", self._watch_server)
@@ -103,6 +115,20 @@ class Pool:
         process.wait_until_up()
         return process
 
+    def equip(self, process: WorkerProcess) -> None:
+        """Have it open the resources, unless it has. Raises what one of them does."""
+        if process in self._equipped:
+            return
+        with self._equipping:
+            self._builder.parent.stop.check()
+            self._equipped = {process, *(each for each in self._equipped if not each.has_ended)}
+        try:
+            if process.send(EQUIP) and (error := self.reply_of(process).error):
+                raise error.unpack()
+        except WorkerDied as death:
+            blame(death, f"It was opening {' and '.join(supply.name for supply in self._builder.supplies)}")
+            raise
+
     def give_back(self, process: WorkerProcess) -> None:
         self._idle.append(process)
 
@@ -117,15 +143,28 @@ class Pool:
         if self._changed:
             raise SharedValueChanged(self._changed)
 
-    def close(self) -> None:
-        """For when no item is running."""
-        for process in [process for process in self._idle if process.send(pickle.dumps(None))]:
-            with suppress(WorkerDied):
-                self.reply_of(process)
+    def cancel(self) -> list[Future[None]]:
+        """For after a stop: let each worker that has resources close them, whether or not it is running an item."""
+        with self._equipping:
+            return [in_own_thread(partial(each.kill, options.kill_grace_seconds() / 2)) for each in self._equipped]
+
+    def close(self) -> BaseException | None:
+        """For when no item is running. Return the error of a resource that could not be closed."""
+        errors: list[BaseException] = []
+        for process in [each for each in {*self._idle, *self._equipped} if not each.has_ended and each.send(CLOSE)]:
+            try:
+                if error := self.reply_of(process).error:
+                    errors.append(error.unpack())
+            except WorkerDied as death:
+                if process in self._equipped:
+                    blame(death, f"It was closing {' and '.join(supply.name for supply in self._builder.supplies)}")
+                    errors.append(death)
         self._is_closed = True
         self._server.close()
         self._watcher.join()
         self._idle.clear()
+        self._equipped = set()
+        return errors[0] if errors else None
 
     def _watch_server(self) -> None:
         self._server.wait()

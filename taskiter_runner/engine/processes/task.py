@@ -37,13 +37,19 @@ class ProcessTask(IndexedTask):
 
     def prepare(self) -> None:
         if call := self._factory.call_for(self.item):
-            self.fingerprint, self._twin = self.builder.fingerprints.of(self.item, None), call.operator
+            self._twin = call.operator  # First, as a log line from here on may ask for the context.
+            self.fingerprint = self.builder.fingerprints.of(self.item, None)
         else:
             super().prepare()
 
     def reserve(self) -> None:
         """Get a worker now, so that the time this takes counts towards no timeout and bunches no starts."""
         self._process = self._pool.take()
+
+    def equip(self) -> None:
+        """Its worker has the resources."""
+        if self._process is not None:
+            self._pool.equip(self._process)
 
     @property
     def context(self) -> Any:
@@ -92,8 +98,10 @@ class ProcessTask(IndexedTask):
             request = wire.dumps((item.index, item.arguments, tuple(item.literals), None, item.key, item.label))
         except Exception as error:
             self._give_back()
+            source = self.builder.parent.recipe.inputs.source
             raise TypeError(
-                f"the item can't be sent to a worker process ({error}); pass what can't be pickled through partial()"
+                f"the item {f'from {source.of} ' if source else ''}can't be sent to a worker process ({error}); "
+                "pass what can't be pickled through partial()"
             ) from error
         if (process := self._process) is None or not process.send(request):  # It died while idle.
             process = self._pool.start()
@@ -101,6 +109,8 @@ class ProcessTask(IndexedTask):
                 if self._is_killed:
                     raise Stopped
                 self._process = process
+            if not self.is_equipped:
+                self.equip()
             if not process.send(request):
                 raise process.death()
         return process

@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -28,15 +29,21 @@ from taskiter_runner.engine.processes.wire import PackedError
 from taskiter_runner.engine.running import Running
 from taskiter_runner.items.builder import SharedValueChanged
 from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.items.resources import patience
 from taskiter_runner.sdk import forked, process
 from taskiter_runner.sdk.lookups import Lookups
+
+EQUIP = b"equip"
+"""Asks a worker to open the resources."""
+CLOSE = b"close"
+"""Asks it to close what it keeps, and to check the shared values. Any other request is a pickled item."""
 
 _WORK_PER_CHECK = 20
 """Comparing the shared values with their originals takes at most one part in so many of a worker's time."""
 
 
 class WorkerReply(NamedTuple):
-    """The answer to an attempt, or to None, which asks it to close what it keeps and to check the shared values."""
+    """The answer to any request."""
 
     state: State | None = None
     row: str | None = None
@@ -60,6 +67,8 @@ class Worker:
     def __init__(self, factory: TaskFactory) -> None:
         self._builder = builder = factory.builder
         self._stop = builder.parent.stop
+        self._resources = builder.parent.resources
+        self._has_closed: futures.Future[None] = futures.Future()
         self._running = Running()
         self._outcomes: list[Outcome] = []
         # Retries, limits and timeouts stay with the task.
@@ -73,6 +82,7 @@ class Worker:
         self._seen_write: bytes | None = None
 
     def serve(self, pipes: WorkerPipes) -> None:
+        self._work = pipes.work
         process.die_of_segfaults()
         self._builder.fingerprints.switch_off()
         forked.take_own_log_stream()
@@ -88,24 +98,45 @@ class Worker:
                     break
                 flush_output()
                 pipes.work.send_bytes(pickle.dumps(tuple(reply)))
+        self._close_mine()
+        self._has_closed.set_result(None)
         threading.Event().wait()  # Another thread may be in the middle of on_kill(), and ends the process.
 
     def _answer(self, request: bytes) -> WorkerReply:
         try:
-            if (fields := pickle.loads(request)) is None:
-                thread_life.close_mine()
-                return WorkerReply(changed=self._changed_value())
-            reply = self._run(Item(*fields))
+            if request == CLOSE:
+                self._close_mine()
+                self._resources.close()
+                failure = self._resources.teardown_error
+                return WorkerReply(error=PackedError.of(failure) if failure else None, changed=self._changed_value())
+            self._share_lookups()
+            reply = self._equip() if request == EQUIP else self._run(Item(*pickle.loads(request)))
         except BaseException as error:
             reply = WorkerReply("failed", error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
         return reply._replace(secrets=self._secrets.take(), changed=changed)
 
-    def _run(self, item: Item) -> WorkerReply:
+    def _share_lookups(self) -> None:
         if (last_write := self._last_write[:]) != self._seen_write:
             self._seen_write, current.lookups = last_write, _AnnouncingLookups(self._last_write)
+
+    def _equip(self) -> WorkerReply:
+        is_async = self._builder.parent.recipe.pattern.seems_async
+        for supply in self._builder.supplies:
+            self._await(supply.aget()) if is_async else supply.get()
+        return WorkerReply()
+
+    def _close_mine(self) -> None:
+        """Close what only the main thread can."""
+        if self._resources:
+            self._runner.get_loop().run_until_complete(self._resources.aclose())
+        thread_life.close_mine()
+
+    def _run(self, item: Item) -> WorkerReply:
         attempt = Attempt(self._rules, item)
         attempt.prepare(time.monotonic())
+        if attempt.phase is not ENDED and not attempt.task.is_equipped:
+            attempt.task.equip()  # They are all open, and every step is on this thread.
         while attempt.phase is not ENDED and attempt.begin_step(time.monotonic()):
             self._await(attempt.wait()) if attempt.awaits else attempt.call()
             attempt.end_step(time.monotonic())
@@ -146,6 +177,11 @@ class Worker:
             if awaited := self._awaited:
                 awaited[0].get_loop().call_soon_threadsafe(awaited[0].cancel)
                 ending.append(awaited[1])
+            if self._resources:
+                with socket.socket(fileno=os.dup(self._work.fileno())) as work, suppress(OSError):
+                    work.shutdown(socket.SHUT_RD)  # An idle main thread now goes on to close what is its own.
+                futures.wait([*ending, self._has_closed], patience())
+                self._resources.close()
             futures.wait(ending, options.kill_grace_seconds())
         finally:
             leave(128 + signal.SIGTERM)

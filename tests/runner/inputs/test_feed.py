@@ -4,9 +4,9 @@ import threading
 import pytest
 
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.inputs.columns import InputError
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Product
-from taskiter_runner.inputs.sources import InputError
 
 
 def take(feed, count, woken):

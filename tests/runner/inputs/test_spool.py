@@ -6,8 +6,8 @@ import pytest
 from airflow.sdk import DAG, task
 from airflow.sdk.execution_time import comms, task_runner
 
+from taskiter_runner.inputs.columns import InputError
 from taskiter_runner.inputs.items import Product
-from taskiter_runner.inputs.sources import InputError
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ class Branch:
 
 
 def shared(value):
-    return SharedArguments({"x": value}, ["x"], Templates(BaseOperator(task_id="t", dag=DAG("d"))), (), {})
+    return SharedArguments({"x": value}, ["x"], Templates(BaseOperator(task_id="t", dag=DAG("d"))), (), {}, None)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,88 @@
+"""The lifetime of a try's source and resources: what ends them, and in which order."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from taskiter_runner import options
+from taskiter_runner.engine.interrupts import interrupt
+from taskiter_runner.engine.processes.pool import Pool
+from taskiter_runner.engine.threads import in_own_thread
+from taskiter_runner.inputs.calls import blame
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.items.resources import patience
+from taskiter_runner.task import watch
+
+if TYPE_CHECKING:
+    from taskiter_runner.inputs.reader import SourceReader
+
+log = logging.getLogger("taskiter")
+
+
+class Closing:
+    """The items end first, then the source, and then the resources, which both may use."""
+
+    def __init__(self, parent: Parent, reader: SourceReader | None, pool: Pool | None) -> None:
+        self._pool = pool
+        self._parent = parent
+        self._resources = parent.resources
+        self._reader = reader
+
+    @asynccontextmanager
+    async def on_loop(self) -> AsyncIterator[None]:
+        """To be held while items run."""
+        if self._reader:
+            parent = self._parent
+            self._reader.connect(parent.context, parent.stop, self._resources.supply_of, asyncio.get_running_loop())
+        try:
+            yield
+        finally:
+            if self._reader:
+                await self._reader.aclose(self._source_patience())
+            await self._resources.aclose()
+
+    def close_source(self) -> None:
+        """For the feed's thread."""
+        if self._reader:
+            self._reader.close()
+
+    def after_items(self) -> BaseException | None:
+        """Close what the loop and the threads have not, and return the error of a teardown that failed."""
+        of_worker = self._pool.close() if self._pool else None
+        self._close_own()
+        return of_worker or self._resources.teardown_error
+
+    def after_stop(self, end_items: Callable[[], list[Future[None]]]) -> list[Future[None]]:
+        """For the main thread. Nothing here waits; the futures are done when the items have ended and all is closed."""
+        stop = self._parent.stop
+        if self._reader and stop.cause and watch.was_told_to(stop) and (note := self._reader.whereabouts()):
+            blame(stop.cause, note)  # A source that blocks, or never ends, is the likely reason for a timeout.
+            log.warning("%s", note)
+        ending = end_items()
+        if not (self._reader or self._resources):
+            return ending
+
+        def close() -> None:
+            if self._resources:
+                futures.wait(ending, patience())
+            self._close_own()
+
+        return [*ending, in_own_thread(close), *(self._pool.cancel() if self._pool else ())]
+
+    def _close_own(self) -> None:
+        if (reader := self._reader) and not reader.closed.wait(self._source_patience()):
+            in_own_thread(lambda: interrupt(reader.thread, is_wanted=lambda: reader.thread is not None))
+            if not reader.closed.wait(patience()):
+                log.warning("%s is blocked, so it is left unclosed", reader.name)
+        self._resources.close()
+        if unclosed := self._resources.unclosed():
+            log.warning("The task does not wait any longer for the closing of %s", " and ".join(unclosed))
+
+    def _source_patience(self) -> float:
+        return patience() if self._parent.stop.cause else options.kill_grace_seconds()
