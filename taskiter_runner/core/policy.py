@@ -45,6 +45,8 @@ class ItemPolicy:
     """
     How the items of an iterated task are retried, limited and named. Durations are seconds or a ``timedelta``.
 
+    ``rate_limit`` and ``revision`` may be templates, which are rendered once, when the task starts.
+
     :param retries: How often a failed item is tried again in place.
     :param retry_delay: The wait before an item's first retry. It doubles with each further one, with jitter.
     :param retry_on: Which errors are retried: exception classes, or a function from the exception to a bool.
@@ -103,6 +105,10 @@ def parse_rate(text: str) -> Rate | None:
         return None
     starts, units = (float(number.replace(",", "")) for number in (match[1], match[2] or "1"))
     return Rate.of(starts, units * _UNITS[match[3]]) if 0 < starts < 1e15 and 0 < units < 1e15 else None
+
+
+def is_template(value: object) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
 
 
 def failures_allowed(tolerated: int | str, total: int) -> int:
@@ -172,7 +178,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
         "seconds or a timedelta above 0, such as 30",
     ),
     "rate_limit": (
-        lambda value: value is None or (isinstance(value, str) and parse_rate(value)),
+        lambda value: value is None or (isinstance(value, str) and (is_template(value) or parse_rate(value))),
         'starts per unit of time, such as "100/s", "600/min" or "5 per second"',
     ),
     "tolerated_failures": (_is_tolerance, 'a count or a percentage, such as 10 or "1%"'),

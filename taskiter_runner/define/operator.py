@@ -14,13 +14,14 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from taskiter_runner import options
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.define import templated
 from taskiter_runner.define.fields import OperatorFields
-from taskiter_runner.inputs.calls import outputs_in
+from taskiter_runner.inputs.calls import calls_in, outputs_in
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
-from taskiter_runner.task.killing import kill
+from taskiter_runner.task.killing import kill, switch_channel_on
 
 if TYPE_CHECKING:
     from taskiter_runner.sdk.assets import AssetEvents
@@ -50,6 +51,7 @@ class IteratedOperator(nodes.DisguisedOperator):
     _assigned: dict[str, Any]
     _is_facing_policy = False
     _is_made_on_a_worker = False
+    _options_used: Sequence[str] = ("task_concurrency", "rate_limit", "revision")
     _item_fields: dict[str, Any]
     _conclusion: Conclusion
 
@@ -136,10 +138,11 @@ class IteratedOperator(nodes.DisguisedOperator):
     def taken(self) -> list[Any]:
         """The references to other tasks' values among the arguments."""
         pattern = self.recipe.pattern
-        templated = [
+        rendered = [
             value for name, value in pattern.operator_arguments.items() if name in pattern.mapped.template_fields
         ]
-        return outputs_in([self.recipe.inputs.value, templated, pattern.function_arguments])
+        resources = calls_in([pattern.operator_arguments, pattern.defaults])  # In any field.
+        return outputs_in([self.recipe.inputs.value, rendered, pattern.function_arguments, resources])
 
     @property
     def iterated(self) -> str:
@@ -169,7 +172,10 @@ class IteratedOperator(nodes.DisguisedOperator):
             features.require(features.DAG_TEST)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
-        job = Job(self, self.recipe, self._item_fields, context, self._stop, lookups)
+        if templated.templates_of(self.recipe):
+            switch_channel_on(self._stop)  # A timeout or a kill may meet a template's request.
+        recipe = templated.rendered(self.recipe, self._options_used, context)
+        job = Job(self, recipe, self._item_fields, context, self._stop, lookups)
         self._conclusion = self._run(job)
         self.on_success_callback = [self._clean_up]
         if self._conclusion.error is not None:

@@ -11,8 +11,8 @@ from airflow.sdk import BaseSensorOperator, XComArg
 from airflow.sdk.bases.skipmixin import SkipMixin
 
 from taskiter_runner.core.extent import checked_total
-from taskiter_runner.core.policy import ItemPolicy, label_fields
-from taskiter_runner.define import calls
+from taskiter_runner.core.policy import ItemPolicy, is_template, label_fields
+from taskiter_runner.define import calls, templated
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.columns import check_iterable, refuse_generator
 from taskiter_runner.inputs.items import Product, Rows, check_row
@@ -21,8 +21,6 @@ from taskiter_runner.sdk import features
 from taskiter_runner.sdk.node import loop_around
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
-
-WIDEST = 100_000
 
 
 def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
@@ -73,17 +71,17 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     calls.check(pattern, inputs)
     _refuse_input_from_a_loop(pattern, inputs)
     concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
-    if concurrency is not None and (type(concurrency) is not int or not 1 <= concurrency <= WIDEST):
-        raise ValueError(
-            f"task_concurrency of {name} is {concurrency!r}, but must be a whole number from 1 to {WIDEST:,}"
-        )
+    if concurrency is not None and not is_template(concurrency):
+        templated.check_concurrency(concurrency, name)
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
     for feature in features.needed_by(pattern.operator_class):
         features.require(feature)
     if policy and policy.run_in == "process":
         features.require(features.PROCESSES)
-    return Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
+    recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
+    templated.check_syntax(recipe)
+    return recipe
 
 
 def _refuse_unsuitable(pattern: Pattern) -> None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from airflow.sdk import BaseOperator, TriggerRule, XComArg
 
 from taskiter_runner.core.stop import Stopped
+from taskiter_runner.define import templated
 from taskiter_runner.define.operator import IteratedOperator
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import node as nodes
@@ -68,6 +69,7 @@ class Collector(IteratedOperator):
     shallow_copy_attrs = (*IteratedOperator.shallow_copy_attrs, "across")
 
     across: int | Reference
+    _options_used = ("revision",)
 
     @classmethod
     def spread(cls, recipe: Recipe, across: Any) -> Self:
@@ -87,6 +89,7 @@ class Collector(IteratedOperator):
             raise ValueError(f"{mapped.task_id} can't be spread outside a Dag; define it inside one, or pass dag=")
         if not isinstance(across, Reference):
             across = acrosses.checked(across, mapped.task_id)
+        templated.check_for_shares(recipe)
         node = cls.made_of(recipe)
         numbers = (
             AcrossOperator.of(recipe, across).output if isinstance(across, Reference) else acrosses.numbers(across)

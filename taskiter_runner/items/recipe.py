@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
@@ -14,7 +15,8 @@ from taskiter_runner.sdk.pattern import Pattern
 class Recipe:
     pattern: Pattern
     inputs: Product | Rows
-    concurrency: int | None
+    concurrency: Any
+    """A number or None. Until the task starts it may also be a template."""
     policy: ItemPolicy
 
     def digest(self) -> str:

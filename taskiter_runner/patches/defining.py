@@ -69,6 +69,15 @@ def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) 
     return partial
 
 
+def accept_template(wrapped: Callable[..., Any], decorator: Any, args: Any, kwargs: Any) -> None:
+    given = decorator.kwargs
+    hidden = {"task_concurrency": given.pop("task_concurrency")} if type(given.get("task_concurrency")) is str else {}
+    try:
+        wrapped(*args, **kwargs)
+    finally:
+        given.update(hidden)
+
+
 def register_mapped(wrapped: Callable[..., Any], operator: Any, args: Any, kwargs: Any) -> None:
     operator.partial_kwargs.pop(TASK_DEFAULTS, None)
     if DETACHED.get():
@@ -78,6 +87,9 @@ def register_mapped(wrapped: Callable[..., Any], operator: Any, args: Any, kwarg
             raise TypeError(
                 f"{operator.task_id} has {name}, which only an iterated task takes; remove it, or use .iterate()"
             )
+    for value in operator.partial_kwargs.values():
+        if type(value).__module__ == "taskiter_runner.inputs.resources" and hasattr(value, "iter_references"):
+            value.iter_references()  # A resource refuses. Airflow asks only those in templated fields.
     wrapped(*args, **kwargs)
 
 

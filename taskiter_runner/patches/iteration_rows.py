@@ -29,6 +29,13 @@ DEFINING = (
         versions=None,
     ),
     Patch(
+        "decorator-options",
+        f"{_DECORATOR}.__attrs_post_init__",
+        f"{_OURS}.defining:accept_template",
+        "A task decorator would refuse a task_concurrency that is a template.",
+        "self",
+    ),
+    Patch(
         "mapped-registration",
         "airflow.sdk.definitions.mappedoperator:MappedOperator.__attrs_post_init__",
         f"{_OURS}.defining:register_mapped",
