@@ -34,7 +34,9 @@ with DAG("all_failing"):
     work.iterate(x=numbers())
 
 with DAG("classic"):
-    check(Templated.partial(task_id="work", position="{{ ti.map_index }}").iterate(x=numbers()).output)
+    # Release 0.1.0 runs this Dag too, and would need loky to work out a width.
+    templated = Templated.partial(task_id="work", position="{{ ti.map_index }}", task_concurrency=2)
+    check(templated.iterate(x=numbers()).output)
 
 with DAG("large_partial"):
 
