@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections import Counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from airflow.sdk.execution_time import comms, task_runner
 
+MOST_AT_ONCE = 4
+"""Making a run is heavy work for the API server. With dozens at once, each outlasts the requests' time limit."""
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _asking: Counter[tuple[str, str]] = Counter()
 """By Dag and run id, how many items of this process are about to start that run. For the loop."""
 
 
 async def start_run(request: Any) -> bool:
-    """
-    Start the run that a `DagRunTriggerException` asks for. False if it was there already.
+    """Start the run that a `DagRunTriggerException` asks for. False if it was there already."""
+    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MOST_AT_ONCE)):
+        return await _start_run(request)
 
+
+async def _start_run(request: Any) -> bool:
+    """
     The supervisor repeats a request whose answer is late or lost, and then hears that the run exists. So a run that was
     absent just before, that no sibling was starting and that is the one asked for, counts as this item's.
     """
