@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.node import references_in
 from taskiter_runner.sdk.xcom_args import Reference
+
+Yielding = TypeVar("Yielding", bound=Iterable[Any] | AsyncIterable[Any])
+"""What a generator function is declared to return."""
 
 
 class Arguments(NamedTuple):

@@ -7,21 +7,22 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from functools import partial
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction
+from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction, Yielding
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
+G_co = TypeVar("G_co", covariant=True)
 
 Per = Literal["task", "thread"]
 
 _ENDED: Any = object()
 
 
-class ResourceFunction(GeneratorFunction, Generic[P, T_co]):
+class ResourceFunction(GeneratorFunction, Generic[P, G_co]):
     kind = "resource"
 
-    def __init__(self, function: Callable[P, Any], per: Per) -> None:
+    def __init__(self, function: Callable[P, G_co], per: Per) -> None:
         super().__init__(function)
         self.function = function
         """The generator function itself."""
@@ -29,7 +30,9 @@ class ResourceFunction(GeneratorFunction, Generic[P, T_co]):
         if self.is_async and per == "thread":
             raise TypeError(f'{self} is async, so it lives on the loop and not on a thread; remove per="thread"')
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Resource[T_co]:
+    def __call__(
+        self: ResourceFunction[P, Iterable[T] | AsyncIterable[T]], /, *args: Any, **kwargs: Any
+    ) -> Resource[T]:
         """Any argument may be a template, a task's output or another resource."""
         return Resource(self, Arguments(args, kwargs))
 
@@ -41,9 +44,9 @@ class Resource(GeneratorCall, Generic[T_co]):
         "can only be an argument of a source, of another resource, or of the .partial() of a task that iterates. "
         "In any other task, open it in the task's code, in a with block"
     )
-    of: ResourceFunction[..., T_co]
+    of: ResourceFunction[..., Any]
 
-    def __init__(self, of: ResourceFunction[..., T_co], arguments: Arguments) -> None:
+    def __init__(self, of: ResourceFunction[..., Any], arguments: Arguments) -> None:
         super().__init__(of, arguments)
         self._entered: list[Any] = []
         for inner in self.inner:
@@ -145,11 +148,11 @@ async def aopened(of: GeneratorFunction, arguments: Arguments, context: Any) -> 
 
 
 class _Decorator(Protocol):
-    def __call__(self, function: Callable[P, Iterable[T] | AsyncIterable[T]], /) -> ResourceFunction[P, T]: ...
+    def __call__(self, function: Callable[P, Yielding], /) -> ResourceFunction[P, Yielding]: ...
 
 
 @overload
-def resource(function: Callable[P, Iterable[T] | AsyncIterable[T]], /, *, per: Per = ...) -> ResourceFunction[P, T]: ...
+def resource(function: Callable[P, Yielding], /, *, per: Per = ...) -> ResourceFunction[P, Yielding]: ...
 
 
 @overload

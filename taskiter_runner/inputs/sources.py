@@ -9,26 +9,27 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
 from airflow.sdk import XComArg
 
-from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction
+from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction, Yielding
 from taskiter_runner.inputs.resources import Resource
 
 P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
+G_co = TypeVar("G_co", covariant=True)
 
 Mapped = tuple[Any, BaseException | None]
 """A source's value after its ``.map()`` callables, or what one of those raised."""
 
 
-class SourceFunction(GeneratorFunction, Generic[P, T_co]):
+class SourceFunction(GeneratorFunction, Generic[P, G_co]):
     kind = "source"
 
-    def __init__(self, function: Callable[P, Any]) -> None:
+    def __init__(self, function: Callable[P, G_co]) -> None:
         super().__init__(function)
         self.function = function
         """The generator function itself."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Source[T_co]:
+    def __call__(self: SourceFunction[P, Iterable[T] | AsyncIterable[T]], /, *args: Any, **kwargs: Any) -> Source[T]:
         """Any argument may be a template, a task's output, a resource or another source."""
         return Source(self, Arguments(args, kwargs))
 
@@ -49,7 +50,7 @@ class Source(GeneratorCall, XComArg, Generic[T_co]):
     def __new__(cls, *_: Any) -> Source[T_co]:
         return object.__new__(cls)
 
-    def __init__(self, of: SourceFunction[..., T_co], arguments: Arguments) -> None:
+    def __init__(self, of: SourceFunction[..., Any], arguments: Arguments) -> None:
         super().__init__(of, arguments)
         self.callables: tuple[Callable[[Any], Any], ...] = ()
         for inner in self.inner:
@@ -95,11 +96,11 @@ class Source(GeneratorCall, XComArg, Generic[T_co]):
 
 
 @overload
-def source(function: Callable[P, Iterable[T] | AsyncIterable[T]], /) -> SourceFunction[P, T]: ...
+def source(function: Callable[P, Yielding], /) -> SourceFunction[P, Yielding]: ...
 
 
 @overload
-def source() -> Callable[[Callable[P, Iterable[T] | AsyncIterable[T]]], SourceFunction[P, T]]: ...
+def source() -> Callable[[Callable[P, Yielding]], SourceFunction[P, Yielding]]: ...
 
 
 def source(function: Any = None, /) -> Any:
