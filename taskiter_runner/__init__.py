@@ -8,12 +8,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from taskiter_runner.core.policy import ItemPolicy
     from taskiter_runner.define.api import iterate
-    from taskiter_runner.storage.results.iterable import XComIterable
+    from taskiter_runner.define.records import records
+    from taskiter_runner.storage.results.iterable import ItemFailure, XComIterable
+    from taskiter_runner.storage.results.records import ItemRecord
 
-__all__ = ["ItemPolicy", "XComIterable", "iterate"]
+__all__ = ["ItemFailure", "ItemPolicy", "ItemRecord", "XComIterable", "iterate", "records"]
 
 # Every `import airflow` imports this package, so the public names load when they are first asked for.
-_HOMES = {"ItemPolicy": "core.policy", "XComIterable": "storage.results.iterable", "iterate": "define.api"}
+_HOMES = {
+    "ItemFailure": "storage.results.iterable",
+    "ItemRecord": "storage.results.records",
+    "records": "define.records",
+    "ItemPolicy": "core.policy",
+    "XComIterable": "storage.results.iterable",
+    "iterate": "define.api",
+}
 
 
 def __getattr__(name: str) -> Any:

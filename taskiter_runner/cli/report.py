@@ -10,8 +10,8 @@ from time import sleep
 import httpx
 import msgspec
 
+from taskiter_runner.cli import server
 from taskiter_runner.report import text
-from taskiter_runner.report.format import UnreadableReport
 from taskiter_runner.report.overview import Overview, fetch
 from taskiter_runner.report.rest import RestError, Task
 
@@ -19,56 +19,25 @@ WATCH_SECONDS = 2
 WATCH_FAILURES = 15
 """How many requests in a row may go unanswered while watching, for instance during a restart of the API server."""
 
-_LOGIN = "set AIRFLOW_CLI_TOKEN, or TASKITER_USERNAME and TASKITER_PASSWORD"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"To log in, {_LOGIN}. Exits with 1 if the task failed, and with 2 if there is no report to show."
-    parser.add_argument("dag_id", metavar="DAG")
-    parser.add_argument("run_id", metavar="RUN")
-    parser.add_argument("task_id", metavar="TASK")
-    parser.add_argument("--map-index", type=int, default=-1, metavar="N", help="one share, or one mapped task group")
-    parser.add_argument(
-        "--url",
-        default=os.environ.get("AIRFLOW__API__BASE_URL") or "http://localhost:8080",
-        help="the API server (default: $AIRFLOW__API__BASE_URL, else http://localhost:8080)",
+    parser.epilog = (
+        f"To log in, {server.LOGIN}. Exits with 1 if the task failed, and with 2 if there is no report to show."
     )
+    server.add_task_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every failed index")
     parser.add_argument("--watch", action="store_true", help="show progress on stderr until the task ends")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    task = Task(arguments.dag_id, arguments.run_id, arguments.task_id, arguments.map_index)
-    url = arguments.url.rstrip("/").removesuffix("/api/v2")
-    url = url if "://" in url else f"http://{url}"
-    try:
-        token = _log_in(url)
+    def show(url: str, token: str, task: Task) -> int:
         overview = fetch(url, token, task)
         if arguments.watch:
             overview = _watch(url, token, task, overview)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        print(f"taskiter report: no answer from {url} ({error}); give the API server with --url", file=sys.stderr)
-        return 2
-    except (RestError, UnreadableReport) as error:
-        print(f"taskiter report: {error}", file=sys.stderr)
-        return 2
-    print(_as_json(overview) if arguments.json else _as_text(overview))
-    if overview.report is None:
-        return 2
-    return 1 if overview.task_state == "failed" else 0
+        print(_as_json(overview) if arguments.json else _as_text(overview))
+        return 2 if overview.report is None else 1 if overview.task_state == "failed" else 0
 
-
-def _log_in(url: str) -> str:
-    if token := os.environ.get("AIRFLOW_CLI_TOKEN", "").strip():
-        return token
-    if not (username := os.environ.get("TASKITER_USERNAME")):
-        raise RestError(401, f"no login for {url}; {_LOGIN}")
-    login = {"username": username, "password": os.environ.get("TASKITER_PASSWORD", "")}
-    response = httpx.post(f"{url}/auth/token", json=login, timeout=30)
-    try:
-        return str(response.json()["access_token"])
-    except (ValueError, LookupError, TypeError):
-        raise RestError(401, f"{url} refused the login of {username} with status {response.status_code}") from None
+    return server.run_logged_in("report", arguments, show)
 
 
 def _watch(url: str, token: str, task: Task, overview: Overview) -> Overview:

@@ -5,7 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 State = Literal["success", "skipped", "failed"]
+
+
+class Fault(msgspec.Struct, array_like=True, frozen=True):
+    """An item's error in words that are masked and fit to be stored."""
+
+    type: str
+    message: str
+    where: str = ""
+    frames: str = ""
+    """Its traceback, up to but without the last line."""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+    @property
+    def traceback(self) -> str:
+        return f"{self.frames}{self}"
 
 
 @dataclass(slots=True)
@@ -15,13 +34,15 @@ class Outcome:
     index: int
     state: State
     row: str | None = None
-    """What is stored for it. None if it failed or is kept."""
+    """What is stored for it. None if it failed or is kept. Its note is added when it is recorded."""
     seconds: float = 0.0
     attempts: int = 1
     error: BaseException | None = None
     """It has no frames' variables any more."""
     kept: bool = False
     """Whether it comes from an earlier try, and did not run."""
+    fault: Fault | None = None
+    """Set when it is recorded. It is all that is left of the error of a failure that is kept."""
 
     @property
     def label(self) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -83,6 +83,21 @@ def unpack(stored: Sequence[Any]) -> Any:
         return {**{field: member for field, member in stored[0].items() if field != FIELD}, **fields}
     except (ValueError, TypeError, zlib.error):
         raise ValueError("a piece of it is damaged") from None
+
+
+def whole(first: Any, get: Callable[[str], Any]) -> Any:
+    """The same, given a way to get each further piece by its key."""
+    return unpack([first, *map(get, further_keys(first))])
+
+
+def keyed_pieces(
+    key: str, value: dict[str, Any], *, keep: Collection[str] = (), most: int = MOST_BYTES
+) -> list[tuple[str, Any]]:
+    """Return what to store, by key. The first piece comes last, so that a reader who finds it finds them all."""
+    if fits(value, most):
+        return [(key, value)]
+    first, *others = pack(value, key, keep=keep, most=most)
+    return [*zip(further_keys(first), others, strict=True), (key, first)]
 
 
 def _compressed(text: str) -> bytearray:

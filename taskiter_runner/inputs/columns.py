@@ -23,13 +23,13 @@ from taskiter_runner.core.item import Origin
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.calls import refuse_uncalled
 from taskiter_runner.inputs.chunks import chunks_of
-from taskiter_runner.inputs.outcomes import OUTCOMES, origins_of
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
 from taskiter_runner.storage.results.format import ResultUnavailable
 from taskiter_runner.storage.results.iterable import XComIterable, refuse_gaps
 from taskiter_runner.storage.results.opening import opened_from
+from taskiter_runner.storage.results.sequence import StoredSequence, origins_in
 
 
 class InputError(RuntimeError):
@@ -96,8 +96,10 @@ class Opener:
             self._check_stop()
             resolved = upstreams.resolve(value, self._context)
             check_iterable(resolved, what)
-            if isinstance(resolved, (LazyXComSequence, *OUTCOMES)):
-                column = _of_result(resolved) if isinstance(resolved, OUTCOMES) else _of_mapped_task(resolved, what)
+            if isinstance(resolved, LazyXComSequence | StoredSequence):
+                column = (
+                    _of_result(resolved) if isinstance(resolved, StoredSequence) else _of_mapped_task(resolved, what)
+                )
                 column = _spooled(column, what, self._check_stop) if key in self._repeated else column
             else:
                 column = _held(list(resolved.items()) if isinstance(resolved, Mapping) else resolved)
@@ -109,14 +111,14 @@ def _held(values: Sequence[Any]) -> Column:
     return Column(len(values), values.__getitem__)
 
 
-def _of_result(result: Any) -> Column:
+def _of_result(result: StoredSequence[Any]) -> Column:
     def get(position: int) -> Any:
         try:
             return result[position]
         except ResultUnavailable as error:
             raise InputError(str(error)) from error
 
-    return Column(len(result), get, origins_of(result))
+    return Column(len(result), get, origins_in(result))
 
 
 def _of_mapped_task(sequence: LazyXComSequence[Any], what: str) -> Column:

@@ -11,11 +11,11 @@ from taskiter_runner.core.outlines import Outline
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.resources import Supply
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
-from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.results.sequence import StoredSequence
 
 
 class Fingerprinter(PlainFingerprinter):
-    lazy_types = (XComIterable, *LAZY_SEQUENCES)
+    lazy_types = (StoredSequence, *LAZY_SEQUENCES)
 
     def _other(self, value: Any) -> Outline | str:
         if isinstance(value, GeneratorCall):

@@ -83,7 +83,7 @@ class Builder:
         context["params"] = self._params.fresh()
         context["inlets"], context["outlets"] = operator.inlets, operator.outlets
         context["outlet_events"] = OutletEventAccessors()
-        context["task_state_store"] = IndexedStateStore(context["task_state_store"], task.index)
+        context["task_state_store"] = IndexedStateStore(context["task_state_store"], task.index, task.item.key)
         context["task_reschedule_count"] = task.reschedules
         context["map_index_template"] = self._label_template
         return context

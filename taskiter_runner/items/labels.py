@@ -19,7 +19,10 @@ class Labels:
         self._task_name = task_name
         self._label = label
         self._template = template
-        self._shared = shared
+        self.shared = shared
+        """The partial arguments."""
+        self.are_own = label is not None or template is not None
+        """If not, an item has the label of the one that it came from."""
         self.needs_only_arguments = label is not None
         self.needs_context = label is None and template is not None
 
@@ -27,12 +30,12 @@ class Labels:
         """None if there is no label, or if it can't be made from this item."""
         try:
             if self._label is not None:
-                return masked(self._label.format_map(ChainMap(item.arguments, self._shared)), _LONGEST_LABEL)
+                return masked(self._label.format_map(ChainMap(item.arguments, self.shared)), _LONGEST_LABEL)
             if self._template is not None:
                 return masked(str(self._template.render(task.context)), _LONGEST_LABEL)
         except Exception:
-            pass
-        return None
+            return None
+        return item.label
 
     def name(self, index: int, label: str | None) -> str:
         return f"{self._task_name}[{index}] ({label})" if label else f"{self._task_name}[{index}]"

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from hashlib import blake2b
 from typing import Any
 
+from taskiter_runner.core.item import Key
 from taskiter_runner.sdk.state import awaited
 
 
 class IndexedStateStore:
-    """Stands in for ``task_state_store``, with the index put before each key."""
+    """Stands in for ``task_state_store``, with the item's key, or else its index, put before each key."""
 
-    __slots__ = ("_index", "_keys", "_store")
+    __slots__ = ("_index", "_key", "_keys", "_store")
 
-    def __init__(self, store: Any, index: int) -> None:
+    def __init__(self, store: Any, index: int, key: Key | None) -> None:
         self._store = store
-        self._index = index
+        self._index, self._key = index, key
         self._keys: list[str] | None = None
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -48,7 +50,9 @@ class IndexedStateStore:
         await awaited(self.clear)
 
     def _list_key(self) -> str:
-        return f"taskiter.item.{self._index}"
+        key = self._key
+        name = f"key-{blake2b(key.encode(), digest_size=16).hexdigest()}" if isinstance(key, str) else self._index
+        return f"taskiter.item.{name}"
 
     def _own(self, key: str) -> str:
         return f"{self._list_key()}.{key}"

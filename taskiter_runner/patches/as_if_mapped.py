@@ -27,11 +27,11 @@ async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: An
 
 
 def resolve(wrapped: Callable[..., Any], reference: Any, args: Any, kwargs: Any) -> Any:
-    if not is_iterated(node := reference.operator):
+    if not is_iterated(reference.operator):
         return wrapped(*args, **kwargs)
     from taskiter_runner.storage.results import pulling
 
-    return pulling.resolve(lambda: wrapped(*args, **kwargs), node, (*args, *kwargs.values())[0]["ti"])
+    return pulling.resolve(reference, (*args, *kwargs.values())[0], wrapped)
 
 
 def detect_dependencies(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

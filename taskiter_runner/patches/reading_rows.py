@@ -21,7 +21,7 @@ READING = (
         "serde-allow-result",
         "airflow.sdk.serde:_match",
         f"{_OURS}.reading:allow_result_class",
-        "Lets a returned XComIterable be read back.",
+        "Lets a returned XComIterable or ItemRecord be read back.",
         "classname",
     ),
     Patch(

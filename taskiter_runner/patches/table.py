@@ -94,16 +94,24 @@ _SUPERVISOR = (
     ),
 )
 
-# -- The report
+# -- The last try's XComs
 
-_REPORT = (
+_CLEARING = (
     Patch(
         "report-skips-backend-purge",
         "airflow.sdk.bases.xcom:BaseXCom.delete",
-        "taskiter_runner.patches.report:delete_xcom",
-        "A retry deletes the last try's XComs, and a custom backend must not be asked to purge the report.",
+        "taskiter_runner.patches.clearing:delete_xcom",
+        "A retry deletes the last try's XComs, and a custom backend must not be asked to purge the report or records.",
         "cls key task_id dag_id run_id map_index",
+    ),
+    Patch(
+        "rerun-spares-pages",
+        "airflow.sdk.execution_time.task_runner:run",
+        "taskiter_runner.patches.clearing:spare_pages_for_a_rerun",
+        "A try begins by purging the last one's objects, and a rerun has yet to read the results in them.",
+        "ti context log",
+        versions=("3.3",),
     ),
 )
 
-PATCHES = _ITERATION + HOOKS + _STARTING + _CHANNEL + _SUPERVISOR + _REPORT + PRIVATE_NAMES
+PATCHES = _ITERATION + HOOKS + _STARTING + _CHANNEL + _SUPERVISOR + _CLEARING + PRIVATE_NAMES

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import sysconfig
-import traceback
 from collections import Counter
 
 import msgspec
 
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.outcome import Fault, Outcome
 from taskiter_runner.report.format import Cause, Failure
-from taskiter_runner.sdk.masking import masked, one_line
+from taskiter_runner.sdk.masking import one_line
 
 MAX_CAUSES = 20
 MAX_SHAPES_PER_PLACE = 5
@@ -22,10 +19,6 @@ MAX_LISTED_BYTES = 150_000
 ALWAYS_LISTED = 3
 """The first failures of a cause are listed even when the list is full, so that a late cause has examples."""
 MESSAGE_LENGTH = 300
-TRACEBACK_LENGTH = 2000
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_OURS, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 # What differs from item to item within one cause: quoted text, paths, addresses and words with a digit.
 # An HTTP status is the exception, because a 404 and a 503 call for different remedies.
@@ -64,22 +57,23 @@ class Failures:
         self.bitmap += bytes(max(0, byte + 1 - len(self.bitmap)))
         self.bitmap[byte] |= 1 << bit
 
-        message = masked(_message(outcome.error), MESSAGE_LENGTH)
-        cause = self._cause(outcome.error, message)
+        fault = outcome.fault or Fault("Failed", "")
+        message = fault.message if len(fault.message) <= MESSAGE_LENGTH else fault.message[: MESSAGE_LENGTH - 1] + "…"
+        cause = self._cause(fault, message)
         cause.count += 1
         among_first = cause.count <= ALWAYS_LISTED
         if not among_first and (len(self.listed) >= MAX_LISTED or self._listed_bytes >= MAX_LISTED_BYTES):
             return None
         if cause is self._other:
-            message = f"{_type(outcome.error)}: {message}"
+            message = f"{fault.type}: {message}"
         seconds = round(outcome.seconds, 6)
         failure = Failure(outcome.index, one_line(outcome.label), seconds, outcome.attempts, cause.id, message)
         self.listed.append(failure)
         self._listed_bytes += len(msgspec.json.encode(failure))
         return (cause, failure) if among_first else None
 
-    def _cause(self, error: BaseException | None, message: str) -> Cause:
-        place = (_type(error), _where(error))
+    def _cause(self, fault: Fault, message: str) -> Cause:
+        place = (fault.type, fault.where)
         shape = _PARTICULARS.sub(lambda match: match["status"] or "*", message.partition("\n")[0])
         key: tuple[str, str, str | None] = (*place, shape)
         if key not in self._causes and self._shapes[place] >= MAX_SHAPES_PER_PLACE:
@@ -90,35 +84,5 @@ class Failures:
             self._shapes[place] += 1
             # The same in every process, so that the causes of a spread task's shares add up.
             identity = hashlib.blake2s(ascii(key).encode(), digest_size=4).hexdigest()
-            self._causes[key] = Cause(identity, place[0], message, masked(place[1], 200), _traceback(error))
+            self._causes[key] = Cause(identity, fault.type, message, fault.where, fault.traceback)
         return self._causes[key]
-
-
-def _type(error: BaseException | None) -> str:
-    return "Failed" if error is None else type(error).__name__[:100]
-
-
-def _message(error: BaseException | None) -> str:
-    try:
-        return "" if error is None else str(error)
-    except Exception:
-        return "(the exception could not be turned into text)"
-
-
-def _where(error: BaseException | None) -> str:
-    """Name the innermost line of the user's own code, or failing that the innermost line."""
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__ if error else None)]
-    if not frames:
-        return ""
-    code, line = next((one for one in reversed(frames) if not one[0].co_filename.startswith(_LIBRARIES)), frames[-1])
-    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
-
-
-def _traceback(error: BaseException | None) -> str:
-    if error is None:
-        return ""
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OURS):
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return masked(text, TRACEBACK_LENGTH, keep_end=True)

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from airflow.sdk.observability.stats import Stats
+from msgspec.structs import replace
 
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report.format import Counts, Report
@@ -30,10 +31,10 @@ class Metrics:
         if batch and not (outcome := self._random.choice(batch)).kept:
             self._durations.append(outcome.seconds)
 
-    def emit(self, report: Report) -> None:
-        before, self._emitted = self._emitted, report.counts
+    def emit(self, report: Report, kept: int) -> None:
+        before, self._emitted = self._emitted, replace(report.counts, kept=kept)
         for name in _COUNTERS:
-            if increase := getattr(report.counts, name) - getattr(before, name):
+            if increase := getattr(self._emitted, name) - getattr(before, name):
                 Stats.incr(f"taskiter.items.{name}", increase, tags=self._tags)
         Stats.gauge("taskiter.items.running", report.counts.running, tags=self._tags)
         Stats.gauge("taskiter.items.remaining", report.size - report.counts.done, tags=self._tags)

@@ -6,21 +6,16 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-import httpx
 import msgspec
 
 from taskiter_runner.report.format import Report, State
 from taskiter_runner.report.pace import Pace, pace_of
-from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, with_rest
 from taskiter_runner.report.shares import add_up
 from taskiter_runner.report.text import duration, plural
 
-SHARES_SUFFIX = "__shares"
-
 _SILENT_SECONDS = 90
 """A running task reports at least every 15 seconds, even if nothing has changed."""
-
-_ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 
 class ShareStatus(msgspec.Struct):
@@ -44,23 +39,15 @@ class Overview(msgspec.Struct, kw_only=True):
 
 def fetch(url: str, token: str, task: Task) -> Overview:
     """Read one overview from the API server at ``url``. Raises `RestError`, `UnreadableReport` or httpx's errors."""
-
-    async def connect_and_read() -> Overview:
-        headers = {"Authorization": f"Bearer {token}"}
-        async with httpx.AsyncClient(base_url=url, headers=headers, timeout=30) as client:
-            return await read(Rest(client), task)
-
-    return asyncio.run(connect_and_read())
+    return with_rest(url, token, lambda rest: read(rest, task))
 
 
 async def read(rest: Rest, task: Task) -> Overview:
     instance = await rest.instance(task)
     if instance and (report := await rest.report(instance)):
         return await _of_one(rest, instance, report)
-    if task.map_index < 0:
-        shares_id = task.task_id.removesuffix(SHARES_SUFFIX) + SHARES_SUFFIX
-        if shares := await rest.mapped_instances(task._replace(task_id=shares_id)):
-            return await _of_shares(rest, instance, shares)
+    if shares := await rest.shares(task):
+        return await _of_shares(rest, instance, shares)
     if instance is None:
         raise RestError(404, f"There is no task instance {task}. If the task is mapped, give a map index.")
     return _without_report(instance["state"])
@@ -69,28 +56,28 @@ async def read(rest: Rest, task: Task) -> Overview:
 def _without_report(state: str | None) -> Overview:
     if state == "success":
         note = "This task doesn't iterate, so it has no items to show."
-    elif state in _ENDED:
+    elif state in ENDED:
         note = "There are no items to show: this task doesn't iterate, or it ended before its first item."
     elif state in ("running", "deferred"):
         note = "There are no items to show yet: this task doesn't iterate, or it is still reading its input."
     else:
         note = "This try hasn't started. If the task iterates, its items will show once it does."
-    return Overview(task_state=state, finished=state in _ENDED, notes=[note])
+    return Overview(task_state=state, finished=state in ENDED, notes=[note])
 
 
 async def _of_one(rest: Rest, instance: Instance, report: Report) -> Overview:
     state = instance["state"]
     notes = _settle(report, instance, f"Try {report.try_number}")
     on_clear = None
-    if state in _ENDED and report.state in ("success", "skipped"):
+    if state in ENDED and report.state in ("success", "skipped"):
         on_clear = f"A clear runs all {plural(report.size, 'item')} again."
-    elif state in _ENDED:
+    elif state in ENDED:
         on_clear = await _after_failure(rest, report, "A clear")
     elif state == "up_for_retry":
         on_clear = f"The retry runs {_left(report.counts.failed, report.size - report.counts.done)}."
     return Overview(
         task_state=state,
-        finished=state in _ENDED,
+        finished=state in ENDED,
         notes=notes + _cuts(report),
         on_clear=on_clear,
         pace=pace_of(report),
@@ -101,8 +88,8 @@ async def _of_one(rest: Rest, instance: Instance, report: Report) -> Overview:
 async def _of_shares(rest: Rest, collector: Instance | None, instances: list[Instance]) -> Overview:
     pairs = list(zip(instances, await asyncio.gather(*map(rest.report, instances)), strict=True))
     states = {instance["state"] for instance in instances}
-    finished = states <= _ENDED and (collector is None or collector["state"] in _ENDED)
-    if not states <= _ENDED:
+    finished = states <= ENDED and (collector is None or collector["state"] in ENDED)
+    if not states <= ENDED:
         task_state = "running"
     elif collector and collector["state"] != "upstream_failed":
         task_state = collector["state"] if finished else "running"
@@ -148,7 +135,7 @@ def _share(instance: Instance, report: Report | None) -> ShareStatus:
 def _settle(report: Report, instance: Instance, who: str) -> list[str]:
     """Correct a report whose process died before it could close it, and explain where report and Airflow differ."""
     state, notes = instance["state"], []
-    if report.state == "running" and (state in _ENDED or state == "up_for_retry"):
+    if report.state == "running" and (state in ENDED or state == "up_for_retry"):
         report.state, report.counts.running = "stopped", 0
         notes.append(f"{who} ended without a final report, as after a hard kill. These are its last known figures.")
     elif report.state == "running" and (silence := time.time() - report.updated_at) > _SILENT_SECONDS:

@@ -6,7 +6,7 @@ import copy
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -42,7 +42,8 @@ class Reporter:
     `record` and `tick` each have a thread of their own. `close` comes after the last `record`, but may meet a `tick`.
 
     :param name: The task id that the user wrote.
-    :param stored: How many outcomes the checkpoint holds.
+    :param presumed: The indexes of the outcomes that the checkpoint holds. They count as kept until they are reached.
+    :param failed_notes: Gives the failures so far, as `history.PastTry` has them.
     :param running: Says how many items are running now.
     """
 
@@ -54,14 +55,17 @@ class Reporter:
         extent: Extent,
         concurrency: int,
         policy: object,
-        stored: int,
+        presumed: Iterable[int],
+        failed_notes: Callable[[], str],
         running: Callable[[], int],
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
         self._extent = extent
-        self._statistics = Statistics(extent)
+        self._statistics = Statistics(extent, presumed)
+        self._failed_notes = failed_notes
+        self._failures_in_history = 0
         self._failures = Failures(extent.possible.start)
         self._metrics = Metrics(ti.stats_tags)
         self._began = time.monotonic()
@@ -83,12 +87,14 @@ class Reporter:
         with self._harmless("open the report"):
             if policy is not None and not repr(policy).endswith("()"):
                 self._constants["policy"] = masked(repr(policy), 500)
-            log.info(text.opening(self._snapshot("running"), stored))
+            log.info(text.opening(self._snapshot("running"), self._statistics.presumed))
             self._undo_attribution = attribute_output(name)
 
-    def record(self, batch: Sequence[Outcome]) -> None:
+    def record(self, batch: Sequence[Outcome], settled: Iterable[int] = ()) -> None:
+        """:param settled: The indexes at which these items were presumed to be kept."""
         with self._harmless("count finished items"):
             with self._counting:
+                self._statistics.settle(settled)
                 failed = self._statistics.add(batch, self._elapsed())
                 firsts = [(*first, one.error) for one in failed if (first := self._failures.add(one))]
             self._metrics.sample(batch)
@@ -110,7 +116,7 @@ class Reporter:
             if now >= self._metrics_at and not self._closed:
                 self._metrics_at = now + METRICS_SECONDS
                 with self._harmless("emit metrics"):
-                    self._metrics.emit(report)
+                    self._emit(report)
             if now >= self._store_at and not self._closed:
                 self._store_live(report, now)
 
@@ -128,20 +134,31 @@ class Reporter:
             for line in text.summary(report):
                 log.info(line)
             with self._harmless("emit metrics"):
-                self._metrics.emit(report)
+                self._emit(report)
             writer.join(patience)
             if writer.is_alive():
                 log.warning(f"The final report was not stored within {patience:g} s")
 
+    def _emit(self, report: Report) -> None:
+        """A counter can't take back what was only presumed."""
+        self._metrics.emit(report, self._statistics.counts.kept)
+
+    def _store(self, report: Report) -> None:
+        store.write(self._ti, encoded := encode(report))
+        is_news = report.counts.failed > self._failures_in_history
+        if is_news if report.state == "running" else report.counts.failed or report.state in ("failed", "stopped"):
+            store.write_history(self._ti, encoded, self._failed_notes())
+            self._failures_in_history = report.counts.failed
+
     def _store_live(self, report: Report, now: float) -> None:
         try:
-            store.write(self._ti, encode(report))
+            self._store(report)
         finally:
             self._store_at = self._elapsed() + min(max(now / 30, STORE_SECONDS[0]), STORE_SECONDS[1])
 
     def _store_final(self, report: Report) -> None:
         with self._harmless("store the final report"), self._storing:  # A live report must not land after it.
-            store.write(self._ti, encode(report))
+            self._store(report)
 
     def _snapshot(self, state: State) -> Report:
         statistics, failures = self._statistics, self._failures
@@ -152,6 +169,7 @@ class Reporter:
             statistics.cover(indexes)
             statistics.advance(elapsed)
             bitmap = bytes(failures.bitmap)
+            counts, cells = statistics.with_presumed(indexes)
             report = Report(
                 **self._constants,
                 state=state,
@@ -160,8 +178,8 @@ class Reporter:
                 total=self._extent.total if is_known else indexes.stop,
                 is_total_known=is_known,
                 updated_at=self._constants["started_at"] + elapsed,
-                counts=msgspec.structs.replace(statistics.counts, running=running),
-                map=msgspec.convert(msgspec.to_builtins(statistics.map), type(statistics.map)),
+                counts=msgspec.structs.replace(counts, running=running),
+                map=cells,
                 timeline=copy.deepcopy(statistics.timeline),
                 latency=list(statistics.latency),
                 slowest=list(statistics.slowest),

@@ -1,20 +1,25 @@
-"""Reads task instances and their stored reports from Airflow's REST API. Needs nothing of ours on the server."""
+"""Task instances and their stored values, through Airflow's REST API. Needs nothing of ours on the server."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from taskiter_runner.core import packing
-from taskiter_runner.report import KEY
-from taskiter_runner.report.format import Report, decode
+from taskiter_runner.report import KEY, history
+from taskiter_runner.report.format import Report, UnreadableReport, decode
+
+T = TypeVar("T")
 
 Instance = dict[str, Any]
 """A task instance as REST describes it."""
+
+SHARES_SUFFIX = "__shares"
+ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 
 class RestError(Exception):
@@ -36,6 +41,10 @@ class Task(NamedTuple):
     def __str__(self) -> str:
         index = f"[{self.map_index}]" if self.map_index >= 0 else ""
         return f"{self.task_id}{index} in run {self.run_id} of {self.dag_id}"
+
+    @property
+    def dag_path(self) -> str:
+        return f"/dags/{quote(self.dag_id, safe='')}"
 
     def tab_address(self, base_url: str) -> str:
         dag, run, task = (quote(part, safe="") for part in (self.dag_id, self.run_id, self.task_id))
@@ -68,37 +77,52 @@ class Rest:
                 break
         return [instance for instance in found if instance["map_index"] >= 0]
 
+    async def shares(self, task: Task) -> list[Instance]:
+        """Return the instances that run a spread task's items, or none if it is not spread."""
+        shares_id = task.task_id.removesuffix(SHARES_SUFFIX) + SHARES_SUFFIX
+        return await self.mapped_instances(task._replace(task_id=shares_id)) if task.map_index < 0 else []
+
     async def report(self, instance: Instance) -> Report | None:
         """Return the report of the instance's present try or, while it waits for a retry, of the try that failed."""
-        task = Task(instance["dag_id"], instance["dag_run_id"], instance["task_id"])
-        region = {name: instance[name] for name in ("region_id", "region_index") if instance.get(name) is not None}
-        which = region or {"map_index": instance["map_index"]}
         waiting = instance["state"] == "up_for_retry"
-        if report := await self._stored_report(f"{_path(task)}/xcomEntries", which):
+        if report := await self._stored_report(self.xcoms(instance)):
             # An instance gets a new id at every retry and clear.
             if report.ti_id == instance["id"] or (waiting and report.try_number == instance["try_number"]):
                 return report
         # From 3.4 the waiting instance has the next try's number already, and no XComs.
         elif waiting:
-            report = await self._stored_report(f"{_path(task)}/state-store", which)
+            past = await self.past_try(instance, instance["try_number"] - 1)
+            # Release 0.1.0 kept the report alone, under its own key.
+            report = past.read_report() if past else await self._stored_report(self.state(instance))
             if report and report.try_number == instance["try_number"] - 1:
                 return report
         return None
+
+    async def past_try(self, instance: Instance, try_number: int) -> history.PastTry | None:
+        """None unless that try had failures or did not succeed, and is among the last."""
+        try:
+            whole = await self.state(instance).whole(history.key_of(try_number))
+        except ValueError as error:
+            raise UnreadableReport(f"What is stored of try {try_number} is damaged: {error}") from None
+        return past if whole and (past := history.read(whole)).try_number == try_number else None
+
+    def xcoms(self, instance: Instance) -> Values:
+        return Values(self, instance, "xcomEntries")
+
+    def state(self, instance: Instance) -> Values:
+        return Values(self, instance, "state-store")
 
     async def clear_keeps_state(self) -> bool:
         """Say whether clearing a task keeps its state store, and so its checkpoint, without being asked to."""
         answer = await self._get("/version", {})
         return answer is not None and answer["version"].startswith("3.3.")
 
-    async def _stored_report(self, store: str, which: Mapping[str, Any]) -> Report | None:
-        if not (first := await self._get(f"{store}/{KEY}", which)):
-            return None
+    async def _stored_report(self, store: Values) -> Report | None:
         try:
-            keys = packing.further_keys(first["value"])
-        except ValueError:
-            keys = []  # Decoding says what is wrong.
-        others = [await self._get(f"{store}/{quote(key, safe='')}", which) for key in keys]
-        return decode(first["value"], *(entry["value"] for entry in others if entry))
+            whole = await store.whole(KEY)
+        except ValueError as error:
+            raise UnreadableReport(f"The stored report is damaged: {error}") from None
+        return None if whole is None else decode(whole)
 
     async def _latest_pass(self, task: Task) -> Instance | None:
         query = {"task_id": task.task_id, "order_by": "-id", "limit": 1}  # Ids grow with time.
@@ -106,9 +130,15 @@ class Rest:
         return next((one for one in page["task_instances"] if one["map_index"] < 0), None) if page else None
 
     async def _get(self, path: str, params: Mapping[str, Any]) -> dict[str, Any] | None:
+        return await self.request("GET", path, params)
+
+    async def request(
+        self, method: str, path: str, params: Mapping[str, Any], json: Any = None
+    ) -> dict[str, Any] | None:
+        """None if there is nothing to read or to delete there."""
         async with self._at_once:
-            response = await self._client.get(f"/api/v2{path}", params=dict(params))
-        if response.status_code == 404:
+            response = await self._client.request(method, f"/api/v2{path}", params=dict(params), json=json)
+        if response.status_code == 204 or (response.status_code == 404 and method in ("GET", "DELETE")):
             return None
         try:
             body: dict[str, Any] = response.json()
@@ -119,6 +149,53 @@ class Rest:
         return body
 
 
+class Values:
+    """One task instance's XComs or task state, as the database holds them."""
+
+    def __init__(self, rest: Rest, instance: Instance, store: str) -> None:
+        self._rest = rest
+        self._path = f"{_path(task_of(instance))}/{store}"
+        self._which = task_of(instance).region or {"map_index": instance["map_index"]}
+
+    async def get(self, key: str) -> Any:
+        found = await self._rest.request("GET", self._address(key), self._which)
+        return found and found["value"]
+
+    async def whole(self, key: str) -> Any:
+        """Return a value that may be in pieces, or None. Raises `ValueError`."""
+        first = await self.get(key)
+        return packing.unpack([first, *await asyncio.gather(*map(self.get, packing.further_keys(first)))])
+
+    async def set(self, key: str, value: Any) -> None:
+        await self._rest.request("PUT", self._address(key), self._which, {"value": value})
+
+    async def delete(self, key: str) -> None:
+        await self._rest.request("DELETE", self._address(key), self._which)
+
+    async def listing(self, offset: int, limit: int) -> tuple[list[str], int]:
+        """Return some of the keys, in their order, and how many there are."""
+        page = await self._rest.request("GET", self._path, {**self._which, "offset": offset, "limit": limit}) or {}
+        entries = page.get("xcom_entries") or page.get("task_state_store") or []
+        return [entry["key"] for entry in entries], page.get("total_entries", 0)
+
+    def _address(self, key: str) -> str:
+        return f"{self._path}/{quote(key, safe='')}"
+
+
+def with_rest(url: str, token: str, work: Callable[[Rest], Awaitable[T]]) -> T:
+    """For a caller that has no event loop."""
+
+    async def connect_and_work() -> T:
+        async with httpx.AsyncClient(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=30) as client:
+            return await work(Rest(client))
+
+    return asyncio.run(connect_and_work())
+
+
+def task_of(instance: Instance) -> Task:
+    region = {name: instance[name] for name in ("region_id", "region_index") if instance.get(name) is not None}
+    return Task(instance["dag_id"], instance["dag_run_id"], instance["task_id"], instance["map_index"], region)
+
+
 def _path(task: Task) -> str:
-    dag, run, task_id = (quote(part, safe="") for part in (task.dag_id, task.run_id, task.task_id))
-    return f"/dags/{dag}/dagRuns/{run}/taskInstances/{task_id}"
+    return f"{task.dag_path}/dagRuns/{quote(task.run_id, safe='')}/taskInstances/{quote(task.task_id, safe='')}"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
+
+import msgspec
 
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
@@ -26,9 +30,16 @@ _SECONDS = attrgetter("seconds")
 
 
 class Statistics:
-    """The counts, map, timeline, histogram and slowest items of one try. Not thread-safe."""
+    """
+    The counts, map, timeline, histogram and slowest items of one try. Not thread-safe.
 
-    def __init__(self, extent: Extent) -> None:
+    :param presumed: The indexes at which earlier tries have left an outcome, whose items are yet to be reached.
+    """
+
+    def __init__(self, extent: Extent, presumed: Iterable[int] = ()) -> None:
+        self._presumed = Counter[int]()
+        self._grain = _cell_size(extent.total) if extent.is_known else 1024
+        self._presumed.update(index // self._grain for index in presumed)
         size = _cell_size(extent.total)
         self._extent = extent
         self.counts = Counts()
@@ -44,11 +55,13 @@ class Statistics:
         success = cells.success
         seconds: list[float] = []
         failed: list[Outcome] = []
+        held: list[Outcome] = []
         skipped = attempts = 0
         for outcome in batch:  # The only code of the report that runs for every item.
             cell = outcome.index // size - first
             if outcome.kept:
-                cells.kept[cell] += 1
+                (cells.failed if outcome.state == "failed" else cells.kept)[cell] += 1
+                held += [outcome] if outcome.state == "failed" else []
                 continue
             seconds.append(outcome.seconds)
             attempts += outcome.attempts
@@ -62,9 +75,9 @@ class Statistics:
                 failed.append(outcome)
 
         self.counts.success += len(seconds) - skipped - len(failed)
-        self.counts.kept += len(batch) - len(seconds)
+        self.counts.kept += len(batch) - len(seconds) - len(held)
         self.counts.skipped += skipped
-        self.counts.failed += len(failed)
+        self.counts.failed += len(failed) + len(held)
         self.counts.retries += attempts - len(seconds)
         self.advance(elapsed)
         self.timeline.ended[-1] += len(seconds)
@@ -73,7 +86,29 @@ class Statistics:
             seconds.sort()
             self._add_latencies(seconds)
             self._add_slowest(batch, seconds)
-        return failed
+        return failed + held
+
+    def settle(self, indexes: Iterable[int]) -> None:
+        """The items that were presumed to be kept at these indexes have been reached."""
+        self._presumed.subtract(Counter(index // self._grain for index in indexes))
+
+    @property
+    def presumed(self) -> int:
+        return self._presumed.total()
+
+    def with_presumed(self, indexes: range) -> tuple[Counts, ItemMap]:
+        """Return copies in which the presumed items count as kept, as far as there is room for them."""
+        counts, cells = copy.copy(self.counts), msgspec.convert(msgspec.to_builtins(self.map), ItemMap)
+        counts.kept += min(self.presumed, len(indexes) - counts.done)
+        size = cells.cell_size
+        for grain, count in self._presumed.items():
+            for at in range(grain * self._grain // size, -(-(grain + 1) * self._grain // size)):
+                if 0 <= (cell := at - cells.first) < len(cells.kept):
+                    room = min(indexes.stop, (at + 1) * size) - max(indexes.start, at * size)
+                    done = cells.success[cell] + cells.kept[cell] + cells.skipped[cell] + cells.failed[cell]
+                    cells.kept[cell] += (shown := min(count, room - done))
+                    count -= shown
+        return counts, cells
 
     def cover(self, indexes: range) -> None:
         """Extend the map over these indexes. For an input that grows, its cells double whenever it is full."""

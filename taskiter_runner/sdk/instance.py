@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import ConfigDict
 
+from taskiter_runner.core.item import Item
+
 _set = object.__setattr__
 
 
@@ -16,6 +18,7 @@ class InstanceOwner(Protocol):
     """What an indexed task is to its task instance."""
 
     index: int
+    item: Item
     reschedules: int
 
     @property

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-import traceback
+from functools import lru_cache
 
 from airflow.sdk.log import redact
 
+from taskiter_runner.core.errors import message_of
+
 LABEL_LENGTH = 120
-_ERROR_LENGTH = 500
+ERROR_LENGTH = 500
 
 # PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
 _UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -16,7 +18,7 @@ _UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
     """Mask first and cut second: half a secret would no longer be recognised."""
-    text = str(redact(text))
+    text = without_secrets(text)
     if len(text) > limit:
         text = "…" + text[1 - limit :] if keep_end else text[: limit - 1] + "…"
     return _UNFIT.sub("\ufffd", text)
@@ -27,5 +29,18 @@ def one_line(label: str | None) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    summary = traceback.TracebackException(type(error), error, None, compact=True)
-    return masked(f"{type(error).__name__}: {summary}".removesuffix(": "), _ERROR_LENGTH)
+    return masked(f"{type(error).__name__}: {message_of(error)}".removesuffix(": "), ERROR_LENGTH)
+
+
+def without_secrets(text: str) -> str:
+    return str(redact(text))
+
+
+def holds_a_secret(text: str) -> bool:
+    return without_secrets(text) != text
+
+
+@lru_cache(maxsize=4096)
+def is_sensitive(name: str) -> bool:
+    """Say whether Airflow hides whatever has this name, such as ``password``."""
+    return redact("", name) != ""

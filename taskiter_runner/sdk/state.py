@@ -26,14 +26,10 @@ class CheckpointStorage:
         return self._accessor.get(key)
 
     def set(self, key: str, value: Any) -> None:
+        if sdk_context._get_worker_state_store_backend() is None:
+            return set_in_database(self._ti, key, value)  # The accessor would log a warning for each value above 64 KB.
         with xcoms.size_refusals():
-            if sdk_context._get_worker_state_store_backend() is not None:
-                self._accessor.set(key, value)
-                return
-            # The accessor would log a warning for each value above 64 KB.
-            days = conf.getint("state_store", "default_retention_days")
-            expires_at = datetime.now(UTC) + timedelta(days=days) if days > 0 else None
-            xcoms.send(comms.SetTaskStateStore(ti_id=self._ti.id, key=key, value=value, expires_at=expires_at))
+            self._accessor.set(key, value)
 
     def delete(self, key: str) -> None:
         self._accessor.delete(key)
@@ -50,6 +46,14 @@ class CheckpointStorage:
 
     def purge(self, stored: Any) -> None:
         xcoms.purge("taskiter.checkpoint", stored)
+
+
+def set_in_database(ti: Any, key: str, value: Any) -> None:
+    """Store a value past any worker's backend, for Airflow's usual time."""
+    days = conf.getint("state_store", "default_retention_days")
+    expires_at = datetime.now(UTC) + timedelta(days=days) if days > 0 else None
+    with xcoms.size_refusals():
+        xcoms.send(comms.SetTaskStateStore(ti_id=ti.id, key=key, value=value, expires_at=expires_at))
 
 
 async def awaited(use: Callable[..., T], *args: Any) -> T:

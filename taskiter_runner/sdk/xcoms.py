@@ -70,6 +70,15 @@ def put_stored(ti: Any, key: str, stored: Any) -> None:
         send(comms.SetXCom(key=key, value=stored, **_address(ti)))
 
 
+def delete_stored(ti: Any, key: str) -> None:
+    """Remove it from the database, and leave the backend out of it."""
+    send(comms.DeleteXCom(key=key, **_address(ti)))
+
+
+def delete(ti: Any, key: str) -> None:
+    _backend().delete(key=key, **_address(ti))
+
+
 def push(ti: Any, key: str, value: Any, mapped_length: int | None = None) -> None:
     task_runner._xcom_push(ti, key, value, mapped_length=mapped_length)
 
@@ -91,6 +100,11 @@ def fetch_stored(
     if not isinstance(reply, comms.XComSequenceSliceResult):
         raise RuntimeError(f"could not read the XCom {key!r} of {task_id}: {reply!r}")
     return reply.root
+
+
+def fetch_one_stored(dag_id: str, run_id: str, task_id: str, key: str, map_index: int) -> Any:
+    """None if that instance has stored nothing under the key."""
+    return send(comms.GetXCom(dag_id=dag_id, run_id=run_id, task_id=task_id, key=key, map_index=map_index)).value
 
 
 def slice_reader(sequence: Any) -> Callable[[int, int], list[Any]]:

@@ -5,100 +5,94 @@ from __future__ import annotations
 import os
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Literal
+from itertools import accumulate, compress, islice
 
-from taskiter_runner.core import fingerprint as fingerprints
-from taskiter_runner.sdk.xcom_keys import check_key
-from taskiter_runner.storage import codec, rows
+from taskiter_runner.core.outcome import State
 
-_ABSENT = -1
-_SKIPPED, _HAS_EXTRAS = 1, 2
+CODES: dict[State, int] = {"success": 1, "skipped": 2, "failed": 3}
+"""One byte for each state. 0 is for an index that has no row."""
+
+_ONLY = {state: bytes(byte == code for byte in range(256)) for state, code in CODES.items()}
 _ROOM_AHEAD = 16 * 1024
 _BLOCK = 16 * 1024
 _WRITE_BYTES = 1024 * 1024
 
 
-class Ledger:
+class Places:
     """
-    Memory is 8 bytes an index up to the highest so far, and 17 in a try that resumes.
+    Each index's state, and the offset of its row: 9 bytes an index, up to the highest so far.
 
-    `restore` comes before all else. Then one thread writes, and any may call `kept_state` and read up to `end`.
+    One thread writes, and any may read. An index's place counts, and not the index that is written in its row.
 
     :param window: The indexes that may get a row.
     """
 
     def __init__(self, window: range) -> None:
-        self.end = 0
-        self.restored = 0
-        """For how many indexes an earlier try left a row."""
-        self._window = window
+        self.window = window
         self._first = window.start
+        self._offsets = array("q")
+        self._codes = bytearray()
+
+    def set(self, indexes: Sequence[int], codes: Iterable[int], offsets: Iterable[int]) -> None:
+        own_offsets, own_codes, first = self._offsets, self._codes, self._first
+        if (highest := max(indexes, default=-1) - first) >= len(own_codes):
+            more = min(highest + _ROOM_AHEAD, len(self.window)) - len(own_codes)
+            own_offsets += array("q", [0]) * more
+            own_codes += bytes(more)
+        for index, code, offset in zip(indexes, codes, offsets, strict=False):
+            own_offsets[index - first] = offset  # First, for a reader's sake.
+            own_codes[index - first] = code
+
+    def has(self, index: int) -> bool:
+        return index - self._first < len(self._codes) and self._codes[index - self._first] != 0
+
+    def offset_of(self, index: int) -> int:
+        return self._offsets[index - self._first]
+
+    def first_without_row(self) -> int:
+        return self._first + (len(self._codes) if (at := self._codes.find(0)) < 0 else at)
+
+    def select(self, state: State | None, start: int, stop: int, most: int) -> tuple[list[int], list[int]]:
+        """Return the first indexes of a stretch that are in a state, or in any; and their offsets."""
+        codes = self._codes[start - self._first : stop - self._first]
+        mask = codes if state is None else codes.translate(_ONLY[state])
+        if (skipped := len(mask) - len(mask.lstrip(b"\0"))) == len(mask):
+            return [], []
+        mask, start = mask[skipped:], start + skipped
+        indexes = list(islice(compress(range(start, stop), mask), most))
+        return indexes, list(compress(self._offsets[start - self._first : indexes[-1] + 1 - self._first], mask))
+
+    def copy(self) -> Places:
+        other = Places(self.window)
+        other._offsets, other._codes = self._offsets[:], self._codes[:]
+        return other
+
+
+class Ledger:
+    """One thread at a time writes, and any may read up to `end`."""
+
+    def __init__(self, window: range) -> None:
+        self.end = 0
+        self.places = Places(window)
         with self._explaining():
             self._file = tempfile.TemporaryFile(prefix="taskiter-", buffering=0)  # noqa: SIM115 - It goes with the ledger.
-        self._offsets = array("q")
-        self._fingerprints = array("Q")
-        self._flags = bytearray()
 
-    def restore(self, text: str) -> list[Exception]:
-        """Take over the rows of a checkpoint, and return the errors of those whose values can't be had again."""
-        errors, offset = [], self.end
-        self._write(text)  # First, so that whatever raises, no index points past the file's end.
-        for row in text.split("\n")[:-1]:
-            index, fingerprint, value, extras = rows.read(row)
-            try:
-                for key, _ in rows.pushed_in(extras) if extras else ():
-                    check_key(key)  # An earlier release stored such rows, and could then never publish them.
-                if codec.needs_serde(row):
-                    for each in (value, *(text for _, text in rows.pushed_in(extras))):
-                        if each not in (rows.SKIPPED, rows.NO_VALUE):
-                            codec.decode(each)
-            except Exception as error:
-                errors.append(error)
-            else:
-                if index in self._window:
-                    if (at := index - self._first) >= len(self._flags):
-                        self._make_room(at, is_restoring=True)
-                    self.restored += self._offsets[at] == _ABSENT
-                    self._offsets[at], self._fingerprints[at] = offset, fingerprint
-                    self._flags[at] = _SKIPPED * (value == rows.SKIPPED) | _HAS_EXTRAS * bool(extras)
-            offset += len(row) + 1
-        return errors
+    def append(self, indexes: Sequence[int], states: Iterable[State], rows: Sequence[str]) -> None:
+        """Set each index's row."""
+        offsets = accumulate([len(row) + 1 for row in rows], initial=self.end)
+        self.write("\n".join([*rows, ""]))
+        self.places.set(indexes, map(CODES.__getitem__, states), offsets)
 
-    def kept_state(self, index: int, fingerprint: int) -> Literal["success", "skipped"] | None:
-        """Return how this very item ended in an earlier try, if it did. Only for a ledger with `restored` rows."""
-        at = index - self._first
-        if fingerprint == fingerprints.NONE or at >= len(self._fingerprints) or self._fingerprints[at] != fingerprint:
-            return None
-        return "skipped" if self._flags[at] & _SKIPPED else "success"
-
-    def kept_extras(self, index: int) -> str:
-        return rows.extras_of(self.row(index)) if self._flags[index - self._first] & _HAS_EXTRAS else ""
-
-    def row(self, index: int) -> str:
-        """Return the latest row of an index that has one."""
-        return self.read(self._offsets[index - self._first], 1).partition("\n")[0]
-
-    def append(self, new: Iterable[tuple[int, str | None]]) -> None:
-        """Set each index's row. None takes away the one that an earlier try left."""
-        offsets, first, offset = self._offsets, self._first, self.end
-        unwritten: list[str] = []
-        for index, row in new:
-            if index - first >= len(offsets):
-                self._make_room(index - first)
-            if row is None:
-                offsets[index - first] = _ABSENT
-                continue
-            offsets[index - first] = offset
-            offset += len(row) + 1
-            unwritten.append(row)
-            if offset - self.end > _WRITE_BYTES:
-                self._write("\n".join([*unwritten, ""]))
-                unwritten.clear()
-        if unwritten:
-            self._write("\n".join([*unwritten, ""]))
+    def write(self, text: str) -> None:
+        """Add whole rows to the file, and give them no place."""
+        written = 0
+        with self._explaining():
+            while written < len(text):  # At the end, and so over whatever a write to a full disk left.
+                data = text[written : written + _WRITE_BYTES].encode("ascii")
+                written += os.pwrite(self._file.fileno(), data, self.end + written)
+        self.end += written
 
     def read(self, offset: int, most: int) -> str:
         """Return the whole rows in ``most`` bytes from an offset, or if the first is longer than that, the first."""
@@ -106,22 +100,28 @@ class Ledger:
         end = data.rfind(b"\n") + 1
         return data[:end].decode("ascii") if end else self._long_row(offset, data)
 
-    def in_order(self, stop: int | None = None) -> Iterator[str]:
-        """:param stop: The end of the input. Beyond it may be the rows of an earlier try whose input was longer."""
-        block_offset, block = 0, ""
-        for offset in islice(self._offsets, None if stop is None else stop - self._first):
-            if offset != _ABSENT:
-                start = offset - block_offset
-                if not 0 <= start < len(block):
-                    block_offset, block, start = offset, self.read(offset, _BLOCK), 0
-                yield block[start : block.index("\n", start)]
+    def row_at(self, offset: int) -> str:
+        return self.read(offset, 1024).partition("\n")[0]
 
-    def _make_room(self, at: int, *, is_restoring: bool = False) -> None:
-        size = min(at + _ROOM_AHEAD, len(self._window))
-        self._offsets += array("q", [_ABSENT]) * (size - len(self._offsets))
-        if is_restoring:
-            self._fingerprints += array("Q", [fingerprints.NONE]) * (size - len(self._fingerprints))
-            self._flags += bytes(size - len(self._flags))
+    def rows_at(self, offsets: Iterable[int], most_bytes: int) -> list[str]:
+        """Stops with the row that passes ``most_bytes``."""
+        rows, block_offset, block = [], 0, ""
+        for offset in offsets:
+            if not 0 <= (start := offset - block_offset) < len(block):
+                # A neighbour is likely to be wanted soon. After a jump, as in a shuffled input, it is not.
+                is_near = -_BLOCK < start < len(block) + _BLOCK
+                block_offset, block, start = offset, self.read(offset, _BLOCK if is_near else 256), 0
+            rows.append(block[start : (end := block.index("\n", start))])
+            if (most_bytes := most_bytes - end + start) < 0:
+                break
+        return rows
+
+    def in_order(self, state: State | None = None) -> Iterator[tuple[int, str]]:
+        start, stop = self.places.window.start, self.places.window.stop
+        while (selected := self.places.select(state, start, stop, _ROOM_AHEAD))[0]:
+            rows = self.rows_at(selected[1], _WRITE_BYTES)
+            yield from zip(selected[0], rows, strict=False)
+            start = selected[0][len(rows) - 1] + 1
 
     def _long_row(self, offset: int, beginning: bytes) -> str:
         row = bytearray(beginning)
@@ -133,14 +133,6 @@ class Ledger:
                 return row.decode("ascii")
             row += data
         return ""
-
-    def _write(self, text: str) -> None:
-        written = 0
-        with self._explaining():
-            while written < len(text):  # At the end, and so over whatever a write to a full disk left.
-                data = text[written : written + _WRITE_BYTES].encode("ascii")
-                written += os.pwrite(self._file.fileno(), data, self.end + written)
-        self.end += written
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from taskiter_runner.core import packing
 from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk.background import in_background
+from taskiter_runner.storage.marks import RECORDS_KEY
 
 LISTED_BYTES = 16_000
 """For a key that many task instances have. MySQL sorts their rows, and needs room for 15 of them in 256 KB."""
@@ -20,26 +22,44 @@ class Parcels:
         self.ti = ti
         self._check_stop = check_stop
         self._most = packing.MOST_BYTES
+        self._written: dict[str, Any] = {}
+        """By key, what the backend may have to purge."""
 
     def put(self, key: str, value: dict[str, Any], *, keep: Collection[str]) -> None:
         """Store a value under a key that no other task instance or try has. ``keep`` is as for `packing.pack`."""
         self._in_ever_smaller_pieces(lambda: self._put(key, value, keep))
 
-    def shrunk(self, value: dict[str, Any], *, keep: Collection[str]) -> Any:
+    def shrunk(self, value: dict[str, Any], *, keep: Collection[str], under: str = "taskiter.piece") -> Any:
         """Return a small form of a value, for the caller to store. What does not fit in that is stored here."""
 
         def shrink() -> Any:
             if packing.fits(value, min(LISTED_BYTES, self._most)):
                 return value
-            return self._first_piece(value, f"taskiter.piece.{secrets.token_hex(6)}", keep, LISTED_BYTES)
+            return self._first_piece(value, f"{under}.{secrets.token_hex(6)}", keep, LISTED_BYTES)
 
         return self._in_ever_smaller_pieces(shrink)
+
+    def remove_all_but(self, names: Collection[str]) -> None:
+        """Remove what was stored here under any other name. A name is the first three words of a key."""
+        removals = {
+            key: in_background(self._remove, key, stored)
+            for key, stored in self._written.items()
+            if ".".join(key.split(".")[:3]) not in names
+        }
+        for key, removal in removals.items():
+            if removal.exception() is None:  # Otherwise the next call tries again, and so does the next try.
+                del self._written[key]
+
+    def _remove(self, key: str, stored: Any) -> None:
+        xcoms.delete_stored(self.ti, key)
+        if stored is not None:
+            xcoms.purge(key, stored)
 
     def _put(self, key: str, value: dict[str, Any], keep: Collection[str]) -> None:
         self._check_stop()
         is_small = packing.fits(value, self._most)
-        if is_small or not xcoms.is_default_backend():  # A backend may well keep it whole, outside the database.
-            stored = xcoms.store(self.ti, key, value)
+        if is_small or _has_backend(key):  # A backend may well keep it whole, outside the database.
+            stored = self._stored(key, value)
             if is_small or packing.fits(stored, self._most):
                 return self._put_stored(key, stored)
             xcoms.purge(key, stored)
@@ -53,14 +73,23 @@ class Parcels:
 
     def _put_piece(self, key: str, piece: Any) -> None:
         self._check_stop()
-        self._put_stored(key, xcoms.store(self.ti, key, piece))
+        self._put_stored(key, self._stored(key, piece))
+
+    def _stored(self, key: str, value: Any) -> Any:
+        return xcoms.store(self.ti, key, value) if _has_backend(key) else value
 
     def _put_stored(self, key: str, stored: Any) -> None:
+        self._written[key] = None  # It may land even if the request fails.
         try:
             xcoms.put_stored(self.ti, key, stored)
         except Exception:
-            xcoms.purge(key, stored)
+            if _has_backend(key):
+                xcoms.purge(key, stored)
             raise
+        if _has_backend(key):
+            self._written[key] = (
+                None if isinstance(stored, dict) and {"values", packing.FIELD} & stored.keys() else stored
+            )
 
     def _in_ever_smaller_pieces(self, write: Callable[[], Any]) -> Any:
         while True:
@@ -87,7 +116,7 @@ class Holder(NamedTuple):
 
     def whole(self, first: Any) -> Any:
         """Return the value that `Parcels.shrunk` was given. Raises `LookupError` or `ValueError`."""
-        return packing.unpack([first, *map(self._piece, packing.further_keys(first))])
+        return packing.whole(first, self._piece)
 
     def _piece(self, key: str) -> Any:
         # A slice finds it whichever instance of a mapped task wrote it; the key is unique.
@@ -95,7 +124,16 @@ class Holder(NamedTuple):
         found = xcoms.fetch_stored(*address, previous_pass=bool(self.previous_pass))
         if not found and self.previous_pass is None and xcoms.HAS_LOOPS:
             found = xcoms.fetch_stored(*address, previous_pass=True)
-        # Object storage answers for a missing object with its path.
-        if len(found) != 1 or not isinstance(value := xcoms.load(found[0]), dict):
-            raise LookupError("it is missing")
-        return value
+        return loaded(key, found[0] if len(found) == 1 else None)
+
+
+def loaded(key: str, stored: Any) -> dict[str, Any]:
+    """Return the parcel or the piece for what the database holds of it. Raises `LookupError`."""
+    value = stored if stored is None or key.startswith(RECORDS_KEY) else xcoms.load(stored)
+    if not isinstance(value, dict):  # Object storage answers for a missing object with its path.
+        raise LookupError("it is missing")
+    return value
+
+
+def _has_backend(key: str) -> bool:
+    return not (key.startswith(RECORDS_KEY) or xcoms.is_default_backend())

@@ -1,37 +1,72 @@
 """
-An item that succeeded or was skipped, as one line of text. The ledger and the checkpoints are made of these.
+The one account of an item, as a line of text. The ledger and the checkpoints are made of these rows, and results and
+records are their columns. docs/checkpoints.md describes the form.
 
 A row is ``index fingerprint value``, then for each pushed XCom a tab, its key, a tab and its value. Asset events are
-under the key ``0``. Keys and values are ASCII JSON, which holds no tab and no line break.
+under the key ``0``. After a unit separator comes its note, and after another its input. All of these are ASCII JSON,
+which holds no control character.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterator
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from taskiter_runner.storage import codec
 
 SKIPPED = "-"
 NO_VALUE = "."
+FAILED = "!"
+WITHDRAWN = "?"
+"""The item is to run again, whatever an earlier row says."""
+MARKS = (SKIPPED, NO_VALUE, FAILED, WITHDRAWN)
+SEPARATOR = "\x1f"
 _ASSETS = "0"
+
+_FIELDS = re.compile(r"^\d+ (\w+) ([^\t\x1f\n]*)([^\x1f\n]*)\x1f?([^\x1f\n]*)\x1f?(.*)", re.MULTILINE)
+
+
+class Columns(NamedTuple):
+    fingerprints: Sequence[str]
+    values: Sequence[str]
+    extras: Sequence[str]
+    notes: Sequence[str]
+    inputs: Sequence[str]
 
 
 def write(index: int, fingerprint: int, value: str, pushed: dict[str, str] | None, assets: Any = None) -> str:
     row = f"{index} {fingerprint:x} {value}"
     if pushed:
         row += "".join(f"\t{json.dumps(key)}\t{text}" for key, text in pushed.items())
-    if assets:
-        row += f"\t{_ASSETS}\t{json.dumps(assets, separators=(',', ':'))}"
-    return row
+    return with_assets(row, json.dumps(assets, separators=(",", ":"))) if assets else row
 
 
 def read(row: str) -> tuple[int, int, str, str]:
     """Return the index, the fingerprint, the value and the extras, which `pushed_in` and `assets_in` can read."""
-    index, fingerprint, rest = row.split(" ", 2)
+    index, fingerprint, rest = row.partition(SEPARATOR)[0].split(" ", 2)
     value, _, extras = rest.partition("\t")
     return int(index), int(fingerprint, 16), value, extras
+
+
+def columns_of(rows: Sequence[str]) -> Columns:
+    """Take rows apart, of which there must be some."""
+    return Columns(*zip(*_FIELDS.findall("\n".join(rows)), strict=True))
+
+
+def note_in(row: str) -> str:
+    return row.partition(SEPARATOR)[2].partition(SEPARATOR)[0]
+
+
+def with_note(row: str, note: str) -> str:
+    body, _, rest = row.partition(SEPARATOR)
+    return SEPARATOR.join([body, note, *rest.split(SEPARATOR)[1:]])
+
+
+def with_ending_of(other: str, row: str) -> str:
+    """Return a row that has neither, with the note and the input of another."""
+    return "".join([row, *other.partition(SEPARATOR)[1:]])
 
 
 def with_fingerprint(row: str, fingerprint: int) -> str:
@@ -46,14 +81,8 @@ def with_pushed(row: str, value: str, pushed: dict[str, str]) -> str:
     return write(index, fingerprint, value, pushed, assets and json.loads(assets))
 
 
-def with_only(row: str, keys: Container[str]) -> str:
-    """Return a row that has nothing but what was pushed under these keys."""
-    index, fingerprint, _, extras = read(row)
-    return write(index, fingerprint, NO_VALUE, {key: text for key, text in pushed_in(extras) if key in keys})
-
-
 def extras_of(row: str) -> str:
-    return row.partition("\t")[2]
+    return row.partition(SEPARATOR)[0].partition("\t")[2]
 
 
 def pushed_in(extras: str) -> Iterator[tuple[str, str]]:
@@ -62,6 +91,10 @@ def pushed_in(extras: str) -> Iterator[tuple[str, str]]:
 
 def assets_in(extras: str) -> str | None:
     return next((text for key, text in _pairs(extras) if key == _ASSETS), None)
+
+
+def with_assets(row: str, assets: str | None) -> str:
+    return f"{row}\t{_ASSETS}\t{assets}" if assets else row
 
 
 def _pairs(extras: str) -> Iterator[tuple[str, str]]:

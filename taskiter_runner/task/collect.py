@@ -6,8 +6,13 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.results.entries import Entries
+from taskiter_runner.storage.results.fetching import fetch_for
+from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.passing import as_part
 from taskiter_runner.task import conclude, publish
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread import across as acrosses
@@ -31,16 +36,37 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
             "If that matters, clear %s with downstream tasks",
             *(job.name, join.shares_id),
         )
-    results = join.results(shares, job.policy.tolerated_failures)
+    results = join.results(shares, publish.Results.empty(job, shares[0].total), job.policy.tolerated_failures)
+    if any(share.notes is None for share in shares):
+        _leave_out_notes(results.handle, shares)
+    elif job.policy.key:
+        _check_keys(job, results.handle)
     log.info(
         "Collected %s items from %s: %s skipped, %s failed. To run them again, clear %s with downstream tasks",
-        *(f"{results.items:,}", join.shares_id, f"{results.skipped:,}", f"{results.failed:,}", join.shares_id),
+        *(f"{shares[0].total:,}", join.shares_id, f"{results.skipped:,}", f"{results.failed:,}", join.shares_id),
     )
-    if not results.items:
+    if not shares[0].total:
         return conclude.without_items(job)
     publish.push_handles(job, results)
     job.stop.check()
     return conclude.with_results(job, results)
+
+
+def _leave_out_notes(whole: Handle, shares: list[Summary]) -> None:
+    """An earlier release ran some of the shares, so the result can say no more than its results did."""
+    for share in shares:
+        failed = Entries(share.handle(whole), fetch_for(whole)).all("failed")
+        whole.failures += as_part(whole, [(entry.index, entry.note.label, str(entry.note.fault)) for entry in failed])
+    whole.notes, whole.inputs, whole.has_names = None, {}, False
+
+
+def _check_keys(job: Job, whole: Handle) -> None:
+    """Each share has seen only its own."""
+    keys = Keys(job.name, None, {}, whole.items)
+    for entry in Entries(whole, fetch_for(whole)).all():
+        job.stop.check()
+        if isinstance(entry.note.key, str):
+            keys.check_unique(entry.note.key, entry.index)
 
 
 def _states(job: Job, shares_id: str) -> dict[int, str | None]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import heapq
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
 from airflow.sdk.definitions.retry_policy import RetryAction
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
@@ -17,11 +18,14 @@ from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.instance import will_retry
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage import rows
+from taskiter_runner.sdk.taken import keys_taken_by
 from taskiter_runner.storage.checkpoints import removal
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.checkpoints.rerun import Rerun
+from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.task import followups, publish
 from taskiter_runner.task.job import Job
+from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.totals import Totals
 
@@ -62,16 +66,18 @@ def warn_of_long_expansion(job: Job, total: int) -> None:
 
 def without_items(job: Job) -> Conclusion:
     if job.ti.try_number > 1:
-        removal.discard_any(state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
+        removal.discard_any(storage := state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
+        with suppress(Exception):
+            Rerun(storage).remove(job.ti)
     if job.share:
-        job.share.hand_over(job, publish.Results(0))
+        job.share.hand_over(job, publish.Results.empty(job))
         return Conclusion()
     if job.node.do_xcom_push:
-        publish.push_handles(job, publish.Results(0))
+        publish.push_handles(job, publish.Results.empty(job))
     return Conclusion(AirflowSkipException("The input is empty"))
 
 
-def after_items(job: Job, recorder: Recorder) -> Conclusion:
+def after_items(job: Job, recorder: Recorder, publisher: Publisher) -> Conclusion:
     """Raises if the task fails for a reason that belongs to no item."""
     job.stop.check()
     totals = recorder.totals
@@ -81,7 +87,7 @@ def after_items(job: Job, recorder: Recorder) -> Conclusion:
     if totals.failed > totals.allowed:
         recorder.save()
         recorder.finish_followups()
-        return Conclusion(_fail(job, recorder))
+        return Conclusion(_fail(job, recorder, publisher))
     if totals.unfinished or not totals.extent.is_known:
         raise RuntimeError(f"{job.name} lost track of some of its items; this is a bug in airflow-taskiter")
     # Callbacks wait for a checkpoint, and the result for what they push.
@@ -89,12 +95,10 @@ def after_items(job: Job, recorder: Recorder) -> Conclusion:
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     recorder.followups.finish()
     saving = in_background(recorder.save)
-    # The collector's handle lists the parts of all shares, and would grow with pages inside them.
-    write_parts = partial(publish.write_parts, job, may_inline=job.share is None)
-    parts = write_parts(recorder.ledger.in_order(indexes.stop))
-    failures = write_parts(totals.failures.in_order())[xcoms.RETURN_KEY] if totals.failures else []
+    pushed = publisher.write_pushed(recorder.ledger.in_order(), totals.keys) if totals.keys else {}
+    handle = publisher.publish("skipped" if totals.skipped == len(indexes) else "success")
     _ = saving.result() or recorder.save()
-    results = publish.Results(len(indexes), totals.skipped, totals.failed, parts, failures, totals.assets)
+    results = publish.Results(handle, pushed, totals.skipped, totals.failed, totals.assets)
     (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
     recorder.checkpoint.mark_finished()
@@ -105,7 +109,7 @@ def after_items(job: Job, recorder: Recorder) -> Conclusion:
 
 def with_results(job: Job, results: publish.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
-    if results.skipped == results.items:
+    if results.skipped == results.handle.items:
         return Conclusion(AirflowSkipException("Every item was skipped"))
     if results.skipped:
         skip_children(job)
@@ -118,7 +122,9 @@ def skip_children(job: Job) -> None:
     children = [
         child
         for child in job.node.downstream_list
-        if child.trigger_rule in _SKIPPED_WITH_ANY_PARENT and not child.is_teardown
+        if child.trigger_rule in _SKIPPED_WITH_ANY_PARENT
+        and not child.is_teardown
+        and not _takes_only_records(child, job.name)
     ]
     now: list[str | tuple[str, int]] = [
         (child.task_id, job.ti.map_index) if group and child.get_closest_mapped_task_group() is group else child.task_id
@@ -126,6 +132,11 @@ def skip_children(job: Job) -> None:
     ]
     if children:
         xcoms.skip_downstream(job.ti, sorted(child.task_id for child in children), now)
+
+
+def _takes_only_records(child: Any, task_id: str) -> bool:
+    keys = keys_taken_by(child, task_id)
+    return bool(keys) and all(key.startswith(RECORDS_KEY) for key in keys)
 
 
 def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) -> None:
@@ -141,36 +152,46 @@ def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) 
     job.node.on_skipped_callback = [lambda _: clean_up()]
 
 
-def _fail(job: Job, recorder: Recorder) -> ItemsFailed:
+def _fail(job: Job, recorder: Recorder, publisher: Publisher) -> ItemsFailed:
     """Fire the failed items' callbacks in place of the task's, and return the task's error."""
     totals, decision, node = recorder.totals, recorder.followups.decision, job.node
-    is_final = totals.forbids_retry is not None or (decision is not None and decision.action is RetryAction.FAIL)
+    # Failures that a rerun leaves as they are would be there in each retry too.
+    forbids_retry = totals.forbids_retry is not None or totals.held == totals.failed
+    is_final = forbids_retry or (decision is not None and decision.action is RetryAction.FAIL)
+    publish_records(publisher, "failed")  # Before the callbacks, which may tell someone to look.
     if decision is not None:
         node.retry_policy = followups.Decided(decision)
-    if is_final or decision is None or decision.action.value != "reschedule":
+    if totals.held < totals.failed and (is_final or decision is None or decision.action.value != "reschedule"):
         state = "up_for_retry" if will_retry(job.ti) and not is_final else "failed"
         pushed = recorder.followups.call_back_failures(state)
         node.on_failure_callback, node.on_retry_callback = [], []
-        _publish_callbacks_pushes(job, recorder, pushed)
-    kind = ItemsFailedForGood if totals.forbids_retry else ItemsFailed
+        _publish_callbacks_pushes(job, recorder, publisher, pushed)
+    kind = ItemsFailedForGood if forbids_retry else ItemsFailed
     error = kind(failure_message(totals))
     error.__cause__ = (totals.forbids_retry or totals.first_failures[0]).error
     return error
 
 
-def _publish_callbacks_pushes(job: Job, recorder: Recorder, of_failures: list[str]) -> None:
+def publish_records(publisher: Publisher, state: str, *, outlasts_stop: bool = False) -> None:
+    """For a try that fails anyway."""
+    try:
+        publisher.publish(state, outlasts_stop=outlasts_stop)
+    except Exception as error:
+        log.error("The items' records could not be stored, so records() may lack the latest: %s", describe(error))
+
+
+def _publish_callbacks_pushes(
+    job: Job, recorder: Recorder, publisher: Publisher, of_failures: list[tuple[int, str]]
+) -> None:
     """A failed task has no result, but what its callbacks push can be read, as after ``.expand()``."""
     if not (keys := recorder.followups.pushed_keys):
         return
     if job.share:
         return followups.log_undelivered(job.name, keys, "a spread task's XComs are published only when it succeeds")
-    extent, ledger = recorder.totals.extent, recorder.ledger
-    # An earlier try's row counts only once its item has been found unchanged.
-    stored = () if ledger.restored and recorder.totals.unfinished else ledger.in_order(extent.total)
-    in_order = heapq.merge(of_failures, stored, key=lambda row: rows.read(row)[0])
+    results = publish.Results.empty(job, recorder.totals.extent.total)
     try:
-        parts = publish.write_parts(job, (rows.with_only(row, keys) for row in in_order))
-        publish.push_pushed_keys(job, publish.Results(extent.total, parts=parts))
+        results.pushed = publisher.write_pushed(heapq.merge(of_failures, recorder.ledger.in_order()), keys)
+        publish.push_pushed_keys(job, results)
     except Exception as error:
         followups.log_undelivered(job.name, keys, describe(error))
 
@@ -182,7 +203,9 @@ def failure_message(totals: Totals) -> str:
         summary += f", and {totals.allowed:,} may"
     if totals.unfinished:
         summary += f"; fail_fast left {totals.unfinished:,} unstarted"
-    lines = [f"{each.task.name}: {describe(each.error)}" for each in totals.first_failures if each.error]
+    if totals.held:
+        summary += f"; {totals.held:,} of them in earlier tries, and this rerun left those as they were"
+    lines = [f"{each.task.name}: {each.fault}" for each in totals.first_failures]
     if totals.failed > len(lines):
         lines.append(f"and {totals.failed - len(lines):,} more")
     return "\n  ".join([f"{summary}:", *lines])

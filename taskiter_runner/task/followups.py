@@ -44,7 +44,7 @@ class Followups:
     :param amend: Replaces an item's row with one that has what its callbacks pushed. Raises if it can't.
     """
 
-    def __init__(self, parent: Parent, amend: Callable[[int, str], None]) -> None:
+    def __init__(self, parent: Parent, amend: Callable[[Outcome, str], None]) -> None:
         self.decision: RetryDecision | None = None
         """What their retry_policy makes of all the failed items. Final after `finish`."""
         self.pushed_keys: set[str] = set()
@@ -87,14 +87,14 @@ class Followups:
         self._due.put(None)
         self._thread.join()
 
-    def call_back_failures(self, state: str) -> list[str]:
+    def call_back_failures(self, state: str) -> list[tuple[int, str]]:
         """After `finish`, once the task's own state is known. Return rows, in order, of what those items pushed."""
         pushed = []
         for outcome in self._first_failures:
             self._parent.stop.check()
             if keys := self._fire(outcome, state):
                 self.pushed_keys |= keys
-                pushed.append(rows.write(outcome.index, 0, rows.NO_VALUE, outcome.task.xcoms))
+                pushed.append((outcome.index, rows.write(outcome.index, 0, rows.FAILED, outcome.task.xcoms)))
         return pushed
 
     def _run(self) -> None:
@@ -118,7 +118,7 @@ class Followups:
             xcoms[RETURN_KEY] = value
         if keys := self._fire(outcome, outcome.state):
             try:
-                self._amend(outcome.index, rows.with_pushed(row, xcoms.pop(RETURN_KEY, value), xcoms))
+                self._amend(outcome, rows.with_pushed(row, xcoms.pop(RETURN_KEY, value), xcoms))
                 self.pushed_keys |= keys - {RETURN_KEY}
             except Exception as error:
                 log_undelivered(outcome.task.name, keys, describe(error))

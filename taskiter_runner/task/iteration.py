@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import secrets
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -19,20 +18,23 @@ from taskiter_runner.engine.processes.pool import Pool
 from taskiter_runner.engine.processes.task import ProcessTask
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
+from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.hooks.start import hooks_reused
+from taskiter_runner.items.keys import Keys
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.sdk import execution, process
-from taskiter_runner.sdk.state import CheckpointStorage
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.task import conclude, watch
+from taskiter_runner.task import conclude, resuming, watch
+from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.killing import switch_channel_on
+from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.totals import Totals
 
@@ -52,6 +54,7 @@ class Iteration:
         self._engine: Engine | None = None
         self._recorder: Recorder | None = None
         self._reporter: Reporter | None = None
+        self._publisher: Publisher | None = None
         self._closings = iter([True])
         self._conclusion: conclude.Conclusion | None = None
 
@@ -80,7 +83,9 @@ class Iteration:
             return
         conclude.warn_of_long_expansion(job, extent.total)
         builder, ledger = Builder(job), Ledger(extent.possible)
-        checkpoint = self._resumed_checkpoint(builder, ledger)
+        earlier, this_try = Earlier(ledger, len(extent.indexes)), resuming.this_try(job, builder.fingerprints)
+        checkpoint = resuming.resumed(job, this_try, ledger, earlier)
+        bookkeeper = Bookkeeper(job, builder.labels, ledger, earlier)
         admission = self._admission(extent)
         self._reporter = reporter = Reporter(
             job.ti,
@@ -88,15 +93,18 @@ class Iteration:
             extent=extent,
             concurrency=admission.width,
             policy=job.policy,
-            stored=ledger.restored,
+            presumed=earlier.presumed_indexes(),
+            failed_notes=bookkeeper.failed_notes,
             running=lambda: len(self._running),
         )
         factory = TaskFactory(builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = Pool(factory) if job.policy.run_in == "process" else None
-        totals = Totals(ledger, extent, job.policy.tolerated_failures)
+        totals = Totals(extent, job.policy.tolerated_failures)
         check_trust = (pool or builder).check_shared_values
-        self._recorder = recorder = Recorder(job, ledger, checkpoint, totals, reporter, check_trust)
+        self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust)
+        has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
+        self._publisher = Publisher(job, recorder, this_try, is_share=bool(job.share), has_names=has_names)
         self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.width))
         rules = Rules(
             task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
@@ -106,18 +114,17 @@ class Iteration:
             stop=stop,
             retries=Retries(job.policy, admission),
             timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
-            kept_state=(lambda item, fingerprint: ledger.kept_state(item.index, fingerprint))
-            if ledger.restored
-            else None,
+            kept_state=earlier.kept_state if earlier else None,
         )
-        feed = Feed(extent.measured(items.read(extent.possible)), stop, recorder.is_behind)
+        keys = Keys(job.shown_name, job.policy.key, builder.labels.shared, len(extent.indexes))
+        feed = Feed(keys.given_to(extent.measured(items.read(extent.possible)), items.origin), stop, recorder.is_behind)
         self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
         self._engine.run()
         stop.check()
         if pool:
             pool.close()
         recorder.close()
-        self._conclusion = conclude.after_items(job, recorder)
+        self._conclusion = conclude.after_items(job, recorder, self._publisher)
         self._close_report(self._conclusion.state)
 
     def interrupt(self) -> list[Future[None]]:
@@ -125,14 +132,18 @@ class Iteration:
         return [*killings, *self._engine.cancel()] if self._engine else killings
 
     def save_what_is_finished(self) -> None:
-        if self._recorder is not None:
-            self._recorder.close()
-            with suppress(Exception):  # It refuses outcomes that can't be trusted.
-                self._recorder.save()
-        self._close_report("stopped" if watch.was_told_to(self._job.stop) else "failed")
-        if self._recorder is not None:
-            with suppress(Exception):
-                self._recorder.finish_followups()
+        state = "stopped" if watch.was_told_to(self._job.stop) else "failed"
+        if self._recorder is None or (publisher := self._publisher) is None:
+            return self._close_report(state)
+        self._recorder.close()
+        # On a thread, as many records may take longer than there is, and the checkpoint matters more.
+        records = in_own_thread(lambda: conclude.publish_records(publisher, state, outlasts_stop=True))
+        with suppress(Exception):  # It refuses outcomes that can't be trusted.
+            self._recorder.save()
+        self._close_report(state)
+        with suppress(Exception):
+            self._recorder.finish_followups()
+        records.result()
 
     def _open_input(self) -> tuple[Items, Extent]:
         job = self._job
@@ -140,20 +151,6 @@ class Iteration:
             return job.share.open(job)
         items = job.recipe.inputs.open(job.context, job.stop.check)
         return items, Extent(items.total)
-
-    def _resumed_checkpoint(self, builder: Builder, ledger: Ledger) -> Checkpoint:
-        job = self._job
-        retries = job.node.retries or 0
-        checkpoint = Checkpoint(
-            CheckpointStorage(job.ti, job.context["task_state_store"]),
-            ledger,
-            inputs=builder.fingerprints.inputs_digest or secrets.token_hex(16),
-            code=builder.fingerprints.code_digest(),
-            # A clear moves max_tries, and a retry does not. Editing retries as well could move it back.
-            this_round=f"{job.ti.max_tries}/{retries}",
-        )
-        checkpoint.resume(job.stop.check, expected=job.ti.try_number > job.ti.max_tries - retries + 1)
-        return checkpoint
 
     def _admission(self, extent: Extent) -> Admission:
         policy = self._job.policy

@@ -17,7 +17,8 @@ from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.checkpoints.checkpoint import SLOT_BYTES, Checkpoint
-from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.ledger import Places
+from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.followups import Followups, log_undelivered
 from taskiter_runner.task.totals import Totals
 
@@ -43,16 +44,17 @@ class Recorder:
     def __init__(
         self,
         parent: Parent,
-        ledger: Ledger,
+        bookkeeper: Bookkeeper,
         checkpoint: Checkpoint,
         totals: Totals,
         reporter: Reporter,
         check_trust: Callable[[], None],
     ) -> None:
-        self.ledger = ledger
+        self.ledger = bookkeeper.ledger
         self.checkpoint = checkpoint
         self.totals = totals
         self.followups = Followups(parent, self._amend)
+        self._bookkeeper = bookkeeper
         self._reporter = reporter
         self._check_trust = check_trust
         self._outcomes: deque[Outcome] = deque()
@@ -82,7 +84,7 @@ class Recorder:
                 self._variables.copy().run(self._write_batch)
 
     def is_behind(self) -> bool:
-        return len(self._outcomes) > 4 * _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
+        return len(self._outcomes) > 2 * _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
 
     def close(self) -> None:
         """Record what has been added, and nothing after it."""
@@ -98,15 +100,10 @@ class Recorder:
     def save(self) -> bool:
         """Store all that is in the ledger, and say whether that worked."""
         with self._saving:
-            if self._distrust:  # Also if the cause has gone, as when an item has undone its change.
-                raise self._distrust
             up_to = self.ledger.end
-            try:
-                self._check_trust()
-            except Exception as error:
-                self._distrust = error
+            if distrust := self._distrusted():
                 self.checkpoint.discard()
-                raise
+                raise distrust
             try:
                 self.checkpoint.save(up_to)
             except Exception as error:
@@ -119,6 +116,21 @@ class Recorder:
                 self._is_failing = False
             self.followups.release(self.checkpoint.stored_up_to)
             return not self._is_failing
+
+    def places(self) -> Places:
+        """Return those of the rows that may be shown."""
+        if self._distrusted():
+            return Places(self.ledger.places.window)
+        with self._writing:
+            return self._bookkeeper.places(self.totals.extent.indexes)
+
+    def _distrusted(self) -> Exception | None:
+        """It stays so if the cause goes, as when an item undoes its change."""
+        try:
+            self._check_trust()
+        except Exception as error:
+            self._distrust = self._distrust or error
+        return self._distrust
 
     def _write_batches(self) -> None:
         while not self._closed.wait(_BATCH_SECONDS):
@@ -134,15 +146,14 @@ class Recorder:
             if batch and self._doubt and self._doubt.applies():
                 batch = [outcome for outcome in batch if outcome.kept]
             if batch:
-                self.ledger.append([(outcome.index, outcome.row) for outcome in batch if not outcome.kept])
-                self._reporter.record(batch)
+                self._reporter.record(batch, self._bookkeeper.enter(batch))
                 self.totals.add(batch)
                 self.followups.add(batch, self.ledger.end)  # Last, as it lets go of what labels are made from.
 
-    def _amend(self, index: int, row: str) -> None:
+    def _amend(self, outcome: Outcome, row: str) -> None:
         with self._writing:
             self.totals.add_keys(rows.extras_of(row))
-            self.ledger.append([(index, row)])
+            self._bookkeeper.amend(outcome, row)
             self._is_amended = True
 
     def _save_now_and_then(self) -> None:

@@ -11,9 +11,7 @@ from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.engine.retries import FORBID_A_RETRY
 from taskiter_runner.sdk.assets import AssetEvents
-from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage import codec, rows
-from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage import rows
 
 MOST_KEYS = 100
 FAILURES_NAMED = 5
@@ -22,26 +20,30 @@ FAILURES_NAMED = 5
 class Totals:
     """For one thread at a time."""
 
-    def __init__(self, ledger: Ledger, extent: Extent, tolerated: int | str) -> None:
-        self.skipped = self.failed = self.kept = 0
+    def __init__(self, extent: Extent, tolerated: int | str) -> None:
+        self.skipped = self.failed = 0
+        self.held = 0
+        """How many of the failures are an earlier try's, which a rerun of other items leaves as they are."""
         self.keys: set[str] = set()
         """The XCom keys that items pushed."""
         self.assets = AssetEvents()
         self.first_failures: list[Outcome] = []
         """Those with the lowest indexes, in order."""
         self.forbids_retry: Outcome | None = None
-        self.failures = Ledger(extent.possible) if failures_allowed(tolerated, extent.most) else None
         self.extent = extent
         self._tolerated = tolerated
-        self._ledger = ledger
 
     @property
     def succeeded(self) -> int:
         return self.assets.successes
 
     @property
+    def finished(self) -> int:
+        return self.succeeded + self.skipped + self.failed
+
+    @property
     def unfinished(self) -> int:
-        return len(self.extent.indexes) - self.succeeded - self.skipped - self.failed
+        return len(self.extent.indexes) - self.finished
 
     @property
     def allowed(self) -> int:
@@ -50,17 +52,13 @@ class Totals:
 
     def add(self, batch: list[Outcome]) -> None:
         """Raises if the items have passed a limit."""
-        failed = [outcome for outcome in batch if outcome.state == "failed"]
-        skipped = sum(outcome.state == "skipped" for outcome in batch)
-        self.skipped += skipped
-        self.assets.successes += len(batch) - skipped - len(failed)
+        others = [outcome for outcome in batch if outcome.state != "success"]
+        failed = [outcome for outcome in others if outcome.state == "failed"]
+        self.skipped += len(others) - len(failed)
+        self.assets.successes += len(batch) - len(others)
         self._add_failures(failed)
-        for outcome in batch:
-            if outcome.kept:
-                self.kept += 1
-                self._add_extras(self._ledger.kept_extras(outcome.index))
-            elif outcome.row and "\t" in outcome.row:
-                self._add_extras(rows.extras_of(outcome.row))
+        for row in [row for outcome in batch if (row := outcome.row) and "\t" in row]:
+            self._add_extras(rows.extras_of(row))
 
     def add_keys(self, extras: str) -> None:
         """Raises, and counts none of them, if they are too many."""
@@ -76,22 +74,14 @@ class Totals:
         self.failed += len(failed)
         first = self.first_failures
         for outcome in failed:
+            self.held += outcome.kept
             if len(first) < FAILURES_NAMED or outcome.index < first[-1].index:
                 insort(first, outcome, key=lambda each: each.index)
                 del first[FAILURES_NAMED:]
             if self.forbids_retry is None and isinstance(outcome.error, FORBID_A_RETRY):
                 self.forbids_retry = outcome
-        if self.failures is not None:
-            self.failures.append((each.index, _failure_row(each)) for each in failed)
 
     def _add_extras(self, extras: str) -> None:
-        if not extras:
-            return
         self.add_keys(extras)
         if assets := rows.assets_in(extras):
             self.assets.add(assets)
-
-
-def _failure_row(outcome: Outcome) -> str:
-    assert outcome.error is not None
-    return rows.write(outcome.index, 0, codec.encode([outcome.label, describe(outcome.error)]), None)

@@ -4,7 +4,8 @@ The ledger's copy in the task state store: a header, and numbered slots that eac
 The rules:
 
 - Rows count only if the header's ``inputs`` are this try's, and a slot only if it is of the header's generation.
-- A header that says ``finished`` counts for a retry, and never after a clear.
+- A header that says ``finished`` counts for a retry, and never after a clear that is no rerun.
+- A rerun's choice is stored as rows and in the header before any item runs. From then on it is a checkpoint like any.
 - The header counts a slot before that is written, so a slot that has landed is always found.
 - Nothing that is read can fail the task. What can't be read or trusted runs again.
 - Small slots at the top are merged like the digits of a binary counter, so that their number follows the bytes stored
@@ -22,7 +23,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -30,6 +31,7 @@ from taskiter_runner.core import packing
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.storage.checkpoints import removal
 from taskiter_runner.storage.checkpoints import slots as stored_slots
+from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.checkpoints.slots import (
     KEY,
     VERSION,
@@ -40,6 +42,7 @@ from taskiter_runner.storage.checkpoints.slots import (
     read_slot,
     reference_in,
 )
+from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 log = logging.getLogger("taskiter")
@@ -72,17 +75,28 @@ class _Write:
         return [_Held(self.span, reference_in(slot.stored)) for slot in self.slots]
 
 
+class Try(NamedTuple):
+    number: int
+    round: str
+    """It changes with a clear, and not with a retry."""
+    is_retry: bool
+    inputs: str
+    """A digest of what all items share."""
+    code: str
+
+
 class Checkpoint:
     """`resume` comes first. Then any thread may call any method."""
 
-    def __init__(self, storage: Storage, ledger: Ledger, *, inputs: str, code: str, this_round: str) -> None:
+    def __init__(self, storage: Storage, ledger: Ledger, earlier: Earlier, this_try: Try) -> None:
         self.stored_up_to = 0
         """The ledger's rows before this offset would survive a hard kill, but for any that the server refuses."""
         self._storage = storage
         self._ledger = ledger
-        self._round = this_round
+        self._earlier = earlier
+        self._try = this_try
         self._lock = threading.Lock()
-        self._header = Header(VERSION, secrets.token_hex(8), inputs, code)
+        self._header = Header(VERSION, secrets.token_hex(8), this_try.inputs, this_try.code)
         self._stored_header: Header | None = None
         self._slots: list[_Held] = []
         self._serial = 0
@@ -92,25 +106,36 @@ class Checkpoint:
         self._unconfirmed: _Write | None = None
         """A write that raised. It may have landed, so it is repeated as it is."""
 
-    def resume(self, check_stop: Callable[[], None], *, expected: bool) -> None:
-        """Fill the ledger from an earlier try's checkpoint. ``expected`` says that this is a retry."""
+    def resume(self, check_stop: Callable[[], None], rerun: Rerun | None = None) -> None:
+        """Fill `Earlier` from an earlier try's checkpoint, or from the copy that comes with a rerun."""
         try:
-            earlier = read_header(self._storage)
+            stored = read_header(self._storage)
         except Exception as error:
             log.warning("The checkpoint can't be read, so every item runs: %s", describe(error))
-            return
-        check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
-        if earlier is None:
-            if expected:
-                log.warning("No checkpoint of the last try was found, so every item runs")
-        elif earlier.finished not in (None, self._round):
-            log.info("Every item had finished before this task was cleared, so every item runs again")
-            removal.discard(self._storage, earlier)
-        elif earlier.inputs != self._header.inputs:
-            log.info("The partial arguments, params or revision have changed, so every item runs again")
-            removal.discard(self._storage, earlier)
+            stored = None
         else:
-            self._load(earlier, check_stop)
+            if stored is None and self._try.is_retry and not rerun:
+                log.warning("No checkpoint of the last try was found, so every item runs")
+        check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
+        is_begun = rerun and stored and not rerun.requests.keys().isdisjoint(stored.reruns)
+        source = rerun.account if rerun and rerun.account.is_finished and not is_begun else stored
+        if source is stored and stored and stored.finished not in (None, self._try.round) and not rerun:
+            log.info("Every item had finished before this task was cleared, so every item runs again")
+            source = None
+        elif source and source.inputs != self._try.inputs:
+            log.info("The partial arguments, params or revision have changed, so every item runs again")
+            source = None
+        if stored and source is not stored:
+            removal.discard(self._storage, stored)
+        if isinstance(source, Header):
+            self._load(source, check_stop)
+        elif source and rerun:
+            self._load_copy(rerun, source.code, check_stop)
+        if rerun:
+            self._take_over(rerun)
+        if self._header.holds and self._header.holds[0] != self._try.round:
+            self._header = msgspec.structs.replace(self._header, holds=None)
+        self._earlier.holds_failures_up_to = self._header.holds[1] if self._header.holds else 0
 
     def save(self, up_to: int) -> None:
         """Store the ledger's rows before an offset. If this raises, the next call takes up where it failed."""
@@ -128,7 +153,7 @@ class Checkpoint:
         """See to it that a clear runs everything again, or raise."""
         with self._lock:
             try:
-                self._write_header(finished=self._round)
+                self._write_header(finished=self._try.round)
             except Exception as error:
                 log.warning("The checkpoint can't be marked as finished, so it is removed: %s", describe(error))
                 self._storage.delete(KEY)
@@ -214,7 +239,7 @@ class Checkpoint:
         self._header = header = msgspec.structs.replace(self._header, **changes)
         if header != self._stored_header:
             self._stored_header = None  # Unknown, should the reply be lost.
-            self._storage.set(KEY, msgspec.to_builtins(header))
+            self._storage.set(KEY, msgspec.json.decode(msgspec.json.encode(header)))  # A tuple is no JSON to Airflow.
             self._stored_header = header
 
     def _load(self, earlier: Header, check_stop: Callable[[], None]) -> None:
@@ -234,22 +259,50 @@ class Checkpoint:
                 if piece and piece.pieces > 1:
                     self._mergeable_from = number + 1
                 if not piece or piece.number == piece.pieces - 1:
-                    problems += self._ledger.restore(stored_slots.rows_of(pieces, slot.crc))[:1]
+                    problems += self._earlier.restore(stored_slots.rows_of(pieces, slot.crc))[:1]
             except Exception as error:
                 problems.append(error)
             self._slots += [_Held(range(start, start)) for _ in range(number - len(self._slots))]
             self._slots.append(_Held(range(start, self._ledger.end), reference))
         self._serial += earlier.slots + 1_000_000  # Clear of any slot that could not be read.
         removal.purge_again(self._storage, replaced)
+        self._warn(problems, earlier.code)
+        holds = (self._try.round, self._try.number - 1) if earlier.finished == self._try.round else earlier.holds
+        self._header = msgspec.structs.replace(earlier, version=VERSION, finished=None, holds=holds)
+        self._stored_header, self.stored_up_to = earlier, self._ledger.end
+
+    def _load_copy(self, rerun: Rerun, code: str, check_stop: Callable[[], None]) -> None:
+        problems: list[Exception] = []
+        try:
+            for text in rerun.copied_rows(check_stop):
+                problems += self._earlier.restore(text)[:1]
+        except Exception as error:
+            problems.append(error)
+        self._warn(problems, code)
+        self._header = msgspec.structs.replace(
+            self._header, code=code, holds=(self._try.round, rerun.account.try_number)
+        )
+
+    def _take_over(self, rerun: Rerun) -> None:
+        new = [request for key, request in rerun.requests.items() if key not in self._header.reruns]
+        held, all_failed = self._header.holds[1] if self._header.holds else 0, any(request.failed for request in new)
+        self._earlier.withdraw(
+            (index for request in new for first, count in request.indexes for index in range(first, first + count)),
+            (key for request in new for key in request.keys),
+            # One that the try before did not reach was unfinished to whoever chose the items.
+            lambda number: all_failed or (number > held and number != rerun.account.try_number),
+        )
+        self.save(self._ledger.end)
+        self._write_header(holds=(self._try.round, rerun.account.try_number), reruns=tuple(rerun.requests))
+
+    def _warn(self, problems: list[Exception], code: str) -> None:
         if problems:
             log.warning("Part of the checkpoint can't be restored, so its items run again: %s", describe(problems[0]))
-        if earlier.code != self._header.code and self._ledger.restored:
+        if code != self._try.code and self._earlier:
             log.warning(
                 "The task's code has changed since the checkpoint was written, and its results are still kept. "
                 "To run every item again, set a new ItemPolicy(revision=...)"
             )
-        self._header, self._stored_header = msgspec.structs.replace(earlier, version=VERSION, finished=None), earlier
-        self.stored_up_to = self._ledger.end
 
     def _purge(self, slots: list[_Held]) -> None:
         removal.purge(self._storage, [held.reference for held in slots])

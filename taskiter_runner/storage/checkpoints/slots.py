@@ -13,8 +13,8 @@ from taskiter_runner.core import packing
 
 T = TypeVar("T")
 
-VERSION = 2
-READABLE_VERSIONS = (1, 2)
+VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 KEY = "taskiter.checkpoint"
 
 
@@ -26,6 +26,10 @@ class Header(msgspec.Struct, frozen=True):
     slots: int = 0
     finished: str | None = None
     """The round of tries in which every item finished. A clear starts another round."""
+    holds: tuple[str, int] | None = None
+    """A round, and a try up to which failures stand in it."""
+    reruns: tuple[str, ...] = ()
+    """The keys of the requests that it has taken over."""
 
 
 class Slot(msgspec.Struct):

@@ -1,20 +1,21 @@
-"""The stored form of a result: a small handle, and the pages that it names. docs/formats.md describes both."""
+"""The stored form of a result: a handle or an account, and the pages that it names. docs/formats.md describes them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import msgspec
 
-from taskiter_runner.storage.parcels import Holder
-from taskiter_runner.storage.results.marks import HANDLE_MARK
+from taskiter_runner.core.outcome import State
+from taskiter_runner.storage.marks import HANDLE_MARK
 
-VERSION = 2
-READABLE_VERSIONS = (1, 2)
+VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 
 HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items")
+ACCOUNT_FIELDS = ("version", "state", "try_number", "ti_id", "start", "stop")
 PAGE_FIELDS = ("version", "name")
 """The fields that stay readable when the rest is packed."""
 
@@ -45,6 +46,8 @@ class Part(msgspec.Struct, omit_defaults=True):
     counts: list[int]
     """How many values each page holds."""
     inline: list[Page] = []
+    firsts: list[int] = []
+    """Each page's first index. From version 3."""
 
 
 class Handle(msgspec.Struct, omit_defaults=True):
@@ -56,26 +59,73 @@ class Handle(msgspec.Struct, omit_defaults=True):
     """How many items the task had. With fewer values than that, the result has gaps."""
     parts: list[Part]
     failures: list[Part] = []
-    """The tolerated failures; each value is ``[label, error]``."""
+    """If there are no `notes`: the tolerated failures, each as ``[label, error]``."""
+    notes: dict[State, list[Part]] | None = None
+    """For every finished item: its fingerprint, a space, its note, and if it has asset events, a tab and those."""
+    inputs: dict[State, list[Part]] = {}
+    has_names: bool = False
+    """Whether a note may have a key or a label."""
 
 
-def to_stored(struct: Page | Handle) -> Any:
+class Account(msgspec.Struct, kw_only=True):
+    """What one task instance says of its items, while it runs and however it ends."""
+
+    version: int
+    state: str
+    try_number: int
+    ti_id: str
+    start: int
+    stop: int
+    """Its own indexes, which for a share are not all."""
+    is_total_known: bool
+    result: Handle
+    pushed: dict[str, list[Part]]
+    """By XCom key, once every item has finished. A rerun needs these and the two digests of the checkpoint's header."""
+    inputs: str
+    code: str
+
+    @property
+    def is_finished(self) -> bool:
+        """If so, its pages hold all that its checkpoint did."""
+        return self.state in ("success", "skipped")
+
+
+def to_stored(struct: Page | Handle | Account) -> Any:
     """Return a struct as nothing but JSON's own types, which any XCom backend can keep."""
     return msgspec.json.decode(msgspec.json.encode(struct))
 
 
-def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
-    """A handle that is too long for one XCom costs a request for each further piece."""
-    version = stored.get(HANDLE_MARK)
+def read_account(first: Any, whole: Callable[[Any], Any]) -> Account:
+    """:param whole: Adds the further pieces to the first."""
+    version = first.get("version") if isinstance(first, dict) else None
     if type(version) is int and version > VERSION:
-        raise ResultUnavailable(f"a result has format version {version}; upgrade airflow-taskiter on this worker")
+        raise ResultUnavailable(f"the items' records have format version {version}; upgrade airflow-taskiter here")
     try:
-        if type(version) is not int or version not in READABLE_VERSIONS:
-            raise ValueError(f"its format version is {version!r:.40}")
-        address = msgspec.convert({**stored, "parts": []}, Handle)
-        holder = Holder(address.dag_id, address.run_id, address.task_id, previous_pass)
-        return msgspec.convert(holder.whole(stored), Handle)
-    except Exception as error:
-        raise ResultUnavailable(
-            f"the handle of a result is damaged or can't be read: {error}. Clear its task with downstream tasks"
-        ) from error
+        return msgspec.convert(whole(first), Account)
+    except (LookupError, ValueError) as error:
+        raise ResultUnavailable(f"the items' records are damaged or can't be read: {error}") from error
+
+
+def joined(accounts: Sequence[Account]) -> Handle:
+    """Return one handle for the accounts of a spread task's shares. An absent share's items are unfinished."""
+    whole = msgspec.structs.replace(accounts[0].result, parts=[], notes={}, inputs={})
+    stop = 0
+    for account in accounts:
+        if stop == whole.items:  # Removed instances may have left more.
+            break
+        if account.result.items != whole.items or account.start < stop:
+            raise ResultUnavailable(
+                f"the shares of {whole.task_id} ran over different inputs; clear them with downstream tasks"
+            )
+        stop = account.stop
+        add_pages(whole, account.result)
+    return whole
+
+
+def add_pages(whole: Handle, later: Handle) -> None:
+    whole.parts += later.parts
+    whole.has_names |= later.has_names
+    for columns, more in ((whole.notes, later.notes), (whole.inputs, later.inputs)):
+        for state, parts in (more or {}).items():
+            if columns is not None:
+                columns[state] = [*columns.get(state, []), *parts]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+
+from taskiter_runner.core.item import Origin
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
+from taskiter_runner.storage.marks import PUSHING, RESULT_CLASS
 from taskiter_runner.storage.results import passing
-from taskiter_runner.storage.results.format import Handle, read_handle
-from taskiter_runner.storage.results.marks import PUSHING, RESULT_CLASS
-from taskiter_runner.storage.results.pages import Pages, SplitPage
+from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
+from taskiter_runner.storage.results.fetching import fetch_for, read_handle
+from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.pages import Fetch, Pages, SplitPage
+from taskiter_runner.storage.results.records import ItemRecord, Records
+from taskiter_runner.storage.results.sequence import StoredSequence
 
 T = TypeVar("T", covariant=True)
 
@@ -24,7 +30,7 @@ class ItemFailure(NamedTuple):
     error: str
 
 
-class XComIterable(Sequence[T]):
+class XComIterable(StoredSequence[T]):
     """
     The results of an iterated task in index order, read a page at a time. Any thread may read it.
 
@@ -34,27 +40,16 @@ class XComIterable(Sequence[T]):
 
     __module__ = "taskiter_runner"  # Stored values name the class by this path.
 
-    def __init__(self, handle: Handle, previous_pass: bool | None) -> None:
-        self._handle = handle
-        self._values = Pages(handle, handle.parts, previous_pass=previous_pass)
-        self._failures = Pages(handle, handle.failures, previous_pass=previous_pass)
+    def __init__(self, handles: Sequence[Handle], fetch: Fetch) -> None:
+        """:param handles: One, or one for each pass of a loop."""
+        self._handles = handles
+        self._fetch = fetch
+        self._values = Pages([part for handle in handles for part in handle.parts], fetch)
         self._copies: dict[Any, Any] = {}
         """The handle of the copy that a task instance has made to pass it on, by the instance's id."""
 
     def __len__(self) -> int:
         return self._values.length
-
-    @overload
-    def __getitem__(self, position: int) -> T: ...
-
-    @overload
-    def __getitem__(self, position: slice) -> list[T]: ...
-
-    def __getitem__(self, position: int | slice) -> T | list[T]:
-        if isinstance(position, slice):
-            return [self[each] for each in range(len(self))[position]]
-        position = self._checked(position)
-        return _value(self._values.around(position), position)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[T]:
         for lines in self._values:
@@ -62,12 +57,17 @@ class XComIterable(Sequence[T]):
 
     def items(self) -> Iterator[tuple[int, T]]:
         """Yield ``(index, value)``, where the index is that of the item which gave the value."""
-        return _items(self._values)
+        return ((index, codec.decode(text)) for index, text in self._values.items())
+
+    def records(self, state: RecordState | None = None) -> Sequence[ItemRecord[T]]:
+        """Return a lazy sequence of every item's record in index order, or of those in one state."""
+        return Records(self._handles[0].task_id, self._entries(), checked_state(state))
 
     @property
     def failures(self) -> list[ItemFailure]:
         """The items that failed within ``tolerated_failures``, in index order: ``index``, ``label`` and ``error``."""
-        return [ItemFailure(index, *failure) for index, failure in _items(self._failures)]
+        failed = (entry for entries in self._entries() for entry in entries.all("failed"))
+        return [ItemFailure(entry.index, entry.note.label, str(entry.note.fault)) for entry in failed]
 
     async def aget(self, position: int) -> T:
         """Return ``self[position]`` without blocking the event loop."""
@@ -82,61 +82,61 @@ class XComIterable(Sequence[T]):
                 yield codec.decode(text)
             position = lines.positions.stop
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Sequence) or isinstance(other, str | bytes):
-            return NotImplemented
-        return len(self) == len(other) and all(map(operator.eq, self, other))
-
     def __repr__(self) -> str:
-        return f"<XComIterable of {len(self):,} from {self._handle.task_id}>"
-
-    def __str__(self) -> str:
-        """The values as a list, which is what a template that pulls a mapped task's results shows."""
-        return str(list(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as a list: a virtualenv may have neither this package nor a way to reach Airflow."""
-        return list, (), None, iter(self)
-
-    def __copy__(self) -> XComIterable[T]:
-        return self
-
-    def __deepcopy__(self, _: object) -> XComIterable[T]:
-        return self
-
-    def serialize(self) -> str:
-        """For Airflow, which calls this to show a rendered template field."""
-        return repr(self)
+        return f"<XComIterable of {len(self):,} from {self._handles[0].task_id}>"
 
     @staticmethod
     def deserialize(data: dict[str, Any], version: int) -> XComIterable[Any]:
         """For Airflow's serde."""
         return open_result(data, previous_pass=None)
 
-    def _checked(self, position: int) -> int:
-        position = operator.index(position)
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"position {position} is outside {self!r}")
-        return position % len(self)
+    def _at(self, position: int) -> T:
+        return _value(self._values.around(position), position)  # type: ignore[no-any-return]
+
+    def _origins(self) -> Callable[[int], Origin] | None:
+        handle, values = self._handles[0], self._values
+        if len(self._handles) > 1:  # Their keys would repeat.
+            return None
+        if handle.has_names:
+            (entries,) = self._entries()
+            return lambda position: entries.of(values.at(position)[0]).origin
+        return None if handle.items == len(self) else lambda position: (values.at(position)[0], None)
+
+    def _entries(self) -> list[Entries]:
+        return [Entries(handle, self._fetch) for handle in self._handles]
 
     async def _page_around(self, position: int) -> SplitPage:
         return self._values.held(position) or await xcoms.awaited(self._values.around, position)
 
 
 def open_result(stored: dict[str, Any], *, previous_pass: bool | None = False) -> XComIterable[Any]:
-    return XComIterable(read_handle(stored, previous_pass), previous_pass)
+    handle = read_handle(stored, previous_pass)
+    return XComIterable([handle], fetch_for(handle, previous_pass))
 
 
 def handle_of(result: XComIterable[Any]) -> Handle:
-    return result._handle
+    """For the passes of a loop, it has only their values."""
+    first, *others = result._handles
+    if not others:
+        return first
+    parts, items = (
+        [part for each in result._handles for part in each.parts],
+        sum(each.items for each in result._handles),
+    )
+    return msgspec.structs.replace(first, items=items, parts=parts, failures=[], notes=None, inputs={}, has_names=False)
+
+
+def value_at_index(result: XComIterable[Any], index: int) -> Any:
+    """Past a gap, an index is not a position. None if the item left no value."""
+    return None if (text := result._values.find(index)) is None else codec.decode(text)
 
 
 def refuse_gaps(sequence: object) -> None:
     """Raise if this is a result whose positions are not its items' indexes."""
-    if isinstance(sequence, XComIterable) and (gaps := sequence._handle.items - len(sequence)):
+    if isinstance(sequence, XComIterable) and (gaps := (handle := handle_of(sequence)).items - len(sequence)):
         raise ValueError(
-            f"zip() would pair the wrong rows: {gaps:,} of the items of {sequence._handle.task_id} left no result. "
-            "Match them by index, with the result's items()"
+            f"zip() would pair the wrong rows: {gaps:,} of the items of {handle.task_id} left no result. "
+            "Match them by key, with the result's records()"
         )
 
 
@@ -144,18 +144,15 @@ def _value(lines: SplitPage, position: int) -> Any:
     return codec.decode(lines.texts[position - lines.positions.start])
 
 
-def _items(pages: Pages) -> Iterator[tuple[int, Any]]:
-    for lines in pages:
-        yield from zip(lines.page.indexes(), map(codec.decode, lines.texts), strict=True)
-
-
 def _passed_on(result: XComIterable[Any]) -> tuple[Any, str, int, bool]:
     """For Airflow's serde. An item's result has its pages inline, since a checkpoint outlasts the try's XComs."""
-    whole = result._handle, result._values, result._failures
+    handle = handle_of(result)
+    if len(result._handles) > 1:
+        handle.failures = passing.as_part(handle, result.failures)
     if (ti := PUSHING.get()) is None:
-        return passing.copied_inline(*whole), RESULT_CLASS, 1, True
+        return passing.copied_inline(handle, result._fetch), RESULT_CLASS, 1, True
     if ti.id not in result._copies:  # One push may serialize a value several times.
-        result._copies[ti.id] = passing.copied_to(ti, *whole)
+        result._copies[ti.id] = passing.copied_to(ti, handle, result._fetch)
     return result._copies[ti.id], RESULT_CLASS, 1, True
 
 

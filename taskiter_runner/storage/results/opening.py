@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from taskiter_runner.storage.results.marks import HANDLE_MARK, Origin
+from taskiter_runner.storage.marks import HANDLE_MARK, Origin
 
 
 def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:

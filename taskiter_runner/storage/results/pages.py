@@ -1,35 +1,40 @@
-"""Finding, fetching and checking the pages of a result."""
+"""Finding, fetching and checking the pages of one column: a result's values, or some items' notes or inputs."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
 from taskiter_runner.sdk.background import ReadingLock
-from taskiter_runner.storage.parcels import Holder
-from taskiter_runner.storage.results.format import READABLE_VERSIONS, Handle, Page, Part, ResultUnavailable
+from taskiter_runner.storage.results.format import READABLE_VERSIONS, Page, Part, ResultUnavailable
+
+Fetch = Callable[[str, str], Any]
+"""From a task id and a key to the page that is stored there, whole."""
+
+_FIRST = itemgetter(0)
 
 
 class SplitPage(NamedTuple):
-    """A page, split."""
-
     positions: range
     page: Page
     texts: list[str]
+    run_starts: list[int]
+    """Where in `texts` each of the page's runs begins."""
 
 
 class Pages:
     """The values of some parts as one sequence of encoded lines. One page is held. Any thread may read."""
 
-    def __init__(self, handle: Handle, parts: list[Part], *, previous_pass: bool | None) -> None:
-        self._handle = handle
-        self._previous_pass = previous_pass
+    def __init__(self, parts: list[Part], fetch: Fetch) -> None:
+        self._fetch = fetch
         self._pages = [(part, number) for part in parts for number in range(len(part.counts))]
         self._starts = list(accumulate((count for part in parts for count in part.counts), initial=0))
+        self._firsts = [part.firsts[number] if part.firsts else None for part, number in self._pages]
         self._held: SplitPage | None = None
         self._fetching = ReadingLock()
         self.length = self._starts[-1]
@@ -39,6 +44,10 @@ class Pages:
         while position < self.length:
             yield (lines := self.around(position))
             position = lines.positions.stop
+
+    def items(self) -> Iterator[tuple[int, str]]:
+        for lines in self:
+            yield from zip(lines.page.indexes(), lines.texts, strict=True)
 
     def held(self, position: int) -> SplitPage | None:
         held = self._held
@@ -52,24 +61,42 @@ class Pages:
             self._held = lines = self.held(position) or self._read(bisect_right(self._starts, position) - 1)
         return lines
 
+    def at(self, position: int) -> tuple[int, str]:
+        """Return the index and the line at a position."""
+        lines = self.around(position)
+        run = bisect_right(lines.run_starts, within := position - lines.positions.start) - 1
+        return lines.page.runs[run][0] + within - lines.run_starts[run], lines.texts[within]
+
+    def find(self, index: int) -> str | None:
+        """Return an index's line, if it has one."""
+        lines = self._held
+        if lines is None or not lines.page.runs[0][0] <= index < sum(lines.page.runs[-1]):
+            if not (after := bisect_right(range(len(self._pages)), index, key=self._first_index)):
+                return None
+            lines = self.around(self._starts[after - 1])
+        first, count = lines.page.runs[run := bisect_right(lines.page.runs, index, key=_FIRST) - 1]
+        return lines.texts[lines.run_starts[run] + index - first] if index < first + count else None
+
+    def _first_index(self, ordinal: int) -> int:
+        if (first := self._firsts[ordinal]) is None:
+            first = self._firsts[ordinal] = self.around(self._starts[ordinal]).page.runs[0][0]
+        return first
+
     def _read(self, ordinal: int) -> SplitPage:
         part, number = self._pages[ordinal]
         name = f"{part.name}.{number}"
         positions = range(self._starts[ordinal], self._starts[ordinal + 1])
         try:
-            page = part.inline[number] if part.inline else self._fetch(part.task_id, name)
+            page = part.inline[number] if part.inline else msgspec.convert(self._fetch(part.task_id, name), Page)
             texts = page.values.split("\n")
+            *run_starts, count = accumulate((count for _, count in page.runs), initial=0)
             if page.version not in READABLE_VERSIONS or page.name != name:
                 raise LookupError("it is from another run of that task")
-            if not len(texts) == len(positions) == sum(count for _, count in page.runs):
+            if not len(texts) == len(positions) == count:
                 raise LookupError("it is damaged")
         except Exception as error:
             raise ResultUnavailable(
                 f"page {number} of the result of {part.task_id} can't be read: {error}. "
                 f"If {part.task_id} was cleared meanwhile, clear the tasks downstream of it too"
             ) from error
-        return SplitPage(positions, page, texts)
-
-    def _fetch(self, task_id: str, name: str) -> Page:
-        holder = Holder(self._handle.dag_id, self._handle.run_id, task_id, self._previous_pass)
-        return msgspec.convert(holder.get(name), Page)
+        return SplitPage(positions, page, texts, run_starts)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-import msgspec
 from airflow.sdk.exceptions import XComNotFound
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.core import current
+from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
-from taskiter_runner.storage import codec
-from taskiter_runner.storage.results.format import VERSION, Handle
-from taskiter_runner.storage.results.iterable import XComIterable, handle_of
-from taskiter_runner.storage.results.pages import Pages, SplitPage
+from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
+from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
+from taskiter_runner.storage.results.format import VERSION, Handle, joined
+from taskiter_runner.storage.results.iterable import XComIterable, handle_of, value_at_index
+from taskiter_runner.storage.results.records import Records
 
 
 def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, Any]) -> Any:
@@ -42,7 +46,8 @@ def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, An
         one = {**request, "task_ids": task_id, "map_indexes": index}
         if task_id not in iterated or not isinstance(index, int) or index < 0:
             return stock(**one)
-        value = _by_index(stock, {**one, "map_indexes": None, "default": None}).get(index)
+        result = _shared(stock, {**one, "map_indexes": None, "default": None})
+        value = value_at_index(result, index) if result else None
         return request.get("default") if value is None else value
 
     is_one_index = not isinstance(indexes, Iterable)
@@ -51,18 +56,49 @@ def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, An
     return values[0] if is_one_task and is_one_index else values
 
 
-def resolve(stock: Callable[[], Any], node: Any, ti: Any) -> Any:
-    """Return an iterated task's output. Like a mapped task's, it is a sequence even if the task left no value."""
+def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
+    """
+    Return an iterated task's output. Like a mapped task's, it is a sequence even if the task left no value.
+
+    :param stock: Airflow's own way to resolve this very reference.
+    """
+    node, ti = reference.operator, context["ti"]
+    if reference.key.startswith(RECORDS_KEY):
+        return _records(node, context, checked_state(reference.key.partition(":")[2] or None))
     try:
-        value = stock()
+        value = stock(context)
     except XComNotFound:
         value = None
     if is_group_read_from_outside(node, ti.task):
         return [] if value is None else value
     if value is None or (isinstance(value := _joined(value), LazyXComSequence) and not value):
-        empty = Handle(version=VERSION, dag_id=node.dag_id, run_id=ti.run_id, task_id=node.task_id, items=0, parts=[])
-        return XComIterable(empty, False)
+        is_silent = reference.key == xcoms.RETURN_KEY and not node.do_xcom_push  # It still has its failures to tell.
+        handles = _handles_in_accounts(node, ti, only_whole=True) if is_silent else []
+        handles = handles or [Handle(VERSION, node.dag_id, ti.run_id, node.task_id, 0, [])]
+        return XComIterable(handles, fetch_for(handles[0]))
     return value
+
+
+def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]:
+    ti = context["ti"]
+    passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in_accounts(node, ti)]
+    if not passes or (hasattr(type(node), "shares_id") and passes[0].count("unfinished")):
+        # A task or a share that an earlier release ran has left no account, and may have left a result.
+        found = node.output.resolve(context)
+        handles = [handle_of(each) for each in ([found] if isinstance(found, XComIterable) else found)]
+        passes = [Entries(handle, fetch_for(handle)) for handle in handles if handle.items] or passes
+    return Records(node.task_id, passes, state)
+
+
+def _handles_in_accounts(node: Any, ti: Any, *, only_whole: bool = False) -> list[Handle]:
+    shares_id = node.shares_id if hasattr(type(node), "shares_id") else None
+    is_sibling = node.get_closest_mapped_task_group() and not is_group_read_from_outside(node, ti.task)
+    accounts = accounts_of(
+        Holder(node.dag_id, ti.run_id, shares_id or node.task_id), ti.map_index if is_sibling else None
+    )
+    if only_whole and not all(account.is_finished for account in accounts):
+        return []
+    return [joined(accounts)] if shares_id and accounts else [account.result for account in accounts]
 
 
 def _of_each_instance(pulled: Any) -> Any:
@@ -79,56 +115,12 @@ def _joined(value: Any) -> Any:
     handles = [handle_of(each) for each in passes]
     if len({handle.run_id for handle in handles}) > 1:  # From include_prior_dates; a result belongs to one run.
         return _flat(passes)
-    whole = msgspec.structs.replace(
-        handles[0],
-        items=sum(handle.items for handle in handles),
-        parts=[part for handle in handles for part in handle.parts],
-        failures=[part for handle in handles for part in handle.failures],
-    )
-    return XComIterable(whole, False)
+    return XComIterable(handles, fetch_for(handles[0]))
 
 
-class ByIndex:
-    """A result's values by their items' indexes, which past a gap are not their positions. Any thread may use it."""
-
-    def __init__(self, result: XComIterable[Any] | None) -> None:
-        self._pages = Pages(handle_of(result), handle_of(result).parts, previous_pass=False) if result else None
-        self._last: SplitPage | None = None
-
-    def get(self, index: int) -> Any:
-        """None if the item left no value."""
-        if (lines := self._page_of(index)) is None:
-            return None
-        before = 0
-        for first, count in lines.page.runs:
-            if first <= index < first + count:
-                return codec.decode(lines.texts[before + index - first])
-            before += count
-        return None
-
-    def _page_of(self, index: int) -> SplitPage | None:
-        if self._pages is None:
-            return None
-        low, high = 0, min(index + 1, self._pages.length)  # A value's position is never above its index.
-        lines = self._last
-        while low < high:
-            self._last = lines = lines or self._pages.around(high - 1 if low == 0 else (low + high) // 2)
-            if index < lines.page.runs[0][0]:
-                high = min(high, lines.positions.start)
-            elif index >= sum(lines.page.runs[-1]):
-                low = max(low, lines.positions.stop)
-            else:
-                return lines
-            lines = None
-        return None
-
-
-def _by_index(stock: Callable[..., Any], request: dict[str, Any]) -> ByIndex:
-    """The items of an iterated task share it, or each would fetch the handle and a page for its one value."""
-
-    def fetch() -> ByIndex:
-        return ByIndex(stock(**request))
-
+def _shared(stock: Callable[..., Any], request: dict[str, Any]) -> Any:
+    """The items of an iterated task share a result, or each would fetch the handle and a page for its one value."""
+    fetch = partial(stock, **request)
     return fetch() if current.lookups is None else current.lookups.get(("result", repr(request)), fetch)
 
 

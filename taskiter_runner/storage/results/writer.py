@@ -1,60 +1,74 @@
-"""Cutting a sequence of encoded values into pages, and storing them."""
+"""Cutting a column of encoded values into pages, and storing them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import secrets
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import msgspec
 
+from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
 from taskiter_runner.storage.results.format import PAGE_FIELDS, VERSION, Page, Part
 
 PAGE_BYTES = 512 * 1024
 """Before it is packed."""
 PAGE_VALUES = 50_000
+PAGE_NOTES = 8_000
+"""So many short notes make one piece."""
 INLINE_BYTES = 8 * 1024
-"""A result up to this size goes inside its handle, which saves a request on each side."""
+"""A column up to this size goes inside its handle, which saves a request on each side."""
 
 
 class PartWriter:
     """Takes values in index order. For one thread."""
 
-    def __init__(self, task_id: str, name: str, store: Callable[[Page], None]) -> None:
-        self._part = Part(task_id, name, [])
-        self._store = store
+    def __init__(self, parcels: Parcels, *, for_notes: bool = False) -> None:
+        name = f"{RECORDS_KEY if for_notes else PAGE_KEY}.{secrets.token_hex(6)}"
+        self._part = Part(parcels.ti.task_id, name, [])
+        self._parcels = parcels
+        self._most = PAGE_NOTES if for_notes else PAGE_VALUES
+        self._indexes: list[int] = []
         self._texts: list[str] = []
-        self._firsts: list[tuple[int, int]] = []
-        """For each run of consecutive indexes: the first of them, and its place in `_texts`."""
-        self._next_index = -1
         self._bytes = 0
 
-    def add(self, index: int, text: str) -> None:
-        if self._texts and (self._bytes + len(text) > PAGE_BYTES or len(self._texts) == PAGE_VALUES):
+    def add(self, indexes: Sequence[int], texts: Sequence[str]) -> None:
+        self._indexes += indexes
+        self._texts += texts
+        self._bytes += sum(map(len, texts)) + len(texts)
+        while len(self._texts) > self._most or (self._bytes > PAGE_BYTES and len(self._texts) > 1):
             self._store(self._cut())
-        if index != self._next_index:
-            self._firsts.append((index, len(self._texts)))
-        self._next_index = index + 1
-        self._texts.append(text)
-        self._bytes += len(text) + 1
 
-    def finish(self) -> list[Part]:
-        if not self._texts:
-            return []
-        if self._part.counts or self._bytes + 8 * len(self._firsts) > INLINE_BYTES:
-            self._store(self._cut())
-        else:
-            self._part.inline = [self._cut()]
-        return [self._part]
+    def finish(self, *, may_inline: bool = True) -> list[Part]:
+        if self._texts:
+            page = self._cut()
+            if may_inline and len(self._part.counts) == 1 and len(page.values) + 8 * len(page.runs) < INLINE_BYTES:
+                self._part.inline = [page]
+            else:
+                self._store(page)
+        return [self._part] if self._part.counts else []
 
     def _cut(self) -> Page:
-        ends = [place for _, place in self._firsts[1:]] + [len(self._texts)]
-        runs = [(first, end - place) for (first, place), end in zip(self._firsts, ends, strict=True)]
-        page = Page(VERSION, f"{self._part.name}.{len(self._part.counts)}", runs, "\n".join(self._texts))
-        self._part.counts.append(len(self._texts))
-        self._texts, self._firsts, self._next_index, self._bytes = [], [], -1, 0
+        count = min(len(self._texts), self._most)
+        if self._bytes > PAGE_BYTES:
+            count = max(1, bisect_right(list(accumulate(len(text) + 1 for text in self._texts[:count])), PAGE_BYTES))
+        part, indexes = self._part, self._indexes[:count]
+        page = Page(VERSION, f"{part.name}.{len(part.counts)}", _runs(indexes), "\n".join(self._texts[:count]))
+        part.counts.append(count)
+        part.firsts.append(indexes[0])
+        del self._indexes[:count], self._texts[:count]
+        self._bytes -= len(page.values) + 1
         return page
 
+    def _store(self, page: Page) -> None:
+        stored = {**msgspec.structs.asdict(page), "runs": list(map(list, page.runs))}  # Only JSON's own types.
+        self._parcels.put(page.name, stored, keep=PAGE_FIELDS)
 
-def store_page(parcels: Parcels, page: Page) -> None:
-    stored = {**msgspec.structs.asdict(page), "runs": list(map(list, page.runs))}  # Only JSON's own types.
-    parcels.put(page.name, stored, keep=PAGE_FIELDS)
+
+def _runs(indexes: list[int]) -> list[tuple[int, int]]:
+    if indexes == list(range(indexes[0], indexes[0] + len(indexes))):
+        return [(indexes[0], len(indexes))]
+    cuts = [at for at, (one, following) in enumerate(pairwise(indexes), 1) if following != one + 1]
+    return [(indexes[start], stop - start) for start, stop in pairwise([0, *cuts, len(indexes)])]

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core.policy import failures_allowed
+from taskiter_runner.sdk.xcoms import RETURN_KEY
+from taskiter_runner.storage.results.format import add_pages
 from taskiter_runner.task.publish import Results
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread.share import Summary
@@ -74,20 +76,22 @@ class Join:
             )
         return shares
 
-    def results(self, shares: Sequence[Summary], tolerated: int | str) -> Results:
-        whole = Results(shares[0].total)
+    def results(self, shares: Sequence[Summary], whole: Results, tolerated: int | str) -> Results:
+        """Add the shares' results to an empty one."""
         for share in shares:
             whole.skipped += share.skipped
             whole.failed += share.failed
-            whole.failures += share.failures
+            add_pages(whole.handle, share.handle(whole.handle))
             whole.assets.merge(share.assets)
             for key, parts in share.parts.items():
-                whole.parts.setdefault(key, []).extend(parts)
-        if whole.failed > (allowed := failures_allowed(tolerated, whole.items)):
+                if key != RETURN_KEY:
+                    whole.pushed.setdefault(key, []).extend(parts)
+        if whole.failed > (allowed := failures_allowed(tolerated, whole.handle.items)):
             failing = [share.number for share in shares if share.failed]
             raise SharesUnusable(
-                f"{whole.failed:,} of {whole.items:,} items failed, and {allowed:,} may. Their errors are in the log "
-                f"of {self._named(failing)}. {self._remedy(failing)}; clearing {self._name} alone runs no item"
+                f"{whole.failed:,} of {whole.handle.items:,} items failed, and {allowed:,} may. Their errors are in "
+                f"the log of {self._named(failing)}. {self._remedy(failing)}; "
+                f"clearing {self._name} alone runs no item"
             )
         return whole
 

@@ -8,16 +8,17 @@ import msgspec
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.outcome import State
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage.parcels import Holder, Parcels
-from taskiter_runner.storage.results.format import Part
+from taskiter_runner.storage.results.format import Handle, Part
 from taskiter_runner.task.publish import Results
 from taskiter_runner.task.spread import across, identity
 
-VERSION = 2
-READABLE_VERSIONS = (1, 2)
+VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 KEY = "taskiter.share"
 
 
@@ -36,6 +37,14 @@ class Summary(msgspec.Struct):
     """By XCom key."""
     failures: list[Part]
     assets: dict[str, Any]
+    notes: dict[State, list[Part]] | None = None
+    inputs: dict[State, list[Part]] = {}
+    has_names: bool = False
+    """These three, and ``failures``, are as in a `Handle`."""
+
+    def handle(self, like: Handle) -> Handle:
+        own = {name: getattr(self, name) for name in ("failures", "notes", "inputs", "has_names")}
+        return msgspec.structs.replace(like, parts=self.parts.get(xcoms.RETURN_KEY, []), **own)
 
 
 def read_summary(stored: Any, holder: Holder) -> Summary:
@@ -78,8 +87,11 @@ class Share:
             identity=self._identity,
             skipped=results.skipped,
             failed=results.failed,
-            parts=results.parts,
-            failures=results.failures,
+            parts={**results.pushed, xcoms.RETURN_KEY: results.handle.parts},
+            failures=[],
+            notes=results.handle.notes,
+            inputs=results.handle.inputs,
+            has_names=results.handle.has_names,
             assets=results.assets.to_stored(),
         )
         whole = msgspec.json.decode(msgspec.json.encode(summary))

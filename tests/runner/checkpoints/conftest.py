@@ -4,9 +4,11 @@ from collections import Counter
 
 import pytest
 
+from taskiter_runner.core.item import Item
 from taskiter_runner.core.packing import TooLarge
 from taskiter_runner.storage import rows
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint, Try
+from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 
@@ -66,14 +68,32 @@ class FakeStorage:
 class OneTry:
     """A ledger and its checkpoint, resumed from a storage. Unless a test gives one, a fingerprint is the index + 1."""
 
-    def __init__(self, storage, items=100, inputs="inputs", code="code", this_round="first", expected=False):
+    def __init__(
+        self,
+        storage,
+        items=100,
+        inputs="inputs",
+        code="code",
+        this_round="first",
+        expected=False,
+        number=2,
+        fingerprints=1,
+    ):
         self.ledger = Ledger(range(items))
-        self.checkpoint = Checkpoint(storage, self.ledger, inputs=inputs, code=code, this_round=this_round)
-        self.checkpoint.resume(lambda: None, expected=expected)
-        self.kept = {i for i in range(items) if self.ledger.restored and self.ledger.kept_state(i, i + 1)}
+        self.earlier = Earlier(self.ledger)
+        self.checkpoint = Checkpoint(
+            storage, self.ledger, self.earlier, Try(number, this_round, expected, inputs, code)
+        )
+        self.checkpoint.resume(lambda: None)
+        self.ledger.places = self.earlier.with_presumed(self.ledger.places, range(items))
+        self.kept = {index for index in range(items) if self.kept_state(index, index + fingerprints)}
 
-    def finish(self, indexes, value='"value"'):
-        self.ledger.append((index, rows.write(index, index + 1, value, None)) for index in indexes)
+    def kept_state(self, index, fingerprint):
+        return self.earlier.kept_state(Item(index, {}, ()), fingerprint)
+
+    def finish(self, indexes, value='"value"', pushed=None):
+        written = [rows.write(index, index + 1, value, pushed) for index in indexes]
+        self.ledger.append(indexes, ["success"] * len(written), written)
         return self
 
     def save(self):
@@ -88,7 +108,7 @@ class OneTry:
 
     @property
     def values(self):
-        return {index: value for index, _, value, _ in map(rows.read, self.ledger.in_order())}
+        return {index: value for index, _, value, _ in (rows.read(row) for _, row in self.ledger.in_order())}
 
 
 @pytest.fixture(params=[False, True], ids=["database", "objects"])

@@ -9,7 +9,8 @@ from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
-from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint
+from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint, Try
+from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 
@@ -104,9 +105,10 @@ def test_a_stopped_try_discards_nothing(new_try, storage):
         raise Stopped
 
     new_try().finish([1]).save()
-    stopped = Checkpoint(storage, Ledger(range(100)), inputs="half read", code="code", this_round="first")
+    ledger = Ledger(range(100))
+    stopped = Checkpoint(storage, ledger, Earlier(ledger), Try(2, "first", True, "half read", "code"))
     with pytest.raises(Stopped):
-        stopped.resume(check_stop, expected=True)
+        stopped.resume(check_stop)
     assert new_try().kept == {1}
 
 
@@ -127,7 +129,7 @@ def test_a_missing_checkpoint_is_a_warning_only_for_a_retry(new_try, warnings):
     assert "No checkpoint" in warnings[0]
 
 
-@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 3}, {"slots": "many"}, "{"])
+@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 4}, {"slots": "many"}, "{"])
 def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings, header):
     new_try().save_in_slots(50, 10)
     if isinstance(header, dict):
@@ -142,7 +144,7 @@ def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings
 DAMAGE = {
     "expired": lambda storage, key: storage.keys.pop(key),
     "not a slot": lambda storage, key: storage.keys.update({key: "[1]"}),
-    "a later version": lambda storage, key: edit(storage, key, version=3),
+    "a later version": lambda storage, key: edit(storage, key, version=4),
     "a changed value": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"].replace("l", "1")}),
     "cut short": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"][:-4]}),
     "rows gone": lambda storage, key: edit_rows(storage, key, lambda s: None),
@@ -166,7 +168,7 @@ def test_a_bad_slot_costs_only_its_own_items(new_try, storage, warnings, damage,
 def test_a_result_whose_class_is_gone_runs_again(new_try, warnings):
     gone = json.dumps({"__classname__": "gone.Thing", "__version__": 1, "__data__": {}}, separators=(",", ":"))
     first = new_try().finish([0]).finish([1], gone)
-    first.ledger.append([(2, rows.write(2, 3, "1", {"pushed": gone}))])
+    first.finish([2], "1", {"pushed": gone})
     first.save()
     assert new_try().values == {0: '"value"'}
     assert "gone.Thing" in warnings[0]
@@ -317,24 +319,24 @@ def test_a_half_done_checkpoint_of_format_version_1_is_carried_on(new_try, stora
     second = new_try(this_round="after a clear").finish([6], noise(6, 600_000)).save()
     assert len(second.values) == 7
     assert new_try(this_round="after a clear").values == second.values
-    assert json.loads(storage.keys[KEY])["version"] == 2
+    assert json.loads(storage.keys[KEY])["version"] == 3
     assert not warnings
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_checkpoint_of_each_format_opens(new_try, storage, warnings, version):
     load_sample(storage, version)
-    ledger = new_try().ledger
+    current = new_try(items=7, fingerprints=0xA0)
     assert not warnings
-    assert [ledger.kept_state(index, index + 0xA0) for index in range(7)] == [
+    assert [current.kept_state(index, index + 0xA0) for index in range(7)] == [
         *["success"] * 4,
         "skipped",
         "success",
         None,
     ]
-    found = [rows.read(row) for row in ledger.in_order()]
+    found = [rows.read(row) for _, row in current.ledger.in_order()]
     decimal = '{"__classname__":"decimal.Decimal","__version__":1,"__data__":"1.5"}'
     assert [value for _, _, value, _ in found] == ["1", '"caf\\u00e9"', decimal, "null", rows.SKIPPED, rows.NO_VALUE]
-    assert list(rows.pushed_in(ledger.kept_extras(5))) == [("key", "[1,2]")]
-    assert json.loads(rows.assets_in(ledger.kept_extras(5))) == [[{"name": "a", "uri": "a", "type": "Asset"}], []]
-    assert not new_try(this_round="after a clear").ledger.restored
+    assert list(rows.pushed_in(found[5][3])) == [("key", "[1,2]")]
+    assert json.loads(rows.assets_in(found[5][3])) == [[{"name": "a", "uri": "a", "type": "Asset"}], []]
+    assert not new_try(this_round="after a clear").earlier

@@ -7,11 +7,19 @@ from unittest.mock import MagicMock
 import pytest
 
 from taskiter_runner import ItemPolicy
+from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.storage import rows
 from taskiter_runner.task import recorder as recorders
+from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.recorder import Recorder
+
+
+def success(index, value):
+    return Outcome(
+        SimpleNamespace(item=Item(index, {}, ())), index, "success", rows.write(index, index + 1, value, None)
+    )
 
 
 def until(check):
@@ -25,12 +33,15 @@ def start(new_try, monkeypatch):
     monkeypatch.setattr(recorders, "Followups", lambda *_: MagicMock(backlog=0))
     started = []
 
-    def start(seconds, check_trust=lambda: None):
+    def start(seconds, check_trust=lambda: None, *, asks_about_signals=False):
         monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", str(seconds))
         current, stop = new_try(), Stop()
-        job = SimpleNamespace(stop=stop, policy=ItemPolicy())
-        recorder = Recorder(job, current.ledger, current.checkpoint, MagicMock(), MagicMock(), check_trust)
-        recorder.finish = lambda index: recorder.add(Outcome(None, index, "success", f"{index} {index + 1:x} 1"))
+        if not asks_about_signals:
+            stop.was_signalled = lambda: False  # With a stack running, this process has children.
+        job = SimpleNamespace(stop=stop, policy=ItemPolicy(), ti=SimpleNamespace(try_number=1))
+        bookkeeper = Bookkeeper(job, SimpleNamespace(are_own=False), current.ledger, current.earlier)
+        recorder = Recorder(job, bookkeeper, current.checkpoint, MagicMock(), MagicMock(), check_trust)
+        recorder.finish = lambda index, value="1": recorder.add(success(index, value))
         started.append((recorder, stop))
         return recorder, stop
 
@@ -65,7 +76,7 @@ def test_outcomes_are_recorded_while_a_checkpoint_hangs(start, storage):
 
 def test_a_slot_full_of_rows_does_not_wait_for_the_interval(start, new_try):
     recorder, _ = start(3600)
-    recorder.add(Outcome(None, 4, "success", rows.write(4, 5, "1" * recorders.SLOT_BYTES, None)))
+    recorder.finish(4, "1" * recorders.SLOT_BYTES)
     until(lambda: recorder.checkpoint.stored_up_to)
     assert new_try().kept == {4}
 
@@ -85,7 +96,7 @@ def test_outcomes_that_were_once_in_doubt_are_never_stored(start, storage):
 
 @pytest.mark.parametrize("is_signalled", [True, False])
 def test_an_item_whose_child_may_have_died_of_the_same_signal_is_not_kept(start, new_try, is_signalled):
-    recorder, stop = start(3600)
+    recorder, stop = start(3600, asks_about_signals=True)
     subprocess.run(["true"], check=True)
     recorder.finish(1)
     if is_signalled:  # Only now does the main thread get to the handler.
@@ -100,7 +111,7 @@ def test_an_item_whose_child_may_have_died_of_the_same_signal_is_not_kept(start,
 
 @pytest.mark.parametrize("is_reaped", [True, False])
 def test_after_a_group_signal_no_later_batch_is_kept_either(start, new_try, is_reaped):
-    recorder, stop = start(3600)
+    recorder, stop = start(3600, asks_about_signals=True)
     with subprocess.Popen(["true"]) as child:
         if is_reaped:
             child.wait()

@@ -8,6 +8,7 @@ import pytest
 
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.report.format import decode
+from taskiter_runner.sdk.faults import fault_of
 
 
 @dataclass
@@ -20,23 +21,34 @@ class Outcome:
     label: str | None = None
     error: BaseException | None = None
 
+    @property
+    def fault(self):
+        return self.error and fault_of(self.error)
+
 
 class Rig:
     outcome = Outcome
 
     def __init__(self):
         self.now = 0.0
-        self.sent = []
+        self.sent, self.state = [], []
 
     def send(self, message):
-        self.sent.append(message)
+        (self.sent if type(message).__name__ == "SetXCom" else self.state).append(message)
 
     def start(self, total, window=None, **options):
         from taskiter_runner.report.reporter import Reporter
 
         ti = SimpleNamespace(id=uuid.UUID(int=1), dag_id="d", run_id="r", task_id="fetch", map_index=-1)
         vars(ti).update(try_number=1, max_tries=0, stats_tags={})
-        defaults = {"name": "fetch", "concurrency": 4, "policy": None, "stored": 0, "running": lambda: 4}
+        defaults = {
+            "name": "fetch",
+            "concurrency": 4,
+            "policy": None,
+            "presumed": (),
+            "failed_notes": str,
+            "running": lambda: 4,
+        }
         self.extent = Extent(total, window)
         self.reporter = Reporter(ti, extent=self.extent, **{**defaults, **options})
         return self.reporter

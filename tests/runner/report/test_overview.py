@@ -36,8 +36,8 @@ class Server:
             case [task_id, "listMapped"]:
                 found = [instance for (name, _), instance in self.instances.items() if name == task_id]
                 body = {"task_instances": found[int(query["offset"]) :][:2], "total_entries": len(found)}
-            case [task_id, place, "taskiter.report"]:
-                body = self.stored.get((task_id, int(query["map_index"]), place))
+            case [task_id, place, key]:
+                body = key == "taskiter.report" and self.stored.get((task_id, int(query["map_index"]), place))
         return httpx.Response(200 if body else 404, json=body)
 
 

@@ -5,7 +5,6 @@ import decimal
 import json
 import pickle
 import random
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskiter_runner.storage import codec
+from taskiter_runner.storage.marks import HANDLE_MARK, Origin
 from taskiter_runner.storage.parcels import Parcels
 from taskiter_runner.storage.results import writer
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
 from taskiter_runner.storage.results.iterable import handle_of
-from taskiter_runner.storage.results.marks import HANDLE_MARK, Origin
 from taskiter_runner.storage.results.opening import opened
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -33,9 +32,9 @@ def result_of(server, ti, monkeypatch):
     monkeypatch.setattr(writer, "PAGE_VALUES", 3)
 
     def store(values, name="pages"):
-        part = writer.PartWriter("producer", name, partial(writer.store_page, Parcels(ti)))
-        for index, value in values.items():
-            part.add(index, codec.encode(value))
+        part = writer.PartWriter(Parcels(ti))
+        part._part.name = name
+        part.add(list(values), list(map(codec.encode, values.values())))
         result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())), ORIGIN)
         server.requests.clear()
         return result
@@ -136,12 +135,16 @@ def test_a_stored_result_of_each_format_opens(server, form, version):
         (5, decimal.Decimal("1.5")),
     ]
     assert result.failures == [(3, "user 3", "ValueError: bad")]
+    records = result.records()
+    assert [each.state for each in records] == ["success", "success", "skipped", "failed", "success", "success"]
+    assert [(each.key, each.value) for each in result.records("success")] == list(result.items())
+    assert (records[3].label, records[3].error, result.records("skipped")[0].index) == ("user 3", "ValueError: bad", 2)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({HANDLE_MARK: 3}, "format version 3; upgrade"),
+        ({HANDLE_MARK: 4}, "format version 4; upgrade"),
         ({HANDLE_MARK: "2"}, "damaged"),
         ({"parts": None}, "damaged"),
         ({"run_id": None}, "damaged"),

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.task.publish import Results
 from taskiter_runner.task.spread.across import window
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
 from taskiter_runner.task.spread.share import read_summary
@@ -15,6 +17,10 @@ SHARES = Holder("dag", "run", "t__shares")
 STORED = json.loads((Path(__file__).parent / "summary-v1.json").read_text())
 SAMPLE = read_summary(STORED, SHARES)
 INPUT = SAMPLE.identity.input
+
+
+def empty(items):
+    return Results(Handle(3, "dag", "run", "t", items, []))
 
 
 def summaries(across, total, **fields):
@@ -36,9 +42,9 @@ def test_windows_are_even_and_cover_each_index_once(across, total):
 
 
 def test_a_summary_of_the_first_format_is_joined():
-    results = Join("t", 2).results(summaries(2, 6), "34%")
-    assert (results.items, results.skipped, results.failed, results.assets.successes) == (6, 0, 2, 4)
-    assert [part.counts for part in results.parts["return_value"]] == [[2], [2]]
+    results = Join("t", 2).results(summaries(2, 6), empty(6), "34%")
+    assert (results.handle.items, results.skipped, results.failed, results.assets.successes) == (6, 0, 2, 4)
+    assert [part.counts for part in results.handle.parts] == [[2], [2]]
 
 
 def test_a_packed_summary_of_the_second_format_opens():
@@ -46,7 +52,7 @@ def test_a_packed_summary_of_the_second_format_opens():
     assert read_summary(stored, SHARES) == replace(SAMPLE, version=2)
 
 
-@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 3}, {**STORED, "parts": 1}])
+@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 4}, {**STORED, "parts": 1}])
 def test_an_unknown_or_damaged_summary_is_refused(stored):
     with pytest.raises(ValueError, match=r"format version|damaged"):
         read_summary(stored, SHARES)
@@ -84,5 +90,5 @@ def test_every_share_must_have_succeeded(states, kind, message):
 
 def test_an_error_stays_small_with_many_shares():
     with pytest.raises(SharesUnusable, match=r"1,000 of 3,000 items failed, and 30 may.*9 and 990 more\]") as raised:
-        Join("t", 1000).results(summaries(1000, 3000), "1%")
+        Join("t", 1000).results(summaries(1000, 3000), empty(3000), "1%")
     assert len(str(raised.value)) < 300

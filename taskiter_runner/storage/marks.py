@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 HANDLE_MARK = "__taskiter_result__"
 RECORDS_KEY = "taskiter.records"
-"""The XCom with the handle of a try's records. What ``records()`` refers to is this, a dot and a state."""
+"""
+The XCom with a try's `Account`. All whose keys begin like this go past the XCom backend, so that REST can read them.
+
+What ``records()`` refers to is this, a colon and a state. Nothing is stored there.
+"""
+PAGE_KEY = "taskiter.page"
+RECORD_CLASS = "taskiter_runner.ItemRecord"
 RESULT_CLASS = "taskiter_runner.XComIterable"
 
 PUSHING: ContextVar[Any] = ContextVar("taskiter_pushing", default=None)

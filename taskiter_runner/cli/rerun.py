@@ -1,0 +1,46 @@
+"""``taskiter rerun``: running chosen items again, through Airflow's REST API."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from taskiter_runner.cli import server
+from taskiter_runner.report.rerun.asking import carry_out
+from taskiter_runner.report.rerun.plan import Choice, make_plan, parse_indexes
+from taskiter_runner.report.rest import Rest, Task, with_rest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"To log in, {server.LOGIN}. Exits with 2 if the rerun is refused; nothing is cleared then."
+    server.add_task_arguments(parser)
+    parser.add_argument("--failed", action="store_true", help="the items that failed, tolerated ones too")
+    parser.add_argument("--index", type=_indexes, action="extend", default=[], metavar="LIST", help="such as 3,10-20")
+    parser.add_argument("--key", action="append", default=[], help="the item with this key; may be repeated")
+    parser.add_argument("--no-downstream", action="store_true", help="leave the downstream tasks as they are")
+    parser.add_argument("--dry-run", action="store_true", help="say what would run, and change nothing")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    choice = Choice(arguments.failed, tuple(arguments.index), frozenset(arguments.key))
+    if choice == Choice():
+        print("taskiter rerun: choose the items with --failed, --index or --key", file=sys.stderr)
+        return 2
+
+    async def rerun(rest: Rest, task: Task) -> int:
+        plan = await make_plan(rest, task, choice, downstream=not arguments.no_downstream)
+        if plan.parts and not arguments.dry_run:
+            await carry_out(rest, task, plan)
+        print("\n".join([*plan.lines(), *(["This was a dry run: nothing has changed."] if arguments.dry_run else [])]))
+        return 0
+
+    return server.run_logged_in(
+        "rerun", arguments, lambda url, token, task: with_rest(url, token, lambda rest: rerun(rest, task))
+    )
+
+
+def _indexes(text: str) -> tuple[range, ...]:
+    try:
+        return parse_indexes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

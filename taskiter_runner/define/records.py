@@ -1,0 +1,30 @@
+"""``records()``: an iterated task's records, in a Dag file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from taskiter_runner.sdk.shapes import is_iterated
+from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.results.entries import RecordState, checked_state
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseOperator, XComArg
+
+
+def records(output: XComArg | BaseOperator, state: RecordState | None = None) -> Any:
+    """
+    Refer to the records of an iterated task's items. A task that takes this gets a lazy sequence of `ItemRecord`.
+
+    They can be read however the task has ended. To run after its failure, the reader needs ``trigger_rule="all_done"``.
+
+    :param output: What ``.iterate()`` returned, or its ``output``.
+    :param state: Only those that are ``"success"``, ``"skipped"``, ``"failed"`` or ``"unfinished"``.
+    """
+    from airflow.sdk.definitions.xcom_arg import PlainXComArg
+
+    node: Any = output.operator if isinstance(output, PlainXComArg) else output
+    if not is_iterated(node):
+        given = f"{node.task_id} does not iterate" if hasattr(node, "task_id") else f"got a {type(output).__name__}"
+        raise TypeError(f"records() needs what .iterate() returned, without .map() or the like, and {given}")
+    return PlainXComArg(node, f"{RECORDS_KEY}:{checked_state(state) or ''}")

@@ -1,0 +1,32 @@
+"""The wrappers around the removal of the last try's XComs. Every task imports this, so it imports little."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import DeleteXCom
+
+from taskiter_runner.report import KEY
+from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
+
+
+def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """``BaseXCom.delete``: a backend's ``purge`` may well raise on a value that it did not write."""
+    if f"{kwargs.get('key')}.".startswith((f"{KEY}.", f"{RECORDS_KEY}.")) and not args:
+        task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**kwargs))
+    else:
+        wrapped(*args, **kwargs)
+
+
+def spare_pages_for_a_rerun(wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = {**dict(zip(("ti", "context"), args, strict=False)), **kwargs}
+    keys = getattr(given["ti"]._ti_context_from_server, "xcom_keys_to_clear", None) or []
+    pages = {key for key in keys if key.startswith(PAGE_KEY)}
+    if pages and type(given["ti"].task).__module__.startswith("taskiter_runner."):
+        from taskiter_runner.storage.checkpoints.rerun import pages_to_spare
+
+        spared = pages_to_spare(given["ti"], given["context"]["task_state_store"], pages)
+        keys[:] = [key for key in keys if key not in spared]
+    return wrapped(*args, **kwargs)

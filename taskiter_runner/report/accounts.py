@@ -1,0 +1,82 @@
+"""The records of a task's items, through REST. Values and inputs that a backend keeps elsewhere are out of reach."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from taskiter_runner.core import packing
+from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.storage import reruns
+from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.results.entries import Entries
+from taskiter_runner.storage.results.format import Account, read_account
+
+T = TypeVar("T")
+
+
+class InstanceRecords:
+    """
+    The account of one task instance that runs items: an iterated task, or a share of one.
+
+    :param request: The rerun in which the account was found, if the instance has been cleared for that.
+    """
+
+    def __init__(self, rest: Rest, instance: Instance, account: Account, request: reruns.Request | None = None) -> None:
+        self.instance = instance
+        self.account = account
+        self.request = request
+        self._xcoms, self._state = rest.xcoms(instance), rest.state(instance)
+        self._loop = asyncio.get_running_loop()
+        self._entries = Entries(account.result, self._fetch)
+
+    @property
+    def indexes(self) -> range:
+        return range(self.account.start, self.account.stop)
+
+    async def read(self, reader: Callable[[Entries], T]) -> T:
+        """Call it on a thread, as it blocks for each page. For a share, the other shares' indexes are unfinished."""
+        return await asyncio.to_thread(reader, self._entries)
+
+    def _fetch(self, _task_id: str, key: str) -> Any:
+        return packing.whole(self._piece(key), self._piece)
+
+    def _piece(self, key: str) -> Any:
+        if not isinstance(piece := asyncio.run_coroutine_threadsafe(self._stored(key), self._loop).result(), dict):
+            raise LookupError("it is missing" if piece is None else "the XCom backend keeps it where REST can't read")
+        return piece
+
+    async def _stored(self, key: str) -> Any:
+        """On Airflow 3.4, a clear puts the XComs out of sight at once."""
+        if (stored := await self._xcoms.get(key)) is not None:
+            return stored
+        return (await self._state.whole(reruns.copy_key(key)) or {}).get("stored")
+
+
+async def instances_of(rest: Rest, task: Task) -> list[Instance]:
+    """Return those that run the task's items."""
+    if instances := await rest.shares(task) or list(filter(None, [await rest.instance(task)])):
+        return instances
+    raise RestError(404, f"There is no task instance {task}. If the task is mapped, give a map index.")
+
+
+async def records_of(rest: Rest, instance: Instance) -> InstanceRecords | None:
+    """Return those of its present try. Raises `ResultUnavailable` if they are damaged."""
+    if (first := await (xcoms := rest.xcoms(instance)).get(RECORDS_KEY)) is None:
+        return None
+    others = {key: await xcoms.get(key) for key in packing.further_keys(first)}
+    account = read_account(first, lambda value: packing.whole(value, others.get))
+    return InstanceRecords(rest, instance, account) if account.ti_id == instance["id"] else None
+
+
+async def records_in_a_request(rest: Rest, instance: Instance) -> InstanceRecords | None:
+    """Return those of its last try, if it has been cleared for a rerun that has not begun."""
+    state = rest.state(instance)
+    for key in (await state.get(reruns.PENDING_KEY) or {}).get("keys", ()):
+        if stored := await state.whole(key):
+            request = msgspec.convert(stored, reruns.Request)
+            return InstanceRecords(rest, instance, request.account, request)
+    return None

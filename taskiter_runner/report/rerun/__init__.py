@@ -1,0 +1,1 @@
+"""Running chosen items again, through REST: `plan` says what would run, and `asking` brings it about."""

@@ -1,0 +1,223 @@
+"""Which items a rerun means, in which task instances. Nothing is changed here."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of
+from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, task_of
+from taskiter_runner.report.text import plural
+from taskiter_runner.storage import reruns
+from taskiter_runner.storage.checkpoints.slots import KEY as CHECKPOINT_KEY
+from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
+from taskiter_runner.storage.results.entries import Entries, Entry
+from taskiter_runner.storage.results.format import Account, ResultUnavailable
+
+NOT_STARTED = (None, "scheduled", "queued")
+ITEMS_NAMED = 20
+
+_RANGE = re.compile(r"(\d+)(?:\s*(?:-|\.\.)\s*(\d+))?")
+
+
+class Refused(RestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(409, message)
+
+
+@dataclass(frozen=True)
+class Choice:
+    failed: bool = False
+    indexes: tuple[range, ...] = ()
+    keys: frozenset[str] = frozenset()
+
+
+@dataclass
+class InstancePlan:
+    instance: Instance
+    request: reruns.Request | None
+    """None for a share that failed before it had records. It resumes."""
+    chosen: int = 0
+    unfinished: int = 0
+    """They run too."""
+    first: list[Entry] = field(default_factory=list)
+    keys_found: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Plan:
+    name: str
+    parts: list[InstancePlan]
+    """Empty if there is nothing to run."""
+    clear: dict[str, Any]
+    """The body of the request that clears."""
+    downstream: list[Instance]
+
+    @property
+    def chosen(self) -> int:
+        return sum(part.chosen for part in self.parts)
+
+    def lines(self) -> list[str]:
+        """Say what will run."""
+        if not self.parts:
+            return [f"No item of {self.name} has failed or is unfinished, so nothing runs."]
+        first = [entry for part in self.parts for entry in part.first][:ITEMS_NAMED]
+        lines = [f"{plural(self.chosen, 'item')} of {self.name} will run again:"] if first else []
+        lines += [f"  {entry.name_in(self.name)}, {entry.state}" for entry in first]
+        lines += [f"  and {self.chosen - len(first):,} more"] if self.chosen > len(first) else []
+        if unfinished := sum(part.unfinished for part in self.parts):
+            lines.append(f"{plural(unfinished, 'unfinished item')} of {self.name} will run.")
+        lines += [
+            f"Share {part.instance['map_index']} has no records, and will resume."
+            for part in self.parts
+            if not part.request
+        ]
+        lines.append("The other outcomes are kept, unless their input has changed.")
+        if others := sorted({instance["task_id"] for instance in self.downstream}):
+            lines.append(f"Also cleared: {', '.join(others)}.")
+        return lines
+
+
+def parse_indexes(text: str) -> tuple[range, ...]:
+    """Read ``3,10-20``, where both ends count. Raises `ValueError`."""
+    rest = _RANGE.sub("", text).strip(" ,;")
+    found = [range(int(first), int(last or first) + 1) for first, last in _RANGE.findall(text)]
+    if rest or not found or not all(found):
+        raise ValueError(f"{text!r:.60} is no list of indexes; write it like 3,10-20")
+    return tuple(found)
+
+
+async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool) -> Plan:
+    """Raises `RestError`, with the reason for which the rerun is refused."""
+    instances = [each for each in await instances_of(rest, task) if each["state"] != "removed"]
+    try:
+        found = await asyncio.gather(*(_records_to_go_by(rest, instance) for instance in instances))
+        if not (known := [records for records in found if records]):
+            raise Refused(
+                f"{task} has no stored records, so its items can't be chosen. It may not iterate, may have ended "
+                "before its first item, or its XComs are gone. A clear resumes a task that failed, and runs all of one "
+                "that succeeded."
+            )
+        name = known[0].account.result.task_id
+        _refuse_unknown_indexes(name, choice, [records.indexes for records in known])
+        parts = [await records.read(partial(_choose, records, choice)) for records in known]
+    except ResultUnavailable as error:
+        raise Refused(f"The outcomes of {task} are no longer stored: {error}.") from None
+    if unknown := sorted(choice.keys.difference(*(part.keys_found for part in parts))):
+        raise Refused(f"{name} has no item with the key {unknown[0]!r}.")
+    for records, part in zip(known, parts, strict=True):
+        if part.request and (part.chosen or (choice.failed and part.unfinished)):
+            part.request.copied = await _keys_to_copy(rest, records)
+    parts = [part for part in parts if part.chosen or (choice.failed and part.unfinished)]
+    if choice.failed:
+        lacking = (instance for instance, records in zip(instances, found, strict=True) if not records)
+        parts += [InstancePlan(instance, None) for instance in lacking if instance["state"] == "failed"]
+    if not parts:
+        return Plan(name, [], {}, [])
+    own = [part.instance for part in parts]
+    body = await clear_body(rest, own, collector=name if own[0]["task_id"] != name else None)
+    body["include_downstream"] = downstream
+    cleared = await clear(rest, task, {**body, "dry_run": True})  # It also finds out whether the caller may.
+    return Plan(name, parts, body, [each for each in cleared if each["task_id"] != own[0]["task_id"]])
+
+
+async def clear_body(rest: Rest, instances: list[Instance], *, collector: str | None = None) -> dict[str, Any]:
+    body: dict[str, Any] = {"dag_run_id": instances[0]["dag_run_id"], "only_failed": False, "dry_run": False}
+    if not await rest.clear_keeps_state():
+        body["keep_task_state"] = True
+    if instances[0].get("in_loop") and not collector:  # A task id would mean every pass.
+        return {**body, "task_instance_ids": [instance["id"] for instance in instances]}
+    named = [[each["task_id"], each["map_index"]] if each["map_index"] >= 0 else each["task_id"] for each in instances]
+    return {**body, "task_ids": [*named, *filter(None, [collector])]}
+
+
+async def clear(rest: Rest, task: Task, body: dict[str, Any]) -> list[Instance]:
+    answer = await rest.request("POST", f"{task.dag_path}/clearTaskInstances", {}, body)
+    return answer["task_instances"] if answer else []
+
+
+async def _records_to_go_by(rest: Rest, instance: Instance) -> InstanceRecords | None:
+    if (state := instance["state"]) in ENDED:
+        # Another rerun may clear it at this very moment.
+        return await records_of(rest, instance) or await records_in_a_request(rest, instance)
+    if state in NOT_STARTED and (records := await records_in_a_request(rest, instance)):
+        return records
+    doing = "has not started" if state in NOT_STARTED else f"is {state.replace('_', ' ')}"
+    raise Refused(f"{task_of(instance)} {doing}. Items can be run again once it has ended.")
+
+
+def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> None:
+    for asked in choice.indexes:
+        index = asked.start
+        for each in sorted(known, key=lambda each: each.start):
+            index = each.stop if index in each else index
+        if index < asked.stop:
+            raise Refused(
+                f"{name} has no record of an item {index}; its last is {max(each.stop for each in known) - 1}."
+            )
+
+
+def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> InstancePlan:
+    request = reruns.Request(version=reruns.VERSION, failed=choice.failed, account=records.account, copied=[])
+    finished = sum(entries.count(state) for state in ("success", "skipped", "failed"))
+    plan = InstancePlan(records.instance, request, unfinished=len(records.indexes) - finished)
+    for entry in _chosen(records.indexes, choice, entries):
+        plan.chosen += 1
+        plan.unfinished -= entry.state == "unfinished"
+        plan.first += [entry] if len(plan.first) < ITEMS_NAMED else []
+        plan.keys_found |= {str(entry.key)} & choice.keys
+        if choice.failed and entry.state == "failed":
+            continue
+        if isinstance(entry.key, str):  # Its row may have the index of an earlier try.
+            request.keys.append(entry.key)
+        elif request.indexes and sum(last := request.indexes[-1]) == entry.index:
+            request.indexes[-1] = last[0], last[1] + 1
+        else:
+            request.indexes.append((entry.index, 1))
+    return plan
+
+
+def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]:
+    """In index order, and reading only the pages that it must."""
+    wanted = {
+        each
+        for asked in choice.indexes
+        for each in range(max(asked.start, indexes.start), min(asked.stop, indexes.stop))
+    }
+    if choice.failed:
+        wanted.update(entry.index for entry in entries.all("failed"))
+    if choice.keys:
+        return (entry for entry in map(entries.of, indexes) if entry.index in wanted or str(entry.key) in choice.keys)
+    return map(entries.of, sorted(wanted))
+
+
+async def _keys_to_copy(rest: Rest, records: InstanceRecords) -> list[str]:
+    """Refuse if the outcomes that are to be kept are not there."""
+    instance, account = records.instance, records.account
+    has_outcomes = (account.result.notes or {}).keys() - {"failed"}
+    if not account.is_finished and has_outcomes and await rest.state(instance).get(CHECKPOINT_KEY) is None:
+        raise Refused(f"The checkpoint of {task_of(instance)} is no longer stored. A clear runs all its items.")
+    keys: list[str] = []
+    while not records.request and (some := (await rest.xcoms(instance).listing(len(keys), 100))[0]):
+        keys += some
+    if records.request or (missing := _page_keys(account) - set(keys)):
+        if other := records.request or getattr(await records_in_a_request(rest, instance), "request", None):
+            return other.copied
+        raise Refused(f"The outcomes of {task_of(instance)} are no longer stored: the XCom {min(missing)} is gone.")
+    return [
+        key
+        for key in keys
+        if key.startswith((f"{RECORDS_KEY}.", PAGE_KEY) if account.is_finished else f"{RECORDS_KEY}.")
+    ]
+
+
+def _page_keys(account: Account) -> set[str]:
+    result = account.result
+    columns = [*(result.notes or {}).values()]
+    columns += [result.parts, *result.inputs.values(), *account.pushed.values()] if account.is_finished else []
+    parts = (part for parts in columns for part in parts if not part.inline)
+    return {f"{part.name}.{number}" for part in parts for number in range(len(part.counts))}

@@ -1,0 +1,42 @@
+"""`Note`: all that is stored about an item but for its values. The command and the tab read it without Airflow."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+import msgspec
+
+from taskiter_runner.core.item import Key
+from taskiter_runner.core.outcome import Fault
+
+
+class Note(msgspec.Struct, array_like=True, gc=False):
+    """Format versions 1 and 2 have none, which reads as one that knows nothing."""
+
+    try_number: int | None = None
+    attempts: int | None = None
+    microseconds: int | None = None
+    preview: str | None = None
+    key: Key | None = None
+    label: str | None = None
+    fault: Fault | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.microseconds is None else self.microseconds / 1e6
+
+
+_encode_lines = msgspec.json.Encoder().encode_lines
+_decode = msgspec.json.Decoder(Note).decode
+
+
+def encode(notes: Sequence[Note]) -> list[str]:
+    """Return each as ASCII JSON, without the empty fields at its end."""
+    text = _encode_lines(notes).decode().replace(",null,null,null]\n", "]\n").replace(",null,null]\n", "]\n")
+    lines = text.split("\n")[:-1]
+    return lines if text.isascii() else [json.dumps(json.loads(line), separators=(",", ":")) for line in lines]
+
+
+def decode(text: str) -> Note:
+    return _decode(text) if text else Note()

@@ -1,0 +1,112 @@
+"""`ItemRecord`, and the lazy sequence of them."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
+
+from airflow.sdk import serde
+
+from taskiter_runner.core.item import Origin
+from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.results.entries import Entries, Entry, RecordState
+from taskiter_runner.storage.results.sequence import StoredSequence
+
+T = TypeVar("T", covariant=True)
+
+_AWAITED_AT_ONCE = 100
+
+
+@dataclass(frozen=True)
+class ItemRecord(Generic[T]):
+    """All that is stored about one item. What is not known or not kept is None."""
+
+    __module__ = "taskiter_runner"  # Stored values name the class by this path.
+
+    index: int
+    key: str | int
+    """From ``ItemPolicy.key``; else the key of the item that it came from; else its index."""
+    label: str | None
+    state: RecordState
+    value: T | None
+    input: dict[str, Any] | None
+    """The item's own arguments, as far as ``ItemPolicy.keep_inputs`` keeps them."""
+    error: str | None
+    attempts: int | None
+    seconds: float | None
+    """How long its last attempt took."""
+    try_number: int | None
+    """The try of the task in which it ran."""
+
+
+class Records(StoredSequence[ItemRecord[T]]):
+    """
+    The records in one state, or all, in index order.
+
+    :param passes: One, but for a task in a loop or in a mapped task group that is read from outside.
+    """
+
+    def __init__(self, task_id: str, passes: Sequence[Entries], state: RecordState | None) -> None:
+        self._task_id = task_id
+        self._passes = passes
+        self._state = state
+        self._starts = list(accumulate((entries.count(state) for entries in passes), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[ItemRecord[T]]:
+        return (_record(entries, entry) for entries in self._passes for entry in entries.all(self._state))
+
+    async def __aiter__(self) -> AsyncIterator[ItemRecord[T]]:
+        for start in range(0, len(self), _AWAITED_AT_ONCE):
+            for record in await xcoms.awaited(lambda at=start: self[at : at + _AWAITED_AT_ONCE]):
+                yield record
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} {f'{self._state} ' if self._state else ''}records of {self._task_id}>"
+
+    def _at(self, position: int) -> ItemRecord[T]:
+        number = bisect_right(self._starts, position) - 1
+        entries = self._passes[number]
+        return _record(entries, entries.at(self._state, position - self._starts[number]))
+
+    def _origins(self) -> Callable[[int], Origin] | None:
+        if len(self._passes) != 1:  # Their keys would repeat.
+            return None
+        return lambda position: self._passes[0].at(self._state, position).origin
+
+
+def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
+    note, value, arguments = entry.note, entries.value_of(entry), entries.input_of(entry)
+    return ItemRecord(
+        index=entry.index,
+        key=entry.key,
+        label=note.label,
+        state=entry.state,
+        value=None if value is None else codec.decode(value),
+        input=None if arguments is None else {name: _argument(each) for name, each in json.loads(arguments).items()},
+        error=None if note.fault is None else str(note.fault),
+        attempts=note.attempts,
+        seconds=note.seconds,
+        try_number=note.try_number,
+    )
+
+
+def _argument(serialized: Any) -> Any:
+    try:
+        return serde.deserialize(serialized)
+    except Exception as error:  # One input of a class that is not allowed must not hide the other failures.
+        return f"(can't be read: {error})"
+
+
+def _passed_on(records: Records[Any]) -> tuple[Any, str, int, bool]:
+    return list(records), "builtins.tuple", 1, True
+
+
+xcoms.register_serializer(f"{Records.__module__}.{Records.__qualname__}", _passed_on)

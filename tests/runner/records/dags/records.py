@@ -1,0 +1,175 @@
+import asyncio
+import datetime
+import os
+import signal
+import threading
+import time
+
+from airflow.sdk import DAG, BaseOperator, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.log import mask_secret
+from airflow.triggers.testing import SuccessTrigger
+
+from taskiter_runner import ItemPolicy, ItemRecord, records
+
+ONE_MAY_FAIL = ItemPolicy(tolerated_failures=1)
+
+
+def outcome(x):
+    if x == "bad":
+        raise ValueError("no good")
+    if x == "skip":
+        raise AirflowSkipException
+    return x.upper()
+
+
+@task(trigger_rule="all_done")
+def show(found, fields="key state value input error"):
+    assert all(isinstance(each, ItemRecord) for each in found)
+    assert found[::-1] == list(found)[::-1]
+    return [[getattr(each, name) for name in fields.split()] for each in found]
+
+
+class Deferring(BaseOperator):
+    def __init__(self, x, **options):
+        super().__init__(**options)
+        self.x = x
+
+    def execute(self, context):
+        self.defer(trigger=SuccessTrigger(), method_name="finish")
+
+    def finish(self, context, event):
+        return outcome(self.x)
+
+
+async def awaited(x):
+    await asyncio.sleep(0)
+    return outcome(x)
+
+
+with DAG("every_kind_of_item_has_the_same_record"):
+    named = {"key": "k-{x}", "label": "the {x}", "tolerated_failures": 1, "retries": 1, "retry_delay": 0}
+    policy, items = ItemPolicy(**named), ["a", "bad", "skip", "b"]
+    kinds = {
+        "sync": task(outcome, task_id="sync", item_policy=policy),
+        "awaited": task(awaited, item_policy=policy),
+        "process": task(outcome, task_id="process", item_policy=ItemPolicy(**named, run_in="process")),
+        "deferred": Deferring.partial(task_id="deferred", item_policy=policy),
+        "spread": task(outcome, task_id="spread", item_policy=policy).spread(across=2),
+        "silent": task(outcome, task_id="silent", item_policy=policy, do_xcom_push=False),
+    }
+    outputs = {name: kind.iterate(x=items) for name, kind in kinds.items()}
+
+    @task(trigger_rule="none_failed")
+    def compare(results, found):
+        fields = ["index", "key", "label", "state", "value", "input", "error", "attempts", "try_number"]
+        for name, result in results.items():
+            assert result.records() == found[name]
+            assert result.failures == [(1, "the bad", "ValueError: no good")]
+            assert [each.index for each in result.records("Skipped")] == [2]
+            assert all(0 < each.seconds < 60 for each in found[name])
+        return {name: [[getattr(one, field) for field in fields] for one in each] for name, each in found.items()}
+
+    compare(
+        {name: getattr(output, "output", output) for name, output in outputs.items()},
+        {name: records(output) for name, output in outputs.items()},
+    )
+
+with DAG("a_key_survives_a_chain_with_gaps"):
+    for name, key in (("indexed", None), ("keyed", "{x}")):
+        policy = ItemPolicy(key=key, label=key and "row {x}", tolerated_failures=1)
+        first = task(outcome, task_id=f"{name}_1", item_policy=policy).iterate(x=["a", "bad", "c", "d"])
+        second = task(outcome, task_id=f"{name}_2", item_policy=ONE_MAY_FAIL)
+        second = second.iterate(x=first.map(lambda x: "bad" if x == "D" else x))
+        show.override(task_id=name)(records(second), "index key label value")
+
+    @task
+    def again(record, ti=None):
+        return [ti.index, record.input]
+
+    show.override(task_id="over_records")(records(again.iterate(record=records(second, "failed"))), "key value")
+
+with DAG("records_can_be_read_however_the_task_has_ended"):
+    policy = ItemPolicy(fail_fast=True, keep_inputs="all")
+    failed = task(outcome, task_id="failed", task_concurrency=1, item_policy=policy).iterate(x=["a", "bad", "c"])
+    never = task(outcome, task_id="never").iterate(x=["a"])
+    failed >> never
+    share_failed = task(outcome, task_id="share_failed").spread(across=2).iterate(x=["a", "bad"])
+
+    def stuck(x, ending, ti=None):
+        while x == "stuck" and ending == "killed":
+            stored = ti.xcom_pull(ti.task_id, key="taskiter.records", include_prior_dates=True)
+            if stored and stored["result"]["parts"]:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.2)
+        if x == "stuck":
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()
+        return x
+
+    ended = {
+        ending: task(stuck, task_id=ending, task_concurrency=1).partial(ending=ending).iterate(x=["a", "stuck"])
+        for ending in ("stopped", "killed")
+    }
+    ended |= {"failed": failed, "never": never, "share_failed": share_failed}
+    ended["empty"] = task(outcome, task_id="empty").iterate(x=[])
+
+    @task(trigger_rule="all_done")
+    def read(found, plain):
+        assert not plain
+        return {name: [[one.state, one.value, one.input] for one in each] for name, each in found.items()}
+
+    read({name: records(output) for name, output in ended.items()}, failed)
+
+with DAG("a_teardown_learns_what_a_partly_failed_setup_made"):
+    made = task(outcome, task_id="acquire").iterate(x=["a", "bad", "c"])
+    release = show.override(task_id="release")(records(made, "success"), "value")
+    made >> task(lambda: None, task_id="use")() >> release.as_teardown()
+
+with DAG("a_skipped_item_skips_no_task_that_takes_only_records"):
+    output = task(outcome, task_id="work").iterate(x=["a", "skip"])
+    task(lambda found: len(found), task_id="plain")(records(output))
+    task(lambda found: found.state, task_id="iterating").iterate(found=records(output))
+    task(lambda found, values: 0, task_id="both")(records(output), output)
+
+with DAG("bad_keys_and_inputs_are_named_and_lose_nothing"):
+    policy = ItemPolicy(key="{row[id]}", tolerated_failures=9)
+    task(lambda row: 0, task_id="twice", item_policy=policy).iterate(row=[{"id": 1}, {"id": 2}, {"id": 1}])
+    shares = task(lambda row: 0, task_id="across", item_policy=policy).spread(across=2)
+    shares.iterate(row=[{"id": 1}, {"id": 1}])
+
+    @task(item_policy=policy, task_concurrency=1)
+    def picky(row):
+        mask_secret("hunter2-secret")
+        raise ValueError(f"refused {row['id']}")
+
+    rows = [
+        {"name": "no id"},
+        {"id": "large", "text": "x" * 100_000},
+        {"id": "lock", "lock": threading.Lock()},
+        {"id": "hunter2-secret", "password": "swordfish", "day": datetime.date(2026, 1, 2)},
+    ]
+
+    @task
+    def described(found):
+        return [[each.key, each.error, repr(each.input)] for each in found]
+
+    described(records(picky.iterate(row=rows)))
+
+with DAG("each_instance_of_a_mapped_group_has_its_own_records") as dag:
+
+    @task_group
+    def group(letters):
+        found = records(task(outcome, task_id="work").iterate(x=letters))
+        show.override(task_id="inside")(found, "value")
+
+    group.expand(letters=[["a"], ["b", "c"]])
+    show.override(task_id="outside")(records(dag.get_task("group.work")), "value")
+
+with DAG("records_are_passed_on"):
+    output = task(outcome, task_id="work", item_policy=ItemPolicy(key="k{x}", tolerated_failures=1)).iterate(
+        x=["bad", "a"]
+    )
+    show.override(task_id="of_records")(task(lambda found: found, task_id="pass_records")(records(output)), "key")
+    passed = task(lambda result: result, task_id="pass_result")(output)
+    task(lambda result: [[each.key, each.input] for each in result.records()], task_id="of_result")(passed)
