@@ -27,6 +27,8 @@ _SHORT = 200
 _FEW = 8
 """A longer list of scalars gets an outline with no members, so that it is written once however often it occurs."""
 
+_new_digest = blake2b(digest_size=8).copy
+
 
 class _NoTree(Exception):
     pass
@@ -79,9 +81,14 @@ class PlainFingerprinter:
     def text(self, value: Any) -> str:
         try:
             if type(value) is dict and id(value) not in self._known:  # Most items are a few named scalars.
-                pairs = [f"{k!a}:{v!a}" for k, v in value.items() if type(v) in SCALARS and type(k) is str]
-                if len(pairs) == len(value):
-                    return "{" + ",".join(sorted(pairs)) + "}"
+                pairs = []
+                for k, v in value.items():
+                    if type(v) not in SCALARS or type(k) is not str:
+                        break
+                    pairs.append(f"{k!a}:{v!a}")
+                else:
+                    pairs.sort()
+                    return f"{{{','.join(pairs)}}}"
             return self._of_tree(value, {})
         except Exception:
             pass  # Not within the handler, or any later error would be chained to this one.
@@ -205,7 +212,9 @@ class PlainFingerprinter:
 
 def of_text(text: str) -> int:
     """Return the 64-bit fingerprint of a canonical text. It is never `NONE`."""
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) or 1
+    digest = _new_digest()
+    digest.update(text.encode())
+    return int.from_bytes(digest.digest()) or 1
 
 
 def name_of(named: Any) -> str:

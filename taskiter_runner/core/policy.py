@@ -20,7 +20,7 @@ _UNITS = {
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
 _NUMBER = r"\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d*)?|\.\d+"
-_RATE = re.compile(rf"({_NUMBER})\s*(?:[a-z]+\s*)??(?:/|\b(?:per|every|an?)\b)\s*({_NUMBER})?\s*([a-z]+)")
+_RATE = re.compile(rf"({_NUMBER})\s*(?:([a-z]+)\s*)??(?:/|\b(?:per|every|an?)\b)\s*({_NUMBER})?\s*([a-z]+)")
 _PERCENTAGE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:%|percent)")
 
 
@@ -61,6 +61,10 @@ class ItemPolicy:
     :param keep_inputs: Whose records hold their input: ``"failed"`` (skipped ones too), ``"all"`` or ``"none"``.
     :param reuse_hooks: Whether a hook gets the client or connection that one like it has built on the same thread.
         By default only those do for which that changes nothing.
+    :param batch_size: One call gets up to so many items, each iterated argument as a list.
+    :param split_failed_batches: Halve a batch whose call raises, until the bad items stand alone.
+    :param cost: A function of a call's arguments. ``rate_limit`` then counts what it returns, in place of starts.
+    :param adaptive: Find the width that the service can bear, with ``task_concurrency`` as its ceiling.
     """
 
     retries: int = 0
@@ -76,6 +80,10 @@ class ItemPolicy:
     key: str | None = None
     keep_inputs: Literal["failed", "all", "none"] = "failed"
     reuse_hooks: bool | None = None
+    batch_size: int | None = None
+    split_failed_batches: bool = False
+    cost: Callable[..., float] | None = None
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.retry_on, list | set | frozenset):
@@ -88,6 +96,10 @@ class ItemPolicy:
         for name, (is_valid, expected) in _CHECKS.items():
             if not is_valid(value := getattr(self, name)):
                 raise ValueError(f"ItemPolicy.{name} is {value!r}, but must be {expected}")
+        if self.split_failed_batches and self.batch_size is None:
+            raise ValueError("ItemPolicy.split_failed_batches needs batches; add a batch_size, such as 100")
+        if self.cost is not None and self.rate_limit is None:
+            raise ValueError('ItemPolicy.cost counts towards a rate_limit; add one, such as "90,000 tokens per minute"')
 
     def __repr__(self) -> str:
         # A Dag's default_args are serialized through this text, so it holds no memory address.
@@ -101,10 +113,16 @@ def seconds(duration: float | timedelta) -> float:
 
 def parse_rate(text: str) -> Rate | None:
     match = _RATE.fullmatch(text.strip().lower())
-    if not match or match[3] not in _UNITS:
+    if not match or match[4] not in _UNITS:
         return None
-    starts, units = (float(number.replace(",", "")) for number in (match[1], match[2] or "1"))
-    return Rate.of(starts, units * _UNITS[match[3]]) if 0 < starts < 1e15 and 0 < units < 1e15 else None
+    starts, units = (float(number.replace(",", "")) for number in (match[1], match[3] or "1"))
+    return Rate.of(starts, units * _UNITS[match[4]]) if 0 < starts < 1e15 and 0 < units < 1e15 else None
+
+
+def rate_unit(text: str) -> str | None:
+    """Return what a rate says that it counts, such as the ``tokens`` of ``"600 tokens per minute"``."""
+    match = _RATE.fullmatch(text.strip().lower())
+    return match[2] if match else None
 
 
 def is_template(value: object) -> bool:
@@ -194,5 +212,12 @@ _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
     ),
     "keep_inputs": (lambda value: value in ("failed", "all", "none"), '"failed", "all" or "none"'),
     "reuse_hooks": (lambda value: value is None or isinstance(value, bool), "True, False or None"),
+    "batch_size": (lambda value: value is None or (_is_count(value) and value), "a whole number above 0, such as 100"),
+    "split_failed_batches": (lambda value: isinstance(value, bool), "True or False"),
+    "cost": (
+        lambda value: value is None or _is_sync_function(value),
+        "a sync function of the call's arguments, such as lambda text: len(text) / 4",
+    ),
+    "adaptive": (lambda value: isinstance(value, bool), "True or False"),
     "revision": (lambda value: value is None or type(value) in (str, int), 'a string or a whole number, such as "2"'),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from taskiter_runner.core.policy import Rate
@@ -21,6 +22,7 @@ _TIMER_SLACK = 0.02
 class Permit:
     """One start's turn under the rate limit."""
 
+    cost: float = 1
     used_at: float = math.inf
     """When the start really happened, which for a thread is later than the permit was given."""
 
@@ -29,23 +31,26 @@ class Admission:
     """
     It never waits and reads no clock: callers give the time, and are told until when to wait.
 
-    Starts are spaced evenly, and each also waits until the start ``rate.starts`` before it is a whole window old.
-    One thread takes and frees slots and asks for permits. Any may call the rest.
+    Starts are spaced by their costs, and each also waits until its cost fits into the window that ends with it.
+    One thread takes and frees slots, sits out and asks for permits. Any may call the rest.
 
     :param closes_after: With more failed items than this, nothing more starts. None for never.
     """
 
     def __init__(self, width: int, rate: Rate | None = None, *, closes_after: int | None = None) -> None:
+        self.ceiling = width
         self.width = width
-        """It may change at any time. Below the slots that are taken, those are given up as their items end."""
+        self.on_widening: Callable[[], object] = lambda: None
         self.taken = 0
         self.is_closed = False
-        self._rate = rate
+        self.rate = rate
         self._failures_left = math.inf if closes_after is None else closes_after
         self._paused_until = -math.inf
         self._lock = threading.Lock()
         self._next_start = -math.inf
-        self._recent: deque[Permit] = deque(maxlen=rate.starts if rate else 0)
+        self._recent: deque[Permit] = deque()
+        self._recent_cost = 0.0
+        self._sitting_out = 0
 
     # -- Slots
 
@@ -63,24 +68,53 @@ class Admission:
         """Say whether the holder of a slot, whose item has ended, may go on to another."""
         return self.taken <= self.width and not self.is_closed
 
+    def set_width(self, width: int) -> None:
+        """Below the slots that are taken, those are given up as their items end."""
+        is_wider, self.width = width > self.width, width
+        if is_wider:
+            self.on_widening()
+
+    def sit_out(self) -> None:
+        """For the holder of a slot whose item waits for another attempt. It must `rejoin`."""
+        self._sitting_out += 1
+
+    @property
+    def may_rejoin(self) -> bool:
+        """False only while the width is below the slots that are taken."""
+        return self.taken - self._sitting_out < self.width
+
+    def rejoin(self) -> None:
+        self._sitting_out -= 1
+
     # -- Starts
 
     def lets_start(self, now: float, permit: Permit | None) -> bool:
-        return now >= self._paused_until and (permit is not None or self._rate is None)
+        return now >= self._paused_until and (permit is not None or self.rate is None)
 
-    def opens_at(self) -> float:
+    def opens_at(self, cost: float = 1) -> float:
         """Return when the next permit is due. That is infinity for as long as it depends on one that is unused."""
-        is_full = self._rate and len(self._recent) == self._rate.starts
-        window_ends = self._recent[0].used_at + _MARGIN * self._rate.seconds if self._rate and is_full else -math.inf
-        return max(self._paused_until, self._next_start, window_ends)
+        due = max(self._paused_until, self._next_start)
+        if self.rate:
+            excess = self._recent_cost + cost - self.rate.starts
+            for permit in self._recent:
+                if excess <= 0:
+                    break
+                excess -= permit.cost
+                due = max(due, permit.used_at + _MARGIN * self.rate.seconds)
+        return due
 
-    def permit(self, now: float, *, came_at: float) -> Permit:
+    def permit(self, now: float, cost: float = 1, *, came_at: float) -> Permit:
         """For when `opens_at` has come. The caller, who has waited since ``came_at``, must set its ``used_at``."""
-        self._recent.append(permit := Permit())
-        if self._rate:
+        permit, recent = Permit(cost), self._recent
+        if self.rate and cost:
+            window = _MARGIN * self.rate.seconds
+            while recent and recent[0].used_at + window <= now:
+                self._recent_cost -= recent.popleft().cost
+            recent.append(permit)
+            self._recent_cost += cost
             due = max(self._next_start, came_at - _TIMER_SLACK, self._paused_until, now - _CATCH_UP)
             is_first = self._next_start == -math.inf
-            self._next_start = (now if is_first else due) + _MARGIN * self._rate.seconds / self._rate.starts
+            self._next_start = (now if is_first else due) + window * cost / self.rate.starts
         return permit
 
     # -- What outcomes change

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,9 @@ from taskiter_runner.core.errors import release_frames
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.engine.adaptive import Adaptive
 from taskiter_runner.engine.admission import Admission, Permit
-from taskiter_runner.engine.retries import Retries
+from taskiter_runner.engine.retries import History, Retries, Retry
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.waiting import WAITS, wait_out
 from taskiter_runner.items.task import IndexedTask
@@ -58,6 +59,10 @@ class Rules:
     timeout: float | None = None
     kept_state: Callable[[Item, int], State | None] | None = None
     """From an item and its fingerprint to how that very item ended in an earlier try."""
+    cost_of: Callable[[Item], float] | None = None
+    adaptive: Adaptive | None = None
+    first_attempt: Callable[[Rules, Item], Attempt] | None = None
+    """Unless that is a plain `Attempt`."""
 
 
 class Attempt:
@@ -71,6 +76,11 @@ class Attempt:
     # Few attempts use these. The others are set on the instance, as Python reads those faster.
     has_waited = False
     retry_at = _NEVER
+    cost = 1.0
+    _history = History()
+    _retry: Retry
+    _failures: Sequence[Outcome] = ()
+    """Its own while it backs off, and until then those of the attempt before it."""
     _spent = 0.0
     _request: BaseException | None = None
 
@@ -84,17 +94,15 @@ class Attempt:
         """Set by the driver, when the admission asks for one."""
         self._rules = rules
         self._item = item
-        self._failure: Outcome | None = None
-        """Its own while it backs off, and until then that of the attempt before it."""
         self._started = self._step_began = _NEVER
         self._next_call: Callable[[], Any] | None = None
-        self._row: str | None = None
+        self._row: Any = None
         self._error: BaseException | None = None
 
     def prepare(self, now: float) -> None:
         """Make the indexed task, and end if the item's outcome is known without running it."""
         rules, item = self._rules, self._item
-        if self._failure and rules.admission.is_closed:
+        if self.number > 1 and rules.admission.is_closed:
             return self._call_off()
         self.task = task = rules.task_for(item)
         CURRENT.set(task)
@@ -108,6 +116,11 @@ class Attempt:
             self.phase = ENDED
             task.release()
             return rules.record(Outcome(task, item.index, state, kept=True))
+        if rules.cost_of is not None:
+            try:
+                self.cost = rules.cost_of(item)
+            except BaseException as error:
+                return self._end_with(error, now)
         task.reserve()
         if task.timeout is not None or rules.timeout is not None:
             self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
@@ -169,9 +182,7 @@ class Attempt:
         elif error is not None:
             self._end_with(error, now)
         else:
-            self.phase = ENDED
-            task.end("success")
-            rules.record(Outcome(task, task.index, "success", self._row, now - self._started, self.number))
+            self._succeed(now)
 
     def time_left(self, now: float) -> float:
         """Only for an attempt with a `timeout`."""
@@ -190,35 +201,56 @@ class Attempt:
     def following(self) -> Attempt:
         """For one that is backing off: return the next attempt, which is due at `retry_at`."""
         attempt = Attempt(self._rules, self._item)
-        attempt.number, attempt._failure = self.number + 1, self._failure
+        attempt._take_over(self.number, self._retry, self._failures)
         return attempt
+
+    def _take_over(self, number: int, retry: Retry, failures: Sequence[Outcome]) -> None:
+        self.number, self._history, self._failures = number + 1, retry.history, failures
+
+    def _succeed(self, now: float) -> None:
+        rules, task = self._rules, self.task
+        self.phase = ENDED
+        task.end("success")
+        if rules.adaptive is not None:
+            rules.adaptive.count_success(now)
+        rules.record(Outcome(task, task.index, "success", self._row, now - self._started, self.number))
+
+    def _skip(self, now: float) -> None:
+        task = self.task
+        row = task.row_for_skip()
+        task.end("skipped")
+        self._rules.record(Outcome(task, task.index, "skipped", row, max(0.0, now - self._started), self.number))
 
     def _end_with(self, error: BaseException, now: float, *, is_still_running: bool = False) -> None:
         rules, task = self._rules, self.task
         self.phase, self._error = ENDED, None
         if rules.stop.cause:
             return
-        seconds = max(0.0, now - self._started)
         if isinstance(error, AirflowSkipException):
-            row = task.row_for_skip()
-            task.end("skipped")
-            return rules.record(Outcome(task, task.index, "skipped", row, seconds, self.number))
-        is_retried = False
+            return self._skip(now)
+        retry = None
         if isinstance(error, (DownstreamTasksSkipped, TaskAwaitingInput)):
             error = RuntimeError(f"an item can't branch or wait for a person ({type(error).__name__}); use .expand()")
         elif rules.retries and self._item.error is None:
-            is_retried = rules.retries.follow(self.number, error, now)
+            retry = rules.retries.follow(error, self._history, now)
         release_frames(error)
         task.end("failed", is_still_running=is_still_running)
-        self._failure = Outcome(task, task.index, "failed", None, seconds, self.number, error)
-        if rules.retries and is_retried:
-            self.phase, self.retry_at = BACKING_OFF, now + rules.retries.backoff(self.number)
+        self._fail(error, retry, now)
+
+    def _fail(self, error: BaseException, retry: Retry | None, now: float) -> None:
+        task = self.task
+        self._failures = [Outcome(task, task.index, "failed", None, max(0.0, now - self._started), self.number, error)]
+        if retry is None:
+            self._record_failures(self._failures)
         else:
-            self._call_off()
+            self.phase, self.retry_at, self._retry = BACKING_OFF, retry.at, retry
 
     def _call_off(self) -> None:
         """Let the latest failure, if there is one, stand."""
         self.phase = ENDED
-        if self._failure is not None:
+        self._record_failures(self._failures)
+
+    def _record_failures(self, failures: Sequence[Outcome]) -> None:
+        for failure in failures:
             self._rules.admission.count_failure()
-            self._rules.record(self._failure)
+            self._rules.record(failure)

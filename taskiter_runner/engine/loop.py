@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import sys
 import time
 import types
@@ -54,11 +55,12 @@ class Engine:
     ) -> None:
         self._around = around
         self._rules = rules
+        self._first_attempt = rules.first_attempt or Attempt
         self._admission = rules.admission
         self._stop = rules.stop
         self._feed = feed
         self._prepares_on_loop = prepares_on_loop
-        self._threads = Threads(rules.admission.width)
+        self._threads = Threads(rules.admission.ceiling)
         self._helpers = self._threads if prepares_on_loop else Threads(2 * self._threads.most)
         """For ``to_thread``. A trigger's must not add to the threads of sync items, which each keep resources."""
         self._timeouts = Timeouts(self._threads, rules.running)
@@ -66,6 +68,7 @@ class Engine:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._holders: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
         self._permit_queue = asyncio.Lock()
+        self._rejoin_queue = asyncio.Lock()
         self._congestion: Congestion | None = None
         self._is_over = asyncio.Event()
         self._ended: Future[None] = Future()
@@ -91,7 +94,8 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(self._helpers)
         async with self._around():
-            self._feed.start(wake=lambda: self._call_on_loop(self._fill_slots))
+            self._admission.on_widening = wake = partial(self._call_on_loop, self._fill_slots)
+            self._feed.start(wake)
             self._fill_slots()
             await self._is_over.wait()
             self._feed.halt()
@@ -109,7 +113,7 @@ class Engine:
         admission = self._admission
         while admission.has_free_slot and (item := self._feed.take()) is not None:
             admission.take_slot()
-            self._start_holder(Attempt(self._rules, item))
+            self._start_holder(self._first_attempt(self._rules, item))
         if not admission.taken and (admission.is_closed or self._feed.is_spent):
             self._is_over.set()
 
@@ -120,7 +124,7 @@ class Engine:
     def _next_in_slot(self) -> Attempt | None:
         """For any thread, whose slot's item has ended."""
         if self._admission.may_keep_slot() and (item := self._feed.take()) is not None:
-            return Attempt(self._rules, item)
+            return self._first_attempt(self._rules, item)
         return None
 
     async def _hold_slot(self, attempt: Attempt | None) -> None:
@@ -163,7 +167,7 @@ class Engine:
             if phase is NEW and self._prepares_on_loop:
                 attempt.prepare(monotonic())
             elif phase is BACKING_OFF:
-                await self._sleep_until(lambda due=attempt.retry_at: due)  # type: ignore[misc]
+                await self._sit_out(attempt.retry_at)
                 attempt = attempt.following()
             elif attempt.awaits and not attempt.task.is_equipped and phase is READY:
                 await attempt.task.aequip()
@@ -185,16 +189,29 @@ class Engine:
                 CURRENT.set(attempt.task)
         return None
 
+    async def _sit_out(self, until: float) -> None:
+        """The width may fall meanwhile, and then there is no room for all who hold a slot."""
+        admission = self._admission
+        admission.sit_out()
+        try:
+            await self._sleep_until(lambda: until)
+            async with self._rejoin_queue:
+                await self._sleep_until(lambda: 0 if admission.may_rejoin else math.inf)
+        finally:
+            admission.rejoin()
+
     async def _wait_for_permit(self, attempt: Attempt) -> None:
         came_at = monotonic()
+        if attempt.permit is not None:  # A pause has begun since it was given.
+            attempt.permit.used_at = came_at
         async with self._permit_queue:
-            await self._sleep_until(self._admission.opens_at)
-            attempt.permit = self._admission.permit(monotonic(), came_at=came_at)
+            await self._sleep_until(partial(self._admission.opens_at, attempt.cost))
+            attempt.permit = self._admission.permit(monotonic(), attempt.cost, came_at=came_at)
 
     async def _sleep_until(self, due: Callable[[], float]) -> None:
         """Or until the admission closes. The time may change meanwhile, and is infinite while it is not known."""
         while not self._admission.is_closed and (left := due() - monotonic()) > 0:
-            await asyncio.sleep(0.005 if left == float("inf") else min(left, _LONGEST_NAP))
+            await asyncio.sleep(0.005 if left == math.inf else min(left, _LONGEST_NAP))
         self._stop.check()
 
     # -- Threads

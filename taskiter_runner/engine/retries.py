@@ -2,52 +2,104 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import logging
+import math
 import random
-from collections.abc import Iterator
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated
 
 from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.policy import ItemPolicy, seconds
+from taskiter_runner.engine.adaptive import Adaptive
 from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.cost import BadCost
+from taskiter_runner.engine.overload import LONGEST_WAIT, is_refusal, is_timeout, retry_after
 from taskiter_runner.sdk.masking import describe
 
 log = logging.getLogger("taskiter")
 
 FORBID_A_RETRY = (AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated)
 
-LONGEST_WAIT = 300.0
-"""The cap, in seconds, on backoff and on Retry-After."""
+LONGEST_REFUSED = 600.0
+"""Once an item, or every call, has been refused for so many seconds, a refusal is a failure like any other."""
+_REFUSAL_WAITS = (0.05, 30.0)
+"""The wait after a refusal doubles from the first to the second."""
+_REFUSALS_THAT_NARROW = 3
+"""An item that is refused more often than this may be the cause itself, and should not slow the others."""
 _MOST_LOGGED = 10
+
+
+class Remedy(enum.Enum):
+    RETRY = enum.auto()
+    WAIT_FOR_ROOM = enum.auto()
+    """Another attempt that uses up no retry."""
+
+
+class History(NamedTuple):
+    """What became of an item's earlier attempts."""
+
+    retries: int = 0
+    refusals: int = 0
+    first_refused_at: float = math.inf
+
+
+class Retry(NamedTuple):
+    at: float
+    history: History
 
 
 class Retries:
     """Any thread may use it, in the variables of the item that its log lines are about."""
 
     def __init__(self, policy: ItemPolicy, admission: Admission) -> None:
+        self.adaptive = Adaptive(admission) if policy.adaptive else None
         self._policy = policy
         self._admission = admission
         self._retries = itertools.count(1)
+        self._refusals = itertools.count(1)
         self._pauses = itertools.count(1)
 
-    def follow(self, attempt: int, error: BaseException, now: float) -> bool:
-        """Say whether another attempt follows this failed one. Either way, make the pause that its server asks for."""
-        if (pause := retry_after(error)) and self._admission.pause(now, pause):
-            _log_the_first(self._pauses, f"The server sent Retry-After, so no item starts for {pause:.3g} s")
-        if attempt > self._policy.retries or isinstance(error, FORBID_A_RETRY) or not self._wants(error):
-            return False
-        attempts = f"Attempt {attempt} of {self._policy.retries + 1}"
-        _log_the_first(self._retries, f"{attempts} failed, and another will follow", error)
-        return True
+    def follow(self, error: BaseException, history: History, now: float) -> Retry | None:
+        """For a call that has raised: `hear` of it, and return the attempt that follows, if one does."""
+        self.hear([error], history, now, has_returned=False)
+        remedy = self.remedy(error, history, now)
+        return None if remedy is None else self.plan(remedy, error, history, now)
 
-    def backoff(self, attempt: int) -> float:
-        """Return the wait after a failed attempt: ``retry_delay``, doubling up to the cap, plus up to 50% of jitter."""
-        first = seconds(self._policy.retry_delay)
-        return min(first * 2.0 ** min(attempt - 1, 64), max(first, LONGEST_WAIT)) * random.uniform(1, 1.5)
+    def hear(self, errors: Sequence[BaseException], history: History, now: float, *, has_returned: bool) -> None:
+        """Once for each call, with its errors: make the pause that its server asks for, and steer the width."""
+        if (pause := max(map(retry_after, errors), default=0)) and self._admission.pause(now, pause):
+            _log_the_first(self._pauses, f"The server sent Retry-After, so no item starts for {pause:.3g} s")
+        if self.adaptive is None:
+            return
+        if any(is_refusal(error) or is_timeout(error) for error in errors):
+            self.adaptive.count_overload(now, pause=pause, narrows=history.refusals < _REFUSALS_THAT_NARROW)
+        elif has_returned:
+            self.adaptive.count_success(now)
+
+    def remedy(self, error: BaseException, history: History, now: float) -> Remedy | None:
+        if isinstance(error, (*FORBID_A_RETRY, BadCost)):
+            return None
+        refused_since = min(history.first_refused_at, self.adaptive.refusing_since) if self.adaptive else -math.inf
+        if now - refused_since < LONGEST_REFUSED and is_refusal(error):
+            return Remedy.WAIT_FOR_ROOM
+        return Remedy.RETRY if history.retries < self._policy.retries and self._wants(error) else None
+
+    def plan(self, remedy: Remedy, error: BaseException, history: History, now: float) -> Retry:
+        retries, refusals, first_refused_at = history
+        if remedy is Remedy.WAIT_FOR_ROOM:
+            _log_the_first(
+                self._refusals, "The service refused the call, which waits for room and uses no retry", error
+            )
+            wait = _backoff(*_REFUSAL_WAITS, doublings=refusals)
+            return Retry(now + wait, History(retries, refusals + 1, min(first_refused_at, now)))
+        attempts = f"Attempt {retries + 1} of {self._policy.retries + 1}"
+        _log_the_first(self._retries, f"{attempts} failed, and another will follow", error)
+        wait = _backoff(seconds(self._policy.retry_delay), LONGEST_WAIT, doublings=retries)
+        return Retry(now + wait, History(retries + 1, refusals, first_refused_at))
 
     def _wants(self, error: BaseException) -> bool:
         retry_on = self._policy.retry_on
@@ -60,26 +112,9 @@ class Retries:
             return False
 
 
-def retry_after(error: BaseException) -> float:
-    """Return how long the server behind an HTTP error asks to be left alone, or 0."""
-    for each in with_causes(error):
-        try:
-            # requests and httpx keep the response; aiohttp and urllib keep its headers.
-            response = getattr(each, "response", None)
-            headers = getattr(each if response is None else response, "headers", None)
-            if headers is not None and (value := headers.get("Retry-After")):
-                return min(max(0.0, _seconds_in(str(value))), LONGEST_WAIT)
-        except Exception:  # Neither seconds nor a date, or not an HTTP error after all.
-            continue
-    return 0
-
-
-def _seconds_in(value: str) -> float:
-    try:
-        return float(value)
-    except ValueError:
-        date = parsedate_to_datetime(value)
-        return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+def _backoff(first: float, cap: float, *, doublings: int) -> float:
+    """With up to 50% of jitter."""
+    return min(first * 2.0 ** min(doublings, 64), max(first, cap)) * random.uniform(1, 1.5)
 
 
 def _log_the_first(count: Iterator[int], message: str, error: BaseException | None = None) -> None:

@@ -57,6 +57,10 @@ class Builder:
         self.has_templates = self._operator_arguments.has_templates or self.function_arguments.has_templates
         """Whether a partial argument has to be rendered for each item."""
 
+    def partial_arguments(self) -> dict[str, Any]:
+        """Return a copy, in which templates that differ from item to item are not rendered."""
+        return self._operator_arguments.fresh() | self.function_arguments.fresh()
+
     def has_template(self, item: Item) -> bool:
         arguments = item.arguments
         return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in item.literals)

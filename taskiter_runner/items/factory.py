@@ -20,11 +20,17 @@ class TaskFactory:
         self._may_call = builder.parent.recipe.pattern.is_plain_task and not builder.has_templates
         self._calls: dict[tuple[str, ...], Call | None] = {}
         """By the names of an item's arguments."""
+        self._general: type[IndexedTask] = IndexedTask
+        self._direct: type[IndexedTask] = FunctionTask
+        if builder.parent.policy.batch_size is not None:
+            from taskiter_runner.items.batch_task import BatchFunctionTask, BatchTask
+
+            self._general, self._direct = BatchTask, BatchFunctionTask
 
     def task_for(self, item: Item) -> IndexedTask:
         """Return a task that is yet to be prepared."""
         call = self.call_for(item)
-        return IndexedTask(self.builder, item) if call is None else FunctionTask(self.builder, item, call)
+        return (self._general if call is None else self._direct)(self.builder, item, call)
 
     def call_for(self, item: Item) -> Call | None:
         """Return how to call the function directly, if that gives for this item what its operator would."""

@@ -36,7 +36,7 @@ class ItemFingerprints:
 
     def of(self, item: Item, rendered: list[Any] | None) -> int:
         """:param rendered: The values of the fields that had anything to render."""
-        if self.inputs_digest is None:
+        if self.inputs_digest is None or type(item) is not Item:  # A batch's members have their own.
             return fingerprint.NONE
         try:
             text = self._of_items.text(item.arguments)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core import current
@@ -15,11 +14,9 @@ from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.engine.loop import Engine
 from taskiter_runner.engine.processes.pool import Pool
-from taskiter_runner.engine.processes.task import ProcessTask
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
-from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
@@ -29,7 +26,7 @@ from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.sdk import execution, process
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.task import conclude, resuming, watch
+from taskiter_runner.task import assembly, conclude, resuming, watch
 from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
@@ -87,11 +84,12 @@ class Iteration:
         checkpoint = resuming.resumed(job, this_try, ledger, earlier)
         bookkeeper = Bookkeeper(job, builder.labels, ledger, earlier)
         admission = self._admission(extent)
+        retries = Retries(job.policy, admission)
         self._reporter = reporter = Reporter(
             job.ti,
             name=job.shown_name,
             extent=extent,
-            concurrency=admission.width,
+            concurrency=admission.ceiling,
             policy=job.policy,
             presumed=earlier.presumed_indexes(),
             failed_notes=bookkeeper.failed_notes,
@@ -105,19 +103,22 @@ class Iteration:
         self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
         self._publisher = Publisher(job, recorder, this_try, is_share=bool(job.share), has_names=has_names)
-        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.width))
+        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling))
         rules = Rules(
-            task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
+            task_for=assembly.task_maker(factory, pool),
             record=recorder.add,
             admission=admission,
             running=self._running,
             stop=stop,
-            retries=Retries(job.policy, admission),
+            retries=retries,
+            adaptive=retries.adaptive,
+            cost_of=assembly.cost_of(builder, admission),
             timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
             kept_state=earlier.kept_state if earlier else None,
         )
         keys = Keys(job.shown_name, job.policy.key, builder.labels.shared, len(extent.indexes))
-        feed = Feed(keys.given_to(extent.measured(items.read(extent.possible)), items.origin), stop, recorder.is_behind)
+        keyed = keys.given_to(extent.measured(items.read(extent.possible)), items.origin)
+        rules, feed = assembly.fed(rules, keyed, extent, builder, recorder.is_behind, close=lambda: None)
         self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
         self._engine.run()
         stop.check()

@@ -145,7 +145,10 @@ class Worker:
         error = None if outcome.error is None else PackedError.of(outcome.error)
         label = task.label if self._builder.labels.needs_context else None
         task.release()
-        return WorkerReply(outcome.state, outcome.row, error, dict(task.xcoms), label)
+        row: Any = outcome.row
+        if row is not None and not isinstance(row, str):  # A batch's answers.
+            row = row.with_errors(PackedError.of)
+        return WorkerReply(outcome.state, row, error, dict(task.xcoms), label)
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""

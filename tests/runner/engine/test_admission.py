@@ -14,11 +14,11 @@ class Queue:
         self.now = 1000.0
         self.lateness = lambda: 0.001
 
-    def start(self, delay=0, came_at=None):
+    def start(self, delay=0, came_at=None, cost=1):
         came_at = came_at or self.now
-        while (due := self.admission.opens_at()) > self.now:
+        while (due := self.admission.opens_at(cost)) > self.now:
             self.now = due + self.lateness()
-        permit = self.admission.permit(self.now, came_at=came_at)
+        permit = self.admission.permit(self.now, cost, came_at=came_at)
         assert self.admission.lets_start(self.now, permit)
         permit.used_at = self.now + delay
         return permit.used_at
@@ -40,6 +40,15 @@ def test_no_window_holds_more_starts_than_allowed_however_late_timers_and_thread
 def test_late_timers_cost_none_of_the_rate(rate):
     starts = Queue(rate).starts(10 * rate.starts + 1)
     assert 10 <= starts[-1] - starts[0] < 10.2
+
+
+@pytest.mark.parametrize(("most", "used"), [(10, 0.97), (100, 0.9), (1000, 0.5)])
+def test_no_window_holds_more_cost_than_allowed_and_little_of_it_goes_unused(most, used):
+    chance, queue = random.Random(most), Queue(Rate(1000, 60))
+    costs = [chance.choice([0, most, *[chance.uniform(0, most)] * 8]) for _ in range(1500)]
+    starts = [(queue.start(cost=cost, delay=chance.random() / 10), cost) for cost in costs]
+    assert max(sum(cost for at, cost in starts if 0 <= at - first < 60) for first, _ in starts) <= 1000
+    assert sum(costs) > used * 1000 * (starts[-1][0] - starts[0][0]) / 60
 
 
 def test_starts_that_a_stalled_loop_held_back_catch_up():
@@ -93,11 +102,11 @@ def test_a_width_that_falls_is_reached_as_items_end_and_one_that_grows_at_once()
     while admission.has_free_slot:
         admission.take_slot()
     assert (admission.taken, admission.may_keep_slot()) == (3, True)
-    admission.width = 1
+    admission.set_width(1)
     while not admission.may_keep_slot():
         admission.free_slot()
     assert (admission.taken, admission.has_free_slot) == (1, False)
-    admission.width = 2
+    admission.set_width(2)
     assert admission.has_free_slot
 
 

@@ -9,6 +9,7 @@ import urllib.request
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import quote, unquote
 
 import aiohttp
@@ -20,8 +21,9 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 
 from taskiter_runner import ItemPolicy
 from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.overload import LONGEST_WAIT, is_refusal, is_timeout, retry_after
 from taskiter_runner.engine.processes.wire import PackedError, note_classes
-from taskiter_runner.engine.retries import LONGEST_WAIT, Retries, retry_after
+from taskiter_runner.engine.retries import History, Retries
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -114,8 +116,47 @@ def test_retry_after_may_be_a_date(api):
     assert 150 < retry_after(raised(with_requests, api(date))) <= 200
 
 
+@pytest.mark.parametrize("get", [with_requests, with_httpx, with_aiohttp, with_urllib, with_a_hook])
+def test_each_clients_429_is_a_refusal_with_no_header_too(api, get):
+    note_classes()
+    error = raised(get, api(""))
+    assert is_refusal(error)
+    assert is_refusal(PackedError.of(error).unpack())
+
+
+def error_named(name, *args, **attributes):
+    return type(name, (Exception,), attributes)(*args)
+
+
+@pytest.mark.parametrize(
+    ("error", "refused", "timed_out"),
+    [
+        (error_named("ClientError", response={"Error": {"Code": "SlowDown"}}), True, False),
+        (error_named("ClientError", response={"Error": {"Code": "ThrottlingException"}}), True, False),
+        (error_named("ClientError", response={"ResponseMetadata": {"HTTPStatusCode": 503}}), True, False),
+        (error_named("ClientError", response={"Error": {"Code": "NoSuchKey"}}), False, False),
+        (error_named("RateLimitError"), True, False),
+        (error_named("HttpResponseError", error_code="ServerBusy"), True, False),
+        (error_named("RpcError", code=lambda _: SimpleNamespace(name="RESOURCE_EXHAUSTED")), True, False),
+        (error_named("HttpError", resp=SimpleNamespace(status=429)), True, False),
+        (error_named("OperationalError", "FATAL:  sorry, too many clients already"), True, False),
+        (error_named("HTTPError", status=403, headers={"Retry-After": "1"}), True, False),
+        (AirflowException("429:Too Many Requests"), True, False),
+        (error_named("HTTPError", status=504), False, True),
+        (httpx.ReadTimeout("slow"), False, True),
+        (TimeoutError(), False, True),
+        (AirflowSensorTimeout(), False, False),
+        (error_named("HTTPError", status=404), False, False),
+        (error_named("Odd", response=property(lambda _: 1 / 0)), False, False),
+        (ValueError("customer 429: no such id"), False, False),
+    ],
+)
+def test_overload_is_told_from_other_errors(error, refused, timed_out):
+    assert (is_refusal(error), is_timeout(error)) == (refused, timed_out)
+
+
 def is_retried(error, attempt=1, **policy):
-    return Retries(ItemPolicy(retries=2, **policy), Admission(1)).follow(attempt, error, 0)
+    return Retries(ItemPolicy(retries=2, **policy), Admission(1)).follow(error, History(attempt - 1), 0) is not None
 
 
 def test_an_item_is_retried_as_often_as_the_policy_says():
@@ -141,7 +182,7 @@ def test_a_retry_on_function_decides_and_its_own_failure_means_no():
 
 def test_retry_after_pauses_the_others_even_if_its_item_is_not_retried(api):
     admission = Admission(1)
-    assert not Retries(ItemPolicy(), admission).follow(1, raised(with_requests, api("60")), 1000)
+    assert not Retries(ItemPolicy(), admission).follow(raised(with_requests, api("60")), History(), 1000)
     assert admission.opens_at() == 1060
 
 
@@ -149,8 +190,8 @@ def test_retry_after_pauses_the_others_even_if_its_item_is_not_retried(api):
     ("first", "attempt", "least"), [(2, 1, 2), (2, 2, 4), (2, 5, 32), (2, 10_000, LONGEST_WAIT), (900, 3, 900)]
 )
 def test_backoff_doubles_up_to_its_cap_with_jitter(first, attempt, least):
-    retries = Retries(ItemPolicy(retry_delay=timedelta(seconds=first)), Admission(1))
-    waits = {retries.backoff(attempt) for _ in range(50)}
+    retries = Retries(ItemPolicy(retries=attempt, retry_delay=timedelta(seconds=first)), Admission(1))
+    waits = {retries.follow(OSError(), History(attempt - 1), 0).at for _ in range(50)}
     assert len(waits) > 1
     assert least <= min(waits) <= max(waits) <= 1.5 * least
 

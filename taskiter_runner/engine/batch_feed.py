@@ -1,0 +1,127 @@
+"""Putting the items that have yet to run into batches, on the thread that reads them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.engine.attempt import Rules
+from taskiter_runner.inputs.feed import Feed
+from taskiter_runner.items.batch import Batch, Member
+from taskiter_runner.items.batch_members import MemberFingerprints
+from taskiter_runner.items.builder import Builder
+
+LONGEST_WAIT = 1.0
+"""So many seconds an item of a source waits for others. After that, a free slot takes the batch as it is."""
+
+
+class Gathering:
+    """The members that are in no batch yet. It reads no clock. One thread adds, one looks, and any may take."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.members: deque[Member] = deque()
+        self._cutting = threading.Lock()
+        self._first: Member | None = None
+        self._first_seen_at = 0.0
+        self._overdue: Member | None = None
+
+    def cut(self, *, at_least: int = 1) -> Batch | None:
+        with self._cutting:
+            return self._cut() if len(self.members) >= at_least else None
+
+    def look(self, now: float) -> bool:
+        """Say whether a batch is overdue. The wait of its first member counts from the look that first finds it."""
+        with self._cutting:
+            first = self.members[0] if self.members else None
+            if first is not self._first:
+                self._first, self._first_seen_at = first, now
+            self._overdue = first if now - self._first_seen_at >= LONGEST_WAIT else None
+            return self._overdue is not None
+
+    def cut_if_overdue(self) -> Batch | None:
+        with self._cutting:
+            return self._cut() if self.members and self.members[0] is self._overdue else None
+
+    def _cut(self) -> Batch:
+        """A batch ends early at an item with other argument names, or whose values come from elsewhere."""
+        waiting, members = self.members, []
+        names, literals = waiting[0].item.arguments.keys(), waiting[0].item.literals
+        for _ in range(min(self.size, len(waiting))):
+            if (item := waiting[0].item).arguments.keys() != names or item.literals != literals:
+                break
+            members.append(waiting.popleft())
+        return Batch.of(members)
+
+
+class BatchFeed(Feed):
+    """
+    A feed of batches. It records the items whose outcomes are kept, which so take no room in one.
+
+    :param may_be_slow: Whether the items come from a source, and so may be long in coming.
+    """
+
+    def __init__(
+        self,
+        items: Iterator[Item],
+        rules: Rules,
+        must_wait: Callable[[], bool],
+        close: Callable[[], None],
+        *,
+        builder: Builder,
+        size: int,
+        may_be_slow: bool,
+    ) -> None:
+        self.weight = size
+        super().__init__(self._batches(items), rules.stop, must_wait, close)
+        self._rules = rules
+        self._builder = builder
+        self._gathering = Gathering(size)
+        self._may_be_slow = may_be_slow
+
+    def start(self, wake: Callable[[], object]) -> None:
+        super().start(wake)
+        if self._may_be_slow:
+            self._stop.thread("batches", lambda: self._watch(wake))
+
+    def take(self) -> Item | None:
+        if (batch := super().take()) is not None or self.is_spent:
+            return batch
+        return self._gathering.cut_if_overdue()
+
+    def _watch(self, wake: Callable[[], object]) -> None:
+        while not self.is_spent:
+            if self._gathering.look(time.monotonic()):
+                wake()
+            time.sleep(0.05)
+
+    def _batches(self, items: Iterator[Item]) -> Iterator[Item]:
+        try:
+            yield from self._full_batches(items)
+        except Exception:  # What has been read still runs, as it would without batches.
+            yield from iter(self._gathering.cut, None)
+            raise
+        yield from iter(self._gathering.cut, None)
+
+    def _full_batches(self, items: Iterator[Item]) -> Iterator[Item]:
+        kept_state, record, labels = self._rules.kept_state, self._rules.record, self._builder.labels
+        fingerprint_of, gathering, stop = MemberFingerprints(self._builder).of, self._gathering, self._stop
+        waiting, size, kept = gathering.members, gathering.size, 0
+        for item in items:
+            if item.error is not None or (own := fingerprint_of(item)) is None:
+                yield Batch.of([Member(item, item.index, fingerprint.NONE, labels)])
+            elif kept_state and (state := kept_state(item, own)):
+                record(Outcome(Member(item, item.index, own, labels), item.index, state, kept=True))
+                if (kept := kept + 1) % 256 == 0:
+                    self._let_the_rest_catch_up()
+            else:
+                waiting.append(Member(item, item.index, own, labels))
+                if len(waiting) >= size and (batch := gathering.cut(at_least=size)):
+                    yield batch
+            if stop.cause or self.is_halted:
+                return

@@ -1,0 +1,53 @@
+"""Giving an item that will run in a batch a fingerprint of its own."""
+
+from __future__ import annotations
+
+import contextvars
+from dataclasses import replace
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.item import Item
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.task import IndexedTask
+
+
+class MemberFingerprints:
+    """
+    For one thread.
+
+    Templates count as they render, but a batch's own rendering would depend on who else is in it. So the partial
+    arguments are rendered once, for a batch of no items. Only an item that needs it is rendered as a batch of one.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._of_partials: dict[tuple[str, ...], int] = {}
+        """By the names of an item's arguments."""
+
+    def of(self, item: Item) -> int | None:
+        """None if the item holds a template that can't be rendered, and so would fail any batch that it is in."""
+        builder = self._builder
+        if item.literals and builder.has_template(item):
+            return self._alone(item)
+        if not builder.has_templates:
+            return builder.fingerprints.of(item, None)
+        if (shape := tuple(item.arguments)) not in self._of_partials:
+            self._of_partials[shape] = self._rendered(Item(0, {name: [] for name in shape}, ())) or fingerprint.NONE
+        if shared := self._of_partials[shape]:
+            return builder.fingerprints.of(item, [shared])
+        return self._alone(item) or fingerprint.NONE
+
+    def _alone(self, item: Item) -> int | None:
+        return self._rendered(replace(item, arguments={name: [value] for name, value in item.arguments.items()}))
+
+    def _rendered(self, item: Item) -> int | None:
+        task, variables = IndexedTask(self._builder, item), contextvars.copy_context()
+        variables.run(CURRENT.set, task)
+        try:
+            variables.run(task.prepare)
+        except Exception:  # The call will raise it again.
+            return None
+        finally:
+            task.release()
+        return task.fingerprint

@@ -1,0 +1,71 @@
+from decimal import Decimal
+
+import pytest
+
+from taskiter_runner import ItemPolicy
+from taskiter_runner.core.item import Item
+from taskiter_runner.core.policy import Rate
+from taskiter_runner.engine import cost as costs
+from taskiter_runner.engine.cost import BadCost, Cost
+
+
+def cost_of(function, **arguments):
+    return Cost(function, Rate(100, 60), lambda: {"model": "large"}).of(Item(0, arguments, ()))
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "cost"),
+    [
+        (len, {"text": "abc"}, 3),
+        (lambda anything: len(anything), {"text": "abc"}, 3),
+        (lambda text: len(text) / 2, {"text": "abc", "n": 1}, 1.5),
+        (lambda n, *, text, factor=2: n * len(text) * factor, {"text": "abc", "n": 2}, 12),
+        (lambda model: len(model), {"text": "abc"}, 5),
+        (lambda **all_of_them: len(all_of_them), {"text": "abc"}, 2),
+        (lambda: Decimal(100), {"text": "abc"}, 100),
+        (lambda text: 0, {"text": "abc"}, 0),
+    ],
+)
+def test_it_gets_the_arguments_that_it_asks_for(function, arguments, cost):
+    assert cost_of(function, **arguments) == cost
+
+
+def test_it_gets_a_copy():
+    words = [1, 2]
+    assert (cost_of(list.pop, words=words), words) == (2, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: -1, "returned -1, but must return a number, 0 or more"),
+        (lambda x: float("nan"), "returned nan"),
+        (lambda x: None, "returned None"),
+        (lambda x: "3", "returned a str"),
+        (lambda x: x / 0, "raised ZeroDivisionError: division by zero"),
+        (lambda x, y: 1, "raised TypeError: .* argument: 'y'"),
+        (lambda x: 100.5, "is 100.5 for this call, and rate_limit allows this task instance only 100 in 60 s"),
+    ],
+)
+def test_a_bad_cost_is_named(function, message):
+    with pytest.raises(BadCost, match=f"ItemPolicy.cost {message}"):
+        cost_of(function, x=1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "warns"),
+    [
+        ({"rate_limit": "600 tokens per minute"}, True),
+        ({"rate_limit": "600 tokens/min", "cost": len}, False),
+        ({"rate_limit": "600 items per minute", "batch_size": 5}, True),
+        ({"rate_limit": "600 items per minute"}, False),
+        ({"rate_limit": "600 Requests per minute"}, False),
+        ({"rate_limit": "600 per minute"}, False),
+        ({"rate_limit": "5 a second"}, False),
+    ],
+)
+def test_a_unit_that_nothing_counts_gets_a_warning(policy, warns, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(costs.log, "warning", lambda text, *values: warnings.append(text % values))
+    costs.warn_of_uncounted_unit(ItemPolicy(**policy))
+    assert [("counts each call as one of its" in each) for each in warnings] == [True] * warns
