@@ -26,7 +26,7 @@ def outcome(x):
 @task(trigger_rule="all_done")
 def show(found, fields="key state value input error"):
     assert all(isinstance(each, ItemRecord) for each in found)
-    assert found[::-1] == list(found)[::-1]
+    assert list(found[::-1]) == list(found)[::-1]
     return [[getattr(each, name) for name in fields.split()] for each in found]
 
 
