@@ -56,12 +56,14 @@ class ItemMap(msgspec.Struct):
     failed: list[int]
 
 
-class Timeline(msgspec.Struct):
+class Timeline(msgspec.Struct, omit_defaults=True):
     """How many items ended, and how many of those failed, in each ``step`` seconds. Kept items are not in it."""
 
     step: float
     ended: list[int]
     failed: list[int]
+    width: list[int] = []
+    """For an adaptive task, how many calls could run at once at the end of each step."""
 
 
 class TimedItem(msgspec.Struct):
@@ -101,6 +103,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     is_total_known: bool = True
     """If not, ``stop`` and ``total`` say how much of the input has been read so far."""
     concurrency: int
+    """For an adaptive task, the ceiling."""
+    batch_size: int | None = None
     policy: str
     counts: Counts
     map: ItemMap

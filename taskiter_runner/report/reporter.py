@@ -45,6 +45,7 @@ class Reporter:
     :param presumed: The indexes of the outcomes that the checkpoint holds. They count as kept until they are reached.
     :param failed_notes: Gives the failures so far, as `history.PastTry` has them.
     :param running: Says how many items are running now.
+    :param width: Says what the width is now, if it adapts.
     """
 
     def __init__(
@@ -58,12 +59,14 @@ class Reporter:
         presumed: Iterable[int],
         failed_notes: Callable[[], str],
         running: Callable[[], int],
+        width: Callable[[], int] | None = None,
+        batch_size: int | None = None,
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
         self._extent = extent
-        self._statistics = Statistics(extent, presumed)
+        self._statistics = Statistics(extent, presumed, width)
         self._failed_notes = failed_notes
         self._failures_in_history = 0
         self._failures = Failures(extent.possible.start)
@@ -76,6 +79,7 @@ class Reporter:
             "try_number": ti.try_number,
             "started_at": time.time(),
             "concurrency": concurrency,
+            "batch_size": batch_size,
             "policy": "",
         }
         self._counting = threading.Lock()

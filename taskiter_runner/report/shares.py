@@ -59,13 +59,18 @@ def _timeline(shares: Sequence[Report], started_at: float, seconds: float) -> Ti
     while seconds >= step * MAX_STEPS:
         step *= 2
     steps = int(seconds / step) + 1
-    whole = Timeline(step, [0] * steps, [0] * steps)
+    whole = Timeline(step, [0] * steps, [0] * steps, [0] * steps if shares[0].timeline.width else [])
     for share in shares:
         part = share.timeline
+        widths: dict[int, int] = {}
         for number, (ended, failed) in enumerate(zip(part.ended, part.failed, strict=True)):
             at = min(int((share.started_at - started_at + (number + 0.5) * part.step) / step), steps - 1)
             whole.ended[at] += ended
             whole.failed[at] += failed
+            widths |= {at: part.width[number]} if whole.width and part.width else {}
+        width = 0
+        for at in range(min(widths), max(widths) + 1) if widths else ():
+            whole.width[at] += (width := widths.get(at, width))
     return whole
 
 

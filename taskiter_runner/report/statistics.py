@@ -7,7 +7,7 @@ import heapq
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 import msgspec
@@ -34,9 +34,11 @@ class Statistics:
     The counts, map, timeline, histogram and slowest items of one try. Not thread-safe.
 
     :param presumed: The indexes at which earlier tries have left an outcome, whose items are yet to be reached.
+    :param width: Says what the width is now, if it adapts.
     """
 
-    def __init__(self, extent: Extent, presumed: Iterable[int] = ()) -> None:
+    def __init__(self, extent: Extent, presumed: Iterable[int] = (), width: Callable[[], int] | None = None) -> None:
+        self._width = width
         self._presumed = Counter[int]()
         self._grain = _cell_size(extent.total) if extent.is_known else 1024
         self._presumed.update(index // self._grain for index in presumed)
@@ -44,7 +46,7 @@ class Statistics:
         self._extent = extent
         self.counts = Counts()
         self.map = ItemMap(size, extent.possible.start // size, [], [], [], [])
-        self.timeline = Timeline(0.25, [], [])
+        self.timeline = Timeline(0.25, [], [], [width()] if width else [])
         self.latency = [0] * len(LATENCY_EDGES)
         self.slowest: list[TimedItem] = []
 
@@ -126,8 +128,12 @@ class Statistics:
         while elapsed >= timeline.step * MAX_STEPS:
             timeline.step *= 2
             _add_up_pairs((timeline.ended, timeline.failed))
+            timeline.width = [timeline.width[at : at + 2][-1] for at in range(0, len(timeline.width), 2)]
         for series in (timeline.ended, timeline.failed):
             series += [0] * (int(elapsed / timeline.step) + 1 - len(series))
+        if self._width:
+            timeline.width += timeline.width[-1:] * (len(timeline.ended) - len(timeline.width))
+            timeline.width[-1] = self._width()
 
     def _add_latencies(self, ordered: list[float]) -> None:
         counted, last = 0, len(LATENCY_EDGES) - 1

@@ -94,6 +94,8 @@ class Iteration:
             presumed=earlier.presumed_indexes(),
             failed_notes=bookkeeper.failed_notes,
             running=lambda: len(self._running),
+            width=(lambda: admission.width) if job.policy.adaptive else None,
+            batch_size=job.policy.batch_size,
         )
         factory = TaskFactory(builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.

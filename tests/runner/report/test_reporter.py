@@ -12,6 +12,7 @@ import pytest
 from taskiter_runner.report import text
 from taskiter_runner.report.format import Counts, UnreadableReport, decode, encode
 from taskiter_runner.report.pace import pace_of
+from taskiter_runner.report.shares import add_up
 
 SAMPLE = json.loads(Path(__file__).with_name("report-v1.json").read_text())
 
@@ -248,3 +249,16 @@ def test_progress_over_an_input_of_unknown_length_gives_no_share_and_no_time_lef
     reporter.tick()
     assert rig.log[-1].text == "fetch: 30/40 done (so far), 0 failed, 0 skipped, 4 running, 3.1/s"
     assert (rig.report.total, rig.report.is_total_known, len(rig.report.map.success)) == (40, False, 40)
+
+
+def test_an_adaptive_width_is_kept_over_time_and_added_up_over_shares(rig):
+    width = 4
+    reporter = rig.start(10, width=lambda: width, batch_size=5)
+    for index, (seconds, width) in enumerate([(10, 20), (50, 50)]):  # noqa: B007
+        rig.now += seconds
+        reporter.record([rig.outcome(index)])
+    reporter.close("success")
+    report = rig.report
+    assert (report.batch_size, report.timeline.step) == (5, 1)
+    assert report.timeline.width == [4] * 10 + [20] * 50 + [50]
+    assert add_up([report, report], "success").timeline.width == [8] * 10 + [40] * 50 + [100]
