@@ -217,8 +217,8 @@ class SourceReader:
 
 def _snapshot(value: Any) -> Any:
     """The source runs ahead of the items, and may meanwhile change what it has yielded, as when it refills a list."""
-    is_fixed = type(value) is tuple and SCALARS.issuperset(map(type, value))
-    return value if is_fixed else private_copy(value)
+    is_flat = type(value) in (tuple, list) and SCALARS.issuperset(map(type, value))
+    return value[:] if is_flat else private_copy(value)
 
 
 def _mapped(source: Source[Any], value: Any) -> Mapped:

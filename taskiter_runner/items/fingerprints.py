@@ -42,7 +42,8 @@ class ItemFingerprints:
             text = self._of_items.text(item.arguments)
             return fingerprint.of_text(text + self._of_shared.text(rendered) if rendered else text)
         except Exception as error:
-            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{item.index}]", error)
+            origin = f" from {source.of}" if (source := self._parent.recipe.inputs.source) else ""
+            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{item.index}]{origin}", error)
             return fingerprint.NONE
 
     def switch_off(self) -> None:

@@ -22,6 +22,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from airflow.sdk.exceptions import AirflowSkipException
+
 from taskiter_runner import options
 from taskiter_runner.core import thread_life
 from taskiter_runner.core.stop import Stop, Stopped
@@ -84,7 +86,11 @@ class Resources:
             while futures.wait(closings, patience()).not_done and not (self.stop.cause or supply.may_be_left):
                 pass
         if self.stop.cause:
-            futures.wait(begun, max(0, self.stop.at + 4.5 * patience() - time.monotonic()))
+            futures.wait(begun, _left_of(4.5, self.stop))
+
+    def threads(self) -> set[int]:
+        """Return those that have yet to close a resource of their own."""
+        return {thread for each in self._supplies if isinstance(each, _OfThread) for thread in each.threads()}
 
     def unclosed(self) -> list[str]:
         return [supply.name for supply in self._supplies if supply.is_open]
@@ -95,7 +101,7 @@ class Resources:
 
     def failed(self, resource: Resource[Any], error: BaseException, *, to: str) -> None:
         """Name it in the error, and once in the log."""
-        if isinstance(error, Stopped):
+        if isinstance(error, Stopped) or (to == "opened" and isinstance(error, AirflowSkipException)):
             return
         blame(error, note := f"The resource {resource.of.name} could not be {to}")
         if note not in self._blamed:
@@ -110,6 +116,10 @@ class Resources:
 def patience() -> float:
     """How long each stage of closing may hold up the next after a stop. Five such fit before children are killed."""
     return 0.1 * options.kill_grace_seconds()
+
+
+def _left_of(stages: float, stop: Stop) -> float:
+    return max(0, stop.at + stages * patience() - time.monotonic())
 
 
 class _Supply(Supply):
@@ -271,7 +281,8 @@ class _OfThread(_Supply):
         self._own = threading.local()
         self._unclaimed: dict[Future[None], Callable[[], None]] = {}
         """For each that is open, what closes it. Whoever takes that out calls it."""
-        self._open: set[Future[None]] = set()
+        self._open: dict[Future[None], int] = {}
+        """For each, its thread."""
 
     @property
     def is_open(self) -> bool:
@@ -285,12 +296,17 @@ class _OfThread(_Supply):
         self._resources.check_open()
         stack, variables, closing = ExitStack(), self._resources.variables.copy(), Future[None]()
         self._own.value = value = variables.run(self._open_in, stack)
-        self._open.add(closing)
+        self._open[closing] = threading.get_ident()
         self._unclaimed[closing] = lambda: variables.run(stack.close)
         thread_life.close_with_thread(lambda: self._close(closing, self._resources.failed_to_close))
         return value
 
+    def threads(self) -> list[int]:
+        return list(self._open.values())
+
     def closings(self) -> list[Future[None]]:
+        if (stop := self._resources.stop).cause:
+            futures.wait(list(self._open), _left_of(3, stop))
         for closing in list(self._unclaimed):
             log.warning("A thread is still busy, so its %s is closed from another", self.resource.of.name)
             _start_thread(contextvars.Context(), partial(self._close, closing, self._only_log))
@@ -307,7 +323,7 @@ class _OfThread(_Supply):
             close()
         except BaseException as error:
             on_error(self.resource, error)
-        self._open.remove(closing)
+        del self._open[closing]
         closing.set_result(None)
 
 

@@ -71,18 +71,24 @@ class Closing:
         def close() -> None:
             if self._resources:
                 futures.wait(ending, patience())
+            for thread in self._resources.threads():
+                _interrupt(thread, lambda thread=thread: thread in self._resources.threads())  # type: ignore[misc]
             self._close_own()
 
         return [*ending, in_own_thread(close), *(self._pool.cancel() if self._pool else ())]
 
     def _close_own(self) -> None:
         if (reader := self._reader) and not reader.closed.wait(self._source_patience()):
-            in_own_thread(lambda: interrupt(reader.thread, is_wanted=lambda: reader.thread is not None))
+            _interrupt(reader.thread, lambda: reader.thread is not None)
             if not reader.closed.wait(patience()):
                 log.warning("%s is blocked, so it is left unclosed", reader.name)
         self._resources.close()
         if unclosed := self._resources.unclosed():
-            log.warning("The task does not wait any longer for the closing of %s", " and ".join(unclosed))
+            log.warning("The task ends without waiting any longer for %s to close", " and ".join(unclosed))
 
     def _source_patience(self) -> float:
         return patience() if self._parent.stop.cause else options.kill_grace_seconds()
+
+
+def _interrupt(thread: int | None, is_wanted: Callable[[], bool]) -> None:
+    in_own_thread(lambda: interrupt(thread, is_wanted))

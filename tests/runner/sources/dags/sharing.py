@@ -1,0 +1,202 @@
+import asyncio
+import itertools
+import os
+import socket
+import threading
+import time
+
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.sdk import BaseOperator, dag, task
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from logbook import count, show, wait_for, write
+
+from taskiter_runner import ItemPolicy, resource, source
+
+_numbers = itertools.count()
+
+
+def thing(label="thing", *, inner=None, takes=0):
+    """It has no try, and what it yields could be taken for data: large, with a template in it, and unpicklable."""
+    name = f"{label} {os.getpid()}.{next(_numbers)}"
+    write("opened", name)
+    time.sleep(takes)
+    yield {"name": name, "label": label, "text": "{{ data }}", "lock": threading.Lock(), "used": [0] * 300}
+    write("closed", name)
+
+
+of_task, of_thread = resource(thing), resource(per="thread")(thing)
+
+
+@resource
+async def on_loop(inner=None):
+    write("opened", name := f"loop {os.getpid()}")
+    async with asyncio.timeout(None):  # It must be left in the asyncio task that entered it.
+        yield {"name": name, "loop": asyncio.get_running_loop(), "text": "{{ data }}", "used": []}
+    await asyncio.sleep(0)
+    write("closed", name)
+
+
+def use(x, it, **_):
+    assert it["text"] == "{{ data }}"
+    it["used"].append(x)
+    write("used", it["name"])
+    return x
+
+
+def plain(x, it):
+    return use(x, it)
+
+
+async def awaiting(x, it):
+    assert it.get("loop", asyncio.get_running_loop()) is asyncio.get_running_loop()
+    await asyncio.sleep(0)
+    return use(x, it)
+
+
+def over(name, work, it, xs=range(6), *, retries=0, more=None, **policy):
+    made = task(work, task_id=name, task_concurrency=2, retries=retries, item_policy=ItemPolicy(**policy))
+    return made.partial(it=it, **(more or {})).iterate(x=xs)
+
+
+class Threaded(BaseTrigger):
+    def serialize(self):
+        return "sharing.Threaded", {}
+
+    async def run(self):
+        await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.02) for _ in range(6)))
+        yield TriggerEvent(None)
+
+
+class Deferring(BaseOperator):
+    def __init__(self, *, x, it, **kwargs):
+        super().__init__(**kwargs)
+        self.x, self.it, self.name = x, it, it["name"]
+
+    def execute(self, context):
+        use(self.x, self.it)
+        self.defer(trigger=Threaded(), method_name="finish")
+
+    def finish(self, context, event):
+        return use(self.x, self.it)
+
+
+@dag
+def resources_that_work():
+    @source
+    async def listed(it):
+        assert it["loop"] is asyncio.get_running_loop()
+        for x in range(6):
+            yield use(x, it)
+
+    @source
+    def own(it):
+        yield from (use(x, it) for x in range(6))
+
+    def side_by_side(x, it):
+        use(x, it)
+        wait_for("used", 2)
+        return x
+
+    def hangs_once(x, it):
+        use(x, it)
+        if x == 0 and not count("hung"):
+            write("hung")
+            threading.Event().wait()
+        return x
+
+    nested = {"it": of_task(), "padding": list(range(300)), "day": "{{ ti.index }}"}
+    operator = PythonOperator.partial(task_id="nested", python_callable=use, op_kwargs=nested)
+    show(
+        over("sync", plain, of_task()),
+        over("templated", use, of_task(), more={"index": "{{ ti.index }}"}),
+        over("sync_for_async", awaiting, of_task()),
+        over("async", awaiting, on_loop(of_task("inner")), listed(on_loop(of_task("inner")))),
+        over("threads", side_by_side, of_thread(takes=2.5), timeout=2),
+        over("source_thread", plain, of_task(), own(of_thread())),
+        over("timed_out", hangs_once, of_thread(), timeout=1, tolerated_failures=1),
+        over("processes", side_by_side, of_thread(takes=2.5, inner=of_task("inner")), run_in="process", timeout=2),
+        over("async_processes", awaiting, on_loop(), run_in="process"),
+        operator.iterate(op_args=[[x] for x in range(6)]).output,
+        Deferring.partial(task_id="deferring", it=of_thread(), task_concurrency=2).iterate(x=range(6)).output,
+        task(plain, task_id="spread").partial(it=of_task()).spread(across=2).iterate(x=range(6)),
+    )
+
+
+@dag
+def resources_that_fail():
+    def refuses():
+        write("opened")
+        raise ConnectionError("too many clients")
+        yield
+
+    async def arefuses():
+        write("opened")
+        raise ConnectionError("too many clients")
+        yield
+
+    def sticks():
+        yield from thing()
+        raise OSError("can't flush")
+
+    def never():
+        yield from ()
+
+    def twice():
+        yield from thing()
+        yield
+
+    def fails_at_first(x, it, ti):
+        use(x, it)
+        assert x or ti.try_number > 1
+
+    def alert(context):
+        write("alert", repr(context["exception"]), context["ti"])
+
+    for name, work, function, run_in in [
+        ("unopened", plain, refuses, "thread"),
+        ("async_unopened", awaiting, arefuses, "thread"),
+        ("process_unopened", plain, refuses, "process"),
+    ]:
+        policy = ItemPolicy(retries=2, tolerated_failures="100%", run_in=run_in)
+        made = task(work, task_id=name, task_concurrency=1 if run_in == "process" else 4, item_policy=policy)
+        made.override(on_failure_callback=alert).partial(it=resource(function)()).iterate(x=range(50))
+    over("never", plain, resource(never)())
+    over("twice", plain, resource(twice)())
+    over("same_arguments", fails_at_first, of_task("{{ run_id }}"), retries=1)
+    over("other_arguments", fails_at_first, of_task("{{ ti.try_number }}"), retries=1)
+    show(
+        over("unclosed", plain, resource(sticks)(), retries=1),
+        over("process_unclosed", plain, resource(sticks)(), retries=1, run_in="process"),
+    )
+
+
+@dag(tags=["steered"])
+def resources_that_are_stopped():
+    def blocks(x, it):
+        use(x, it)
+        wait_for("used", 2)
+        if x == 0:
+            threading.Event().wait()
+
+    def reads(x, it):
+        with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+            use(x, it)
+            client.makefile("rb").read()
+
+    async def waits(x, it):
+        use(x, it)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            write("cancelled")
+
+    over("threads", blocks, of_thread(inner=of_task("inner")), range(2))
+    over("processes", blocks, of_thread(inner=of_task("inner")), range(2), run_in="process")
+    over("reading", reads, of_thread(), range(2))
+    over("async", waits, on_loop(of_task("inner")), range(2))
+
+
+resources_that_work()
+resources_that_fail()
+resources_that_are_stopped()
