@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from taskiter_runner.core.policy import ItemPolicy
     from taskiter_runner.define.api import iterate
     from taskiter_runner.define.records import records
+    from taskiter_runner.inputs.resources import resource
+    from taskiter_runner.inputs.sources import source
     from taskiter_runner.storage.results.iterable import ItemFailure, XComIterable
     from taskiter_runner.storage.results.records import ItemRecord
 
-__all__ = ["ItemFailure", "ItemPolicy", "ItemRecord", "XComIterable", "iterate", "records"]
+__all__ = ["ItemFailure", "ItemPolicy", "ItemRecord", "XComIterable", "iterate", "records", "resource", "source"]
 
 # Every `import airflow` imports this package, so the public names load when they are first asked for.
 _HOMES = {
@@ -22,6 +24,8 @@ _HOMES = {
     "ItemPolicy": "core.policy",
     "XComIterable": "storage.results.iterable",
     "iterate": "define.api",
+    "resource": "inputs.resources",
+    "source": "inputs.sources",
 }
 
 

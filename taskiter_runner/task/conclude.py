@@ -77,12 +77,24 @@ def without_items(job: Job) -> Conclusion:
     return Conclusion(AirflowSkipException("The input is empty"))
 
 
-def after_items(job: Job, recorder: Recorder, publisher: Publisher) -> Conclusion:
-    """Raises if the task fails for a reason that belongs to no item."""
+def after_items(
+    job: Job,
+    recorder: Recorder,
+    publisher: Publisher,
+    *,
+    of_source: BaseException | None = None,
+    of_teardown: BaseException | None = None,
+) -> Conclusion:
+    """Takes the errors of the source and of a resource. Raises if the task fails for any other reason of its own."""
     job.stop.check()
     totals = recorder.totals
+    if of_source is not None and not (isinstance(of_source, AirflowSkipException) and of_teardown):
+        return _without_result(job, recorder, publisher, of_source)
+    if of_teardown is not None and totals.failed <= totals.allowed:
+        return _without_result(job, recorder, publisher, of_teardown)
     if not (indexes := totals.extent.indexes):
         recorder.followups.finish()
+        publish_records(publisher, "skipped")
         return without_items(job)
     if totals.failed > totals.allowed:
         recorder.save()
@@ -104,6 +116,16 @@ def after_items(job: Job, recorder: Recorder, publisher: Publisher) -> Conclusio
     recorder.checkpoint.mark_finished()
     conclusion = Conclusion() if job.share else with_results(job, results)
     _arrange_clean_up(job, conclusion, recorder.checkpoint)
+    return conclusion
+
+
+def _without_result(job: Job, recorder: Recorder, publisher: Publisher, error: BaseException) -> Conclusion:
+    """The outcomes are sound, and are kept for the next try."""
+    recorder.save()
+    recorder.finish_followups()
+    publish_records(publisher, (conclusion := Conclusion(error)).state)
+    if conclusion.state == "skipped":
+        _arrange_clean_up(job, conclusion, recorder.checkpoint)
     return conclusion
 
 

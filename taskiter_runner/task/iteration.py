@@ -28,6 +28,7 @@ from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.task import assembly, conclude, resuming, watch
 from taskiter_runner.task.bookkeeper import Bookkeeper
+from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.killing import switch_channel_on
@@ -49,6 +50,7 @@ class Iteration:
         self._shares = job.share.across if job.share else 1
         self._running = Running()
         self._engine: Engine | None = None
+        self._closing: Closing | None = None
         self._recorder: Recorder | None = None
         self._reporter: Reporter | None = None
         self._publisher: Publisher | None = None
@@ -100,6 +102,7 @@ class Iteration:
         factory = TaskFactory(builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = Pool(factory) if job.policy.run_in == "process" else None
+        self._closing = closing = Closing(job, items.reader, pool)
         totals = Totals(extent, job.policy.tolerated_failures)
         check_trust = (pool or builder).check_shared_values
         self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust)
@@ -120,19 +123,20 @@ class Iteration:
         )
         keys = Keys(job.shown_name, job.policy.key, builder.labels.shared, len(extent.indexes))
         keyed = keys.given_to(extent.measured(items.read(extent.possible)), items.origin)
-        rules, feed = assembly.fed(rules, keyed, extent, builder, recorder.is_behind, close=lambda: None)
-        self._engine = Engine(rules, feed, prepares_on_loop=job.recipe.pattern.seems_async and not pool)
+        rules, feed = assembly.fed(rules, keyed, extent, builder, recorder.is_behind, closing.close_source)
+        is_async = job.recipe.pattern.seems_async and not pool
+        self._engine = Engine(rules, feed, prepares_on_loop=is_async, around=closing.on_loop)
         self._engine.run()
         stop.check()
-        if pool:
-            pool.close()
+        teardown_error = closing.after_items()
         recorder.close()
-        self._conclusion = conclude.after_items(job, recorder, self._publisher)
+        self._conclusion = conclude.after_items(
+            job, recorder, self._publisher, of_source=feed.error, of_teardown=teardown_error
+        )
         self._close_report(self._conclusion.state)
 
     def interrupt(self) -> list[Future[None]]:
-        killings = self._running.kill_all()
-        return [*killings, *self._engine.cancel()] if self._engine else killings
+        return self._closing.after_stop(self._end_items) if self._closing else []
 
     def save_what_is_finished(self) -> None:
         state = "stopped" if watch.was_told_to(self._job.stop) else "failed"
@@ -147,6 +151,10 @@ class Iteration:
         with suppress(Exception):
             self._recorder.finish_followups()
         records.result()
+
+    def _end_items(self) -> list[Future[None]]:
+        killings = self._running.kill_all()
+        return [*killings, *self._engine.cancel()] if self._engine else killings
 
     def _open_input(self) -> tuple[Items, Extent]:
         job = self._job
