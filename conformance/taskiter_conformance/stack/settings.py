@@ -59,5 +59,6 @@ def as_environment(config: Mapping[str, object]) -> dict[str, str]:
 def inherited_environment() -> dict[str, str]:
     """Return this process's environment without anything that points at another Airflow, or at a proxy for ours."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW"))}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every task would compile what it imports.
     direct = ",".join(filter(None, ["127.0.0.1", kept.get("no_proxy") or kept.get("NO_PROXY")]))
     return {**kept, "no_proxy": direct, "NO_PROXY": direct}

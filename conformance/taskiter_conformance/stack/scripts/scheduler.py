@@ -1,7 +1,7 @@
 """``airflow scheduler``, whose workers note which supervisors are running, and can hand tasks to another Python."""
 
 import gc
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -17,6 +17,9 @@ PRELOADED = (
     "airflow.sdk.execution_time.supervisor",
     "airflow.sdk.execution_time.task_runner",
     "airflow.sdk.serde",
+    "jinja2.sandbox",
+    "taskiter_runner.define.api",
+    "taskiter_runner.task.iteration",
 )
 
 
@@ -85,7 +88,9 @@ def main() -> None:
     if os.environ["STACK_TUNED"]:
         wake_on(notes / "news")
         for module in PRELOADED:
-            importlib.import_module(module)
+            if importlib.util.find_spec(module.partition(".")[0]):  # A scheduler need not have this package.
+                importlib.import_module(module)
+        gc.freeze()
     gc.enable()
     airflow()
 
