@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import secrets
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import closing
 from datetime import timedelta
 from functools import cache
 from itertools import product
@@ -20,12 +20,13 @@ from typing import Any
 import msgspec
 import wrapt
 from airflow.sdk import DAG, BaseOperator, Variable, task
+from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_conformance.chaos.journal import note
-from taskiter_conformance.chaos.order import Order, expected_value
+from taskiter_conformance.chaos.order import Found, Order, expected_value
 from taskiter_conformance.chaos.plan import MAPPED_CHUNK, MAPPED_ITEMS, SHARES, Plan
 from taskiter_conformance.protocol.probe import FOLDER_VARIABLE, leave_mark
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, resource, source
 
 
 def _folder() -> Path:
@@ -37,45 +38,67 @@ def _order() -> Order:
     return msgspec.json.decode((_folder() / "order").read_bytes(), type=Order)
 
 
-class Execution:
-    """One attempt at one item."""
+class Call:
+    """One attempt at one item, or at a batch. Each item in it is an execution, named after its try."""
 
-    def __init__(self, item: list[Any], shared: Any) -> None:
-        self.index, self.name = item[0], secrets.token_hex(6)
-        self._value = expected_value(_order().plan, item, list(shared))
-        note(_folder(), "start", self.index, self.name)
+    def __init__(self, item: list[Any], shared: Any, client: Any) -> None:
+        self._order = order = _order()
+        self._client = client
+        self.items = item if order.plan.batch_size else [item]
+        self._names = [f"{order.try_number}-{secrets.token_hex(6)}" for _ in self.items]
+        self._values = [expected_value(order.plan, each, list(shared)) for each in self.items]
+        for (number, _), name in zip(self.items, self._names, strict=True):
+            note(_folder(), "start", number, name)
 
     def pauses(self) -> Iterator[float]:
-        order = _order()
-        if self.index == order.held:
-            note(_folder(), "held", self.index, self.name)
+        order = self._order
+        if _holds(self.items) and order.held is not None:
+            note(_folder(), "held", order.held)
             while not (_folder() / "released").exists():
                 yield 0.02
         if order.is_struck:
-            yield order.plan.item_seconds * (0.5 + self.index % 3 / 2)
+            yield order.plan.call_seconds * (0.5 + self.items[0][0] % 3 / 2)
 
-    def result(self) -> list[Any]:
-        order, flaked = _order(), _folder() / f"flaked-{self.index}"
-        if self.index in order.broken or (self.index in order.plan.flaky and not flaked.exists()):
+    def result(self, *, cut_short: bool = False) -> Any:
+        if self._client and not self._client.is_open:
+            note(_folder(), "used late")
+        executions = zip(self.items, self._values, self._names, strict=True)
+        results = [
+            ["cut short", name] if cut_short else self._end(n, value, name) for (n, _), value, name in executions
+        ]
+        if self._order.plan.batch_size:
+            return results
+        if isinstance(results[0], Exception):
+            raise results[0]
+        return results[0]
+
+    def _end(self, number: int, value: Any, name: str) -> list[Any] | Exception:
+        order, flaked = self._order, _folder() / f"flaked-{number}"
+        if number in (*order.broken, *order.plan.lost) or (number in order.plan.flaky and not flaked.exists()):
             flaked.touch()
-            note(_folder(), "fail", self.index, self.name)
-            raise ConnectionError("as planned")
-        note(_folder(), "finish", self.index, self.name)
-        return [self._value, self.name]
+            note(_folder(), "fail", number, name)
+            is_final = number in order.broken and not order.is_struck
+            return (AirflowFailException if is_final else ConnectionError)("as planned")
+        note(_folder(), "finish", number, name)
+        return [value, name]
 
 
-def in_thread(item: list[Any], shared: Any) -> list[Any]:
-    execution = Execution(item, shared)
-    for seconds in execution.pauses():
+def _holds(items: list[Any]) -> bool:
+    return any(number == _order().held for number, _ in items)
+
+
+def in_thread(item: list[Any], shared: Any, client: Any) -> Any:
+    call = Call(item, shared, client)
+    for seconds in call.pauses():
         time.sleep(seconds)
-    return execution.result()
+    return call.result()
 
 
-async def on_loop(item: list[Any], shared: Any) -> list[Any]:
-    execution = Execution(item, await asyncio.to_thread(lambda: list(shared)))
-    for seconds in execution.pauses():
+async def on_loop(item: list[Any], shared: Any, client: Any) -> Any:
+    call = Call(item, await asyncio.to_thread(lambda: list(shared)), client)
+    for seconds in call.pauses():
         await asyncio.sleep(seconds)
-    return execution.result()
+    return call.result()
 
 
 class Killable(BaseOperator):
@@ -83,27 +106,32 @@ class Killable(BaseOperator):
 
     template_fields = ("item", "shared")
 
-    def __init__(self, *, item: list[Any], shared: Any, **kwargs: Any) -> None:
+    def __init__(self, *, item: list[Any], shared: Any, client: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.item, self.shared = item, shared
+        self.item, self.shared, self.client = item, shared, client
         self._killed = threading.Event()
-        self._execution = secrets.token_hex(6)
+        self._name = secrets.token_hex(6)
 
-    def execute(self, context: Any) -> list[Any]:
+    @property
+    def _items(self) -> list[Any]:
+        return self.item if _order().plan.batch_size else [self.item]
+
+    def execute(self, context: Any) -> Any:
         child = None
-        if self.item[0] == _order().held:
+        if _holds(self._items):
             child = subprocess.Popen(["sleep", "600"], start_new_session=True)
             note(_folder(), "child", detail=str(child.pid))
-        execution = Execution(self.item, self.shared)
-        if any(self._killed.wait(seconds) for seconds in execution.pauses()):
-            return ["cut short", execution.name]
+        call = Call(self.item, self.shared, self.client)
+        if any(self._killed.wait(seconds) for seconds in call.pauses()):
+            return call.result(cut_short=True)
         if child:
             child.kill()
             child.wait()
-        return execution.result()
+        return call.result()
 
     def on_kill(self) -> None:
-        note(_folder(), "on_kill", self.item[0], self._execution)
+        for number, _ in self._items:
+            note(_folder(), "on_kill", number, f"{self._name} {number}")
         self._killed.set()
         if _order().plan.on_kill == "calls":
             Variable.get("absent", None)
@@ -111,15 +139,68 @@ class Killable(BaseOperator):
             threading.Event().wait()
 
 
+class Opened:
+    """A resource or a source, as the journal sees it."""
+
+    def __init__(self, kind: str) -> None:
+        self.is_open, self._name = True, f"{kind} {secrets.token_hex(4)}"
+        note(_folder(), "opened", detail=self._name)
+
+    def close(self) -> None:
+        self.is_open = False
+        note(_folder(), "closed", detail=self._name)
+
+
+@resource
+def of_task() -> Iterator[Opened]:
+    yield (opened := Opened("task's resource"))
+    opened.close()
+
+
+@resource(per="thread")
+def of_thread(_: Opened) -> Iterator[Opened]:
+    yield (opened := Opened("thread's resource"))
+    opened.close()
+
+
+@resource
+async def of_loop(_: Opened) -> AsyncIterator[Opened]:
+    yield (opened := Opened("async resource"))
+    await asyncio.sleep(0)
+    opened.close()
+
+
+@source
+def listed(items: Any) -> Iterator[Any]:
+    with closing(Opened("source")):
+        yield from items
+
+
+@source
+async def awaited(items: Any) -> AsyncIterator[Any]:
+    with closing(Opened("async source")):
+        if isinstance(items, list):
+            for item in items:
+                yield item
+        else:
+            async for item in items:
+                yield item
+
+
 def read(results: Any) -> None:
-    leave_mark(_folder(), "results", json.dumps([[repr(value), name] for value, name in results]))
+    values = {index: (repr(value), name) for index, (value, name) in results.items()}
+    found = [
+        Found(each.key, each.state, each.try_number, each.input, each.error, *values.get(each.index, (None, None)))
+        for each in results.records()
+    ]
+    leave_mark(_folder(), "results", msgspec.json.encode(found).decode())
 
 
 def dags() -> list[DAG]:
     """To the Dag processor, every shape; to a task, the one in its plan."""
     if FOLDER_VARIABLE not in os.environ:
-        shapes = product((False, True), repeat=2)
-        return [_dag(msgspec.structs.replace(Plan.of(0), spread=spread, mapped=mapped)) for spread, mapped in shapes]
+        plain, shapes = msgspec.structs.replace(Plan.of(0), source=None), product((False, True), repeat=2)
+        return [_dag(msgspec.structs.replace(plain, spread=spread, mapped=mapped)) for spread, mapped in shapes]
     if _order().plan.mapped:
         os.environ["AIRFLOW__CORE__XCOM_SEQUENCE_CHUNK_SIZE"] = str(MAPPED_CHUNK)
     note(_folder(), "task")
@@ -144,7 +225,12 @@ def _dag(plan: Plan) -> DAG:
         "retries": 5,
         "execution_timeout": timedelta(hours=1),
         "item_policy": ItemPolicy(
-            retries=1, retry_delay=0.01, run_in="process" if plan.kind == "process" else "thread"
+            retries=1,
+            retry_delay=0.01,
+            run_in="process" if plan.kind == "process" else "thread",
+            tolerated_failures=len(plan.lost),
+            key="{item[0]}" if plan.keyed else None,
+            batch_size=plan.batch_size,
         ),
     }
     with DAG(plan.dag_id) as dag:
@@ -152,11 +238,13 @@ def _dag(plan: Plan) -> DAG:
         listing = task(task_id="items")(lambda part=None: None)
         items = listing.expand(part=list(range(MAPPED_ITEMS))) if plan.mapped else listing()
         shared = task(task_id="shared")(lambda part: None).expand(part=list(range(plan.shared_values)))
+        client = (of_loop if plan.kind == "async" else of_thread)(of_task()) if plan.resources else None
         work: Any
         if plan.kind == "operator":
-            work = Killable.partial(shared=shared, **options)
+            work = Killable.partial(shared=shared, client=client, **options)
         else:
-            work = task(**options)(on_loop if plan.kind == "async" else in_thread).partial(shared=shared)
-        work = (work.spread(across=SHARES) if plan.spread else work).iterate(item=items)
+            work = task(**options)(on_loop if plan.kind == "async" else in_thread).partial(shared=shared, client=client)
+        given = {None: items, "sync": listed(items), "async": awaited(items)}[plan.source]
+        work = (work.spread(across=SHARES) if plan.spread else work).iterate(item=given)
         task(read)(getattr(work, "output", work))
     return dag

@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     pid: int
     event: str
     item: int
-    """The index, or -1."""
+    """Its number, or -1."""
     detail: str
 
 

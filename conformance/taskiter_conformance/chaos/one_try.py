@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import signal
 import tempfile
@@ -39,7 +40,7 @@ class Try:
     """
     Once `run` has returned, its attributes say what happened. Times are on the monotonic clock.
 
-    :param remaining: The indexes that are yet to finish, among which the strike's moment is placed.
+    :param remaining: The items that are yet to finish, in their order, among which the strike's moment is placed.
     """
 
     def __init__(self, rig: Rig, plan: Plan, strike: Strike | None, remaining: list[int]) -> None:
@@ -50,6 +51,7 @@ class Try:
         before = int(len(remaining) * strike.progress) if strike else 0
         self.held = remaining[before] if strike and strike.moment == "mid-item" and remaining else None
         self.saboteur = Saboteur(strike, self.journal, before)
+        self.number = 0
         self.authorization = ""
         self.last_seen_alive = 0.0
         self.starved = 0.0
@@ -75,7 +77,8 @@ class Try:
         """``steer`` does what the strike needs done through REST."""
         with self._rig.proxy() as proxy:
             proxy.add(Fault(answer=self.saboteur.before, edit=self.saboteur.after))
-            order = Order(proxy.url, workload, self.plan, self.strike is not None, self.held, broken)
+            self.number = json.loads(workload)["ti"]["try_number"]
+            order = Order(proxy.url, workload, self.plan, self.strike is not None, self.held, broken, self.number)
             leave_mark(self.folder, "order", msgspec.json.encode(order).decode())
             self._rig.start_supervisor(self.folder, object_storage=self.plan.object_storage)
             try:

@@ -18,13 +18,26 @@ class Order(msgspec.Struct, frozen=True):
     is_struck: bool
     """If not, the items take no time."""
     held: int | None
-    """The index that waits, once started, until it is released."""
+    """The item that waits, once started, until it is released."""
     broken: list[int]
+    try_number: int
+
+
+class Found(msgspec.Struct):
+    """What the downstream task finds at one index: the item's record, and its value in the result."""
+
+    key: int | str
+    state: str
+    try_number: int | None
+    input: dict[str, Any] | None
+    error: str | None
+    value: str | None
+    execution: str | None
 
 
 def expected_value(plan: Plan, item: list[Any], shared: list[str]) -> Any:
     """Return what a clean run gives for an item."""
-    index, text = item
+    number, text = item
     # Compression must not make every large value small.
-    padding = "é" * (plan.padding // 6) if index % 2 else random.Random(index).randbytes(plan.padding // 2).hex()
-    return None if index % 7 == 3 else (Decimal(index), f"{text} {shared}", padding)
+    padding = "é" * (plan.padding // 6) if number % 2 else random.Random(number).randbytes(plan.padding // 2).hex()
+    return None if number % 7 == 3 else (Decimal(number), f"{text} {shared}", padding)

@@ -24,6 +24,7 @@ Fault = Literal[
 Moment = Literal["input", "fingerprint", "mid-item", "mid-write", "after-last"]
 Kind = Literal["sync", "async", "operator", "process"]
 Change = Literal["nothing", "item", "shared"]
+Rerun = Literal["of a success", "of a failure"]
 LastStep = Literal["result", "finished", "success", "clean-up"]
 
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -91,6 +92,8 @@ class Strike(msgspec.Struct, frozen=True):
 
 
 class Plan(msgspec.Struct, frozen=True):
+    """An item is known by its number, which is its index until the input is shuffled."""
+
     seed: int
     kind: Kind
     object_storage: bool
@@ -102,12 +105,22 @@ class Plan(msgspec.Struct, frozen=True):
     padding: int
     """Bytes added to each result."""
     flaky: list[int]
-    """The indexes whose first attempt in each try fails."""
+    """The items whose first attempt in each try fails."""
     broken: list[int]
-    """The indexes that fail for good in the first try."""
+    """The items that fail for good in the first try."""
     on_kill: Literal["returns", "calls", "hangs"]
     strikes: list[Strike]
     clears_success: bool
+    lost: list[int]
+    """The items that fail in every try, and are tolerated."""
+    keyed: bool
+    """Whether items have keys, and are shuffled after each struck try that fails."""
+    source: Literal["sync", "async"] | None
+    resources: bool
+    batch_size: int | None
+    rerun: Rerun | None
+    """If any, the last strike is on a try that runs `chosen` items again."""
+    chosen: list[int]
 
     @classmethod
     def of(cls, seed: int) -> Self:
@@ -122,22 +135,33 @@ class Plan(msgspec.Struct, frozen=True):
         items = MAPPED_ITEMS if is_mapped else draw.choice([24, 60, 200])
         last = strikes[-1]
         may_fail = len(strikes) == 1 and last.moment != "after-last" and fault in API_FAULTS
+        spread, width = draw.random() < 0.15, draw.choice([1, 2, 4] if items < 100 else [4, 16])
+        reruns: list[Rerun | None] = [None, None, None, None, *get_args(Rerun)]
+        rerun, window = draw.choice(reruns), range(items // SHARES if spread else items)
+        lost, *broken = draw.sample(window, 3)
+        has_broken = rerun == "of a failure" or may_fail or draw.random() < 0.2 * (len(strikes) - 1)
+        batch_size = min(draw.choice([1, 1, 3, 10]), len(window) // (4 * width))
         return cls(
             seed,
             kind=draw.choice(["sync", "sync", "async", "async", "operator", "operator", "process"]),
             object_storage=draw.random() < 0.5 and not is_large,
-            spread=draw.random() < 0.15,
+            spread=spread,
             mapped=is_mapped,
             items=items,
-            width=draw.choice([1, 2, 4] if items < 100 else [4, 16]),
+            width=width,
             padding=20_000 if is_large else draw.choice([0, 0, 500, 500, 20_000]),
             flaky=draw.sample(range(items), draw.choice([0, 3])),
-            broken=draw.sample(
-                range(items // SHARES), 2 if may_fail or draw.random() < 0.2 * (len(strikes) - 1) else 0
-            ),
+            broken=broken if has_broken else [],
             on_kill=draw.choice(["returns", "calls", "hangs"]),
             strikes=strikes,
             clears_success=draw.random() < 0.15 or (last.moment, last.last_step) == ("after-last", "clean-up"),
+            lost=[lost] if draw.random() < 0.3 else [],
+            keyed=draw.random() < 0.4,
+            source=None if spread else draw.choice([None, None, None, "sync", "async"]),
+            resources=draw.random() < 0.5,
+            batch_size=batch_size if batch_size > 1 else None,
+            rerun=rerun,
+            chosen=draw.sample(window, len(window) * 2 // 3) if rerun else [],
         )
 
     @property
@@ -149,9 +173,24 @@ class Plan(msgspec.Struct, frozen=True):
         return 5 if self.mapped else 2
 
     @property
-    def item_seconds(self) -> float:
-        return _SECONDS_OF_ITEMS * self.width * (SHARES if self.spread else 1) / self.items
+    def at_once(self) -> int:
+        """How many items can be running."""
+        return self.width * (self.batch_size or 1)
+
+    @property
+    def call_seconds(self) -> float:
+        return _SECONDS_OF_ITEMS * self.at_once * (SHARES if self.spread else 1) / self.items
 
     def __str__(self) -> str:
-        traits = [self.kind, *["spread"] * self.spread, *["object storage"] * self.object_storage]
-        return f"{', then '.join(map(str, self.strikes))}; {self.items} items, {', '.join(traits)}"
+        traits = {
+            self.kind: True,
+            "spread": self.spread,
+            "object storage": self.object_storage,
+            "keyed": self.keyed,
+            f"{self.source} source": self.source,
+            "resources": self.resources,
+            f"batches of {self.batch_size}": self.batch_size,
+            f"rerun {self.rerun}": self.rerun,
+        }
+        shown = ", ".join(name for name, applies in traits.items() if applies)
+        return f"{', then '.join(map(str, self.strikes))}; {self.items} items, {shown}"

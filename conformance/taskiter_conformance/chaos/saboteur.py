@@ -28,6 +28,7 @@ _REQUESTS = {
     "page": r"POST .*/xcoms/.*/taskiter\.page\..*",
     "clean-up": rf"DELETE {_CHECKPOINT}",
 }
+_EXECUTION = re.compile(r'"(\d+-[0-9a-f]{12})"')
 _CHUNKS = {"input": MAPPED_ITEMS // MAPPED_CHUNK, "fingerprint": 4}
 _NGINX_REFUSAL = b"<html><head><title>413 Request Entity Too Large</title></head></html>"
 
@@ -47,7 +48,7 @@ class Traffic:
     all_writes: list[Write] = field(default_factory=list)
     """Heartbeats aside."""
     stored: set[int] = field(default_factory=set)
-    """The indexes in the checkpoint's slots that the server took."""
+    """The items that finished in this try, and are in a slot of the checkpoint that the server took."""
     finished: bool | None = None
     """What the last header that the server took says."""
     removed: bool = False
@@ -195,7 +196,8 @@ class Saboteur:
                 if len(pieces) < piece.pieces:
                     return
                 stored = packing.unpack([pieces[number] for number in range(piece.pieces)])
-            self.traffic.stored |= {int(row.partition(" ")[0]) for row in stored["rows"].splitlines()}
+            executions = set(_EXECUTION.findall(stored["rows"]))
+            self.traffic.stored |= {entry.item for entry in self._journal("finish") if entry.detail in executions}
 
 
 def _value(exchange: Exchange) -> Any:

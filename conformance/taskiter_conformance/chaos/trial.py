@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import math
+import random
 from datetime import UTC, datetime
 from typing import Any
 
-from taskiter_conformance.chaos import verdict
+import msgspec
+
+from taskiter_conformance.chaos import records, verdict
 from taskiter_conformance.chaos.one_try import Broken, Try
-from taskiter_conformance.chaos.order import expected_value
+from taskiter_conformance.chaos.order import Found
 from taskiter_conformance.chaos.plan import API_FAULTS, SHARES, Plan, Strike
 from taskiter_conformance.chaos.rig import Rig
 
+_ENDS = "success", "failed"
+_TEMPORARY_KEYS = "taskiter.checkpoint", "taskiter.rerun", "taskiter.copy"
 _INPUT_UNREAD = "An upstream value can't be read", "can't be fingerprinted"
 _CHECKPOINT_UNREAD = "The checkpoint can't be read", "Part of the checkpoint can't be restored"
 
@@ -27,11 +31,14 @@ class Trial:
         self._plan = plan
         self._task = "work__shares[0]" if plan.spread else "work"
         self._window = range(plan.items // SHARES if plan.spread else plan.items)
-        self._items = [[index, "first"] for index in range(plan.items)]
+        self._items: list[list[Any]] = [[number, "first"] for number in range(plan.items)]
         self._shared = list("abcde"[: plan.shared_values])
         self._cleared_upstream: list[tuple[str, int]] = []
         self._promises: list[verdict.Promise] = []
         self._executions: dict[str, int] = {}
+        self._ever_finished: set[tuple[int, int]] = set()
+        self._shuffler = random.Random(plan.seed)
+        self._have_others_run = False
         self._is_finished = False
         self._was_cleared = False
         self._may_leave_keys = False
@@ -45,24 +52,26 @@ class Trial:
 
     def run(self) -> None:
         """Raises `Broken`."""
-        state = None
-        for number, strike in enumerate(self._plan.strikes):
-            if state == "success":
+        plan, state = self._plan, None
+        for number, strike in enumerate(plan.strikes):
+            if plan.rerun and strike is plan.strikes[-1]:
+                self._prepare_rerun(state)
+            elif state == "success":
                 self._clear_success()
-            state = self._try(strike, self._plan.broken if number == 0 else [])
-            if state != "success":
+            state = self._try(strike, plan.broken if number == 0 and not plan.rerun else [])
+            if state != "success" and not self._have_others_run:
                 self._change_input(strike)
         if state != "success":
             self._try_cleanly()
-        if self._plan.clears_success:
+        if plan.clears_success:
             self._clear_success()
             self._try_cleanly()
         self._check_nothing_is_kept_twice()
-        for task in [f"work__shares[{share}]" for share in range(1, SHARES)] + ["work"] if self._plan.spread else []:
-            self._run_to_success(task)
-        results = json.loads((self._run_to_success("read").folder / "results").read_text())
-        expected = [repr(expected_value(self._plan, item, self._shared)) for item in self._items]
-        verdict.check_results(results, expected, self._executions)
+        self._run_other_shares()
+        if plan.spread:
+            self._run_to_success("work")
+        found = msgspec.json.decode((self._run_to_success("read").folder / "results").read_bytes(), type=list[Found])
+        verdict.check_results(found, plan, self._items, self._shared, self._executions)
 
     def log(self) -> str:
         return self._run.log(self._task)
@@ -70,15 +79,18 @@ class Trial:
     def _try(self, strike: Strike | None, broken: list[int]) -> str | None:
         """Run and judge one try. Unless it succeeded, leave the task ready for the next."""
         done = set(self._executions.values())
-        tried = Try(self._rig, self._plan, strike, [index for index in self._window if index not in done])
-        self._was_cleared, logged_before = False, self.log()
+        remaining = [number for number, _ in self._items[: len(self._window)] if number not in done]
+        tried = Try(self._rig, self._plan, strike, remaining)
+        self._was_cleared = False
         tried.run(self._workload(self._task), broken, self._steer)
         self._finish_upstream()
         state = self._run.states[self._task]
-        log = self.log().removeprefix(logged_before)
+        log = self._run.log(self._task, tried.number)
         verdict.check_writes(tried, state, broken)
         verdict.check_cleared_upstream(tried, state, broken, log)
         self._judge(tried, log)
+        if state != "success" and not self._is_out_of_sight(state):
+            verdict.check_records(tried, records.of_try(self._run, self._task, tried.number), self._ever_finished)
         if state == "running":
             self._report_lost(tried)
         elif strike and state in ("failed", "restarting"):
@@ -89,6 +101,28 @@ class Trial:
             elif strike and self._rig.clear_discards_state and not strike.keeps_state:
                 self._promises = []
         return state
+
+    def _is_out_of_sight(self, state: str | None) -> bool:
+        """On Airflow 3.4, REST shows no XComs of a try that another is to follow."""
+        return self._rig.clear_discards_state and state not in ("running", "failed")
+
+    def _prepare_rerun(self, state: str | None) -> None:
+        """End the task as the plan says, and ask for the rerun."""
+        plan = self._plan
+        if state != "success" and (state := self._try(None, plan.broken * (plan.rerun == "of a failure"))) not in _ENDS:
+            raise Broken(f"a try without a fault ended as {state}")
+        self._run_other_shares()
+        with self._rig.writing:
+            records.ask_for_rerun(self._run, plan)
+        self._executions = {name: number for name, number in self._executions.items() if number not in plan.chosen}
+        self._promises = [verdict.Promise(set(self._executions.values()), "the rerun was not for them")]
+        self._is_finished = False
+
+    def _run_other_shares(self) -> None:
+        if self._plan.spread and not self._have_others_run:
+            self._have_others_run = True
+            for share in range(1, SHARES):
+                self._run_to_success(f"work__shares[{share}]")
 
     def _try_cleanly(self) -> None:
         if (state := self._try(None, [])) != "success":
@@ -101,12 +135,14 @@ class Trial:
         if any(warning in log for warning in (*_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
             self._promises, self._may_leave_keys = [], True
         verdict.check_stop(tried)
+        verdict.check_closing(tried)
         verdict.check_repeats(tried, self._promises)
         if traffic.removed:
             self._promises = []
         elif not any(warning in log for warning in _INPUT_UNREAD):
             self._promises += verdict.promises_of(tried)
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
+        self._ever_finished |= {(entry.item, tried.number) for entry in tried.journal("finish")}
         self._is_finished = self._is_finished if traffic.finished is None else traffic.finished
         if strike and tried.was_struck:
             if strike.fault != "too-large" or traffic.refused:
@@ -122,15 +158,16 @@ class Trial:
         tried.run(self._workload(task), [], self._steer)
         if not tried.saboteur.traffic.reported_success:
             raise Broken(f"{task} ended as {self._run.states[task]}:\n{self._run.log(task)[-2000:]}")
+        verdict.check_closing(tried)
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
         return tried
 
     def _check_nothing_is_kept_twice(self) -> None:
         if self._may_leave_keys:
             return
-        statement = "SELECT key FROM task_state_store WHERE run_id = :run_id AND key LIKE 'taskiter.checkpoint%'"
-        if keys := self._rig.stack.sql(statement, run_id=self._run.run_id):
-            raise Broken(f"the task succeeded and kept its checkpoint: {[key for (key,) in keys]}")
+        stored = self._rig.stack.sql("SELECT key FROM task_state_store WHERE run_id = :run", run=self._run.run_id)
+        if keys := [key for (key,) in stored if key.startswith(_TEMPORARY_KEYS)]:
+            raise Broken(f"the task succeeded and kept its checkpoint, or the request for a rerun: {keys}")
         files = [path for path in self._rig.objects.glob(f"*/*{self._run.run_id}*/**/*") if path.is_file()]
         if self._plan.object_storage and not files:
             raise Broken("the results are not in object storage")
@@ -192,19 +229,30 @@ class Trial:
         self._expect_all_to_run()
 
     def _expect_all_to_run(self) -> None:
-        self._promises, self._executions, self._is_finished = [], {}, False
+        self._promises, self._is_finished = [], False
+        self._executions = {name: number for name, number in self._executions.items() if number not in self._window}
 
     def _change_input(self, strike: Strike) -> None:
+        before = list(self._items)
         if strike.then_changes == "shared":
             self._shared[1] += "+"
             self._write("PATCH", "shared", self._shared[1], 1)
             self._promises, self._executions = [], {}
         elif strike.then_changes == "item":
-            index = min(self._executions.values(), default=0)
-            self._items[index][1] = f"{self._items[index][1]}+"
-            self._write("PATCH", "items", *((self._items[index], index) if self._plan.mapped else (self._items, -1)))
+            changed = min(self._executions.values(), default=0)
+            self._items = [[number, text + "+" * (number == changed)] for number, text in self._items]
+            self._executions = {name: number for name, number in self._executions.items() if number != changed}
             for promise in self._promises:
-                promise.items.discard(index)
+                promise.items.discard(changed)
+        if self._plan.keyed:  # An item that moves to another share runs again.
+            self._items[: len(self._window)] = self._shuffler.sample(
+                self._items[: len(self._window)], len(self._window)
+            )
+        if self._plan.mapped:
+            for position in (position for position, item in enumerate(before) if item != self._items[position]):
+                self._write("PATCH", "items", self._items[position], position)
+        elif self._items != before:
+            self._write("PATCH", "items", self._items)
 
     def _write(self, method: str, task_id: str, value: Any, map_index: int = -1) -> None:
         address = f"{self._run.path}/taskInstances/{task_id}/xcomEntries"

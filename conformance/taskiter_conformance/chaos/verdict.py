@@ -11,16 +11,30 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from taskiter_conformance.chaos.one_try import Broken, Try
-from taskiter_conformance.chaos.plan import Strike
+from taskiter_conformance.chaos.order import Found, expected_value
+from taskiter_conformance.chaos.plan import Plan, Strike
 from taskiter_conformance.chaos.saboteur import Write
 
 CHECKPOINT_SECONDS = 2
 GRACE_SECONDS = 3
 MOST_BYTES = 200_000
 _FAILS_WITHIN = 0.7
+_CLOSES_WITHIN = 0.1
 _DOUBT_SECONDS = 0.1
+_PLANNED = "ConnectionError: as planned"
+_LEAVE_THE_API_ALONE = ("sigterm-task", "sigterm-supervisor", "timeout", "upstream-cleared")
+
+
+@dataclass
+class TryRecords:
+    """What a try has stored."""
+
+    is_final: bool
+    succeeded: set[tuple[int, int]]
+    """Each item, with the try in which it is said to have run."""
 
 
 @dataclass
@@ -55,8 +69,34 @@ def check_stop(tried: Try) -> None:
         raise Broken(f"the task lived {took:.2f} s after it was stopped, and was kept waiting for {excused:.2f} s")
     # From when the task has shown that it knows. Each slot may have taken an item just before.
     seen = min((entry.at for entry in journal("handled") + journal("on_kill")), default=math.inf)
-    if len(late := [entry.item for entry in journal("start") if entry.at > seen]) > tried.plan.width:
+    if len(late := [entry.item for entry in journal("start") if entry.at > seen]) > tried.plan.at_once:
         raise Broken(f"items {_some(late)} started after the stop")
+
+
+def check_closing(tried: Try) -> None:
+    opened, closed = (Counter(entry.detail for entry in tried.journal(event)) for event in ("opened", "closed"))
+    if twice := [name for name, times in closed.items() if times > 1]:
+        raise Broken(f"the {twice[0]} was closed more than once")
+    if any(entry.at < tried.stopped_at for entry in tried.journal("used late")):
+        raise Broken("a resource was closed while an item was using it")
+    was_killed = tried.was_struck and tried.strike is not None and tried.strike.fault == "sigkill-task"
+    if (left := sorted(opened - closed)) and not was_killed and tried.starved < _CLOSES_WITHIN * GRACE_SECONDS:
+        raise Broken(f"{len(left)} of {len(opened)} sources and resources were not closed, such as the {left[0]}")
+
+
+def check_records(tried: Try, records: TryRecords | None, finished: set[tuple[int, int]]) -> None:
+    """For a try that did not succeed. ``finished`` has the item and the try of each execution that ever did."""
+    traffic, strike = tried.saboteur.traffic, tried.strike
+    if records and (false := records.succeeded - finished):
+        raise Broken(f"the records say that items {_some(item for item, _ in false)} succeeded, which they did not")
+    if records and records.is_final:
+        if lacking := traffic.stored - {item for item, _ in records.succeeded}:
+            raise Broken(f"items {_some(lacking)} are in the checkpoint, and not in the try's last records")
+        return
+    could_write = not (tried.was_struck and strike) or strike.fault in _LEAVE_THE_API_ALONE
+    delay = seconds_waited(traffic.all_writes, min(tried.stopped_at, tried.saboteur.reached_at), math.inf)
+    if traffic.stored and could_write and delay + tried.starved < GRACE_SECONDS / 2:
+        raise Broken("a try that had time to store its last records did not")
 
 
 def check_writes(tried: Try, state: str | None, broken: list[int]) -> None:
@@ -120,18 +160,31 @@ def promises_of(tried: Try) -> Iterator[Promise]:
         has_doubt = tried.journal("child") and tried.journal("sigterm")
         kept_until = stopped_at - (_DOUBT_SECONDS + tried.starved if has_doubt else 0)
         done = {entry.item for entry in finishes if entry.at < kept_until}
-        yield Promise(done, "they had finished before the stop", max(0, tried.plan.width - (started - ended)))
+        yield Promise(done, "they had finished before the stop", max(0, tried.plan.at_once - (started - ended)))
 
 
-def check_results(results: list[list[str]], expected: list[str], executions: dict[str, int]) -> None:
-    """``executions`` gives the index of each execution whose result may be used."""
-    if len(results) != len(expected):
-        raise Broken(f"there are {len(results)} results of {len(expected)} items")
-    if wrong := [index for index, (value, _) in enumerate(results) if value != expected[index]]:
-        got, wanted = results[wrong[0]][0][:80], expected[wrong[0]][:80]
-        raise Broken(f"items {_some(wrong)} differ from a clean run: {got} is not {wanted}")
-    if stale := [index for index, (_, name) in enumerate(results) if executions.get(name) != index]:
-        raise Broken(f"items {_some(stale)} have a result from before a clear, or of an execution that was cut short")
+def check_results(
+    found: list[Found], plan: Plan, items: list[list[Any]], shared: list[str], executions: dict[str, int]
+) -> None:
+    """``executions`` gives the item of each execution whose result may be used."""
+    if len(found) != len(items):
+        raise Broken(f"there are {len(found)} records of {len(items)} items")
+    for each, item in zip(found, items, strict=True):
+        number = item[0]
+        if number in plan.lost:
+            _check_record(number, (each.state, each.input, each.error), ("failed", {"item": item}, _PLANNED))
+        elif each.value != (expected := repr(expected_value(plan, item, shared))):
+            raise Broken(f"item {number} differs from a clean run: {each.value!s:.80} is not {expected:.80}")
+        elif not each.execution or executions.get(each.execution) != number:
+            raise Broken(f"item {number} has a result from before a clear or a rerun, or one that was cut short")
+        else:
+            _check_record(number, (each.state, each.try_number), ("success", int(each.execution.partition("-")[0])))
+        _check_record(number, each.key, str(number) if plan.keyed else number)
+
+
+def _check_record(number: int, said: object, true: object) -> None:
+    if said != true:
+        raise Broken(f"the record of item {number} has {said!r} in place of {true!r}")
 
 
 def seconds_waited(writes: Iterable[Write], start: float, end: float) -> float:

@@ -9,6 +9,7 @@ import pytest
 from taskiter_conformance.chaos import verdict
 from taskiter_conformance.chaos.journal import Entry, Journal
 from taskiter_conformance.chaos.one_try import Broken
+from taskiter_conformance.chaos.order import Found, expected_value
 from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan
 from taskiter_conformance.chaos.saboteur import Traffic, Write
 from taskiter_conformance.proxy import Exchange
@@ -24,7 +25,7 @@ class Told(Journal):
 
 def a_try(*entries, fault="sigterm-task", traffic=None, hangs=False, **facts):
     """A try of two operators at a time, struck mid-item at second 10."""
-    plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2)
+    plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2, batch_size=None)
     usual = {"was_struck": True, "stopped_at": 10, "last_seen_alive": 11, "starved": 0, "left": [], "held": 5}
     return SimpleNamespace(
         plan=plan,
@@ -126,16 +127,59 @@ def test_a_try_that_fails_for_a_cleared_upstream_must_say_so():
 
 
 @pytest.mark.parametrize(
-    ("results", "complaint"),
+    ("entries", "complaint"),
     [
-        ([["a", "first"]], "1 results of 2"),
-        ([["b", "second"], ["a", "first"]], "differ from a clean run"),
-        ([["a", "first"], ["b", "earlier"]], "from before a clear"),
+        ([(1, "opened", 0), (2, "closed", 0), (2, "closed", 0)], "closed more than once"),
+        ([(1, "opened", 0), (1, "opened", 1), (2, "closed", 0)], "1 of 2 sources and resources were not closed"),
+        ([(9, "used late", -1)], "while an item was using it"),
     ],
 )
-def test_a_short_wrong_or_stale_result_is_named(results, complaint):
+def test_a_resource_that_is_not_closed_exactly_once_is_named(entries, complaint):
     with pytest.raises(Broken, match=complaint):
-        verdict.check_results(results, ["a", "b"], {"first": 0, "second": 1})
+        verdict.check_closing(a_try(*entries))
+
+
+def test_only_a_kill_of_the_task_itself_may_leave_a_resource_open():
+    verdict.check_closing(a_try((1, "opened", 0), fault="sigkill-task"))
+    with pytest.raises(Broken, match="not closed"):
+        verdict.check_closing(a_try((1, "opened", 0), fault="sigkill-supervisor"))
+
+
+@pytest.mark.parametrize(
+    ("records", "complaint"),
+    [
+        (verdict.TryRecords(False, {(0, 2)}), "items 0 succeeded, which they did not"),
+        (verdict.TryRecords(True, {(0, 1)}), "items 1 are in the checkpoint, and not in"),
+        (verdict.TryRecords(False, {(0, 1)}), "had time to store its last records"),
+        (None, "had time to store its last records"),
+    ],
+)
+def test_false_or_missing_records_of_a_try_are_named(records, complaint):
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_records(a_try(traffic=Traffic(stored={0, 1})), records, {(0, 1), (1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("position", "change", "complaint"),
+    [
+        (0, None, "1 records of 2"),
+        (0, {"value": "None"}, "differs from a clean run"),
+        (0, {"execution": "1-earlier"}, "from before a clear"),
+        (0, {"try_number": 1}, "record of item 1 has"),
+        (0, {"key": 0}, "has 0 in place of '1'"),
+        (1, {"input": None}, "record of item 0 has"),
+    ],
+)
+def test_a_short_wrong_or_stale_result_or_record_is_named(position, change, complaint):
+    plan, items = msgspec.structs.replace(Plan.of(0), keyed=True, lost=[0]), [[1, "b"], [0, "a"]]
+    found = [
+        Found("1", "success", 2, None, None, repr(expected_value(plan, items[0], [])), "2-later"),
+        Found("0", "failed", 2, {"item": items[1]}, "ConnectionError: as planned", None, None),
+    ]
+    verdict.check_results(found, plan, items, [], {"2-later": 1})
+    found[position : position + 1] = [msgspec.structs.replace(found[position], **change)] if change else []
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_results(found, plan, items, [], {"2-later": 1})
 
 
 @pytest.mark.parametrize("first", [0, 123_457])
