@@ -12,6 +12,7 @@ from airflow.sdk.bases.skipmixin import SkipMixin
 
 from taskiter_runner.core.extent import checked_total
 from taskiter_runner.core.policy import ItemPolicy, is_template, label_fields
+from taskiter_runner.core.signature import Signature
 from taskiter_runner.define import calls, templated
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.columns import check_iterable, refuse_generator
@@ -31,13 +32,7 @@ def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
         check_iterable(value, f"the argument {name!r} of {pattern.mapped.task_id}")
     checked_total(math.prod(map(len, literals.values())))
     recipe = _checked(pattern, Product(inputs))
-    known = {*inputs, *pattern.operator_arguments, *pattern.function_arguments}
-    for option, text in (("label", recipe.policy.label), ("key", recipe.policy.key)):
-        if text and (unknown := set(label_fields(text)) - known):
-            raise ValueError(
-                f"the {option} of {pattern.mapped.task_id} names {min(unknown)!r}, which is none of its arguments; "
-                f'try "{{{next(iter(inputs))}}}"'
-            )
+    _check_named_arguments(pattern, list(inputs), recipe.policy)
     return recipe
 
 
@@ -82,6 +77,23 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
     templated.check_syntax(recipe)
     return recipe
+
+
+def _check_named_arguments(pattern: Pattern, own: list[str], policy: ItemPolicy) -> None:
+    task, shared = pattern.mapped.task_id, {**pattern.operator_arguments, **pattern.function_arguments}
+    suggestion = f'try "{{{own[0]}}}"'
+    for option, text in (("label", policy.label), ("key", policy.key)):
+        if text and (unknown := set(label_fields(text)) - {*own, *shared}):
+            raise ValueError(
+                f"the {option} of {task} names {min(unknown)!r}, which is none of its arguments; {suggestion}"
+            )
+    if policy.key and set(label_fields(policy.key)).isdisjoint(own):
+        raise ValueError(f"the key of {task} names only partial arguments, so all items would share it; {suggestion}")
+    if policy.cost and (missing := Signature(policy.cost).missing(own, shared)):
+        raise ValueError(
+            f"the cost of {task} takes {missing[0]!r}, which is none of its arguments; it can take {', '.join(own)} "
+            "and those of .partial()"
+        )
 
 
 def _refuse_unsuitable(pattern: Pattern) -> None:

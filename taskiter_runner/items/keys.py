@@ -12,6 +12,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from taskiter_runner.core.errors import message_of
 from taskiter_runner.core.item import Item, Origin
 from taskiter_runner.core.key_table import KeyTable
+from taskiter_runner.inputs.feed import CutShort
 from taskiter_runner.sdk.masking import masked
 
 LONGEST_KEY = 200
@@ -38,6 +39,7 @@ class Keys:
         self._seen: KeyTable | None = None
 
     def given_to(self, items: Iterator[Item], origin: Callable[[int], Origin] | None) -> Iterator[Item]:
+        """A duplicate ends them with `CutShort`."""
         return items if self._text is None and origin is None else self._keyed(items, origin)
 
     def check_unique(self, key: str, index: int) -> None:
@@ -56,7 +58,10 @@ class Keys:
             if self._text is not None:
                 item.key = None if item.error else self._own_key(self._text, item)
             if type(item.key) is str:
-                self.check_unique(item.key, item.index)
+                try:
+                    self.check_unique(item.key, item.index)
+                except DuplicateKey as duplicate:
+                    raise CutShort from duplicate
             yield item
 
     def _own_key(self, text: str, item: Item) -> str | None:

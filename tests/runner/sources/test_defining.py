@@ -12,7 +12,7 @@ from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.serialization.serialized_objects import DagSerialization
 
-from taskiter_runner import resource, source
+from taskiter_runner import ItemPolicy, resource, source
 
 
 @source
@@ -66,6 +66,10 @@ class Untemplated(BaseOperator):
         self.x, self.client = x, client
 
 
+def with_policy(**options):
+    return work.override(item_policy=ItemPolicy(**options))
+
+
 def generator():
     yield 1
 
@@ -115,6 +119,8 @@ async def agenerator():
         (lambda: client(session()), "Make both async"),
         (lambda: client(numbers()), "a source can only be iterated over"),
         (lambda: resource(per="thread")(agenerator), 'remove per="thread"'),
+        (lambda: with_policy(key="{y}").partial(y=client()).iterate(x=[1]), 'all items would share it; try "{x}"'),
+        (lambda: with_policy(cost=lambda x, z: 1, rate_limit="1/s").iterate(x=[1]), "the cost of work takes 'z'"),
         (lambda: resource(per="item"), 'takes only per="task"'),
         (lambda: resource("thread"), 'takes only per="task"'),
         (lambda: resource(lambda: 1), "@resource needs a function that uses yield"),

@@ -48,6 +48,13 @@ def test_when_a_source_raises_the_running_items_finish_and_are_kept(fails, book)
     assert last_error["error_detail"][0]["frames"][-1]["name"] == "breaks_once"
 
 
+def test_the_items_before_a_duplicate_key_finish_and_are_kept(fails, book):
+    assert (fails.states["twins"], fails.tries["twins"]) == ("failed", 1)
+    assert [each.value for each in book(fails, "twins", "ran")] == ["a", "b"]
+    assert fails.xcom("twins", "taskiter.report")["counts"]["success"] == 2
+    assert "twins[0] and twins[2] have the same key, 'a'" in fails.log("twins")
+
+
 def test_a_retry_keeps_outcomes_by_key(fails, book):
     assert sorted(each.value for each in book(fails, "keyed", "ran") if each.try_number == 2) == ["b", "d"]
     assert fails.xcom("seen")["keyed"] == list("dcba")

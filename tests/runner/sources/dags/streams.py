@@ -137,6 +137,8 @@ def sources_that_fail():
         over("for_good", raises(AirflowFailException("no such list")), retries=1),
         over("cancelled", raises(asyncio.CancelledError())),
     )
+    twins = ItemPolicy(key="{x}")
+    over("twins", ["a", "b", "a", "c"], lambda x: write("ran", x), retries=1, item_policy=twins, task_concurrency=1)
     over("skipped", raises(AirflowSkipException()))
     over("unpicklable", locks(), item_policy=ItemPolicy(run_in="process"))
     over("fail_fast", endless(), lambda x: 1 / x, item_policy=ItemPolicy(fail_fast=True))
