@@ -1,6 +1,6 @@
 """The cases by name. Each takes the bench and yields rows."""
 
-from benchmarks.cases import checkpoints, controls, costs, deferral, providers, scale, sizes, throughput
+from benchmarks.cases import checkpoints, controls, costs, deferral, providers, records, scale, sizes, throughput
 
 CASES = {
     case.__name__.replace("_", "-"): case
@@ -21,6 +21,9 @@ CASES = {
         scale.first_of_large,
         costs.features,
         costs.bystanders,
+        records.records,
+        records.reshuffled,
+        records.rerun,
         checkpoints.retry,
         checkpoints.long_resume,
         checkpoints.object_storage,

@@ -12,7 +12,8 @@ from taskiter_conformance.stack import StackError
 def no_op(bench: Bench) -> Iterator[Row]:
     """No-op @task items against ThreadPoolExecutor.map and .expand(), and their requests."""
     items = bench.scaled(300_000)
-    sync, awaited, pool = _best_seconds(bench, ["no_op_sync", "no_op_async", "thread_pool"], items, rounds=5)
+    dag_ids = ["no_op_sync", "no_op_async", "no_op_keyed", "thread_pool"]
+    sync, awaited, keyed, pool = _best_seconds(bench, dag_ids, items, rounds=3)
     work = f"{items:,} no-op `@task` items"
     source = f"{sync:.2f} s against {pool:.2f} s for `ThreadPoolExecutor.map` in a plain task"
     rates = {
@@ -22,6 +23,8 @@ def no_op(bench: Bench) -> Iterator[Row]:
         "`.expand()`": bench.expand_rate,
     }
     yield Row(f"{work}: time against a thread pool", sync / pool, "{:.2f}x", source, "≤", 0.40, rates=rates)
+    source = f"{keyed:.2f} s against {pool:.2f} s"
+    yield Row(f"{work}: time with a key each, against a thread pool", keyed / pool, "{:.2f}x", source)
     source = f"{awaited:.2f} s against {sync:.2f} s"
     yield Row(f"{work}: time async against sync", awaited / sync, "{:.2f}x", source, "≤", 1.2)
     source = f"{items / sync:,.0f} items/s against {bench.expand_rate:.1f}"

@@ -1,6 +1,6 @@
 """
 The one account of an item, as a line of text. The ledger and the checkpoints are made of these rows, and results and
-records are their columns. docs/checkpoints.md describes the form.
+records are their columns. docs/formats.md describes the form.
 
 A row is ``index fingerprint value``, then for each pushed XCom a tab, its key, a tab and its value. Asset events are
 under the key ``0``. After a unit separator comes its note, and after another its input. All of these are ASCII JSON,

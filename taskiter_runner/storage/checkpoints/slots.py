@@ -1,4 +1,4 @@
-"""The stored form of a checkpoint, and how rows become its slots. docs/checkpoints.md describes it."""
+"""The stored form of a checkpoint, and how rows become its slots. docs/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One share of a spread task, and the summary that it leaves for the collector. docs/spread.md describes its form."""
+"""One share of a spread task, and the summary that it leaves for the collector. docs/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ def test_a_clear_resumes_after_failure_and_runs_all_after_success(dags, values, 
     tasks, options = ["work"] * (clear != "run"), keeping_state if "keeping" in clear else {}
     is_discarded = clear == "task" and bool(keeping_state)
     run = dags.trigger("last_fails_once").wait()
-    assert stored(run) and "text of the" not in json.dumps(stored(run))
+    assert stored(run)
     assert values(run.clear(*tasks, **options).wait()) == ([2, 2, 2] if is_discarded else [1, 1, 2])
     assert not stored(run)
     assert values(run.clear(*tasks, **options).wait()) == [3, 3, 3]
@@ -33,7 +33,7 @@ def test_a_finished_checkpoint_that_is_still_there_does_not_outlast_a_clear(dags
 
 def test_a_damaged_checkpoint_makes_its_items_run_again(dags, values):
     run = dags.trigger("last_fails_once").wait()
-    statement = r"UPDATE task_state_store SET value = replace(value, ' 1\n', ' 7\n') WHERE run_id = :run_id"
+    statement = r"UPDATE task_state_store SET value = replace(value, ' 1\u001f', ' 7\u001f') WHERE run_id = :run_id"
     dags.sql(statement, run_id=run.run_id)
     assert values(run.clear().wait()) == [2, 2, 2]
     assert "missing or damaged" in run.log("work", 2)
@@ -68,7 +68,7 @@ def test_object_storage_holds_the_checkpoint_and_then_only_the_results(dags, sto
     run = dags.trigger("last_fails_once", {"size": 100_000}, held=True)
     run.execute("work", env=env).wait()
     assert len(json.dumps(stored(run))) < 2000
-    assert 200_000 < sum(map(len, files_in(tmp_path).values())) < 201_000
+    assert 400_000 < sum(map(len, files_in(tmp_path).values())) < 402_000  # The checkpoint, and the records' values.
     run.clear().execute("work", env=env).wait()
     assert run.states == {"work": "success"} and not stored(run)
     (page,) = files_in(tmp_path).values()

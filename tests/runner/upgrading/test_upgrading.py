@@ -1,0 +1,83 @@
+"""Each sample is all that one release had stored of a half-done run. This code carries that run on."""
+
+import json
+from pathlib import Path
+
+import pytest
+import sqlalchemy
+
+from taskiter_runner.cli import main
+from taskiter_runner.report.rest import Task, with_rest
+
+DAGS = "dags/stored.py"
+FAILURE = [4, "row 4", "ValueError: 4 is bad"]
+
+
+def restored(stack, version):
+    run = stack.trigger("stored", held=True, dag_run_id=version)
+    xcoms = "xcom_v2" if sqlalchemy.inspect(stack.engine).has_table("xcom_v2") else "xcom"
+    for stored in json.loads(Path(__file__).with_name(f"stored-by-{version}.json").read_text()):
+        path, index = f"{run.path}/taskInstances/{stored['task_id']}", {"map_index": stored["map_index"]}
+        if stored["state"] == "success":
+            task = stored["task_id"] + (f"[{stored['map_index']}]" if stored["map_index"] >= 0 else "")
+            then, now = stored["xcoms"]["taskiter.report"]["ti_id"], run.mark(task, "success").instances[task]["id"]
+            for key, value in json.loads(json.dumps(stored["xcoms"]).replace(then, now)).items():
+                # REST refuses a value that Airflow's serde has made.
+                stack.api("POST", f"{path}/xcomEntries", json={"key": key, "value": "to be replaced", **index})
+                stack.sql(
+                    f"UPDATE {xcoms} SET value = :value WHERE value LIKE '%to be replaced%'", value=json.dumps(value)
+                )
+        for key, value in stored["state_store"].items():
+            stack.api("PUT", f"{path}/state-store/{key}", params=index, json={"value": value})
+    stack.sql(
+        "UPDATE task_instance SET try_number = 1, max_tries = 1 WHERE run_id = :run_id", run_id=version
+    )  # Cleared.
+    return run
+
+
+@pytest.fixture(scope="module")
+def carried_on(dags):
+    runs = {version: restored(dags, version) for version in ("0.1.0", "0.2.0")}
+    dags.api("PATCH", "/dags/stored", json={"is_paused": False})
+    return {version: run.wait() for version, run in runs.items()}
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def stored(request, carried_on):
+    return carried_on[request.param]
+
+
+def test_a_result_opens_with_what_its_release_knew_of_the_items(stored):
+    read = stored.xcom("read_finished")
+    assert read["values"] == [[index, index, "then", 2100] for index in (0, 2, 3, 5)]
+    assert read["failures"] == [FAILURE]
+    states = ["success", "skipped", "success", "success", "failed", "success"]
+    assert [record[:2] for record in read["records"]] == [list(pair) for pair in enumerate(states)]
+    assert read["records"][4][2] is (None if stored.run_id == "0.1.0" else True)
+
+
+@pytest.mark.parametrize("task", ["half_done", "spread"])
+def test_a_half_done_task_finishes_without_repeating_an_item(stored, task):
+    read = stored.xcom(f"read_{task}")
+    assert read["values"] == [[index, index, "now" if index == 4 else "then", 0] for index in (0, 2, 3, 4, 5)]
+    assert [state for _, state, _ in read["records"]] == ["success", "skipped", *["success"] * 4]
+
+
+def test_a_report_opens(stored, monkeypatch, capsys):
+    monkeypatch.setenv("AIRFLOW_CLI_TOKEN", stored.stack.login("admin"))
+    main(["report", "stored", stored.run_id, "finished", "--url", stored.stack.url])
+    assert "4 is bad" in capsys.readouterr().out
+
+
+def test_a_rerun_that_was_asked_for_is_carried_out(carried_on):
+    read = carried_on["0.2.0"].xcom("read_to_rerun")
+    assert read["values"] == [[index, index, "now" if index == 2 else "then", 2100] for index in (0, 2, 3, 5)]
+    assert (read["failures"], read["records"][4]) == ([FAILURE], ["row-4", "failed", True])
+
+
+def test_the_failures_of_an_earlier_try_open(carried_on, dags):
+    async def failures(rest):
+        past = await rest.past_try(await rest.instance(Task("stored", "0.2.0", "finished")), 1)
+        return [[each.index, each.note.label, str(each.note.fault)] for each in past.failed_entries()]
+
+    assert with_rest(dags.url, dags.login("admin"), failures) == [FAILURE]
