@@ -82,6 +82,8 @@ def _codes(error: BaseException) -> list[str]:
 
 
 def _attribute(holder: object, name: str) -> Any:
+    if name == "code" and type(holder).__module__.startswith("aiohttp"):  # It warns, and is the same as its status.
+        return None
     try:
         return getattr(holder, name, None)
     except Exception:
