@@ -18,6 +18,17 @@ POLICIES = tuple(
     for subject in ("dag", "task")
 )
 
+TEARDOWNS = (
+    Patch(
+        "teardown-with-records",
+        "airflow.sdk.definitions.dag:DAG.validate_setup_teardown",
+        f"{_OURS}.teardowns:validate",
+        "A teardown that takes the records of its iterated setup runs even if that has failed.",
+        "self",
+        needed_for=features.TEARDOWNS,
+    ),
+)
+
 LINEAGE = (
     Patch(
         "lineage-extractor",

@@ -2,7 +2,7 @@
 
 from taskiter_runner.patches.hook_rows import HOOKS
 from taskiter_runner.patches.iteration_rows import DEFINING, GROUPS
-from taskiter_runner.patches.node_rows import LINEAGE, POLICIES
+from taskiter_runner.patches.node_rows import LINEAGE, POLICIES, TEARDOWNS
 from taskiter_runner.patches.operator_rows import OPERATORS
 from taskiter_runner.patches.passing_rows import PASSING
 from taskiter_runner.patches.patch import Patch
@@ -14,7 +14,9 @@ from taskiter_runner.sdk import features
 
 # -- Defining and running an iterated task
 
-_ITERATION = DEFINING + GROUPS + POLICIES + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING
+_ITERATION = (
+    DEFINING + GROUPS + POLICIES + TEARDOWNS + LINEAGE + SPREADING + RUNNING + OPERATORS + LOOKUPS + READING + PASSING
+)
 
 # -- Every task
 

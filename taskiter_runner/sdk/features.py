@@ -41,6 +41,7 @@ POLICIES = Feature("Cluster policies can't test an iterated task's class, or rea
 QUICK_START = Feature("A short task may take a full garbage collection longer")
 SHARED_LOOKUPS = Feature("Items don't share connection and variable lookups")
 SHARED_MASKING = Feature("Each item asks the supervisor to mask its secrets")
+TEARDOWNS = Feature("A teardown that takes records() doesn't run once its iterated setup has failed")
 
 
 _BY_OPERATOR = {"_BasePythonVirtualenvOperator": VIRTUALENVS, "KubernetesPodOperator": PODS}

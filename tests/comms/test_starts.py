@@ -20,7 +20,9 @@ execute_workload.main()
 """
 
 
-def test_a_task_that_does_not_iterate_keeps_the_stock_channel(run):
+def test_a_task_that_does_not_iterate_keeps_the_stock_channel(dags):
+    run = dags.trigger("a_task_that_does_not_iterate_keeps_the_stock_channel", held=True)
+    run.execute("observe").wait()  # The scheduler's workers have the runner imported.
     assert run.xcom("observe") == {"stdin_is_the_channel": True, "our_threads": False, "our_imports": False}
 
 

@@ -47,7 +47,7 @@ from taskiter_runner.storage.ledger import Ledger
 
 log = logging.getLogger("taskiter")
 
-SLOT_BYTES = 2 * 1024 * 1024
+SLOT_BYTES = 1024 * 1024
 """How much of the ledger one write takes, before it is packed."""
 
 

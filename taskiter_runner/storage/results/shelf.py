@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import compress
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.outcome import State
 from taskiter_runner.sdk import xcoms
@@ -28,6 +28,8 @@ SECTION_BYTES = 4_000_000
 Column = Literal["values", "notes", "inputs"]
 
 _NO_END = sys.maxsize
+_ROWS_AT_ONCE = 1000
+"""Taken apart, rows need several times their size."""
 
 
 class _Section(NamedTuple):
@@ -86,8 +88,22 @@ class Shelf:
             self._sections, start = sorted([*others, section], key=lambda each: each.start), end
 
     def _write(self, indexes: list[int], found: list[str], is_alone: bool) -> dict[Column, list[Part]]:
+        writers = {column: PartWriter(self._parcels, for_notes=column == "notes") for column in get_args(Column)}
+        for start in range(0, len(indexes), _ROWS_AT_ONCE):
+            some = indexes[start : start + _ROWS_AT_ONCE]
+            for column, texts in self._columns(found[:_ROWS_AT_ONCE]).items():
+                writers[column].add(list(compress(some, texts)), list(filter(None, texts)))
+            del found[:_ROWS_AT_ONCE]
+        may_inline = self._may_inline and is_alone
+        # The account goes past the backend, and users' values must not.
+        return {
+            column: writer.finish(may_inline=may_inline and (column == "notes" or xcoms.is_default_backend()))
+            for column, writer in writers.items()
+        }
+
+    def _columns(self, found: list[str]) -> dict[Column, Sequence[str]]:
+        """A row that has nothing for a column has an empty text there."""
         columns = rows.columns_of(found)
-        found.clear()
         notes = list(map(" ".join, zip(columns.fingerprints, columns.notes, strict=True)))
         for at in compress(range(len(notes)), columns.extras):
             if assets := rows.assets_in(columns.extras[at][1:]):
@@ -95,21 +111,7 @@ class Shelf:
         values = columns.values
         if self._state != "success" or rows.NO_VALUE in values:
             values = ["" if value in rows.MARKS else value for value in values]
-        may_inline = self._may_inline and is_alone
-        # The account goes past the backend, and users' values must not.
-        values_may_inline = may_inline and xcoms.is_default_backend()
-        return {
-            "values": self._write_column(indexes, values, values_may_inline),
-            "notes": self._write_column(indexes, notes, may_inline, for_notes=True),
-            "inputs": self._write_column(indexes, columns.inputs, values_may_inline),
-        }
-
-    def _write_column(
-        self, indexes: list[int], texts: Sequence[str], may_inline: bool, *, for_notes: bool = False
-    ) -> list[Part]:
-        writer = PartWriter(self._parcels, for_notes=for_notes)
-        writer.add(list(compress(indexes, texts)), list(filter(None, texts)))
-        return writer.finish(may_inline=may_inline)
+        return {"values": values, "notes": notes, "inputs": columns.inputs}
 
 
 def _digest(indexes: list[int], offsets: list[int]) -> bytes:

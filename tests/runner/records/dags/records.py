@@ -124,7 +124,12 @@ with DAG("records_can_be_read_however_the_task_has_ended"):
 with DAG("a_teardown_learns_what_a_partly_failed_setup_made"):
     made = task(outcome, task_id="acquire").iterate(x=["a", "bad", "c"])
     release = show.override(task_id="release")(records(made, "success"), "value")
-    made >> task(lambda: None, task_id="use")() >> release.as_teardown()
+    made >> task(lambda: None, task_id="use")() >> release.as_teardown(setups=made)
+    task(lambda values: 0, task_id="of_result")(made).as_teardown(setups=made)
+    made = task(outcome, task_id="in_shares").spread(across=2).iterate(x=["a", "bad", "c"])
+    each = task(lambda record: record.value, task_id="each").iterate(record=records(made, "success"))
+    each.as_teardown(setups=made)
+    show.override(task_id="released")(records(each), "value")
 
 with DAG("a_skipped_item_skips_no_task_that_takes_only_records"):
     output = task(outcome, task_id="work").iterate(x=["a", "skip"])

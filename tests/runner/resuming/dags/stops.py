@@ -84,7 +84,7 @@ def moments():
         if ti.try_number == 1 and x:
             try:
                 diary.write(f"{ti.task_id} started", x)
-                if x == 2:
+                if len(diary.lines(f"{ti.task_id} started")) == 2:
                     stop(ti.task_id)
                 await asyncio.Event().wait()
             except asyncio.CancelledError:
