@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from taskiter_runner.sdk import features
 
@@ -12,44 +12,57 @@ if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
     from taskiter_runner.define.operator import IteratedOperator
+    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput
     from taskiter_runner.items.recipe import Recipe
 
+T = TypeVar("T")
+Made = TypeVar("Made", covariant=True)
 
-class Spread:
+
+class Spread(Generic[Made]):
     """What ``spread(across=N)`` returns."""
 
     def __init__(self, target: Any, across: Any) -> None:
         self._target = target
         self._across = across
 
-    def iterate(self, /, **inputs: Any) -> Any:
+    def iterate(self, /, **inputs: Input) -> Made:
         from taskiter_runner.define import recipe
 
         return self._added_to_dag(recipe.of_product(self._target, inputs))
 
     stream = iterate
 
-    def iterate_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
+    def iterate_kwargs(self, kwargs: RowsInput, *, strict: bool = True) -> Made:
         from taskiter_runner.define import recipe
 
         return self._added_to_dag(recipe.of_rows(self._target, kwargs, strict=strict))
 
-    def _added_to_dag(self, recipe: Recipe) -> Any:
+    def _added_to_dag(self, recipe: Recipe) -> Made:
         from taskiter_runner.define.spread import Collector
 
-        return _as_expand_returns(Collector.spread(recipe, self._across))
+        made: Made = _as_expand_returns(Collector.spread(recipe, self._across))
+        return made
 
 
 @overload
-def iterate(target: OperatorPartial, /, **inputs: Any) -> BaseOperator: ...
+def iterate(target: OperatorPartial, /, **inputs: Input) -> BaseOperator: ...
 
 
 @overload
-def iterate(target: Task[..., Any], /, **inputs: Any) -> XComArg: ...
+def iterate(target: ListTask, /, **inputs: Input) -> Output[Any]: ...
 
 
 @overload
-def iterate(target: Spread, /, **inputs: Any) -> Any: ...
+def iterate(target: AsyncTask[T], /, **inputs: Input) -> Output[T]: ...
+
+
+@overload
+def iterate(target: Task[..., T], /, **inputs: Input) -> Output[T]: ...
+
+
+@overload
+def iterate(target: Spread[T], /, **inputs: Input) -> T: ...
 
 
 def iterate(target: Any, /, **inputs: Any) -> Any:
@@ -58,12 +71,62 @@ def iterate(target: Any, /, **inputs: Any) -> Any:
 
     :param target: A ``@task`` function, the result of an operator's ``partial()``, or ``spread()`` of either.
     """
+    return _method(target, "iterate")(**inputs)
+
+
+@overload
+def iterate_kwargs(target: OperatorPartial, /, kwargs: RowsInput, *, strict: bool = True) -> BaseOperator: ...
+
+
+@overload
+def iterate_kwargs(target: ListTask, /, kwargs: RowsInput, *, strict: bool = True) -> Output[Any]: ...
+
+
+@overload
+def iterate_kwargs(target: AsyncTask[T], /, kwargs: RowsInput, *, strict: bool = True) -> Output[T]: ...
+
+
+@overload
+def iterate_kwargs(target: Task[..., T], /, kwargs: RowsInput, *, strict: bool = True) -> Output[T]: ...
+
+
+@overload
+def iterate_kwargs(target: Spread[T], /, kwargs: RowsInput, *, strict: bool = True) -> T: ...
+
+
+def iterate_kwargs(target: Any, /, kwargs: Any, *, strict: bool = True) -> Any:
+    """Return ``target.iterate_kwargs(kwargs)``, in a form that a type checker accepts."""
+    return _method(target, "iterate_kwargs")(kwargs, strict=strict)
+
+
+@overload
+def spread(target: OperatorPartial, /, across: int | XComArg) -> Spread[BaseOperator]: ...
+
+
+@overload
+def spread(target: ListTask, /, across: int | XComArg) -> Spread[Output[Any]]: ...
+
+
+@overload
+def spread(target: AsyncTask[T], /, across: int | XComArg) -> Spread[Output[T]]: ...
+
+
+@overload
+def spread(target: Task[..., T], /, across: int | XComArg) -> Spread[Output[T]]: ...
+
+
+def spread(target: Any, /, across: Any) -> Any:
+    """Return ``target.spread(across)``, in a form that a type checker accepts."""
+    return _method(target, "spread")(across)
+
+
+def _method(target: Any, name: str) -> Any:
     import airflow  # noqa: F401 - It loads the entry point.
 
     features.require()
-    if not hasattr(target, "iterate"):
-        raise TypeError(f"iterate() needs a @task function or an operator's partial(), not a {type(target).__name__}")
-    return target.iterate(**inputs)
+    if not hasattr(target, name):
+        raise TypeError(f"{name}() needs a @task function or an operator's partial(), not a {type(target).__name__}")
+    return getattr(target, name)
 
 
 def define_product(target: Any, inputs: dict[str, Any]) -> Any:

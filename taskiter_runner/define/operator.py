@@ -16,6 +16,7 @@ from taskiter_runner import options
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.define import templated
 from taskiter_runner.define.fields import OperatorFields
+from taskiter_runner.define.recipe import with_option
 from taskiter_runner.inputs.calls import calls_in, outputs_in
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features
@@ -24,6 +25,7 @@ from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 from taskiter_runner.task.killing import kill, switch_channel_on
 
 if TYPE_CHECKING:
+    from taskiter_runner.core.policy import ItemPolicy
     from taskiter_runner.sdk.assets import AssetEvents
     from taskiter_runner.sdk.pattern import Pattern
     from taskiter_runner.task.conclude import Conclusion
@@ -31,8 +33,8 @@ if TYPE_CHECKING:
 
 _SETUP_WARNING = (
     "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown does not run "
-    "for the items that succeeded. Use .expand(), or clean up in a task that takes records(...) and has "
-    'trigger_rule="all_done"'
+    "for the items that succeeded. Use .expand(); or leave it a plain task, not a setup, and give the clean-up task "
+    'records(output, "success") and trigger_rule="all_done"'
 )
 
 
@@ -72,6 +74,22 @@ class IteratedOperator(nodes.DisguisedOperator):
     def stand_for(self, recipe: Recipe) -> None:
         self.look_like(recipe.pattern)
         vars(self).update(recipe=recipe, _stop=Stop(), _operator_fields=OperatorFields(), _assigned={})
+
+    @property
+    def item_policy(self) -> ItemPolicy:
+        return self.recipe.policy
+
+    @item_policy.setter
+    def item_policy(self, policy: ItemPolicy | None) -> None:
+        self.recipe = with_option(self.recipe, "item_policy", policy)
+
+    @property
+    def task_concurrency(self) -> Any:
+        return self.recipe.concurrency
+
+    @task_concurrency.setter
+    def task_concurrency(self, concurrency: int | str | None) -> None:
+        self.recipe = with_option(self.recipe, "task_concurrency", concurrency)
 
     # -- Answering for the operator
 

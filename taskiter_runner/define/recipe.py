@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,9 +32,7 @@ def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
     for name, value in literals.items():
         check_iterable(value, f"the argument {name!r} of {pattern.mapped.task_id}")
     checked_total(math.prod(map(len, literals.values())))
-    recipe = _checked(pattern, Product(inputs))
-    _check_named_arguments(pattern, list(inputs), recipe.policy)
-    return recipe
+    return _checked(pattern, Product(inputs))
 
 
 def of_rows(target: Target, rows: Any, *, strict: bool) -> Recipe:
@@ -53,6 +52,13 @@ def of_rows(target: Target, rows: Any, *, strict: bool) -> Recipe:
         with _reworded("iterate_kwargs"):
             pattern.check_names(sorted(names))
     return _checked(pattern, Rows(rows))
+
+
+def with_option(recipe: Recipe, name: str, value: Any) -> Recipe:
+    """For ``task_concurrency`` or ``item_policy`` that is set on the task later, as by a cluster policy."""
+    pattern = copy.copy(recipe.pattern)
+    pattern.options = {**pattern.options, name: value}
+    return _checked(pattern, recipe.inputs)
 
 
 def _pattern(target: Target, expand: Callable[[Any], Any], method: str) -> Pattern:
@@ -76,6 +82,8 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
         features.require(features.PROCESSES)
     recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
     templated.check_syntax(recipe)
+    if isinstance(inputs, Product):
+        _check_named_arguments(pattern, list(inputs.value), recipe.policy)
     return recipe
 
 

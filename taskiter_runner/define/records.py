@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.storage.marks import RECORDS_KEY
@@ -10,6 +10,18 @@ from taskiter_runner.storage.results.entries import RecordState, checked_state
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, XComArg
+
+    from taskiter_runner.define.typed import Output, RecordsOutput
+
+T = TypeVar("T")
+
+
+@overload
+def records(output: Output[T], state: RecordState | None = None) -> RecordsOutput[T]: ...
+
+
+@overload
+def records(output: XComArg | BaseOperator, state: RecordState | None = None) -> RecordsOutput[Any]: ...
 
 
 def records(output: XComArg | BaseOperator, state: RecordState | None = None) -> Any:

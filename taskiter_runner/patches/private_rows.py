@@ -9,6 +9,7 @@ _OPERATOR = f"{_BASES}.operator:BaseOperator"
 _XCOM = f"{_BASES}.xcom:BaseXCom"
 _INTERNAL = "airflow.sdk.definitions._internal"
 _MAPPED = "airflow.sdk.definitions.mappedoperator:MappedOperator"
+_MODELS = "airflow.sdk.api.datamodels._generated"
 _XCOM_ARGS = "airflow.sdk.definitions.xcom_arg"
 _COMMS = "airflow.sdk.execution_time.comms"
 _LAZY = "airflow.sdk.execution_time.lazy_sequence:LazyXComSequence"
@@ -37,7 +38,7 @@ def _used_by(
 
 
 _OF_THE_RUNNER = (
-    *_used_by(f"{_SDK}.assets", "airflow.sdk.api.datamodels._generated:AssetProfile"),
+    *_used_by(f"{_SDK}.assets", f"{_MODELS}:AssetProfile"),
     *_used_by(
         f"{_SDK}.constructor",
         f"{_OPERATOR}._BaseOperator__from_mapped",
@@ -53,6 +54,11 @@ _OF_THE_RUNNER = (
         f"{_BASES}.decorator:DecoratedOperator._handle_output self return_value",
     ),
     *_used_by(f"{_SDK}.forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", needed_for=features.PROCESSES),
+    *_used_by(
+        f"{_SDK}.in_memory",
+        *(f"{_MODELS}:{name}" for name in ("DagRun", "DagRunState", "DagRunType", "TaskInstance", "TIRunContext")),
+        needed_for=features.UNIT_TESTS,
+    ),
     *_used_by(
         f"{_SDK}.instance",
         f"{_RUNNER}:RuntimeTaskInstance._cached_template_context",

@@ -28,6 +28,7 @@ SPREADING = Feature(".spread() is unavailable")
 DAG_TEST = Feature("Iterated tasks can't run under dag.test()")
 PODS = Feature("Kubernetes pod operators can't iterate")
 PROCESSES = Feature('run_in="process" is unavailable')
+UNIT_TESTS = Feature("taskiter_runner.testing.run_task() is unavailable")
 VIRTUALENVS = Feature("Virtualenv and external-Python operators can't iterate")
 
 # Done without. Their wrappers then all call straight through, since half of one could be worse than none.

@@ -1,6 +1,7 @@
 import copy
 import json
 import warnings
+from dataclasses import replace
 
 import pytest
 from airflow import settings
@@ -10,7 +11,8 @@ from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.sdk import DAG, BaseOperator, setup, task, task_group
 from airflow.serialization.serialized_objects import DagSerialization
 
-from taskiter_runner import iterate
+from taskiter_runner import ItemPolicy, iterate, records
+from taskiter_runner.testing import run_task
 
 
 class Picky(BaseOperator):
@@ -114,6 +116,30 @@ def test_an_iterated_setup_task_gets_one_warning(dag, define):
         warnings.simplefilter("always")
         define()
     assert ["echo is a setup task that iterates" in str(each.message) for each in caught] == [True]
+
+
+def test_the_advice_for_a_setup_task_can_be_followed(dag):
+    with pytest.warns(UserWarning, match=r'leave it a plain task.* records\(output, "success"\) and .*"all_done"'):
+        task(echo, task_id="marked").iterate(x=[1]).as_setup()
+    task(echo, task_id="clean_up", trigger_rule="all_done")(records(task(echo).iterate(x=[1]), "success"))
+    dag.validate()
+
+
+@pytest.mark.parametrize("across", [None, 2])
+def test_a_policy_can_read_and_change_the_width_and_the_item_policy(dag, across):
+    def tolerate(each):
+        if not each.is_mapped:
+            each.task_concurrency = min(each.task_concurrency, 2)
+            each.item_policy = replace(each.item_policy, tolerated_failures=1)
+
+    invert = task(lambda x: 1 / x, task_id="t", task_concurrency=50, item_policy=ItemPolicy(label="{x}"))
+    node = (invert.spread(across) if across else invert).iterate(x=[0, 1]).operator
+    police(dag, tolerate)
+    assert (node.task_concurrency, node.item_policy) == (2, ItemPolicy(label="{x}", tolerated_failures=1))
+    assert [failure.label for failure in run_task(node).result.failures] == ["0"]
+    for name, value in [("task_concurrency", 0), ("item_policy", {}), ("item_policy", ItemPolicy(key="{y}"))]:
+        with pytest.raises((TypeError, ValueError), match=" of t "):
+            setattr(node, name, value)
 
 
 @pytest.mark.parametrize(

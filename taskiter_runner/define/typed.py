@@ -1,0 +1,33 @@
+"""
+What a type checker is told that a Dag file's references are. Nothing imports this module at run time.
+
+Airflow checks a call of a task against its function's parameters. So a reference passes for the value that it will be.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from airflow.sdk import XComArg
+from airflow.sdk.bases.decorator import Task
+
+from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.results.records import Records
+
+T = TypeVar("T", covariant=True)
+
+Input: TypeAlias = XComArg | Sequence[Any] | Mapping[Any, Any]
+RowsInput: TypeAlias = XComArg | Sequence[XComArg | Mapping[str, Any]]
+
+AsyncTask: TypeAlias = Task[..., Coroutine[Any, Any, T]]
+ListTask: TypeAlias = Task[..., list[Any] | Coroutine[Any, Any, list[Any]]]
+"""Its list is one item's value, or with ``batch_size`` one value for each item. Its type can't tell which."""
+
+
+class Output(XComIterable[T], XComArg):
+    """The output of an iterated task."""
+
+
+class RecordsOutput(Records[T], XComArg):
+    """What ``records()`` returns."""
