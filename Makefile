@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
 MORE :=
+# What a user's type checker would see. One recipe needs the Amazon provider, so test-providers checks it.
+TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
 MYSQL := .venv-mysql-server
 # The apache-airflow package only pins its parts. Where it lags behind them, an earlier one stands in.
 METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
@@ -53,6 +55,8 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy $(TYPED_DAGS)
+	$(BIN)/pyright --pythonpath $(BIN)/python $(TYPED_DAGS)
 	$(BIN)/lint-imports --no-logo
 
 clean:

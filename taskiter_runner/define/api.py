@@ -8,11 +8,10 @@ from taskiter_runner.sdk import features
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, XComArg
-    from airflow.sdk.bases.decorator import Task
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
     from taskiter_runner.define.operator import IteratedOperator
-    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput
+    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput, Task
     from taskiter_runner.items.recipe import Recipe
 
 T = TypeVar("T")
@@ -58,7 +57,7 @@ def iterate(target: AsyncTask[T], /, **inputs: Input) -> Output[T]: ...
 
 
 @overload
-def iterate(target: Task[..., T], /, **inputs: Input) -> Output[T]: ...
+def iterate(target: Task[T], /, **inputs: Input) -> Output[T]: ...
 
 
 @overload
@@ -87,7 +86,7 @@ def iterate_kwargs(target: AsyncTask[T], /, kwargs: RowsInput, *, strict: bool =
 
 
 @overload
-def iterate_kwargs(target: Task[..., T], /, kwargs: RowsInput, *, strict: bool = True) -> Output[T]: ...
+def iterate_kwargs(target: Task[T], /, kwargs: RowsInput, *, strict: bool = True) -> Output[T]: ...
 
 
 @overload
@@ -112,7 +111,7 @@ def spread(target: AsyncTask[T], /, across: int | XComArg) -> Spread[Output[T]]:
 
 
 @overload
-def spread(target: Task[..., T], /, across: int | XComArg) -> Spread[Output[T]]: ...
+def spread(target: Task[T], /, across: int | XComArg) -> Spread[Output[T]]: ...
 
 
 def spread(target: Any, /, across: Any) -> Any:

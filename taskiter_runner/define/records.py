@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from airflow.sdk import XComArg
+from airflow.sdk.definitions.xcom_arg import PlainXComArg
+
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.results.entries import RecordState, checked_state
 
 if TYPE_CHECKING:
-    from airflow.sdk import BaseOperator, XComArg
+    from airflow.sdk import BaseOperator
 
     from taskiter_runner.define.typed import Output, RecordsOutput
 
 T = TypeVar("T")
+
+
+class RecordsArg(PlainXComArg):
+    """Airflow allows these three only on a return value, since its scheduler knows the length of no other XCom."""
+
+    map, zip, concat = XComArg.map, XComArg.zip, XComArg.concat
 
 
 @overload
@@ -33,10 +42,8 @@ def records(output: XComArg | BaseOperator, state: RecordState | None = None) ->
     :param output: What ``.iterate()`` returned, or its ``output``.
     :param state: Only those that are ``"success"``, ``"skipped"``, ``"failed"`` or ``"unfinished"``.
     """
-    from airflow.sdk.definitions.xcom_arg import PlainXComArg
-
     node: Any = output.operator if isinstance(output, PlainXComArg) else output
     if not is_iterated(node):
         given = f"{node.task_id} does not iterate" if hasattr(node, "task_id") else f"got a {type(output).__name__}"
         raise TypeError(f"records() needs what .iterate() returned, without .map() or the like, and {given}")
-    return PlainXComArg(node, f"{RECORDS_KEY}:{checked_state(state) or ''}")
+    return RecordsArg(node, f"{RECORDS_KEY}:{checked_state(state) or ''}")

@@ -6,11 +6,10 @@ Airflow checks a call of a task against its function's parameters. So a referenc
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from airflow.sdk import XComArg
-from airflow.sdk.bases.decorator import Task
 
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.storage.results.records import Records
@@ -20,8 +19,18 @@ T = TypeVar("T", covariant=True)
 Input: TypeAlias = XComArg | Sequence[Any] | Mapping[Any, Any]
 RowsInput: TypeAlias = XComArg | Sequence[XComArg | Mapping[str, Any]]
 
-AsyncTask: TypeAlias = Task[..., Coroutine[Any, Any, T]]
-ListTask: TypeAlias = Task[..., list[Any] | Coroutine[Any, Any, list[Any]]]
+
+class Task(Protocol[T]):
+    """A ``@task`` function. Airflow's own protocol is invariant, so to pyright no overload but the last would fit."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., T]: ...
+
+    def expand(self) -> XComArg: ...
+
+
+AsyncTask: TypeAlias = Task[Coroutine[Any, Any, T]]
+ListTask: TypeAlias = Task[list[Any] | Coroutine[Any, Any, list[Any]]]
 """Its list is one item's value, or with ``batch_size`` one value for each item. Its type can't tell which."""
 
 

@@ -25,9 +25,7 @@ from taskiter_runner.testing.made import make_result
 from taskiter_runner.testing.reading import TaskRun, items_in
 
 if TYPE_CHECKING:
-    from airflow.sdk.bases.decorator import Task
-
-    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput
+    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput, Task
     from taskiter_runner.items.recipe import Recipe
 
     Inputs = Mapping[str, Input] | RowsInput
@@ -50,9 +48,7 @@ def run_task(task: AsyncTask[T], inputs: Inputs, **options: Unpack[_Options]) ->
 
 
 @overload
-def run_task(
-    task: Task[..., T] | Output[T], inputs: Inputs | None = None, **options: Unpack[_Options]
-) -> TaskRun[T]: ...
+def run_task(task: Task[T] | Output[T], inputs: Inputs | None = None, **options: Unpack[_Options]) -> TaskRun[T]: ...
 
 
 @overload

@@ -2,7 +2,7 @@ import json
 import sqlite3
 from contextlib import closing
 
-DAGS = "../../../examples/dead_letters.py"
+DAGS = "../../../examples/recipes/dead_letters.py"
 
 
 def test_a_chain_writes_its_dead_letters_and_reruns_make_its_result_whole(dags, rerun):

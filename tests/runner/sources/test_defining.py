@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from contextlib import aclosing
-from pathlib import Path
 
 import pytest
 from airflow.providers.standard.operators.bash import BashOperator
@@ -176,10 +175,3 @@ def test_a_cluster_policy_may_change_the_arguments_beside_a_resource():
     assert node.recipe_in_force().pattern.function_arguments == {"y": given, "z": 1}
     assert operator.client is given
     assert copy.deepcopy(node.dag).task_dict.keys() == {"work", "u"}
-
-
-def test_types_flow_through_the_decorators():
-    here = Path(__file__).parent
-    command = [sys.executable, "-m", "mypy", here / "typed.py"]
-    checked = subprocess.run(command, cwd=here.parents[2], capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout

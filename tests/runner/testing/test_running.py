@@ -207,3 +207,17 @@ def test_a_task_shows_its_policy_and_width():
         (dag.get_task(name).item_policy, dag.get_task(name).task_concurrency) for name in ("add", "spread", "plain")
     ]
     assert shown == [(policy, 4), (policy, 8), (ItemPolicy(), 4)]
+
+
+def test_records_can_be_mapped_zipped_and_joined_as_an_input_but_not_expanded_over():
+    with DAG("mapped_records"):
+        first = add.iterate(x=[1])
+        failed, others = records(first, "failed"), records(first, "success")
+        again = add.override(task_id="again").iterate_kwargs(failed.map(lambda record: record.input))
+        joined = add.override(task_id="joined").iterate(x=failed.concat(others).map(lambda record: record.index))
+        zipped = add.override(task_id="zipped").iterate(x=failed.zip(others).map(len))
+        with pytest.raises(ValueError, match="custom key"):
+            add.expand(x=failed.map(str))
+    upstream = {"add": make_result([1, ValueError()], keys=["a", "b"], inputs=[{"x": 1}, {"x": 7}])}
+    assert [(each.key, each.value) for each in run_task(again, upstream=upstream).records()] == [("b", 7)]
+    assert [run_task(each, upstream=upstream).result for each in (joined, zipped)] == [[1, 0], [2]]

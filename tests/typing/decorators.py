@@ -1,4 +1,4 @@
-"""For mypy: the types that come out of the decorators."""
+"""For mypy and pyright: the types that come out of the decorators."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import assert_type

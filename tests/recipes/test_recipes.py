@@ -1,0 +1,65 @@
+"""tests/providers/test_recipes.py runs the two that need S3 and PostgreSQL, and tests/runner/records the chain."""
+
+import gzip
+import json
+
+import pytest
+
+from taskiter_conformance.crm import Crm
+
+DAGS = [
+    f"../../examples/recipes/{name}.py"
+    for name in ("paginated_api", "model_api", "cpu_bound_files", "several_machines")
+]
+
+
+@pytest.fixture(scope="module")
+def account(dags):
+    crm = Crm(dags)
+
+    def account(conn_id, **settings):
+        dags.set_connection(conn_id, "http", host=(opened := crm.account(**settings)).url)
+        return opened
+
+    return account
+
+
+def test_paginated_api(dags, account):
+    # The pages alone take longer than a token lasts.
+    api = account("crm", customers=400, page_latency=0.4, token_seconds=1, lost_every=200, cap=8, latency=0.01)
+    orders = sum(number % 7 for number in range(400) if number not in (100, 300))
+    run = dags.trigger("paginated_api").wait()
+    assert run.xcom("summarize") == {"customers": 398, "orders": orders, "lost": ["100", "300"]}
+    usage = api.usage()
+    assert (run.tries["count_orders"], usage["served"]) == (1, 400)
+    assert 2 <= usage["logins"] <= usage["unauthorized"] + 1
+    assert usage["connections"] <= 64 + 1
+
+
+def test_model_api(dags, account, tmp_path):
+    # The API has room for the budget, and for the calls that a slow machine can bunch up: 4 of at most 110 tokens.
+    api = account("model", budget=1500, budget_seconds=1)
+    words = [number % 10 + 1 for number in range(400)]
+    (path := tmp_path / "texts.txt").write_text("".join("word " * count + "\n" for count in words))
+    dags.trigger("model_api", conf={"path": str(path), "budget": "1,000 tokens per second"}).wait()
+    saved = map(json.loads, (tmp_path / "texts.embeddings.jsonl").read_text().splitlines())
+    assert list(saved) == [{"line": line, "embedding": [count]} for line, count in enumerate(words, 1)]
+    assert (api.usage()["tokens"], api.usage()["refused"]) == (2200, 0)
+
+
+def test_cpu_bound_files(dags, tmp_path):
+    line = b'127.0.0.1 - - [05/Jan/2026:10:00:00 +0000] "GET / HTTP/1.1" %d 512\n'
+    for day in range(5):
+        (tmp_path / f"{day}.log.gz").write_bytes(gzip.compress(line % 200 * 1000 + line % 404 * day))
+    (broken := tmp_path / "cut short.log.gz").write_bytes(gzip.compress(line % 500 * 1000)[:-20])
+    run = dags.trigger("cpu_bound_files", conf={"folder": str(tmp_path)}).wait()
+    assert run.xcom("add_up") == {"statuses": {"200": 5000, "404": 10}, "broken": [str(broken)]}
+
+
+def test_several_machines(dags, account):
+    api = account("crm", customers=150)
+    run = dags.trigger("several_machines", conf={"machines": 2}).wait()
+    assert run.xcom("total") == sum(number % 7 for number in range(150))
+    assert [name for name in sorted(run.states) if "[" in name] == [f"count_orders__shares[{n}]" for n in (0, 1)]
+    assert api.usage()["served"] == 150
+    assert api.usage()["connections"] <= 2 * 16
