@@ -157,7 +157,7 @@ class Attempt:
         except BaseException as error:
             self._error = error
         if task.after_step is not None:
-            task.leave_thread()
+            task.leave_thread(self._error)
 
     async def wait(self) -> None:
         task = self.task

@@ -163,7 +163,7 @@ class IndexedTask:
         """During a blocking step: have this called on its thread when it is over, with any error. It must not raise."""
         self._set_once("after_step", []).append(tidy)
 
-    def leave_thread(self, error: BaseException | None = None) -> None:
+    def leave_thread(self, error: BaseException | None) -> None:
         tidies, self.after_step = self.after_step, None
         for tidy in reversed(tidies or ()):
             tidy(error)
