@@ -14,7 +14,7 @@ from taskiter_runner.items.hooks.start import hooks_reused
 class Step(FunctionTask):
     def __init__(self, function):
         call = SimpleNamespace(function=function, needs_context=False, is_async=False)
-        super().__init__(None, SimpleNamespace(index=0), call)
+        super().__init__(SimpleNamespace(supplies=()), SimpleNamespace(index=0), call)
         self._arguments = {}
 
     def take(self):

@@ -4,7 +4,7 @@ import pytest
 
 from taskiter_conformance.stack import Run
 
-DAGS = "dags/reusing.py"
+DAGS = ["dags/reusing.py", "../policy/dags/clock.py"]
 
 
 @pytest.mark.parametrize(("task", "width"), [("threads", 4), ("processes", 2)])

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-DAGS = ["dags/kit.py", "dags/batches.py"]
+DAGS = ["dags/kit.py", "dags/clock.py", "dags/batches.py"]
 
 every_kind = pytest.mark.parametrize("kind", ["sync", "coroutine", "deferring", "process"])
 
@@ -57,7 +57,7 @@ def test_outputs_are_per_item_and_pushes_and_log_lines_per_call(runs):
     [
         ("shapes", [[0, [[1], None]], [1, [[2, 4], [3, 5]]], [2, [[2, 4], [3, 5]]]], None),
         ("changes_its_rows", [[0, {"seen": 1}], [1, {"seen": 11}]], None),
-        ("hangs", [[1, 1]], "hangs[0] (batch of 1) timed out after 2 s"),
+        ("hangs", [[1, 1]], "hangs[0] (batch of 1) timed out after 600 s"),
         ("no_list", [], "returned a str, but with batch_size a call returns a list"),
         ("mapped", [[0, 3], [1, 3], [3, 3], [4, 1]], "ZeroDivisionError"),
         ("spread", [[0, 0], [1, 0], [2, 0], [3, 3], [4, 4], [5, 4], [6, 4], [7, 7]], None),

@@ -1,6 +1,6 @@
 import pytest
 
-DAGS = ["dags/kit.py", "dags/concurrency.py"]
+DAGS = ["dags/kit.py", "dags/clock.py", "dags/concurrency.py"]
 
 
 @pytest.mark.parametrize(("task", "width"), [("given", 40), ("lower_limit", 3), ("awaiting", 200)])

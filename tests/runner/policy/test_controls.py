@@ -1,8 +1,9 @@
+import re
 from collections import Counter
 
 import pytest
 
-DAGS = ["dags/kit.py", "dags/controls.py"]
+DAGS = ["dags/kit.py", "dags/clock.py", "dags/controls.py"]
 
 every_kind = pytest.mark.parametrize("kind", ["sync", "coroutine", "deferring", "process"])
 
@@ -42,7 +43,8 @@ def test_tolerated_failures_are_left_out_and_listed(runs, kind):
 def test_waiting_for_a_retry_holds_no_thread(runs, notes):
     run = runs("waiting_for_a_retry_holds_no_thread")
     assert run.states == {"work": "success"}
-    assert min(each["count"] for each in notes(run, "work", "threads") if each["starts"] == 50) == 1
+    assert [each["starts"] for each in notes(run, "work", "alone")] == [50]
+    assert len(notes(run, "work", "start")) == 99
 
 
 @every_kind
@@ -93,7 +95,9 @@ def test_the_tasks_error_names_items_by_map_index_template(runs, kind):
 
 @every_kind
 def test_the_timeout_is_per_attempt(runs, kind):
-    error = f"TimeoutError: {kind}[1] (always) timed out after 2 s; raise ItemPolicy.timeout or lower task_concurrency"
+    error = (
+        f"TimeoutError: {kind}[1] (always) timed out after 600 s; raise ItemPolicy.timeout or lower task_concurrency"
+    )
     assert runs("timed_out").xcom("seen")[kind] == {
         "values": [[0, "once"], [2, "never"]],
         "failures": [[1, "always", error]],
@@ -117,8 +121,9 @@ def test_a_timed_out_thread_gets_on_kill_and_its_late_result_is_ignored(runs, no
 def test_too_many_abandoned_threads_fail_the_task(runs, notes, task):
     run = runs("too_many_abandoned_threads_fail_the_task")
     assert run.states[task] == "failed"
-    assert "threads are still busy with items that timed out, and the limit is 32" in run.log(task)
-    assert 32 < len(notes(run, task, "start")) <= 32 + 20
+    busy = re.search(r"(\d+) threads are still busy with items that timed out, and the limit is 32", run.log(task))
+    assert int(busy[1]) > 32
+    assert len(notes(run, task, "start")) <= 32 + 20
 
 
 def test_a_stop_ends_the_waits_for_a_retry_and_for_the_rate_limit(dags, notes):

@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-DAGS = ["dags/kit.py", "dags/processes.py"]
+DAGS = ["dags/kit.py", "dags/clock.py", "dags/processes.py"]
 
 
 def is_alive(pid):
@@ -119,7 +119,7 @@ def test_an_error_from_a_process_keeps_its_meaning(run, notes):
 
 
 def test_a_timeout_kills_the_process_and_its_children(run, notes):
-    assert values(run, "work") == ["blocked", "holds the GIL", "quick"]
+    assert values(run, "work") == ["times out", "holds the GIL", "quick"]
     stuck = notes(run, "work", "stuck")
     assert len(stuck) == 2
     assert not any(is_alive(each["pid"]) or is_alive(each["child"]) for each in stuck)

@@ -66,6 +66,10 @@ BAD = {
     "key": (["{}", "same for all", "{open", 3, len], '"{user_id}"'),
     "keep_inputs": (["some", True, None], '"all"'),
     "reuse_hooks": (["yes", 1], "True"),
+    "batch_size": ([0, -1, 2.5, "100", True], "100"),
+    "split_failed_batches": (["yes", 1], "True"),
+    "cost": ([5, "tokens", asks], "len(text)"),
+    "adaptive": (["yes", 1], "True"),
     "revision": ([1.5, ["a"]], '"2"'),
 }
 

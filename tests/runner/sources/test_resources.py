@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 
-DAGS = ["dags/sharing.py", "dags/logbook.py"]
+DAGS = ["dags/sharing.py", "dags/logbook.py", "../policy/dags/clock.py"]
 
 
 @pytest.fixture

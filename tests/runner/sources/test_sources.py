@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 DAGS = ["dags/streams.py", "dags/logbook.py"]
@@ -78,11 +80,11 @@ def test_fail_fast_closes_an_endless_source(fails, book):
 
 def test_a_stop_closes_a_source_and_names_one_that_is_blocked(dags, book):
     run = dags.trigger("sources_that_are_stopped")
-    for task in ("ahead", "reading", "awaiting"):
+    for task in ("ahead", "reading", "awaiting", "blocked"):
         dags.wait_until(lambda task=task: book(run, task, "waiting"))
         if task == "ahead":
             dags.wait_until(lambda: len(book(run, "ahead", "ran")) == 3)
-        run.process(task).terminate()
+        run.process(task).send_signal(signal.SIGALRM if task == "blocked" else signal.SIGTERM)  # As a timeout does.
     assert set(run.wait().states.values()) == {"failed"}
     assert [len(book(run, task, "closed")) for task in ("ahead", "reading", "awaiting", "blocked")] == [1, 1, 1, 0]
     assert len(book(run, "ahead", "gave")) < 200

@@ -7,6 +7,7 @@ import uuid
 from functools import cached_property
 
 from airflow.sdk import DAG, BaseHook, task
+from clock import LONG, skip_ahead
 
 from taskiter_runner import ItemPolicy
 
@@ -49,6 +50,7 @@ used, may_end = [], threading.Event()
 def troubled(trouble):
     used.append(SlowHook().client.name)
     if trouble == "hang":
+        skip_ahead()
         may_end.wait()
     elif trouble == "raise":
         raise OSError
@@ -72,7 +74,7 @@ with DAG("reusing"):
     add(which, "processes", {"x": range(40)}, 2, reuse_hooks=True, run_in="process")
     add(awaited, "awaited", {"x": range(4)}, reuse_hooks=True)
     troubles = {"trouble": ["", "hang", "release", "", "raise", "", ""]}
-    add(troubled, "troubled", troubles, reuse_hooks=True, timeout=5, tolerated_failures=2)
+    add(troubled, "troubled", troubles, reuse_hooks=True, timeout=LONG, tolerated_failures=2)
     for run_in in ("thread", "process"):
         slow.override(task_id=f"slow_{run_in}", task_concurrency=2, item_policy=ItemPolicy(run_in=run_in)).iterate(
             x=range(24)

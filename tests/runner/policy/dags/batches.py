@@ -3,6 +3,7 @@ from functools import partial
 
 from airflow.sdk import DAG, Asset, BaseOperator, get_current_context, task
 from airflow.sdk.exceptions import AirflowSkipException
+from clock import LONG, skip_ahead
 from kit import every_kind, note, noted, seen
 
 from taskiter_runner import ItemPolicy
@@ -92,9 +93,10 @@ with DAG("batch_particulars", default_args={"item_policy": ItemPolicy(batch_size
             raise OSError
         return row
 
-    @task(item_policy=ItemPolicy(batch_size=4, timeout=2, split_failed_batches=True, tolerated_failures=1))
+    @task(item_policy=ItemPolicy(batch_size=4, timeout=LONG, split_failed_batches=True, tolerated_failures=1))
     async def hangs(x):
         if 0 in x:
+            skip_ahead()
             await asyncio.Event().wait()
         return x
 

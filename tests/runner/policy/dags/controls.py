@@ -7,7 +7,8 @@ import httpx
 from airflow.sdk import BaseOperator, dag, get_current_context, task
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from airflow.triggers.base import TriggerEvent
-from kit import Deferring, Sleep, attempt, every_kind, note, noted, seen
+from clock import LONG, skip_ahead
+from kit import UNTIL_ITS_TIMEOUT, Deferring, Sleep, attempt, every_kind, note, noted, seen
 
 from taskiter_runner import ItemPolicy
 
@@ -127,6 +128,7 @@ class Blocked(BaseOperator):
             while self.x == "ignores on_kill" and not noted("late", 1):
                 time.sleep(0.01)
             return "second"
+        skip_ahead()
         while not (self.released if self.x == "heeds on_kill" else attempt() > 1):
             time.sleep(0.01)
         context["ti"].xcom_push("late", True)
@@ -141,11 +143,11 @@ class Blocked(BaseOperator):
 @dag
 def timed_out():
     def takes(x):
-        return 600 if x == "always" or (x == "once" and attempt() == 1) else 0
+        return UNTIL_ITS_TIMEOUT if x == "always" or (x == "once" and attempt() == 1) else 0
 
-    policy = {"timeout": 2, "retries": 1, "retry_delay": 0, "tolerated_failures": 1, "label": "{x}"}
-    blocked = Blocked.partial(task_id="blocked", task_concurrency=2, item_policy=ItemPolicy(**policy))
-    results = every_kind(str, ["once", "always", "never"], takes=takes, **policy)
+    policy = {"timeout": LONG, "retries": 1, "retry_delay": 0, "tolerated_failures": 1, "label": "{x}"}
+    blocked = Blocked.partial(task_id="blocked", task_concurrency=1, item_policy=ItemPolicy(**policy))
+    results = every_kind(str, ["once", "always", "never"], takes=takes, options={"task_concurrency": 1}, **policy)
     seen({**results, "blocked": blocked.iterate(x=["heeds on_kill", "ignores on_kill"]).output})
 
 
@@ -165,15 +167,20 @@ def too_many_abandoned_threads_fail_the_task():
 
 @dag
 def waiting_for_a_retry_holds_no_thread():
-    @task(task_concurrency=50, item_policy=ItemPolicy(retries=1, retry_delay=4))
+    everyone = threading.Barrier(50)
+
+    @task(task_concurrency=50, item_policy=ItemPolicy(retries=1, retry_delay=LONG))
     def work(x):
         note("start")
-        if x and attempt() == 1:
-            time.sleep(0.2)
+        if attempt() > 1:
+            return
+        everyone.wait()
+        if x:
             raise ConnectionError
-        while not x and (starts := len(noted("start"))) <= 50:
-            note("threads", starts=starts, count=sum(each.name == "taskiter-item" for each in threading.enumerate()))
-            time.sleep(0.1)
+        while sum(each.name == "taskiter-item" for each in threading.enumerate()) > 1:
+            time.sleep(0.05)
+        note("alone", starts=len(noted("start")))
+        skip_ahead()
 
     work.iterate(x=range(50))
 

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from airflow.sdk import BaseOperator, get_current_context, task
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from clock import skip_ahead
 
 from taskiter_runner import ItemPolicy
 
 KINDS = ("sync", "coroutine", "deferring", "process")
+UNTIL_ITS_TIMEOUT = 10**6
 
 
 def _file():
@@ -45,6 +47,12 @@ def seen(results):
     }
 
 
+def _begin_to_wait(seconds):
+    if seconds == UNTIL_ITS_TIMEOUT:
+        skip_ahead()
+    return seconds
+
+
 class Sleep(BaseTrigger):
     def __init__(self, seconds):
         super().__init__()
@@ -55,7 +63,7 @@ class Sleep(BaseTrigger):
 
     async def run(self):
         note("waiting")
-        await asyncio.sleep(self.seconds)
+        await asyncio.sleep(_begin_to_wait(self.seconds))
         yield TriggerEvent("woken")
 
     async def on_kill(self):
@@ -80,13 +88,13 @@ def every_kind(work, xs, *, takes=lambda x: 0, kinds=KINDS, options=None, **poli
 
     def blocking(x):
         note("start")
-        time.sleep(takes(x))
+        time.sleep(_begin_to_wait(takes(x)))
         return work(x)
 
     async def awaiting(x):
         note("start")
         try:
-            await asyncio.sleep(takes(x))
+            await asyncio.sleep(_begin_to_wait(takes(x)))
         except asyncio.CancelledError:
             note("cancelled")
             raise

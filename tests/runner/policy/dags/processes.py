@@ -11,6 +11,7 @@ from airflow.sdk import Asset, BaseOperator, Variable, dag, get_current_context,
 from airflow.sdk.definitions.retry_policy import RetryDecision, RetryPolicy
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
+from clock import LONG, skip_ahead, skip_ahead_and_hold_the_gil
 from kit import Deferring, attempt, note, noted, seen
 
 from taskiter_runner import ItemPolicy
@@ -48,7 +49,9 @@ class Stuck(BaseOperator):
         self.child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         note("stuck", child=self.child.pid)
         if self.x == "holds the GIL":
-            sum(range(10**15))
+            skip_ahead_and_hold_the_gil()
+        if self.x == "times out":
+            skip_ahead()
         threading.Event().wait()
 
     def on_kill(self):
@@ -167,8 +170,8 @@ def an_error_from_a_process_keeps_its_meaning():
 
 @dag
 def a_timeout_kills_the_process_and_its_children():
-    stuck = Stuck.partial(task_id="work", **in_processes(timeout=3, retries=1, retry_delay=0))
-    seen({"work": stuck.iterate(x=["blocked", "holds the GIL", "quick"]).output})
+    stuck = Stuck.partial(task_id="work", **in_processes(1, timeout=LONG, retries=1, retry_delay=0))
+    seen({"work": stuck.iterate(x=["times out", "holds the GIL", "quick"]).output})
 
 
 def as_each_worker_starts(dag_id, action):
@@ -179,8 +182,8 @@ def as_each_worker_starts(dag_id, action):
 
 @dag
 def an_attempt_begins_only_once_its_worker_is_up():
-    as_each_worker_starts("an_attempt_begins_only_once_its_worker_is_up", lambda: time.sleep(4))
-    seen({"work": task(lambda x: x, task_id="work", **in_processes(timeout=3)).iterate(x=["a", "b"])})
+    as_each_worker_starts("an_attempt_begins_only_once_its_worker_is_up", skip_ahead)
+    seen({"work": task(lambda x: x, task_id="work", **in_processes(1, timeout=LONG)).iterate(x=["a", "b"])})
 
 
 @dag

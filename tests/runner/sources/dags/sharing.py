@@ -8,6 +8,7 @@ import time
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import BaseOperator, dag, task
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from clock import LONG, skip_ahead
 from logbook import count, show, wait_for, write
 
 from taskiter_runner import ItemPolicy, resource, source
@@ -15,11 +16,14 @@ from taskiter_runner import ItemPolicy, resource, source
 _numbers = itertools.count()
 
 
-def thing(label="thing", *, inner=None, takes=0):
+def thing(label="thing", *, inner=None, is_slow=False):
     """It has no try, and what it yields could be taken for data: large, with a template in it, and unpicklable."""
     name = f"{label} {os.getpid()}.{next(_numbers)}"
     write("opened", name)
-    time.sleep(takes)
+    if is_slow:
+        skip_ahead()
+        write("took long")
+        wait_for("took long", 2)  # The other thread's must not come while this one's item is running.
     yield {"name": name, "label": label, "text": "{{ data }}", "lock": threading.Lock(), "used": [0] * 300}
     write("closed", name)
 
@@ -53,8 +57,8 @@ async def awaiting(x, it):
     return use(x, it)
 
 
-def over(name, work, it, xs=range(6), *, retries=0, more=None, **policy):
-    made = task(work, task_id=name, task_concurrency=2, retries=retries, item_policy=ItemPolicy(**policy))
+def over(name, work, it, xs=range(6), *, width=2, retries=0, more=None, **policy):
+    made = task(work, task_id=name, task_concurrency=width, retries=retries, item_policy=ItemPolicy(**policy))
     return made.partial(it=it, **(more or {})).iterate(x=xs)
 
 
@@ -101,6 +105,7 @@ def resources_that_work():
         use(x, it)
         if x == 0 and not count("hung"):
             write("hung")
+            skip_ahead()
             threading.Event().wait()
         return x
 
@@ -111,10 +116,12 @@ def resources_that_work():
         over("templated", use, of_task(), more={"index": "{{ ti.index }}"}),
         over("sync_for_async", awaiting, of_task()),
         over("async", awaiting, on_loop(of_task("inner")), listed(on_loop(of_task("inner")))),
-        over("threads", side_by_side, of_thread(takes=2.5), timeout=2),
+        over("threads", side_by_side, of_thread(is_slow=True), timeout=LONG),
         over("source_thread", plain, of_task(), own(of_thread())),
-        over("timed_out", hangs_once, of_thread(), timeout=1, tolerated_failures=1),
-        over("processes", side_by_side, of_thread(takes=2.5, inner=of_task("inner")), run_in="process", timeout=2),
+        over("timed_out", hangs_once, of_thread(), width=1, timeout=LONG, tolerated_failures=1),
+        over(
+            "processes", side_by_side, of_thread(is_slow=True, inner=of_task("inner")), run_in="process", timeout=LONG
+        ),
         over("async_processes", awaiting, on_loop(), run_in="process"),
         operator.iterate(op_args=[[x] for x in range(6)]).output,
         Deferring.partial(task_id="deferring", it=of_thread(), task_concurrency=2).iterate(x=range(6)).output,

@@ -182,7 +182,7 @@ def sources_that_are_stopped():
     over("ahead", waits("for room"), work, task_concurrency=2)
     over("reading", waits("on a socket"), work)
     over("awaiting", awaits(), work)
-    over("blocked", waits("for ever"), work, execution_timeout=timedelta(seconds=5))
+    over("blocked", waits("for ever"), work, execution_timeout=timedelta(hours=1))
 
 
 sources_that_work()
