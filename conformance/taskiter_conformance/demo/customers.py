@@ -1,53 +1,81 @@
-"""The same work twice: with ``.expand()``, and with ``.iterate()``."""
+"""
+A whole job: list an API in pages, fetch each customer, load the rows in batches, and keep the failures.
+
+For comparison, ``expanded`` does the fetching alone with ``.expand()``.
+"""
 
 # mypy: ignore-errors
-import functools
+import json
+import sqlite3
+from contextlib import closing
 
 import aiohttp
-from airflow.sdk import Variable, dag, task
+import httpx
+from airflow.sdk import DAG, task
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, records, resource, source
 
-PARAMS = {"customers": 50}
-
-
-@functools.cache
-def api():
-    return aiohttp.ClientSession(Variable.get("customer_api"), raise_for_status=True)
+CRM, DATABASE = "{{ dag_run.conf['crm'] }}/", "{{ dag_run.conf['database'] }}"
 
 
-@task
-def customer_ids(params=None):
-    return list(range(params["customers"]))
+@source
+def customers(url):
+    with httpx.Client(base_url=url) as crm:
+        cursor = ""
+        while cursor is not None:
+            page = crm.get("customers", params={"cursor": cursor}).raise_for_status().json()
+            yield from page["customers"]
+            cursor = page["next"]
 
 
-@task
-async def fetch(customer_id):
-    async with api().get(f"/customers/{customer_id}") as response:
+@resource
+async def api(url):
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        yield session
+
+
+@resource(per="thread")
+def warehouse(path):
+    with closing(sqlite3.connect(path, timeout=60)) as connection:
+        yield connection
+
+
+@task(task_concurrency=64, item_policy=ItemPolicy(key="{customer[id]}", adaptive=True, tolerated_failures="1%"))
+async def enrich(customer, session):
+    async with session.get(f"customers/{customer['id']}") as response:
         return await response.json()
 
 
+@task(item_policy=ItemPolicy(batch_size=500))
+def load(row, db):
+    with db:
+        db.executemany("INSERT OR REPLACE INTO customers VALUES (:id, :name, :orders)", row)
+
+
 @task
-def check(records, params=None):
-    """Fail unless each customer was either fetched, in order, or reported as failed."""
-    failed = {failure.index for failure in getattr(records, "failures", ())}
-    expected = (number for number in range(params["customers"]) if number not in failed)
-    for number, record in zip(expected, records, strict=True):
-        if record != {"id": number, "name": f"Customer {number}", "orders": number % 7}:
-            raise ValueError(f"the record of customer {number} is {record}")
-    return len(records)
+def dead_letters(failures, path):
+    with warehouse(path) as db, db:
+        db.execute("DELETE FROM dead_letters")
+        rows = ((each.key, json.dumps(each.input), each.error) for each in failures)
+        db.executemany("INSERT INTO dead_letters VALUES (?, ?, ?)", rows)
 
 
-@dag(params=PARAMS)
-def expanded():
-    check(fetch.expand(customer_id=customer_ids()))
+with DAG("iterated"):
+    rows = enrich.partial(session=api(CRM)).iterate(customer=customers(CRM))
+    load.partial(db=warehouse(DATABASE)).iterate(row=rows)
+    dead_letters(records(rows, state="failed"), DATABASE)
 
 
-@dag(params=PARAMS)
-def iterated():
-    policy = ItemPolicy(tolerated_failures="1%", label="customer {customer_id}")
-    check(fetch.override(task_concurrency=64, item_policy=policy).iterate(customer_id=customer_ids()))
+@task
+def listed(url):
+    return list(customers(url))
 
 
-expanded()
-iterated()
+@task(task_id="enrich")
+async def enrich_one(customer, dag_run=None):
+    async with api(f"{dag_run.conf['crm']}/") as session:  # Each is a process of its own, and can share nothing.
+        return await enrich.function(customer, session)
+
+
+with DAG("expanded"):
+    enrich_one.expand(customer=listed(CRM))

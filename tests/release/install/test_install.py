@@ -64,7 +64,7 @@ def test_an_installed_package_is_complete_and_runs_the_demo(kind, install, call,
 
     demo = call(programs / "taskiter", "demo", "--items", "200")
     assert demo.returncode == 0, demo.stdout
-    assert "199 records" in demo.stdout
+    assert "199 rows in the table customers" in demo.stdout
 
 
 def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, call, dist, tmp_path):
