@@ -1,6 +1,6 @@
 """The cases by name. Each takes the bench and yields rows."""
 
-from benchmarks.cases import checkpoints, controls, costs, deferral, providers, records, scale, sizes, throughput
+from benchmarks.cases import checkpoints, controls, costs, deferral, jobs, providers, records, scale, sizes, throughput
 
 CASES = {
     case.__name__.replace("_", "-"): case
@@ -8,6 +8,10 @@ CASES = {
         providers.s3,
         providers.sql,
         providers.http_operator,
+        jobs.listing,
+        jobs.batches,
+        jobs.adaptive,
+        jobs.budget,
         throughput.no_op,
         throughput.classic,
         throughput.failing,
