@@ -18,7 +18,7 @@ METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install providers test test-install test-distributed test-providers test-mysql demo bench lint clean
+.PHONY: install providers test test-install test-distributed test-providers test-ui test-mysql demo bench lint clean
 
 install: $(READY)
 
@@ -39,6 +39,11 @@ providers:
 
 test-providers: providers
 	$(VENV)-providers/bin/python -m pytest tests/providers $(ARGS)
+
+# And so has the FAB auth manager.
+test-ui:
+	$(MAKE) install VENV=$(VENV)-ui MORE="-r tests/runner/ui/requirements.txt"
+	$(VENV)-ui/bin/python -m pytest tests/runner/ui $(ARGS)
 
 # Airflow's MySQL driver is compiled as it is installed, so only this target asks for it.
 test-mysql: $(READY) $(MYSQL)/bin/mysqld

@@ -13,7 +13,8 @@ for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "_AIRFL
     del os.environ[_name]
 os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
-collect_ignore = ["distributed", "providers", "release/install"]  # Each has a target of its own in the Makefile.
+# Each has a target of its own in the Makefile.
+collect_ignore = ["distributed", "providers", "release/install", "runner/ui"]
 
 
 def pytest_addoption(parser):

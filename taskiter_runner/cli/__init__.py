@@ -18,6 +18,7 @@ COMMANDS: dict[str, str] = {
     "doctor": "Check that iteration would work in this environment.",
     "conformance": "Prove the channel and the supervisor against the Airflow that is installed here.",
     "report": "Show the progress and the failed items of an iterated task.",
+    "item": "Show one item of an iterated task: its input, its result or error, and its log lines.",
     "rerun": "Run chosen items of an iterated task again, and keep the other outcomes.",
 }
 

@@ -25,14 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"To log in, {server.LOGIN}. Exits with 1 if the task failed, and with 2 if there is no report to show."
     )
     server.add_task_arguments(parser)
+    server.add_try_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every failed index")
     parser.add_argument("--watch", action="store_true", help="show progress on stderr until the task ends")
 
 
 def run(arguments: argparse.Namespace) -> int:
     def show(url: str, token: str, task: Task) -> int:
-        overview = fetch(url, token, task)
-        if arguments.watch:
+        overview = fetch(url, token, task, arguments.try_number)
+        if arguments.watch and not overview.is_earlier_try:
             overview = _watch(url, token, task, overview)
         print(_as_json(overview) if arguments.json else _as_text(overview))
         return 2 if overview.report is None else 1 if overview.task_state == "failed" else 0

@@ -28,6 +28,10 @@ def add_task_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_try_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--try", type=int, dest="try_number", metavar="N", help="an earlier try, for its failures")
+
+
 def run_logged_in(command: str, arguments: argparse.Namespace, work: Callable[[str, str, Task], int]) -> int:
     """Return the exit code of some work, which gets the server's address, a token and the task; or 2 if it fails."""
     task = Task(arguments.dag_id, arguments.run_id, arguments.task_id, arguments.map_index)

@@ -143,7 +143,7 @@ class Attempt:
             if not admission.lets_start(now, permit):
                 return False
             self._started = now
-            rules.running.add(self.task)
+            rules.running.add(self.task, now)
         if rules.stop.cause:  # Asked once the task is among the running, or its on_kill() could be missed.
             self.phase = ENDED
             return False

@@ -25,7 +25,8 @@ class Running:
     """
 
     def __init__(self, last_words: LastWords | None = None) -> None:
-        self._lines: dict[IndexedTask, _Line] = {}
+        self._lines: dict[IndexedTask, tuple[_Line, float]] = {}
+        """With when each began, and in that order."""
         self._last_words = last_words
         self._free_lines: list[_Line] = []
         self._new_lines = itertools.count()
@@ -33,19 +34,23 @@ class Running:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(self, task: IndexedTask) -> None:
+    def add(self, task: IndexedTask, now: float) -> None:
         try:
             line = self._free_lines.pop()
         except IndexError:
             line = _no_line if self._last_words is None else self._last_words.line(next(self._new_lines))
         if self._last_words is not None:
             line(task.early_name().encode())
-        self._lines[task] = line
+        self._lines[task] = line, now
+
+    def oldest(self, count: int) -> list[tuple[IndexedTask, float]]:
+        return [(task, began) for task, (_, began) in itertools.islice(self._lines.copy().items(), count)]
 
     def remove(self, task: IndexedTask) -> bool:
         """Say whether this call did it."""
-        if (line := self._lines.pop(task, None)) is None:
+        if (entry := self._lines.pop(task, None)) is None:
             return False
+        line = entry[0]
         line(b"")
         self._free_lines.append(line)
         return True

@@ -2,3 +2,4 @@
 
 KEY = "taskiter.report"
 """The report's XCom key."""
+ABSENCE_KEY = f"{KEY}.absence"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +17,14 @@ from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.format import Account, read_account
 
 T = TypeVar("T")
+
+_ELSEWHERE = "the XCom backend keeps it where REST can't read"
+_READERS = ThreadPoolExecutor(3, thread_name_prefix="taskiter-records")
+"""They wait for requests, which in an API server may need the loop's own threads. They also bound the pages held."""
+
+
+class KeptElsewhere(LookupError):
+    """The database holds only a backend's reference."""
 
 
 class InstanceRecords:
@@ -31,7 +40,6 @@ class InstanceRecords:
         self.request = request
         self._xcoms, self._state = rest.xcoms(instance), rest.state(instance)
         self._loop = asyncio.get_running_loop()
-        self._entries = Entries(account.result, self._fetch)
 
     @property
     def indexes(self) -> range:
@@ -39,14 +47,14 @@ class InstanceRecords:
 
     async def read(self, reader: Callable[[Entries], T]) -> T:
         """Call it on a thread, as it blocks for each page. For a share, the other shares' indexes are unfinished."""
-        return await asyncio.to_thread(reader, self._entries)
+        return await on_a_reader(lambda: reader(Entries(self.account.result, self._fetch)))
 
     def _fetch(self, _task_id: str, key: str) -> Any:
         return packing.whole(self._piece(key), self._piece)
 
     def _piece(self, key: str) -> Any:
         if not isinstance(piece := asyncio.run_coroutine_threadsafe(self._stored(key), self._loop).result(), dict):
-            raise LookupError("it is missing" if piece is None else "the XCom backend keeps it where REST can't read")
+            raise LookupError("it is missing") if piece is None else KeptElsewhere(_ELSEWHERE)
         return piece
 
     async def _stored(self, key: str) -> Any:
@@ -56,6 +64,10 @@ class InstanceRecords:
         return (await self._state.whole(reruns.copy_key(key)) or {}).get("stored")
 
 
+async def on_a_reader(work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_READERS, work)
+
+
 async def instances_of(rest: Rest, task: Task) -> list[Instance]:
     """Return those that run the task's items."""
     if instances := await rest.shares(task) or list(filter(None, [await rest.instance(task)])):
@@ -63,13 +75,13 @@ async def instances_of(rest: Rest, task: Task) -> list[Instance]:
     raise RestError(404, f"There is no task instance {task}. If the task is mapped, give a map index.")
 
 
-async def records_of(rest: Rest, instance: Instance) -> InstanceRecords | None:
-    """Return those of its present try. Raises `ResultUnavailable` if they are damaged."""
+async def records_of(rest: Rest, instance: Instance, ti_id: str | None = None) -> InstanceRecords | None:
+    """Return those of its present try, or of the one with that id. Raises `ResultUnavailable` if they are damaged."""
     if (first := await (xcoms := rest.xcoms(instance)).get(RECORDS_KEY)) is None:
         return None
     others = {key: await xcoms.get(key) for key in packing.further_keys(first)}
     account = read_account(first, lambda value: packing.whole(value, others.get))
-    return InstanceRecords(rest, instance, account) if account.ti_id == instance["id"] else None
+    return InstanceRecords(rest, instance, account) if account.ti_id == (ti_id or instance["id"]) else None
 
 
 async def records_in_a_request(rest: Rest, instance: Instance) -> InstanceRecords | None:

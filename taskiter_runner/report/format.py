@@ -73,12 +73,19 @@ class TimedItem(msgspec.Struct):
     attempts: int
 
 
+class RunningItem(msgspec.Struct):
+    index: int
+    label: str | None
+    """Failing that, its key."""
+    seconds: float
+
+
 class Failure(TimedItem):
     cause: str
     message: str
 
 
-class Cause(msgspec.Struct):
+class Cause(msgspec.Struct, omit_defaults=True):
     """Failures with one exception type, raised in one place, with messages of one shape."""
 
     id: str
@@ -87,6 +94,10 @@ class Cause(msgspec.Struct):
     where: str
     traceback: str
     count: int = 0
+    varies: bool = False
+    """Whether some have another message than the first, which is the one here."""
+    variant_of: str | None = None
+    """The id of the cause that it becomes part of if there are too many like it."""
 
 
 class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -97,6 +108,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     state: State
     started_at: float
     updated_at: float
+    idle_seconds: float = 0.0
+    """Where shares are added up, the time between those two in which none was running."""
     start: int
     stop: int
     total: int
@@ -111,6 +124,7 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     timeline: Timeline
     latency: list[int]
     slowest: list[TimedItem]
+    longest_running: list[RunningItem] = []
     causes: list[Cause]
     failures: list[Failure]
     failed_bitmap: bytes
@@ -122,16 +136,23 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def seconds(self) -> float:
-        return self.updated_at - self.started_at
+        return self.updated_at - self.started_at - self.idle_seconds
 
     def failed_bits(self) -> bytes:
         """Return the bitmap unpacked: bit ``n % 8`` of byte ``n // 8`` is set if index ``start + n`` failed."""
         return zlib.decompressobj().decompress(self.failed_bitmap, self.size // 8 + 1)
 
-    def failed_indexes(self) -> Iterator[int]:
-        for match in re.finditer(rb"[^\0]", self.failed_bits()):
+    def failed_indexes(self, first: int = 0) -> Iterator[int]:
+        for match in re.compile(rb"[^\0]").finditer(self.failed_bits(), max(0, first - self.start) // 8):
             byte, base = match[0][0], self.start + 8 * match.start()
-            yield from (base + bit for bit in range(8) if byte >> bit & 1)
+            yield from (base + bit for bit in range(8) if byte >> bit & 1 and base + bit >= first)
+
+
+class Absence(msgspec.Struct):
+    """Why a try has ended without a report: its input or its share was empty, or it did not get as far as its items."""
+
+    ti_id: str
+    reason: Literal["empty", "early"]
 
 
 def encode(report: Report) -> Any:

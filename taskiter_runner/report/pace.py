@@ -7,13 +7,17 @@ from itertools import accumulate
 
 import msgspec
 
-from taskiter_runner.report.format import LATENCY_EDGES, Report
+from taskiter_runner.report.format import LATENCY_EDGES, Report, RunningItem
+
+_OVERDUE_SECONDS = 5
+_OVERDUE_FACTOR = 3
 
 
 class Pace(msgspec.Struct):
     items_per_second: float
     """Lately, while the task runs; afterwards, over the whole try."""
     seconds_left: float | None
+    """None if nothing can be said, as when an item is overdue by more than the others need."""
     median_seconds: float | None
     p95_seconds: float | None
     p99_seconds: float | None
@@ -23,7 +27,15 @@ def pace_of(report: Report) -> Pace:
     running = report.state == "running"
     rate = _rate(report, _recent_steps(report) if running else len(report.timeline.ended))
     left = (report.size - report.counts.done) / rate if running and rate and report.is_total_known else None
-    return Pace(rate, left, *(_percentile(report, share) for share in (0.5, 0.95, 0.99)))
+    if left is not None and any(item.seconds > left for item in _overdue(report)):
+        left = None
+    return Pace(rate, left or None, *(_percentile(report, share) for share in (0.5, 0.95, 0.99)))
+
+
+def _overdue(report: Report) -> list[RunningItem]:
+    """Return the items that have been running for far longer than nearly all others took."""
+    usual = _percentile(report, 0.99) or 0
+    return [item for item in report.longest_running if item.seconds > max(_OVERDUE_SECONDS, _OVERDUE_FACTOR * usual)]
 
 
 def _recent_steps(report: Report) -> int:

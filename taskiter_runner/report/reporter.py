@@ -17,11 +17,12 @@ from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
+from taskiter_runner.report.causes import OTHER
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
-from taskiter_runner.report.format import VERSION, Report, State, encode
+from taskiter_runner.report.format import MAX_SLOWEST, VERSION, Report, RunningItem, State, encode
 from taskiter_runner.report.metrics import Metrics
 from taskiter_runner.report.statistics import Statistics
-from taskiter_runner.sdk.masking import masked
+from taskiter_runner.sdk.masking import masked, one_line
 
 PROGRESS_SECONDS = 10.0
 METRICS_SECONDS = 5.0
@@ -45,6 +46,7 @@ class Reporter:
     :param presumed: The indexes of the outcomes that the checkpoint holds. They count as kept until they are reached.
     :param failed_notes: Gives the failures so far, as `history.PastTry` has them.
     :param running: Says how many items are running now.
+    :param longest_running: Gives so many of their indexed tasks, the oldest first, with when each began.
     :param width: Says what the width is now, if it adapts.
     """
 
@@ -59,12 +61,14 @@ class Reporter:
         presumed: Iterable[int],
         failed_notes: Callable[[], str],
         running: Callable[[], int],
+        longest_running: Callable[[int], Sequence[tuple[Any, float]]] = lambda _: (),
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
+        self._longest_running = longest_running
         self._extent = extent
         self._statistics = Statistics(extent, presumed, width)
         self._failed_notes = failed_notes
@@ -103,7 +107,7 @@ class Reporter:
                 firsts = [(*first, one.error) for one in failed if (first := self._failures.add(one))]
             self._metrics.sample(batch)
             for cause, failure, error in firsts:
-                what = failure.message if cause.id == "other" else f"{cause.type}: {failure.message}"
+                what = failure.message if cause.id == OTHER else f"{cause.type}: {failure.message}"
                 log.error(f"{text.item_name(self._name, failure)} failed: {what}", exc_info=error)
             for cause in {cause.id: cause for cause, _, _ in firsts if cause.count >= ALWAYS_LISTED}.values():
                 log.info(f"Further failures of this cause ({cause.type}) are counted, but not logged")
@@ -167,6 +171,7 @@ class Reporter:
     def _snapshot(self, state: State) -> Report:
         statistics, failures = self._statistics, self._failures
         running = self._running() if state == "running" else 0
+        oldest = self._oldest() if running else []
         with self._counting:
             elapsed = self._elapsed()
             is_known, indexes = self._extent.is_known, self._extent.indexes  # In this order, as they may be growing.
@@ -187,7 +192,8 @@ class Reporter:
                 timeline=copy.deepcopy(statistics.timeline),
                 latency=list(statistics.latency),
                 slowest=list(statistics.slowest),
-                causes=[copy.copy(cause) for cause in failures.causes],
+                longest_running=oldest,
+                causes=failures.causes,
                 failures=sorted(failures.listed, key=lambda failure: failure.index),
                 failed_bitmap=b"",
                 cut=["causes"] if failures.has_ungrouped else [],
@@ -199,6 +205,13 @@ class Reporter:
             report.failed_bitmap = zlib.compress(bitmap[:LIVE_BITMAP_BYTES])
             report.cut.append("failed_bitmap")
         return report
+
+    def _oldest(self) -> list[RunningItem]:
+        tasks, now = self._longest_running(MAX_SLOWEST), time.monotonic()
+        return [
+            RunningItem(task.index, one_line(task.label or _text_key(task.item.key)), round(now - began, 3))
+            for task, began in tasks
+        ]
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._began
@@ -212,3 +225,7 @@ class Reporter:
             if doing not in self._warned:
                 self._warned.add(doing)
                 log.warning(f"Could not {doing}; the items are not affected", exc_info=True)
+
+
+def _text_key(key: object) -> str | None:
+    return key if isinstance(key, str) else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -106,6 +106,21 @@ class Rest:
             raise UnreadableReport(f"What is stored of try {try_number} is damaged: {error}") from None
         return past if whole and (past := history.read(whole)).try_number == try_number else None
 
+    async def log(self, instance: Instance, try_number: int) -> AsyncIterator[bytes]:
+        """Yield the lines of a try's log as they arrive, each a record in JSON."""
+        path = f"/api/v2{_path(task_of(instance))}/logs/{try_number}"
+        query = {**_which(instance), "full_content": True}
+        async with self._client.stream("GET", path, params=query, headers={"Accept": "application/x-ndjson"}) as answer:
+            if not answer.is_success:
+                await answer.aread()
+                _body_of(answer)
+            begun = b""
+            async for chunk in answer.aiter_bytes():
+                *lines, begun = (begun + chunk).split(b"\n")
+                for line in lines:
+                    yield line
+            yield begun
+
     def xcoms(self, instance: Instance) -> Values:
         return Values(self, instance, "xcomEntries")
 
@@ -140,13 +155,7 @@ class Rest:
             response = await self._client.request(method, f"/api/v2{path}", params=dict(params), json=json)
         if response.status_code == 204 or (response.status_code == 404 and method in ("GET", "DELETE")):
             return None
-        try:
-            body: dict[str, Any] = response.json()
-        except ValueError:
-            raise RestError(502, f"{response.url} answered {response.status_code}, and not with JSON") from None
-        if not response.is_success:
-            raise RestError(response.status_code, f"Airflow answered {response.status_code}: {body.get('detail')}")
-        return body
+        return _body_of(response)
 
 
 class Values:
@@ -155,7 +164,7 @@ class Values:
     def __init__(self, rest: Rest, instance: Instance, store: str) -> None:
         self._rest = rest
         self._path = f"{_path(task_of(instance))}/{store}"
-        self._which = task_of(instance).region or {"map_index": instance["map_index"]}
+        self._which = _which(instance)
 
     async def get(self, key: str) -> Any:
         found = await self._rest.request("GET", self._address(key), self._which)
@@ -195,6 +204,20 @@ def with_rest(url: str, token: str, work: Callable[[Rest], Awaitable[T]]) -> T:
 def task_of(instance: Instance) -> Task:
     region = {name: instance[name] for name in ("region_id", "region_index") if instance.get(name) is not None}
     return Task(instance["dag_id"], instance["dag_run_id"], instance["task_id"], instance["map_index"], region)
+
+
+def _which(instance: Instance) -> Mapping[str, Any]:
+    return task_of(instance).region or {"map_index": instance["map_index"]}
+
+
+def _body_of(response: httpx.Response) -> dict[str, Any]:
+    try:
+        body: dict[str, Any] = response.json()
+    except ValueError:
+        raise RestError(502, f"{response.url} answered {response.status_code}, and not with JSON") from None
+    if not response.is_success:
+        raise RestError(response.status_code, f"Airflow answered {response.status_code}: {body.get('detail')}")
+    return body
 
 
 def _path(task: Task) -> str:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import heapq
 import zlib
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
+from taskiter_runner.report.causes import MOST_VARIANTS, OTHER
 from taskiter_runner.report.format import MAX_SLOWEST, MAX_STEPS, Cause, Counts, ItemMap, Report, State, Timeline
 
 _MAX_LISTED = 5000
+_SECONDS = attrgetter("seconds")
 
 
 def add_up(shares: Sequence[Report], state: State) -> Report:
@@ -18,6 +22,8 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
     total = shares[0].total
     started_at = min(share.started_at for share in shares)
     updated_at = max(share.updated_at for share in shares)
+    offsets, seconds = _without_pauses(shares)
+    causes, renamed = causes_of(shares)
     failures = [failure for share in shares for failure in share.failures]
     cut = {what for share in shares for what in share.cut} | ({"failures"} if len(failures) > _MAX_LISTED else set())
     bits = sum(int.from_bytes(share.failed_bits(), "little") << share.start for share in shares)
@@ -27,21 +33,45 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         try_number=max(share.try_number for share in shares),
         started_at=started_at,
         updated_at=updated_at,
+        idle_seconds=round(updated_at - started_at - seconds, 3),
         start=0,
         stop=total,
-        concurrency=sum(share.concurrency for share in shares),
+        concurrency=_concurrency(shares),
         counts=Counts(*map(sum, zip(*(astuple(share.counts) for share in shares), strict=True))),
         map=_map(shares, total),
-        timeline=_timeline(shares, started_at, updated_at - started_at),
+        timeline=_timeline(shares, offsets, seconds),
         latency=list(map(sum, zip(*(share.latency for share in shares), strict=True))),
-        slowest=heapq.nlargest(
-            MAX_SLOWEST, (item for share in shares for item in share.slowest), key=lambda item: item.seconds
+        slowest=heapq.nlargest(MAX_SLOWEST, (item for share in shares for item in share.slowest), key=_SECONDS),
+        longest_running=heapq.nlargest(
+            MAX_SLOWEST, (item for share in shares for item in share.longest_running), key=_SECONDS
         ),
-        causes=_causes(shares),
-        failures=heapq.nsmallest(_MAX_LISTED, failures, key=lambda failure: failure.index),
+        causes=causes,
+        failures=[
+            replace(failure, cause=renamed.get(failure.cause, failure.cause))
+            for failure in heapq.nsmallest(_MAX_LISTED, failures, key=lambda failure: failure.index)
+        ],
         failed_bitmap=zlib.compress(bits.to_bytes((bits.bit_length() + 7) // 8, "little")),
         cut=sorted(cut),
     )
+
+
+def _without_pauses(shares: Sequence[Report]) -> tuple[list[float], float]:
+    """Return when each share began and when the last one ended, on a clock that stands still while none is running."""
+    offsets, running, until = [0.0] * len(shares), 0.0, 0.0
+    for number, share in sorted(enumerate(shares), key=lambda pair: pair[1].started_at):
+        until = max(until, share.started_at)
+        offsets[number] = max(0.0, running - (until - share.started_at))
+        running, until = running + max(0.0, share.updated_at - until), max(until, share.updated_at)
+    return offsets, running
+
+
+def _concurrency(shares: Sequence[Report]) -> int:
+    """Return that of the shares that are running, or else the most that there was at one time."""
+    if now := sum(share.concurrency for share in shares if share.state == "running"):
+        return now
+    changes = [(share.started_at, 0, share.concurrency) for share in shares]
+    changes += [(share.updated_at, 1, -share.concurrency) for share in shares]
+    return max(accumulate(change for *_, change in sorted(changes)))
 
 
 def _map(shares: Sequence[Report], total: int) -> ItemMap:
@@ -54,29 +84,44 @@ def _map(shares: Sequence[Report], total: int) -> ItemMap:
     return ItemMap(size, 0, *layers)
 
 
-def _timeline(shares: Sequence[Report], started_at: float, seconds: float) -> Timeline:
+def _timeline(shares: Sequence[Report], offsets: list[float], seconds: float) -> Timeline:
     step = max(share.timeline.step for share in shares)
     while seconds >= step * MAX_STEPS:
         step *= 2
     steps = int(seconds / step) + 1
     whole = Timeline(step, [0] * steps, [0] * steps, [0] * steps if shares[0].timeline.width else [])
-    for share in shares:
+    for share, offset in zip(shares, offsets, strict=True):
         part = share.timeline
         widths: dict[int, int] = {}
         for number, (ended, failed) in enumerate(zip(part.ended, part.failed, strict=True)):
-            at = min(int((share.started_at - started_at + (number + 0.5) * part.step) / step), steps - 1)
+            at = min(int((offset + (number + 0.5) * part.step) / step), steps - 1)
             whole.ended[at] += ended
             whole.failed[at] += failed
             widths |= {at: part.width[number]} if whole.width and part.width else {}
         width = 0
-        for at in range(min(widths), max(widths) + 1) if widths else ():
+        last = steps - 1 if share.state == "running" else max(widths, default=0)
+        for at in range(min(widths), last + 1) if widths else ():
             whole.width[at] += (width := widths.get(at, width))
     return whole
 
 
-def _causes(shares: Sequence[Report]) -> list[Cause]:
+def causes_of(shares: Sequence[Report]) -> tuple[list[Cause], dict[str, str]]:
+    """Return them, and the new ids of those that are no longer told apart."""
+    found = [cause for share in shares for cause in share.causes]
+    variants: dict[str | None, set[str]] = {}
+    for cause in found:
+        variants.setdefault(cause.variant_of, set()).add(cause.id)
+    renamed = {
+        each: shape
+        for shape, ids in variants.items()
+        if shape and (len(ids) > MOST_VARIANTS or shape in variants.get(None, ()))
+        for each in ids
+    }
     causes: dict[str, Cause] = {}
-    for share in shares:
-        for cause in share.causes:
-            causes.setdefault(cause.id, replace(cause, count=0)).count += cause.count
-    return sorted(causes.values(), key=lambda cause: (cause.id == "other", -cause.count))
+    for cause in found:
+        key = renamed.get(cause.id, cause.id)
+        variant_of = None if cause.id in renamed else cause.variant_of
+        whole = causes.setdefault(key, replace(cause, id=key, count=0, variant_of=variant_of))
+        whole.count += cause.count
+        whole.varies |= cause.varies or cause.message != whole.message
+    return sorted(causes.values(), key=lambda cause: (cause.id == OTHER, -cause.count)), renamed

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 import msgspec
 
 from taskiter_runner.core import packing
-from taskiter_runner.report import KEY, history
-from taskiter_runner.report.format import PACKED_FIELDS
+from taskiter_runner.report import ABSENCE_KEY, KEY, history
+from taskiter_runner.report.format import PACKED_FIELDS, Absence
 from taskiter_runner.sdk import state, xcoms
 
 
@@ -16,6 +17,11 @@ def write(ti: Any, report: Any) -> None:
     """Store an encoded report for the task instance."""
     for key, piece in _pieces(report):
         xcoms.put_stored(ti, key, piece)
+
+
+def write_absence(ti: Any, reason: Literal["empty", "early"]) -> None:
+    with suppress(Exception):  # It only lets the tab say more.
+        xcoms.put_stored(ti, ABSENCE_KEY, msgspec.to_builtins(Absence(str(ti.id), reason)))
 
 
 def write_history(ti: Any, report: Any, failures: str) -> None:

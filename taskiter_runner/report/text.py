@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from taskiter_runner.report.format import Report, TimedItem
+from collections.abc import Sequence
+
+from taskiter_runner.report.format import Report, RunningItem, TimedItem
 from taskiter_runner.report.pace import pace_of
 
+_NAMED_AFTER_SECONDS = 3
 _ENDINGS = {
     "running": "has been running for",
     "success": "succeeded after",
@@ -18,12 +21,21 @@ def opening(report: Report, stored: int) -> str:
     parts = [plural(report.size, "item") if report.is_total_known else "an input of unknown length"]
     if report.size != report.total and report.size:
         parts[0] += f" (indexes {report.start} to {report.stop - 1} of {report.total:,})"
-    parts.append(f"{report.concurrency:,} at a time")
+    parts.append(width(report))
     if report.policy:
         parts.append(report.policy)
     if stored:
         parts.append(f"{plural(stored, 'outcome')} stored by earlier tries, kept where the item is unchanged")
     return f"Iterating {report.name}: {', '.join(parts)}"
+
+
+def width(report: Report) -> str:
+    """Such as ``32 at a time`` or ``4 batches of up to 500 at a time (adaptive, at most 16)``."""
+    widths = report.timeline.width
+    count = report.concurrency if not widths else widths[-1] if report.state == "running" else max(widths)
+    batches = f" {'batch' if count == 1 else 'batches'} of up to {report.batch_size:,}" if report.batch_size else ""
+    adaptive = f" (adaptive, at most {report.concurrency:,})" if widths else ""
+    return f"{'up to ' if widths and report.state != 'running' else ''}{count:,}{batches} at a time{adaptive}"
 
 
 def progress(report: Report) -> str:
@@ -33,13 +45,20 @@ def progress(report: Report) -> str:
     parts = [f"{counts.done:,}/{report.size:,} done ({share})"]
     parts += [f"{counts.kept:,} kept"] if counts.kept else []
     parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
-    parts += [f"{counts.running:,} running"] if report.state == "running" else []
+    if report.state == "running":
+        calls = f" {'batch' if counts.running == 1 else 'batches'}" if report.batch_size else ""
+        parts.append(f"{counts.running:,}{calls} running")
+        parts += [f"width {report.timeline.width[-1]:,}"] if report.timeline.width else []
     parts.append(rate(pace.items_per_second))
     parts += [] if pace.seconds_left is None else [f"{duration(round(pace.seconds_left) or 1)} left"]
-    return ", ".join(parts)
+    oldest = [item for item in report.longest_running[:3] if item.seconds >= _NAMED_AFTER_SECONDS]
+    late = [f"{item_name(report.name, item)} for {duration(item.seconds)}" for item in oldest]
+    return ", ".join(parts) + (f"; running longest: {', '.join(late)}" if late else "")
 
 
 def progress_bar(report: Report, width: int = 24) -> str:
+    if not report.is_total_known:
+        return progress(report)
     filled = width * report.counts.done // report.size if report.size else width
     return f"[{'#' * filled}{'.' * (width - filled)}] {progress(report)}"
 
@@ -51,7 +70,7 @@ def summary(report: Report) -> list[str]:
         "succeeded": counts.success,
         "kept from earlier tries": counts.kept,
         "skipped": counts.skipped,
-        "failed": counts.failed,
+        "failed and tolerated" if report.state in ("success", "skipped") else "failed": counts.failed,
         "unfinished": report.size - counts.done,
     }
     told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
@@ -68,13 +87,20 @@ def summary(report: Report) -> list[str]:
         examples = sorted((one for one in report.failures if one.cause == cause.id), key=lambda one: one.index)[:3]
         more = f" and {cause.count - len(examples):,} more" if cause.count > len(examples) else ""
         what = ": ".join(filter(None, [cause.type, cause.message.partition("\n")[0]]))
-        lines.append(f"  {cause.count:,} x {what}" + (f" (at {cause.where})" if cause.where else ""))
+        what += f" (at {cause.where})" if cause.where else ""
+        lines.append(f"  {cause.count:,} x {what}" + (", and similar" if cause.varies else ""))
         lines += [f"      {', '.join(item_name(report.name, one) for one in examples)}{more}"] if examples else []
-    lines += ["Slowest items:"] if report.slowest else []
-    return lines + [f"  {duration(one.seconds):>8}  {item_name(report.name, one)}" for one in report.slowest[:5]]
+    timed: dict[str, Sequence[TimedItem | RunningItem]] = {
+        "Running longest:": report.longest_running,
+        "Slowest items:": report.slowest,
+    }
+    for heading, items in timed.items():
+        lines += [heading] if items else []
+        lines += [f"  {duration(one.seconds):>8}  {item_name(report.name, one)}" for one in items[:5]]
+    return lines
 
 
-def item_name(task: str, item: TimedItem) -> str:
+def item_name(task: str, item: TimedItem | RunningItem) -> str:
     return f"{task}[{item.index}]" + (f" ({item.label})" if item.label else "")
 
 

@@ -10,6 +10,9 @@ import msgspec
 from taskiter_runner.core.item import Key
 from taskiter_runner.core.outcome import Fault
 
+MOST_SHOWN_BYTES = 64_000
+"""A longer value or input is not shown to people, and so is not searched for secrets."""
+
 
 class Note(msgspec.Struct, array_like=True, gc=False):
     """Format versions 1 and 2 have none, which reads as one that knows nothing."""
@@ -21,6 +24,8 @@ class Note(msgspec.Struct, array_like=True, gc=False):
     key: Key | None = None
     label: str | None = None
     fault: Fault | None = None
+    secret_in: list[str] | None = None
+    """Which of its ``value`` and its ``input`` hold a secret that the task knew. Only the task can tell."""
 
     @property
     def seconds(self) -> float | None:
@@ -33,7 +38,8 @@ _decode = msgspec.json.Decoder(Note).decode
 
 def encode(notes: Sequence[Note]) -> list[str]:
     """Return each as ASCII JSON, without the empty fields at its end."""
-    text = _encode_lines(notes).decode().replace(",null,null,null]\n", "]\n").replace(",null,null]\n", "]\n")
+    text = _encode_lines(notes).decode().replace(",null,null,null,null]\n", "]\n")
+    text = text.replace(",null,null]\n", "]\n").replace(",null]\n", "]\n")
     lines = text.split("\n")[:-1]
     return lines if text.isascii() else [json.dumps(json.loads(line), separators=(",", ":")) for line in lines]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items import inputs
@@ -13,10 +15,12 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.report import history
 from taskiter_runner.sdk.faults import fault_of
 from taskiter_runner.sdk.masking import holds_a_secret
-from taskiter_runner.storage import notes, rows
+from taskiter_runner.storage import codec, notes, rows
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import CODES, Ledger, Places
 from taskiter_runner.storage.notes import Note
+
+_ESCAPES = re.compile(r'(?:\\u[0-9a-f]{4}|\\["\\bfnrt])+')
 
 
 class Bookkeeper:
@@ -82,6 +86,7 @@ class Bookkeeper:
                     bodies[at] = rows.write(outcome.index, outcome.task.fingerprint, rows.FAILED, None)
                 if self._keep_inputs == "all" or (self._keep_inputs == "failed" and outcome.state != "success"):
                     endings[at] = rows.SEPARATOR + inputs.encoded_input(items[at].arguments)
+        _mark_secrets(taken, bodies, endings)
         parts = zip(bodies, notes.encode(taken), endings, strict=True)
         whole = [f"{body}{rows.SEPARATOR}{note}{ending}" for body, note, ending in parts]
         self.ledger.append([outcome.index for outcome in ran], states, whole)
@@ -110,3 +115,16 @@ def _mask_keys(taken: list[Note]) -> None:
     if keyed and holds_a_secret("\n".join([str(note.key) for note in keyed])):
         for note in keyed:
             note.key = fit_to_store(str(note.key))
+
+
+def _mark_secrets(taken: list[Note], bodies: Sequence[Any], endings: Sequence[str]) -> None:
+    most = notes.MOST_SHOWN_BYTES + 40  # A row begins with an index and a fingerprint.
+    if not _shows_a_secret("\n".join([text[:most] for text in (*bodies, *filter(None, endings))])):
+        return
+    for note, body, ending in zip(taken, bodies, endings, strict=True):
+        texts = {"value": rows.read(body)[2], "input": ending}
+        note.secret_in = [name for name, text in texts.items() if _shows_a_secret(text[:most])] or None
+
+
+def _shows_a_secret(json: str) -> bool:
+    return holds_a_secret(_ESCAPES.sub(lambda match: codec.decode(f'"{match[0]}"'), json) if "\\" in json else json)

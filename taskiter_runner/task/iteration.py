@@ -23,6 +23,7 @@ from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.report.reporter import Reporter
+from taskiter_runner.report.store import write_absence
 from taskiter_runner.sdk import execution, process
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
@@ -78,6 +79,7 @@ class Iteration:
         stop.check()
         items, extent = self._open_input()
         if not extent.possible:
+            self._close_report("empty")
             self._conclusion = conclude.without_items(job)
             return
         conclude.warn_of_long_expansion(job, extent.total)
@@ -96,6 +98,7 @@ class Iteration:
             presumed=earlier.presumed_indexes(),
             failed_notes=bookkeeper.failed_notes,
             running=lambda: len(self._running),
+            longest_running=lambda count: self._running.oldest(count),
             width=(lambda: admission.width) if job.policy.adaptive else None,
             batch_size=job.policy.batch_size,
         )
@@ -176,5 +179,9 @@ class Iteration:
         return self._job.recipe.concurrency or (max(1, min(limits) // self._shares) if limits else usable_cpus())
 
     def _close_report(self, state: str) -> None:
-        if self._reporter is not None and next(self._closings, False):
+        if not next(self._closings, False):
+            return
+        if self._reporter is None:
+            write_absence(self._job.ti, "empty" if state == "empty" else "early")
+        else:
             self._reporter.close(state)

@@ -2,29 +2,39 @@
 The tab's routes. Each needs permission to read the Dag's task instances and XComs.
 
 They get their data from Airflow's REST API, called in this process as the same user. So they share their code with
-``taskiter report``, know nothing of the database, and can show nothing that REST would refuse.
+the ``taskiter`` command, know nothing of the database, and can show or do nothing that REST would refuse.
 """
 
-import csv
-import io
+import hashlib
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 from uuid import UUID
 
-import httpx
 import msgspec
-from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.app import API_BASE_URL
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
-from fastapi import Depends, FastAPI, HTTPException, Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 
-from taskiter_runner.report.format import Report, UnreadableReport
-from taskiter_runner.report.overview import Overview, read
+from taskiter_runner.core.extent import MOST_ITEMS
+from taskiter_runner.report.format import UnreadableReport
+from taskiter_runner.report.items.detail import detail_of
+from taskiter_runner.report.items.listing import Listing
+from taskiter_runner.report.items.logs import log_of
+from taskiter_runner.report.items.search import LONGEST_TEXT, Search
+from taskiter_runner.report.overview import overview_of, read
+from taskiter_runner.report.rerun.asking import carry_out
+from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, RestError, Task
+from taskiter_runner.report.tries import find_try
+from taskiter_runner.storage.results.entries import RecordState
+from taskiter_runner.storage.results.format import ResultUnavailable
+from taskiter_runner.ui.inward import rest_as
+from taskiter_runner.ui.spreadsheet import failures_as_csv
 
 _PAGE = {file.name: file for file in Path(__file__).with_name("page").iterdir()}
 _HEADERS = {
@@ -32,6 +42,9 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'self'",
     "X-Content-Type-Options": "nosniff",
 }
+_MOST_SELECTED = 10_000
+
+_may_clear = requires_access_dag("PUT", DagAccessEntity.TASK_INSTANCE)
 
 app = FastAPI(
     openapi_url=None,
@@ -41,41 +54,128 @@ app = FastAPI(
 )
 
 
-async def _read(
-    user: GetUserDep,
-    dag_id: str,
-    run_id: str,
-    task_id: str,
-    map_index: int = -1,
-    region_id: UUID | None = None,
-    region_index: int = -1,
-) -> Overview:
-    from airflow.api_fastapi.main import app as airflow  # It is still being built when this module is imported.
+@app.exception_handler(RestError)
+@app.exception_handler(UnreadableReport)
+@app.exception_handler(ResultUnavailable)
+def _refusal(request: Request, error: Exception) -> Response:
+    return JSONResponse({"detail": str(error)}, error.status if isinstance(error, RestError) else 409)
 
+
+async def _rest(user: GetUserDep) -> AsyncIterator[Rest]:
+    async with rest_as(user) as rest:
+        yield rest
+
+
+async def _task(
+    dag_id: str, run_id: str, task_id: str, map_index: int = -1, region_id: UUID | None = None, region_index: int = -1
+) -> Task:
     region = {"region_id": str(region_id), "region_index": region_index} if region_id else {}
-    headers = {"Authorization": f"Bearer {get_auth_manager().generate_jwt(user)}", "Accept-Encoding": "identity"}
-    transport = httpx.ASGITransport(airflow, raise_app_exceptions=False)
-    async with httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers) as client:
-        try:
-            return await read(Rest(client), Task(dag_id, run_id, task_id, map_index, region))
-        except RestError as error:
-            raise HTTPException(error.status, str(error)) from None
-        except UnreadableReport as error:
-            raise HTTPException(409, str(error)) from None
+    return Task(dag_id, run_id, task_id, map_index, region)
+
+
+RestDep = Annotated[Rest, Depends(_rest)]
+TaskDep = Annotated[Task, Depends(_task)]
+
+
+async def _listing(rest: RestDep, task: TaskDep, try_number: int | None = None) -> Listing:
+    return Listing(rest, await find_try(rest, task, try_number))
+
+
+ListingDep = Annotated[Listing, Depends(_listing)]
+
+
+async def _from_this_site(request: Request) -> None:
+    """Another site's form can't set a header, and browsers say where a script's request comes from."""
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        is_own = site == "same-origin"
+    else:
+        hosts = (headers.get("host"), headers.get("x-forwarded-host"), urlsplit(API_BASE_URL).netloc or None)
+        is_own = "origin" not in headers or headers["origin"].partition("://")[2] in hosts
+    if not (is_own and "x-taskiter" in headers):
+        raise HTTPException(403, "Only the tab itself may ask for a rerun. Behind a proxy, check [api] base_url.")
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json", headers=_HEADERS)
 
 
 @app.get("/dags/{dag_id}/overview.json")
-def overview(overview: Annotated[Overview, Depends(_read)]) -> Response:
-    return Response(msgspec.json.encode(overview), media_type="application/json", headers=_HEADERS)
+async def overview(rest: RestDep, task: TaskDep, try_number: int | None = None) -> Response:
+    return _json(await read(rest, task, try_number))
+
+
+@app.get("/dags/{dag_id}/items.json")
+async def items(
+    listing: ListingDep,
+    state: RecordState | None = None,
+    text: Annotated[str, Query(max_length=LONGEST_TEXT)] = "",
+    cause: str | None = None,
+    first: int = 0,
+    last: int = MOST_ITEMS,
+    start: int | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+) -> Response:
+    return _json(await listing.find(Search(state, text, cause, range(first, last + 1)), start, limit))
+
+
+@app.get("/dags/{dag_id}/item.json")
+async def item(listing: ListingDep, index: int) -> Response:
+    return _json(await detail_of(listing, index))
+
+
+@app.get("/dags/{dag_id}/log.json", dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.TASK_LOGS))])
+async def log(rest: RestDep, listing: ListingDep, index: int) -> Response:
+    return _json(await log_of(rest, listing, index))
 
 
 @app.get("/dags/{dag_id}/failures.csv")
-def failures(overview: Annotated[Overview, Depends(_read)]) -> Response:
-    if overview.report is None:
-        raise HTTPException(404, overview.notes[0])
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", overview.report.name)
+async def failures(
+    rest: RestDep, user: GetUserDep, task: TaskDep, try_number: int | None = None, spreadsheet: bool = False
+) -> Response:
+    if not (found := await find_try(rest, task, try_number)).reported:
+        raise HTTPException(404, (await overview_of(rest, found, try_number)).notes[0])
+
+    async def lines() -> AsyncIterator[str]:
+        async with rest_as(user) as own:  # The route's may be closed before the body is sent.
+            async for text in failures_as_csv(Listing(own, found), for_people=spreadsheet):
+                yield text
+
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", found.reported[0][1].name)
     headers = {**_HEADERS, "Content-Disposition": f'attachment; filename="{name}-failures.csv"'}
-    return StreamingResponse(_as_csv(overview.report), media_type="text/csv", headers=headers)
+    return StreamingResponse(lines(), media_type="text/csv", headers=headers)
+
+
+@app.get("/dags/{dag_id}/permissions.json")
+def permissions(request: Request, user: GetUserDep) -> Response:
+    try:
+        _may_clear(request, user)
+    except HTTPException:
+        return _json({"may_rerun": False})
+    return _json({"may_rerun": True})
+
+
+@app.post("/dags/{dag_id}/rerun.json", dependencies=[Depends(_from_this_site), Depends(_may_clear)])
+async def rerun(
+    rest: RestDep,
+    task: TaskDep,
+    indexes: Annotated[list[int], Body(max_length=_MOST_SELECTED, default_factory=list)],
+    failed: Annotated[bool, Body()] = False,
+    downstream: Annotated[bool, Body()] = True,
+    confirm: Annotated[str | None, Body()] = None,
+) -> Response:
+    """Without ``confirm`` it only says what would run, and gives the value with which to confirm just that."""
+    if not (failed or indexes):
+        raise HTTPException(422, "Choose the items to run again.")
+    choice = Choice(failed, tuple(range(index, index + 1) for index in indexes))
+    plan = await make_plan(rest, task, choice, downstream=downstream)
+    said = [plan.lines(), sorted(indexes), [part.instance["id"] for part in plan.parts]]
+    digest = hashlib.sha256(msgspec.json.encode(said)).hexdigest() if plan.parts else None
+    if confirm is not None:
+        if confirm != digest:
+            raise HTTPException(409, "The task has changed since this was shown, so nothing was cleared. Ask again.")
+        await carry_out(rest, task, plan)
+    return _json({"lines": plan.lines(), "confirm": digest})
 
 
 @app.get("/dags/{dag_id}/{name}")
@@ -83,27 +183,3 @@ def page(name: str) -> Response:
     if name not in _PAGE:
         raise HTTPException(404)
     return FileResponse(_PAGE[name], headers=_HEADERS)
-
-
-def _as_csv(report: Report) -> Iterator[str]:
-    yield "index,label,error,message,attempts,seconds\r\n"
-    rows = _rows(report)
-    while chunk := list(islice(rows, 10_000)):
-        csv.writer(text := io.StringIO()).writerows(chunk)
-        yield text.getvalue()
-
-
-def _rows(report: Report) -> Iterator[list[object]]:
-    """Yield a row for every failed index, with what else is known of it."""
-    types = {cause.id: cause.type for cause in report.causes}
-    listed = {failure.index: failure for failure in report.failures}
-    for index in sorted({*listed, *report.failed_indexes()}):
-        if one := listed.get(index):
-            yield [index, *map(_inert, (one.label or "", types[one.cause], one.message)), one.attempts, one.seconds]
-        else:
-            yield [index, "", "", "", "", ""]
-
-
-def _inert(text: str) -> str:
-    """Keep a spreadsheet from taking text for a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.item import Key, Origin
@@ -84,6 +86,31 @@ class Entries:
             return (self._entry(state, index, line) for index, line in self._notes[state].items())
         return (self.at(state, position) for position in range(self.count(state)))
 
+    def between(
+        self, indexes: range, state: RecordState | None, may_match: Callable[[str], bool] | None = None
+    ) -> Iterator[Entry]:
+        """
+        Yield the entries of some indexes in order, holding one page of each state.
+
+        :param may_match: Sees a note as it is stored, which spares decoding it. Items without one are left out.
+        """
+        has_rest = state in (None, self._rest) and not may_match
+        following = indexes.start
+        columns = [zip(pages.between(indexes), repeat(each)) for each, pages in self._columns_for(state).items()]
+        for (index, line), each in heapq.merge(*columns):
+            if has_rest and index > following:
+                yield from (Entry(at, self._rest, notes.Note()) for at in range(following, index))
+            following = index + 1
+            if state in (None, each) and (may_match is None or may_match(line)):
+                yield self._entry(each, index, line)
+        if has_rest:
+            yield from (Entry(at, self._rest, notes.Note()) for at in range(following, indexes.stop))
+
+    def reach(self, indexes: range, state: RecordState | None, pages: int) -> range:
+        """Return as many of the first indexes as `between` can do with so many pages of each state."""
+        stops = (column.reach(indexes.start, pages) for column in self._columns_for(state).values())
+        return range(indexes.start, min([indexes.stop, *filter(None, stops)]))
+
     def value_of(self, entry: Entry) -> str | None:
         return self.values.find(entry.index) if entry.state == "success" else None
 
@@ -93,6 +120,9 @@ class Entries:
             if entry.state == "unfinished" or entry.state not in self._inputs
             else self._inputs[entry.state].find(entry.index)
         )
+
+    def _columns_for(self, state: RecordState | None) -> dict[RecordState, Pages]:
+        return {each: pages for each, pages in self._notes.items() if state in (None, each, self._rest)}
 
     def _entry(self, state: RecordState, index: int, line: str) -> Entry:
         if self.handle.notes is not None:

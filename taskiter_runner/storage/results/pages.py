@@ -49,6 +49,17 @@ class Pages:
         for lines in self:
             yield from zip(lines.page.indexes(), lines.texts, strict=True)
 
+    def between(self, indexes: range) -> Iterator[tuple[int, str]]:
+        """Yield the lines of some indexes, reading a page only when it is reached."""
+        for ordinal in range(max(0, self._ordinal_of(indexes.start)), self._ordinal_of(indexes.stop - 1) + 1):
+            lines = self.around(self._starts[ordinal])
+            yield from (pair for pair in zip(lines.page.indexes(), lines.texts, strict=True) if pair[0] in indexes)
+
+    def reach(self, index: int, pages: int) -> int | None:
+        """Return the first index beyond so many pages from this index on, if there is one."""
+        beyond = max(0, self._ordinal_of(index)) + pages
+        return self._first_index(beyond) if beyond < len(self._pages) else None
+
     def held(self, position: int) -> SplitPage | None:
         held = self._held
         return held if held is not None and position in held.positions else None
@@ -71,11 +82,15 @@ class Pages:
         """Return an index's line, if it has one."""
         lines = self._held
         if lines is None or not lines.page.runs[0][0] <= index < sum(lines.page.runs[-1]):
-            if not (after := bisect_right(range(len(self._pages)), index, key=self._first_index)):
+            if (ordinal := self._ordinal_of(index)) < 0:
                 return None
-            lines = self.around(self._starts[after - 1])
+            lines = self.around(self._starts[ordinal])
         first, count = lines.page.runs[run := bisect_right(lines.page.runs, index, key=_FIRST) - 1]
         return lines.texts[lines.run_starts[run] + index - first] if index < first + count else None
+
+    def _ordinal_of(self, index: int) -> int:
+        """Return that of the last page that begins at or before an index, or -1."""
+        return bisect_right(range(len(self._pages)), index, key=self._first_index) - 1
 
     def _first_index(self, ordinal: int) -> int:
         if (first := self._firsts[ordinal]) is None:

@@ -22,8 +22,44 @@ export function fill(node, data, make) {
   shown.set(node, key);
 }
 
+export function write(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Whether the focus or some selected text is in a node. */
+export const isInUse = (node) =>
+  node.contains(document.activeElement) || (!getSelection().isCollapsed && getSelection().containsNode(node, true));
+
+/** Give a node one child for each entry. A child stays for as long as its key does, and is not moved while in use. */
+export function keep(node, entries, keyOf, make, update = () => {}) {
+  const keys = new Set(entries.map(keyOf));
+  for (const child of [...node.children]) if (!keys.has(child.dataset.key)) child.remove();
+  const present = new Map([...node.children].map((child) => [child.dataset.key, child]));
+  const mayMove = !isInUse(node);
+  let previous = null;
+  for (const entry of entries) {
+    const child = present.get(keyOf(entry)) ?? make(entry);
+    const place = previous ? previous.nextSibling : node.firstChild;
+    if (child !== place && (mayMove || !child.parentNode)) node.insertBefore(child, place);
+    child.dataset.key = keyOf(entry);
+    update(child, entry);
+    previous = child;
+  }
+}
+
+export function button(className, text, onclick) {
+  return Object.assign(element("button", className, text), { type: "button", onclick });
+}
+
+export const figures = (pairs) =>
+  pairs.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value)));
+
+const TITLES = { success: "Succeeded", up_for_retry: "Waiting for a retry", upstream_failed: "Upstream failed" };
+export const title = (state) => TITLES[state] ?? (state ?? "not started").replace(/^./, (first) => first.toUpperCase());
+export const pill = (state) => element("span", `pill ${state}`, title(state));
+
 export const count = (number) => number.toLocaleString("en-US");
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const plural = (number, noun, nouns = `${noun}s`) => `${count(number)} ${number === 1 ? noun : nouns}`;
 export const figure = (number) => count(number >= 10 ? Math.round(number) : Math.round(number * 10) / 10);
 
 export function duration(seconds) {

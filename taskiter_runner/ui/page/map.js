@@ -1,8 +1,9 @@
 // The map: one square for each cell of the report, in index order.
 
-import { $, count, element } from "./dom.js";
+import { $, count, element, write } from "./dom.js";
+import { openItem } from "./item.js";
 
-export const STATES = { kept: "kept", success: "succeeded", skipped: "skipped", failed: "failed" };
+const STATES = { kept: "kept", success: "succeeded", skipped: "skipped", failed: "failed" };
 
 export function drawMap(report, onPick) {
   const { map } = report;
@@ -14,10 +15,8 @@ export function drawMap(report, onPick) {
   const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 7.5 : 18)));
   grid.style.setProperty("--columns", [100, 50, 25, 20, 10].find((columns) => columns <= fitting));
   if (grid.children.length !== cells) grid.replaceChildren(...map.success.map(() => element("i")));
-  $("map-caption").textContent =
-    map.cell_size === 1
-      ? "one square each, in index order"
-      : `${count(map.cell_size)} to a square, in index order${worst ? "; red if any failed" : ""}`;
+  const several = `${count(map.cell_size)} to a square, in index order${worst ? "; coloured as failed if any did" : ""}`;
+  write($("map-caption"), map.cell_size === 1 ? "one square each, in index order" : several);
 
   [...grid.children].forEach((square, cell) => {
     const first = Math.max(report.start, (map.first + cell) * map.cell_size);
@@ -27,9 +26,8 @@ export function drawMap(report, onPick) {
     const left = size - present.reduce((sum, state) => sum + map[state][cell], 0);
     const failed = map.failed[cell];
 
-    square.className = failed ? "bad" : "";
     square.style.background = failed ? redness(failed, worst) : layers(map, cell, present, size);
-    square.onclick = failed ? () => onPick(first, last) : null;
+    square.onclick = () => (size === 1 ? openItem(first) : onPick(first, last, failed > 0));
     if (size === 1) {
       const failure = failures.get(first);
       const name = `Index ${first}${failure?.label ? ` (${failure.label})` : ""}`;

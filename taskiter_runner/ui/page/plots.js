@@ -1,6 +1,6 @@
 // The throughput and latency plots: bar charts in SVG.
 
-import { $, duration, plural, rate, rateUnit } from "./dom.js";
+import { $, duration, plural, rate, rateUnit, write } from "./dom.js";
 
 const MARGIN = { left: 36, top: 6, bottom: 20 };
 const TIME_STEPS = [0.1, 0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400];
@@ -8,7 +8,7 @@ const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSig
 
 export function drawThroughput(report) {
   const { step, ended, failed } = report.timeline;
-  const seconds = report.updated_at - report.started_at;
+  const seconds = secondsOf(report);
   // Several steps to a bar, lest items that end in waves draw a comb.
   const group = Math.ceil(ended.length / Math.min(40, Math.max(8, sum(ended) / 5)));
   const bars = [];
@@ -22,11 +22,8 @@ export function drawThroughput(report) {
     } else if (to > from) bars.push({ from, to, all, bad });
   }
   const [unit, unitName] = rateUnit(Math.max(0, ...bars.map(({ from, to, all }) => all / (to - from))));
-  $("throughput-caption").textContent = `items/${unitName}`;
+  write($("throughput-caption"), `items/${unitName}`);
 
-  const tickStep = TIME_STEPS.find((candidate) => seconds / candidate <= 5) ?? seconds / 4;
-  const ticks = [[0, "0"]];
-  for (let at = tickStep; at < seconds * 0.97; at += tickStep) ticks.push([at, duration(at)]);
   const drawn = bars.map(({ from, to, all, bad }) => ({
     from,
     to,
@@ -34,16 +31,40 @@ export function drawThroughput(report) {
     bad: (unit * bad) / (to - from),
     tip: `${rate(all / (to - from))} at ${duration(to)}\n${plural(all, "item")}${bad ? `, ${bad} failed` : ""}`,
   }));
-  draw($("throughput"), drawn, [0, seconds], ticks);
+  draw($("throughput"), drawn, [0, seconds], timeTicks(seconds));
+}
+
+export function drawWidth(report) {
+  const { step, width = [] } = report.timeline;
+  $("width-section").hidden = !width.length;
+  if (!width.length) return;
+  const seconds = secondsOf(report);
+  write($("width-caption"), `${report.batch_size ? "batches" : "items"} allowed at a time, at most ${report.concurrency}`);
+  const bars = width.map((value, at) => ({
+    from: Math.min(at * step, seconds),
+    to: Math.min((at + 1) * step, seconds),
+    value,
+    tip: `${value} at ${duration((at + 1) * step)}`,
+  }));
+  draw($("width"), bars, [0, seconds], timeTicks(seconds));
+}
+
+const secondsOf = (report) => report.updated_at - report.started_at - (report.idle_seconds ?? 0);
+
+function timeTicks(seconds) {
+  const step = TIME_STEPS.find((candidate) => seconds / candidate <= 5) ?? seconds / 4;
+  const ticks = [[0, "0"]];
+  for (let at = step; at < seconds * 0.97; at += step) ticks.push([at, duration(at)]);
+  return ticks;
 }
 
 export function drawLatency(report, pace) {
   const edge = (bucket) => 10 ** (bucket / 10 - 6);
   const used = report.latency.flatMap((items, bucket) => (items ? [bucket] : []));
   const percentiles = { median: pace.median_seconds, p95: pace.p95_seconds, p99: pace.p99_seconds };
-  $("latency-caption").textContent = used.length
-    ? Object.entries(percentiles).map(([name, seconds]) => `${name} ${duration(seconds)}`).join(" · ")
-    : "no item has ended in this try";
+  const told = Object.entries(percentiles).map(([name, seconds]) => `${name} ${duration(seconds)}`);
+  write($("latency-title"), report.batch_size ? "Time of an item's batch" : "Time per item");
+  write($("latency-caption"), used.length ? told.join(" · ") : "no item has ended in this try");
   const from = Math.floor(((used[0] ?? 41) - 1) / 10) * 10;
   const to = Math.ceil((used.at(-1) ?? 60) / 10) * 10;
   const ticks = [];

@@ -1,155 +1,119 @@
 // Polls the overview and draws it.
 
-import { $, count, duration, element, fill, plural, rate, row } from "./dom.js";
-import { drawFailures, showIndexes } from "./failures.js";
-import { drawMap, STATES } from "./map.js";
-import { drawLatency, drawThroughput } from "./plots.js";
+import { address, ask, followAirflow, route, shareLink } from "./airflow.js";
+import { drawCauses } from "./causes.js";
+import { $, count, duration, element, fill, keep, pill, row, write } from "./dom.js";
+import { itemLink, refreshItem } from "./item.js";
+import { drawList, narrow } from "./list.js";
+import { drawMap } from "./map.js";
+import { drawLatency, drawThroughput, drawWidth } from "./plots.js";
+import { drawProgress } from "./progress.js";
+import { drawRerun } from "./rerun.js";
 
 const POLL_MS = { live: 2000, finished: 10000 };
-const TITLES = { running: "Running", success: "Succeeded", failed: "Failed", skipped: "Skipped", stopped: "Stopped" };
+const LONG_SECONDS = 3;
+const SHARES_LINKED = 10;
 
 let overview;
-
-/** The task's address. Airflow leaves {MAP_INDEX} as it is for a task that isn't mapped, and has no word for a loop's pass. */
-function query() {
-  const parameters = new URLSearchParams(location.search);
-  if (!/^\d+$/.test(parameters.get("map_index"))) parameters.delete("map_index");
-  for (const [name, value] of new URLSearchParams(parent.location.search)) {
-    if (name === "region_id" || name === "region_index") parameters.set(name, value);
-  }
-  return parameters;
-}
-
-function followTheme() {
-  const root = document.documentElement;
-  const framed = parent !== window;
-  const dark = framed
-    ? parent.document.documentElement.classList.contains("dark")
-    : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.classList.toggle("dark", dark);
-  const behind = [parent.document.body, parent.document.documentElement]
-    .map((node) => getComputedStyle(node).backgroundColor)
-    .find((colour) => colour !== "rgba(0, 0, 0, 0)");
-  if (framed && behind) root.style.setProperty("--page", behind);
-  if (framed) root.style.setProperty("--font", getComputedStyle(parent.document.body).fontFamily);
-}
+let timer;
+let polls = 0;
 
 async function poll() {
-  const began = performance.now();
+  clearTimeout(timer);
+  const [began, mine] = [performance.now(), ++polls];
   if (!document.hidden || !overview) {
-    try {
-      const response = await fetch(`overview.json?${query()}`);
-      const body = await response.json();
-      if (response.status === 401) throw new Error("Your session has ended; reload the page to log in.");
-      if (!response.ok) throw new Error(typeof body.detail === "string" ? body.detail : response.statusText);
-      overview = body;
-      $("problem").hidden = true;
-      draw();
-    } catch (error) {
-      $("problem").hidden = false;
-      $("problem").textContent = `Could not ${overview ? "refresh" : "load"} the items: ${error.message}`;
+    const answer = await ask(route("overview.json")).catch((error) => error);
+    if (mine !== polls) return;
+    $("problem").hidden = !(answer instanceof Error);
+    if (answer instanceof Error) {
+      write($("problem"), `Could not ${overview ? "refresh" : "load"} the items: ${answer.message}`);
       if (!overview) $("message").hidden = true;
+    } else {
+      overview = answer;
+      draw();
     }
   }
+  // A task that was marked by hand has yet to write its last report.
+  const isQuiet = overview?.finished && !(overview.report?.state === "stopped" && Date.now() / 1000 - overview.report.updated_at < 90);
   // A slow server, or a task with many shares, is asked less often.
-  setTimeout(poll, Math.max(overview?.finished ? POLL_MS.finished : POLL_MS.live, 3 * (performance.now() - began)));
+  timer = setTimeout(poll, Math.max(isQuiet ? POLL_MS.finished : POLL_MS.live, 3 * (performance.now() - began)));
 }
 
 function draw() {
   const { report, pace, notes } = overview;
+  drawTries(overview.earlier_tries);
+  drawWhatToClear(overview.shares_to_clear);
   $("message").hidden = Boolean(report);
   $("report").hidden = !report;
   if (!report) {
-    $("message").textContent = notes.join(" ");
-    return;
+    $("item").close();
+    return write($("message"), notes.join(" "));
   }
-  drawProgress(report, pace);
+  drawProgress(overview);
   $("on-clear").hidden = !overview.on_clear;
-  fill($("on-clear"), overview.on_clear, (text) => [text ?? ""]);
+  write($("on-clear-text"), overview.on_clear ?? "");
   fill($("notes"), notes, () => notes.map((note) => element("p", "", note)));
-  fill($("policy"), report.policy, (policy) => [policy]);
-  $("download").href = `failures.csv?${query()}`;
-  drawFailures(report);
-  drawMap(report, showIndexes);
+  write($("policy"), report.policy);
+  drawRerun(overview);
+  drawRunning(report);
+  drawCauses(report);
+  drawMap(report, (first, last, hasFailed) => narrow(`Indexes ${first} to ${last}`, { first, last }, hasFailed ? "failed" : ""));
+  drawList(overview);
+  refreshItem(overview);
   drawThroughput(report);
   drawLatency(report, pace);
+  drawWidth(report);
   drawTables(report, overview.shares);
 }
 
-function drawProgress(report, pace) {
-  const { counts } = report;
-  const size = report.stop - report.start;
-  const done = counts.success + counts.kept + counts.skipped + counts.failed;
-  const running = report.state === "running";
+function drawTries(earlier) {
+  const numbers = new Set([$("try").value, ...earlier.map(String)].filter(Boolean));
+  $("try").hidden = !numbers.size;
+  const values = ["", ...[...numbers].sort((a, b) => b - a)];
+  keep($("try"), values, String, (value) => new Option(value ? `Try ${value}` : "Latest try", value));
+}
 
-  $("state").className = `pill ${report.state}`;
-  $("state").textContent = TITLES[report.state];
-  $("done").textContent = count(done);
-  $("size").textContent = `of ${plural(size, "item")} done${done < size ? ` · ${Math.floor((100 * done) / size)}%` : ""}`;
-  $("bar").setAttribute("aria-valuemax", size);
-  $("bar").setAttribute("aria-valuenow", done);
-  for (const part of $("bar").children) {
-    const items = counts[part.classList[0]];
-    part.classList.toggle("some", items > 0);
-    part.style.width = `${(100 * items) / size}%`;
-  }
+function drawWhatToClear(shares) {
+  const note = $("to-clear");
+  const before = $(overview.report ? "on-clear-text" : "message");
+  if (before.nextSibling !== note) before.after(note);
+  note.hidden = !shares.length;
+  const name = `${address().get("task_id").replace(/__shares$/, "")}__shares`;
+  fill(note, shares, () => [
+    "To clear: ",
+    ...shares.slice(0, SHARES_LINKED).flatMap((number) => [shareLink(`${name}[${number}]`, number), ", "]),
+    shares.length > SHARES_LINKED ? `and ${count(shares.length - SHARES_LINKED)} more in ` : "in ",
+    shareLink("the list of shares"),
+  ]);
+}
 
-  const figures = [
-    [running ? "Rate now" : "Rate", rate(pace.items_per_second)],
-    [running ? "Elapsed" : "Took", duration(report.updated_at - report.started_at)],
-  ];
-  if (running) figures.push(["Time left", pace.seconds_left === null ? "–" : duration(Math.ceil(pace.seconds_left))]);
-  fill($("figures"), figures, () =>
-    figures.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))),
-  );
-
-  const legend = Object.entries({ ...STATES, kept: "kept from earlier tries", running: "running" })
-    .map(([state, name]) => [state, counts[state], name])
-    .concat([["waiting", Math.max(0, size - done - counts.running), running ? "waiting" : "unfinished"]])
-    .filter(([state, items]) => items || state === "success" || state === "failed");
-  fill($("legend"), legend, () =>
-    legend.map(([state, items, name]) => element("li", state, element("b", "", count(items)), ` ${name}`)),
-  );
-
-  $("about").textContent = [
-    overview.shares.length ? plural(overview.shares.length, "share") : `Try ${report.try_number}`,
-    size < report.total && size > 0 && `indexes ${report.start} to ${report.stop - 1}`,
-    `${count(report.concurrency)} at a time`,
-    counts.retries && `${count(counts.retries)} item ${counts.retries === 1 ? "retry" : "retries"}`,
-  ]
-    .filter(Boolean)
-    .join(" · ");
+function drawRunning(report) {
+  const items = (report.longest_running ?? []).filter((item) => item.seconds >= LONG_SECONDS).slice(0, 5);
+  $("running-section").hidden = !items.length;
+  const make = (item) => row(["number", itemLink(item.index)], item.label ?? "", ["number"]);
+  keep($("running"), items, (item) => String(item.index), make, (tr, item) => write(tr.lastChild, duration(item.seconds)));
 }
 
 function drawTables(report, shares) {
   $("slowest-section").hidden = !report.slowest.length;
-  fill($("slowest"), report.slowest, (items) =>
-    items.map((item) => row(["number", String(item.index)], item.label ?? "", ["number", duration(item.seconds)])),
+  write($("slowest-caption"), report.batch_size ? "each has the time of its batch" : "");
+  keep($("slowest"), report.slowest, (item) => `${item.index} ${item.seconds}`, (item) =>
+    row(["number", itemLink(item.index)], item.label ?? "", ["number", duration(item.seconds)]),
   );
   $("shares-section").hidden = !shares.length;
-  fill($("shares"), shares, () =>
-    shares.map(({ map_index, task_state, items, done, failed }) =>
-      row(
-        ["number", String(map_index)],
-        element("span", `pill ${task_state}`, TITLES[task_state] ?? (task_state ?? "not started").replaceAll("_", " ")),
-        ["number", items === null ? "" : `${count(done)} of ${count(items)}`],
-        ["number", items === null ? "" : count(failed)],
-      ),
-    ),
-  );
+  const make = ({ map_index }) => row(["number", shareLink(String(map_index), map_index)], "", ["number"], ["number"]);
+  keep($("shares"), shares, (share) => String(share.map_index), make, ({ cells }, { task_state, items, done, failed }) => {
+    fill(cells[1], task_state, () => [pill(task_state)]);
+    write(cells[2], items === null ? "" : items ? `${count(done)} of ${count(items)}` : "empty");
+    write(cells[3], items ? count(failed) : "");
+  });
 }
 
-/** Airflow 3.3.0 gives a plugin's frame no downloads, so there the link is followed from Airflow's own page. */
-function download(event) {
-  if (!frameElement?.sandbox.length || frameElement.sandbox.contains("allow-downloads")) return;
-  event.preventDefault();
-  Object.assign(parent.document.createElement("a"), { href: $("download").href, download: "" }).click();
-}
-
-$("download").onclick = download;
-followTheme();
-if (parent !== window) {
-  new MutationObserver(followTheme).observe(parent.document.documentElement, { attributeFilter: ["class"] });
-}
+const which = address();
+const instance = which.has("map_index") ? `[${which.get("map_index")}]` : "";
+$("where").append(element("b", "", `${which.get("task_id")}${instance}`), ` in run ${which.get("run_id")}`);
+$("try").onchange = poll;
 addEventListener("resize", () => overview && draw());
+document.addEventListener("visibilitychange", poll);
+followAirflow(() => overview?.finished && poll());
 poll();

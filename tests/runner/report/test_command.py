@@ -13,7 +13,7 @@ def watch(monkeypatch, capsys):
     def command(*answers):
         script = iter(answers)
 
-        def fetch(url, token, task):
+        def fetch(url, token, task, try_number=None):
             assert (url, token) == ("http://127.0.0.1:8080", "token")
             if isinstance(answer := next(script), Exception):
                 raise answer

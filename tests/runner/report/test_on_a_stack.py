@@ -124,6 +124,15 @@ def test_the_command_prints_text_or_json(runs, report):
     assert report(runs("mixed"), "talk")[0] == 0
 
 
+def test_an_item_shows_what_a_backend_leaves_within_reach(runs, stack, capsys, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CLI_TOKEN", stack.login("viewer"))
+    assert main(["item", "mixed", runs("mixed").run_id, "fetch", "user 150", "--url", stack.url]) == 1
+    text = capsys.readouterr().out
+    assert "Its input is not shown: the XCom backend keeps it where REST can't read." in text
+    assert "Input (preview):\n  {'n': 150}" in text
+    assert ("the key *** was refused" in text, "swordfish-150" in text) == (True, False)
+
+
 def test_the_shares_of_a_spread_task_add_up(runs, report):
     whole = json.loads(report(runs("spread"), "split", "--json")[1])
     assert (whole["task_state"], whole["failed_indexes"]) == ("failed", [1, 29])

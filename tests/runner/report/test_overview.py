@@ -6,8 +6,11 @@ import httpx
 import pytest
 
 from taskiter_runner.report.format import encode
+from taskiter_runner.report.items.listing import Listing
+from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.overview import read
 from taskiter_runner.report.rest import Rest, RestError, Task
+from taskiter_runner.report.tries import find_try
 
 
 class Server:
@@ -23,8 +26,11 @@ class Server:
             self.stored[task_id, map_index, place] = {"value": encode(report)}
 
     def overview(self, task_id):
+        return self.ask(read, task_id)
+
+    def ask(self, reader, task_id):
         client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer), base_url="http://127.0.0.1")
-        return asyncio.run(read(Rest(client), Task("d", "r", task_id)))
+        return asyncio.run(reader(Rest(client), Task("d", "r", task_id)))
 
     def _answer(self, request):
         query = request.url.params
@@ -127,3 +133,26 @@ def test_a_clear_of_failed_shares_leaves_tolerated_failures_alone(server, rig):
 def test_a_missing_task_is_named(server):
     with pytest.raises(RestError, match="no task instance nope in run r of d"):
         server.overview("nope")
+
+
+def test_a_task_that_was_marked_as_a_success_has_no_tolerated_failures(server, failed):
+    server.add("t", "success", failed)
+    overview = server.overview("t")
+    assert (overview.status, overview.are_failures_tolerated) == ("success", False)
+    assert overview.notes == ["Try 1 did not succeed by itself: it was marked as a success."]
+
+
+def test_without_records_the_failures_are_listed_from_the_report_and_an_absent_share_is_unfinished(server, rig):
+    async def listed(rest, task):
+        return await Listing(rest, await find_try(rest, task)).find(Search(), None, 10)
+
+    outcomes = [rig.outcome(0), rig.failure(1, ValueError("bad"), label="one")]
+    server.add("t__shares", "failed", rig.finish(4, outcomes, window=range(2)), 0)
+    server.add("t__shares", "queued", None, 1)
+    found = server.ask(listed, "t")
+    assert [(row.index, row.state, row.label, row.error_message) for row in found.rows] == [
+        (1, "failed", "one", "bad"),
+        (2, "unfinished", None, None),
+        (3, "unfinished", None, None),
+    ]
+    assert (found.next, found.has_only_failures) == (None, True)

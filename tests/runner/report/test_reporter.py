@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from taskiter_runner.report import text
+from taskiter_runner.report.causes import ids_of
 from taskiter_runner.report.format import Counts, UnreadableReport, decode, encode
 from taskiter_runner.report.pace import pace_of
 from taskiter_runner.report.shares import add_up
@@ -60,12 +61,64 @@ def test_labels_are_read_only_for_failed_and_slowest_items(rig):
 def test_failures_group_by_the_shape_of_their_message(rig):
     errors = [OSError(f"404 Client Error for url: https://x.example/users/{name}") for name in ("ann", "bob", "cy")]
     errors += [OSError("503 Client Error for url: https://x.example/users/di")]
-    errors += [KeyError("ann"), KeyError("bob"), ValueError("row 404 is bad"), ValueError("row 17 is bad")]
+    errors += [KeyError("a1"), KeyError("b2"), ValueError("row 404 is bad"), ValueError("row 17 is bad")]
     report = rig.finish(8, map(rig.failure, range(8), errors))
     found = [(cause.type, cause.count) for cause in report.causes]
     assert found == [("OSError", 3), ("KeyError", 2), ("ValueError", 2), ("OSError", 1)]
     assert report.causes[0].where.startswith("conftest.py:")
     assert report.causes[0].traceback.endswith("/users/ann")
+
+
+@pytest.mark.parametrize(
+    ("kind", "messages", "counts"),
+    [
+        (KeyError, ["email", *["phone"] * 3, "zip", "zip"], [3, 2, 1]),
+        (KeyError, [7, 401, 404, 500, "503"], [5]),
+        (KeyError, ["ann", "bob", "cy", "di", "ed", "flo", "ann"], [7]),
+        (ValueError, ["404 is no id", "500 is no id"], [2]),
+        (ValueError, ["404:Not Found", "503:Service Unavailable", "404, message='x'", "500, message='x'"], [1] * 4),
+        (ValueError, ["got status 404", "got status 503"], [1, 1]),
+        (type("HTTPError", (Exception,), {}), [404, 404, 503], [2, 1]),
+    ],
+)
+def test_a_few_quoted_words_and_statuses_are_told_apart_and_ids_are_not(rig, kind, messages, counts):
+    outcomes = [rig.failure(index, kind(message)) for index, message in enumerate(messages)]
+    whole = rig.finish(len(outcomes), outcomes)
+    shares = [
+        rig.finish(len(outcomes), outcomes[part], window=range(9)[part]) for part in (slice(1), slice(1, len(outcomes)))
+    ]
+    for report in (whole, add_up(shares, "failed")):
+        assert [cause.count for cause in report.causes] == counts
+        assert [cause.varies for cause in report.causes] == [len(counts) == 1] * len(counts)
+        known = {cause.id for cause in report.causes}
+        assert [failure.cause for failure in report.failures] == [ids_of(one.fault).among(known) for one in outcomes]
+
+
+def test_an_item_that_is_overdue_is_named_and_leaves_no_time_to_tell(rig):
+    hung = SimpleNamespace(index=7, label=None, item=SimpleNamespace(key="a-7"))
+    reporter = rig.start(3000, longest_running=lambda _: [(hung, 0.0)])
+    reporter.record([rig.outcome(index) for index in range(8, 20)])
+    rig.now = 10
+    reporter.tick()
+    assert rig.log[-1].text.endswith(" left; running longest: fetch[7] (a-7) for 10 s")
+    reporter.record([rig.outcome(index) for index in range(20, 3000)])
+    rig.now = 20
+    reporter.tick()
+    assert rig.log[-1].text.endswith("/s; running longest: fetch[7] (a-7) for 20 s")
+
+
+def test_shares_add_up_only_the_time_and_the_width_that_they_had_together(rig):
+    def share(began, seconds):
+        rig.now = began
+        reporter = rig.start(10)
+        rig.now += seconds
+        reporter.record([rig.outcome(0)])
+        reporter.close("success")
+        return rig.report
+
+    whole = add_up([share(720, 4), share(0, 10), share(5, 10), share(6, 1)], "success")
+    assert (whole.seconds, whole.concurrency, sum(whole.timeline.ended)) == (19, 12, 4)
+    assert len(whole.timeline.ended) * whole.timeline.step == pytest.approx(19, abs=0.5)
 
 
 def test_one_line_of_code_cannot_crowd_out_other_causes(rig):

@@ -1,14 +1,14 @@
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
-
-DAGS = "dags/looped.py"
 
 pytestmark = pytest.mark.skipif(version("apache-airflow-core").startswith("3.3."), reason="Dag loops came with 3.4")
 
 
-def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(runs, stack):
-    run = runs("looped")
+def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(stack, get):
+    stack.add({"looped.py": (Path(__file__).parent / "dags/looped.py").read_text()})
+    run = stack.trigger("looped").wait()
 
     def overview(**query):
         response = stack.http.get("/taskiter/dags/looped/overview.json", params={"run_id": run.run_id, **query})
@@ -20,3 +20,5 @@ def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(runs, stack):
     assert overview(task_id="passes.inner", **region)["report"]["total"] == 3
     assert overview(task_id="passes.inner")["report"]["total"] == 4
     assert "doesn't iterate" in overview(task_id="passes.numbers")["notes"][0]
+    assert len(get("items.json", run, "passes.inner", **region).json()["rows"]) == 3
+    assert get("log.json", run, "passes.inner", index=0, **region).json()["try_number"] == 1

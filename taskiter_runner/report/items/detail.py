@@ -1,0 +1,121 @@
+"""All that is stored about one item."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import msgspec
+
+from taskiter_runner.report.accounts import KeptElsewhere
+from taskiter_runner.report.items import values
+from taskiter_runner.report.items.listing import Listing, Row, row_of
+from taskiter_runner.report.items.search import Search
+from taskiter_runner.report.items.stretch import Stretch
+from taskiter_runner.report.rest import ENDED, RestError
+from taskiter_runner.report.text import duration
+from taskiter_runner.storage.notes import Note
+from taskiter_runner.storage.results.entries import Entries, Entry
+from taskiter_runner.storage.results.format import ResultUnavailable
+
+By = Literal["index", "key", "label"]
+
+_AMBIGUITIES_NAMED = 10
+
+
+class Detail(Row):
+    """Its ``state`` may also be ``running``, or ``unknown`` where only failures are kept."""
+
+    name: str = ""
+    share: int | None = None
+    input: str | None = None
+    result: str | None = None
+    traceback: str | None = None
+    notes: list[str] = msgspec.field(default_factory=list)
+    """Among them, why an input or a result is not shown."""
+
+
+async def detail_of(listing: Listing, index: int) -> Detail:
+    if index not in listing.indexes:
+        known = f"its indexes are {listing.indexes[0]} to {listing.indexes[-1]}" if listing.indexes else "it shows none"
+        raise RestError(404, f"The task has no item {index}; {known}.")
+    if stretch := listing.stretch_of(index):
+        return await stretch.read(partial(_read, stretch, index))
+    detail = _bare(await listing.entry(index), index, listing.stretches[0].report.name)
+    detail.notes.append("The share that has this item has no report of this try.")
+    return detail
+
+
+async def index_named(listing: Listing, name: str, by: By | None) -> int:
+    """Return the index that a text spells; or else that of the item with this key, or of the one with this label."""
+    index = Search(text=name).index
+    if by in (None, "index") and index is not None and (by or index in listing.indexes):
+        return index
+    labelled: list[int] = []
+    if by != "index" and name.strip():
+        async for rows in listing.all(Search(text=name, is_only_text=True)):
+            if by != "label" and (keyed := [row for row in rows if row.key is not None and str(row.key) == name]):
+                return keyed[0].index
+            labelled += [row.index for row in rows if by != "key" and row.label == name]
+            del labelled[_AMBIGUITIES_NAMED + 1 :]
+    if len(labelled) > 1:
+        named = ", ".join(map(str, labelled[:_AMBIGUITIES_NAMED])) + " and more" * (len(labelled) > _AMBIGUITIES_NAMED)
+        raise RestError(409, f"The items {named} all have the label {name!r}; give an index.")
+    if not labelled:
+        raise RestError(404, f"No stored item has the {by or 'index, key or label'} {name!r}.")
+    return labelled[0]
+
+
+def _bare(entry: Entry | None, index: int, task: str) -> Detail:
+    known = entry or Entry(index, "unfinished", Note())
+    detail = Detail(**msgspec.structs.asdict(row_of(known)), name=known.name_in(task))
+    detail.state = entry.state if entry else "unknown"
+    return detail
+
+
+def _read(stretch: Stretch, index: int, entries: Entries) -> Detail:
+    report, instance = stretch.report, stretch.instance
+    detail = _bare(entry := stretch.entry(entries, index), index, report.name)
+    detail.share = instance["map_index"] if report.size != report.total else None
+    running = next((item for item in report.longest_running if item.index == index), None)
+    if running and instance["state"] not in ENDED and detail.state in ("unfinished", "unknown"):
+        detail.state, detail.label = "running", running.label
+        detail.name = Entry(index, "unfinished", Note(label=running.label)).name_in(report.name)
+        detail.notes.append(f"At the last report it had been running for {duration(running.seconds)}.")
+    elif entry is None:
+        detail.notes.append(f"It is not among the failures of try {report.try_number}, and only those are stored.")
+    elif entry.state == "unfinished":
+        detail.notes.append("No outcome is stored for it" + (" so far." if stretch.is_behind else "."))
+    else:
+        _add_outcome(detail, entry, entries, is_whole=not stretch.has_only_failures)
+        if (number := entry.note.try_number) and number < report.try_number:
+            detail.notes.append(f"It ran in try {number}, and try {report.try_number} has kept that outcome.")
+        if report.batch_size:
+            detail.notes.append("Its time and attempts are those of its batch.")
+    return detail
+
+
+def _add_outcome(detail: Detail, entry: Entry, entries: Entries, *, is_whole: bool) -> None:
+    detail.traceback = entry.note.fault.traceback if entry.note.fault else None
+    if entry.state == "failed" and entry.note.fault is None:
+        detail.notes.append("It is beyond the failures whose errors are stored.")
+    if not is_whole:
+        return
+    shown = partial(_shown, detail, entry)
+    detail.input, detail.result = shown("input", entries.input_of), shown("value", entries.value_of)
+
+
+def _shown(detail: Detail, entry: Entry, part: str, read: Callable[[Entry], str | None]) -> str | None:
+    reason = "it holds a secret"
+    if part not in (entry.note.secret_in or ()):
+        try:
+            return None if (stored := read(entry)) is None else values.as_text(stored)
+        except ValueError as error:
+            reason = str(error)
+        except ResultUnavailable as error:
+            if not isinstance(error.__cause__, KeptElsewhere):
+                raise
+            reason = str(error.__cause__)
+    detail.notes.append(f"Its {'result' if part == 'value' else part} is not shown: {reason}.")
+    return None

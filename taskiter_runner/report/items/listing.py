@@ -1,0 +1,127 @@
+"""A task's items in index order, some at a time. One call does a bounded amount of work, and says where to go on."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Container
+from functools import partial
+from itertools import islice
+
+import msgspec
+
+from taskiter_runner.core.item import Key
+from taskiter_runner.report.items.search import Search
+from taskiter_runner.report.items.stretch import Stretch
+from taskiter_runner.report.rest import Rest
+from taskiter_runner.report.shares import causes_of
+from taskiter_runner.report.tries import TaskTry
+from taskiter_runner.storage.notes import Note
+from taskiter_runner.storage.results.entries import Entries, Entry
+
+_SHARES_AT_ONCE = 5
+
+
+class Row(msgspec.Struct, kw_only=True):
+    index: int
+    state: str
+    key: Key | None
+    label: str | None
+    preview: str | None
+    error_type: str | None
+    error_message: str | None
+    attempts: int | None
+    seconds: float | None
+    try_number: int | None
+    """The try in which it ran."""
+
+
+class Found(msgspec.Struct):
+    rows: list[Row]
+    next: int | None
+    """The index at which to go on, unless there is nothing more."""
+    has_only_failures: bool = False
+    is_behind: bool = False
+
+
+def row_of(entry: Entry) -> Row:
+    note = entry.note
+    return Row(
+        index=entry.index,
+        state=entry.state,
+        key=note.key,
+        label=note.label,
+        preview=note.preview,
+        error_type=note.fault.type if note.fault else None,
+        error_message=note.fault.message if note.fault else None,
+        attempts=note.attempts,
+        seconds=note.seconds,
+        try_number=note.try_number,
+    )
+
+
+class Listing:
+    """Between the stretches are the indexes of shares that have not reported. Their items are unfinished."""
+
+    def __init__(self, rest: Rest, found: TaskTry) -> None:
+        reports = [report for _, report in found.reported]
+        self.stretches = [Stretch(rest, each, report) for each, report in found.reported]
+        self.indexes = range(0)
+        if reports:
+            self.indexes = range(reports[0].total) if found.shares else self.stretches[0].indexes
+        self._is_earlier = found.is_earlier
+        self._causes: Container[str] = {cause.id for cause in causes_of(reports)[0]}
+
+    def stretch_of(self, index: int) -> Stretch | None:
+        return next((stretch for stretch in self.stretches if index in stretch.indexes), None)
+
+    async def entry(self, index: int) -> Entry | None:
+        """None if there is no such item, or if all that is known is that it did not fail."""
+        if stretch := self.stretch_of(index):
+            return await stretch.read(lambda entries: stretch.entry(entries, index))
+        return Entry(index, "unfinished", Note()) if index in self.indexes and not self._is_earlier else None
+
+    async def find(self, search: Search, start: int | None, limit: int) -> Found:
+        """:param start: None at first, and then a `Found.next`. The item whose index the text spells comes first."""
+        found = Found([], max(start or 0, search.indexes.start, self.indexes.start), self._is_earlier)
+        if start is None and search.index is not None and (entry := await self.entry(search.index)):
+            found.rows.append(row_of(entry))
+            return found
+        stop, read = min(search.indexes.stop, self.indexes.stop), 0
+        while found.next is not None and found.next < stop and len(found.rows) <= limit and read < _SHARES_AT_ONCE:
+            room = limit + 1 - len(found.rows)  # One more shows whether there are more.
+            if (stretch := self.stretch_of(found.next)) is None:
+                entries, end = self._unreported(search, range(found.next, stop), room)
+            elif search.state == "failed" and not (stretch.report.counts.failed or stretch.report.state == "running"):
+                entries, end = [], stretch.indexes.stop
+            else:
+                indexes = range(found.next, min(stop, stretch.indexes.stop))
+                entries, end = await stretch.read(partial(self._some, stretch, search, indexes, room))
+                read += 1 if end == indexes.stop else _SHARES_AT_ONCE
+                found.has_only_failures |= stretch.has_only_failures
+                found.is_behind |= stretch.is_behind and not self._is_earlier
+            found.rows += map(row_of, entries)
+            found.next = end
+        if len(found.rows) > limit:
+            found.next = found.rows.pop().index
+        elif found.next is not None and found.next >= stop:
+            found.next = None
+        return found
+
+    async def all(self, search: Search) -> AsyncIterator[list[Row]]:
+        start: int | None = 0
+        while start is not None:
+            found = await self.find(search, start, 5_000)
+            yield found.rows
+            start = found.next
+
+    def _some(
+        self, stretch: Stretch, search: Search, indexes: range, room: int, entries: Entries
+    ) -> tuple[list[Entry], int]:
+        candidates, end = stretch.scan(entries, search, indexes)
+        fitting = (entry for entry in candidates if search.has_words(entry) and search.admits(entry, self._causes))
+        return list(islice((entry for entry in fitting if entry.index != search.index), room)), end
+
+    def _unreported(self, search: Search, indexes: range, room: int) -> tuple[list[Entry], int]:
+        later = (stretch.indexes.start for stretch in self.stretches if stretch.indexes.start > indexes.start)
+        indexes = range(indexes.start, min([indexes.stop, *later]))
+        fits = search.state in (None, "unfinished") and not (search.words or search.cause or self._is_earlier)
+        return [Entry(index, "unfinished", Note()) for index in indexes[:room] if fits], indexes.stop

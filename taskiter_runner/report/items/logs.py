@@ -1,0 +1,101 @@
+"""One item's lines out of its task's log, which is read as a stream."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from taskiter_runner.report.items.listing import Listing
+from taskiter_runner.report.rest import Rest
+
+KEPT_AT_EACH_END = 250
+LONGEST_TEXT = 20_000
+
+_USUAL_FIELDS = {"event", "timestamp", "level", "logger", "filename", "lineno", "error_detail", "sources"}
+_USUAL_FIELDS |= {"ti_id", "dag_id", "run_id", "task_id", "try_number", "map_index"}
+
+
+class Line(msgspec.Struct):
+    timestamp: str | None
+    level: str | None
+    text: str
+    """With any further lines of the message, and its exception."""
+
+
+class ItemLog(msgspec.Struct):
+    try_number: int | None = None
+    lines: list[Line] = []
+    notes: list[str] = []
+
+
+class Sieve:
+    """Takes a log's records in order, and keeps the first and the last of one item's."""
+
+    def __init__(self, task: str, index: int, *, is_batched: bool) -> None:
+        self.count = 0
+        self._index = index
+        self._is_batched = is_batched
+        self._name = re.compile(rf"{re.escape(task)}\[(\d+)\](?:: | \(batch of (\d+)\): | (?=\(|failed))")
+        self._sign = b"[" if is_batched else b"[%d]" % index
+        self._follows_own = False
+        self._first: list[Line] = []
+        self._last: deque[Line] = deque(maxlen=KEPT_AT_EACH_END)
+
+    @property
+    def lines(self) -> list[Line]:
+        left_out = self.count - len(self._first) - len(self._last)
+        return [*self._first, *[Line(None, None, f"({left_out:,} more are in the task's log)")][:left_out], *self._last]
+
+    def add(self, stored: bytes) -> None:
+        if not stored or not (self._follows_own or self._sign in stored):
+            return
+        record = json.loads(stored)
+        event = str(record.get("event", ""))
+        if named := self._name.match(event):
+            self._follows_own = int(named[1]) <= self._index < int(named[1]) + int((self._is_batched and named[2]) or 1)
+        else:  # A log of plain text has a record for each line of a message, and only the first has a level.
+            self._follows_own &= not (record.get("level") or record.get("logger") or event.startswith("::"))
+        if self._follows_own:
+            self.count += 1
+            (self._first if len(self._first) < KEPT_AT_EACH_END else self._last).append(_line(record, event))
+
+
+async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
+    """Return the lines of the try in which it ran. Raises `RestError` for a user who may not read logs."""
+    if (stretch := listing.stretch_of(index)) is None:
+        return ItemLog()
+    report, entry = stretch.report, await listing.entry(index)
+    log = ItemLog(number := (entry and entry.note.try_number) or report.try_number)
+    sieve, seen = Sieve(report.name, index, is_batched=bool(report.batch_size)), 0
+    async for stored in rest.log(stretch.instance, number):
+        sieve.add(stored)
+        if (seen := seen + 1) % 500 == 0:
+            await asyncio.sleep(0)
+    log.lines = sieve.lines
+    if report.batch_size:
+        log.notes.append("A batch logs under the index of its first item.")
+    if entry and isinstance(entry.key, str) and number < report.try_number:
+        log.notes.append(f"If the item had another index in try {number}, these are the lines of another item.")
+    return log
+
+
+def _line(record: dict[str, Any], event: str) -> Line:
+    fields = [f"{name}={value}" for name, value in record.items() if name not in _USUAL_FIELDS]
+    text = "\n".join([" ".join([event, *fields]), *_traceback(record.get("error_detail") or [])])
+    return Line(record.get("timestamp"), record.get("level"), text[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT))
+
+
+def _traceback(chain: list[dict[str, Any]]) -> Iterator[str]:
+    for error in reversed(chain):
+        yield "Traceback (most recent call last):"
+        for frame in error.get("frames", ()):
+            yield f'  File "{frame.get("filename")}", line {frame.get("lineno")}, in {frame.get("name")}'
+        yield f"{error.get('exc_type')}: {error.get('exc_value')}"
+        for member in error.get("exceptions") or ():
+            yield from _traceback(member)

@@ -1,0 +1,104 @@
+"""The items of one task instance in one try: from its records, and where it lacks those, from its report."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby, takewhile
+from typing import TypeVar
+
+from taskiter_runner.core.outcome import Fault
+from taskiter_runner.report.accounts import InstanceRecords, on_a_reader, records_of
+from taskiter_runner.report.causes import OTHER
+from taskiter_runner.report.format import Failure, Report
+from taskiter_runner.report.items.search import Search
+from taskiter_runner.report.rest import Rest
+from taskiter_runner.report.tries import InstanceTry
+from taskiter_runner.storage.notes import Note
+from taskiter_runner.storage.results.entries import Entries, Entry
+from taskiter_runner.storage.results.format import Handle, ResultUnavailable
+
+T = TypeVar("T")
+
+_PAGES_AT_ONCE = 10
+_INDEXES_AT_ONCE = 100_000
+"""Where there are no pages to count."""
+_NO_RECORDS = Handle(3, "", "", "", 0, [], notes={})
+
+
+class Stretch:
+    """For one coroutine at a time."""
+
+    def __init__(self, rest: Rest, one: InstanceTry, report: Report) -> None:
+        self.instance = one.instance
+        self.report = report
+        self.indexes = range(report.start, report.stop)
+        self._rest = rest
+        self._past = one.past
+        self._records: InstanceRecords | None = None
+
+    @property
+    def has_only_failures(self) -> bool:
+        """After a `read`. So it is for an earlier try, and for one that an earlier release ran."""
+        return self._records is None
+
+    @property
+    def is_behind(self) -> bool:
+        """After a `read`: whether items may have ended since its records were stored."""
+        return self._records.account.state == "running" if self._records else self.report.state == "running"
+
+    async def read(self, reader: Callable[[Entries], T]) -> T:
+        """A running task replaces its pages, so one that has gone is looked for again under its new name."""
+        for _ in range(2):
+            with suppress(ResultUnavailable):
+                return await self._read(reader)
+            self._records = None
+        return await self._read(reader)
+
+    def scan(self, entries: Entries, search: Search, indexes: range) -> tuple[Iterator[Entry], int]:
+        """For a reader. Return the entries that may fit, and the index at which they stop, for a bounded effort."""
+        indexes = entries.reach(indexes, search.state, _PAGES_AT_ONCE)
+        found: Iterable[Entry] = ()
+        if self._records:
+            found = entries.between(indexes, search.state, search.may_match if search.words else None)
+            if not self.is_behind:
+                return found, indexes.stop
+        if self.report.counts.failed > _INDEXES_AT_ONCE:
+            indexes = indexes[:_INDEXES_AT_ONCE]
+        both = heapq.merge(_within(found, indexes), self._failures(indexes), key=lambda entry: entry.index)
+        same = (list(group) for _, group in groupby(both, key=lambda entry: entry.index))
+        return (group[-1] if group[0].state == "unfinished" else group[0] for group in same), indexes.stop
+
+    def entry(self, entries: Entries, index: int) -> Entry | None:
+        """For a reader. None if all that is known is that it did not fail."""
+        return next(self.scan(entries, Search(), range(index, index + 1))[0], None)
+
+    async def _read(self, reader: Callable[[Entries], T]) -> T:
+        if self._records is None and self._past is None:
+            self._records = await records_of(self._rest, self.instance, self.report.ti_id)
+        if self._records:
+            return await self._records.read(reader)
+        if self._past is None and "failures" in self.report.cut:  # As while it waits for a retry on Airflow 3.4.
+            self._past = await self._rest.past_try(self.instance, self.report.try_number)
+        return await on_a_reader(lambda: reader(Entries(_NO_RECORDS, lambda *_: None)))
+
+    def _failures(self, indexes: range) -> Iterator[Entry]:
+        for index in takewhile(lambda index: index < indexes.stop, self.report.failed_indexes(indexes.start)):
+            yield self._described.get(index) or Entry(index, "failed", Note())
+
+    @cached_property
+    def _described(self) -> dict[int, Entry]:
+        listed = (Entry(one.index, "failed", self._note_of(one)) for one in self.report.failures)
+        return {entry.index: entry for entry in (*listed, *(self._past.failed_entries() if self._past else ()))}
+
+    def _note_of(self, failure: Failure) -> Note:
+        cause = next(cause for cause in self.report.causes if cause.id == failure.cause)
+        kind, _, message = failure.message.partition(": ")
+        fault = Fault(kind, message) if cause.id == OTHER else Fault(cause.type, failure.message, cause.where)
+        return Note(None, failure.attempts, round(failure.seconds * 1e6), None, None, failure.label, fault)
+
+
+def _within(entries: Iterable[Entry], indexes: range) -> Iterator[Entry]:
+    return takewhile(lambda entry: entry.index < indexes.stop, entries)

@@ -1,0 +1,64 @@
+// The state, the counts and the bar at the top.
+
+import { $, count, duration, element, figures, fill, plural, rate, title, write } from "./dom.js";
+
+export function drawProgress(overview) {
+  const { report, status } = overview;
+  const { counts } = report;
+  const size = report.stop - report.start;
+  const done = counts.success + counts.kept + counts.skipped + counts.failed;
+  const isOpen = report.is_total_known === false;
+  // With batches the report counts the calls that are running, and not their items.
+  const parts = { ...counts, running: report.batch_size ? 0 : counts.running };
+
+  document.body.classList.toggle("tolerated", overview.are_failures_tolerated);
+  $("state").className = `pill ${status}`;
+  write($("state"), title(status));
+  write($("done"), count(done));
+  const share = done < size ? ` · ${Math.floor((100 * done) / size)}%` : "";
+  write($("size"), isOpen ? `done of ${plural(size, "item")} read so far · no total yet` : `of ${plural(size, "item")} done${share}`);
+  $("bar").ariaValueMax = isOpen ? null : size;
+  $("bar").ariaValueNow = isOpen ? null : done;
+  $("bar").classList.toggle("open", isOpen);
+  for (const part of $("bar").children) {
+    const items = parts[part.classList[0]];
+    part.classList.toggle("some", items > 0);
+    part.style.width = `${((isOpen ? 80 : 100) * items) / (size || 1)}%`;
+  }
+  drawFigures(overview, isOpen);
+  drawLegend(overview, Math.max(0, size - done - parts.running));
+
+  const about = [
+    overview.shares.length ? plural(overview.shares.length, "share") : `Try ${report.try_number}`,
+    size < report.total && size > 0 && `indexes ${report.start} to ${report.stop - 1}`,
+    overview.width,
+    counts.retries && plural(counts.retries, "item retry", "item retries"),
+  ];
+  write($("about"), about.filter(Boolean).join(" · "));
+}
+
+function drawFigures({ report, pace, status }, isOpen) {
+  const time = duration(report.updated_at - report.started_at - (report.idle_seconds ?? 0));
+  const isRunning = status === "running";
+  const pairs = [
+    [isRunning ? "Rate now" : "Rate", rate(pace.items_per_second)],
+    [isRunning ? "Elapsed" : status === "waiting" ? "Ran for" : "Took", time],
+  ];
+  if (isRunning && !isOpen) pairs.push(["Time left", pace.seconds_left === null ? "unknown" : duration(Math.ceil(pace.seconds_left))]);
+  fill($("figures"), pairs, figures);
+}
+
+function drawLegend({ report, are_failures_tolerated }, rest) {
+  const { counts, batch_size } = report;
+  const entries = [
+    ["kept", counts.kept, "kept from earlier tries"],
+    ["success", counts.success, "succeeded"],
+    ["skipped", counts.skipped, "skipped"],
+    ["failed", counts.failed, are_failures_tolerated ? "failed and tolerated" : "failed"],
+    ["running", counts.running, batch_size ? `${counts.running === 1 ? "batch" : "batches"} running` : "running"],
+    ["unfinished", rest, report.state === "running" && !batch_size ? "waiting" : "unfinished"],
+  ].filter(([state, items]) => items || state === "success" || state === "failed");
+  fill($("legend"), entries, () =>
+    entries.map(([state, items, name]) => element("li", state, element("b", "", count(items)), ` ${name}`)),
+  );
+}

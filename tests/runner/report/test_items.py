@@ -1,0 +1,84 @@
+"""Searching, log lines and values, as plain logic."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from taskiter_runner.core.outcome import Fault
+from taskiter_runner.report.items.logs import Sieve
+from taskiter_runner.report.items.search import Search
+from taskiter_runner.report.items.values import as_text
+from taskiter_runner.storage import notes
+from taskiter_runner.storage.results.entries import RECORD_STATES, Entries, Entry
+from taskiter_runner.storage.results.format import Handle, Page, Part
+
+TEXTS = st.text('aB :"\\/É山\n', max_size=8)
+
+
+@pytest.mark.parametrize(
+    ("text", "index"), [(" 17 ", 17), ("1,017", 1017), ("#3", 3), ("a.b[2][5]", 5), ("1,2", None), ("²", None)]
+)
+def test_ordinary_spellings_of_an_index_are_understood(text, index):
+    assert Search(text=text).index == index
+
+
+@given(TEXTS, TEXTS, st.integers(0, 20), st.integers(0, 20))
+def test_the_quick_look_at_a_stored_note_misses_no_match(label, message, start, length):
+    note = notes.Note(1, 1, 1, None, None, label, Fault("KeyError", message))
+    search = Search(text=f"{label} {note.fault}".upper()[start : start + length])
+    assert search.has_words(Entry(0, "failed", note))
+    assert search.may_match(notes.encode([note])[0])
+
+
+@given(
+    st.lists(st.sampled_from(RECORD_STATES), max_size=30), st.sampled_from([None, *RECORD_STATES]), st.integers(0, 30)
+)
+def test_reading_a_stretch_at_a_time_gives_each_entry_once(states, state, start):
+    def part(indexes):
+        groups = [indexes[at : at + 3] for at in range(0, len(indexes), 3)]
+        pages = [
+            Page(3, f"p.{number}", [(index, 1) for index in group], "\n".join(["0 []"] * len(group)))
+            for number, group in enumerate(groups)
+        ]
+        return Part("t", "p", list(map(len, groups)), pages, [group[0] for group in groups])
+
+    columns = {each: [part([at for at, one in enumerate(states) if one == each])] for each in RECORD_STATES[:3]}
+    entries, found, at = Entries(Handle(3, "d", "r", "t", len(states), [], notes=columns), None), [], start
+    while at < len(states):
+        indexes = entries.reach(range(at, len(states)), state, 2)
+        some = list(entries.between(indexes, state))
+        assert len(some) <= 6 or state in (None, "unfinished")
+        found, at = found + some, indexes.stop
+    expected = [(index, each) for index, each in enumerate(states) if index >= start and state in (None, each)]
+    assert [(entry.index, entry.state) for entry in found] == expected
+
+
+def sifted(index, records, is_batched=False):
+    sieve = Sieve("t", index, is_batched=is_batched)
+    for record in records:
+        sieve.add(json.dumps({"event": record, "level": "info"} if isinstance(record, str) else record).encode())
+    return [line.text for line in sieve.lines]
+
+
+def test_an_item_gets_its_own_lines_and_those_that_continue_them():
+    own = ["t[1]: a", {"event": "continued"}, "t[1] (x) failed: b"]
+    others = ["t[11]: c", {"event": "its own"}, "u.t[1]: d", "t[2]: t[1]: e", "   t[1] (x), t[2]", {"event": "f"}]
+    assert sifted(1, [*own, *others]) == ["t[1]: a", "continued", "t[1] (x) failed: b"]
+    batches = [f"t[{first}] (batch of 10): x" for first in (0, 10, 20)]
+    assert sifted(19, batches, is_batched=True) == [batches[1]]
+
+
+def test_of_very_many_lines_the_first_and_the_last_are_kept():
+    lines = sifted(0, (f"t[0]: {n}" for n in range(2000)))
+    assert lines[249:252] == ["t[0]: 249", "(1,500 more are in the task's log)", "t[0]: 1750"]
+    assert len(lines) == 501
+
+
+def test_a_value_is_masked_at_any_depth_and_one_that_is_too_large_or_deep_says_so():
+    assert "hunter" not in as_text('{"a":' * 30 + '[{"Password":"hunter"}]' + "}" * 30)
+    assert as_text('"\\ud800 \\u009b"') == '"\ufffd \ufffd"'
+    for stored, reason in {json.dumps("x" * 70_000): "70 KB", "[" * 5000 + "]" * 5000: "too deeply"}.items():
+        with pytest.raises(ValueError, match=reason):
+            as_text(stored)

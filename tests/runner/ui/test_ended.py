@@ -1,0 +1,180 @@
+"""What the tab says of a task that has ended."""
+
+import csv
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.needs("chromium")
+
+MARKUP = "<img src=x onerror=top.hacked=1>"
+
+
+def indexes(tab):
+    return tab.locator("#items button")
+
+
+def test_every_failure_is_found_and_downloaded_and_users_text_stays_text(finished, viewer, stack):
+    asked = []
+    viewer.page.on("request", lambda one: one.frame != viewer.page.main_frame and asked.append(one.url))
+    tab = viewer.tab_in_airflow(finished, "greet")
+    expect(tab.locator("#where")).to_have_text(f"greet in run {finished.run_id}")
+    expect(tab.locator("#on-clear")).to_contain_text("the 1,500 failed items")
+    expect(tab.locator("#throughput rect.failed").first).to_be_visible()
+    expect(tab.locator("#latency rect:not(.hover)").first).to_be_visible()
+    expect(tab.locator("#items tr").nth(3)).to_contain_text(f"u5 · {MARKUP}")
+    tab.get_by_role("searchbox").fill("CANNOT user1997")
+    expect(indexes(tab)).to_have_text(["1997"])
+    expect(tab.locator("#items tr")).to_contain_text("ValueError cannot greet user1997")
+
+    with viewer.page.expect_download() as download:
+        tab.get_by_text("Download CSV").click()
+    stored = download.value.path().read_bytes()
+    assert stored.startswith(b"\xef\xbb\xbf")
+    table = list(csv.DictReader(stored.decode("utf-8-sig").splitlines()))
+    assert [(row["index"], row["key"]) for row in table] == [(str(n), f"u{n}") for n in range(2000) if n % 4]
+    assert all(row["label"] and row["error"] == "ValueError" and row["message"] for row in table)
+    assert [row["label"] for row in table[3:6]] == [MARKUP, "'=1+1", "山田太郎"]
+
+    tab.get_by_role("searchbox").fill("onerror")
+    expect(indexes(tab)).to_have_text(["5"])
+    indexes(tab).click()
+    expect(tab.locator("#item-name")).to_have_text(f"greet[5] (key u5, {MARKUP})")
+    expect(tab.locator("#item-log-caption")).to_have_text("try 1")
+    assert (tab.locator("img").count(), viewer.page.evaluate("window.hacked")) == (0, None)
+
+    viewer.page.emulate_media(color_scheme="dark")
+    expect(tab.locator("html")).to_have_class("dark")
+    assert asked
+    assert all(address.startswith(f"{stack.url}/taskiter/") for address in asked)
+
+
+def test_the_list_is_filtered_searched_and_paged(finished, viewer):
+    tab = viewer.tab(finished, "greet")
+    failed = [str(n) for n in range(100) if n % 4]
+    expect(indexes(tab)).to_have_text(failed[:25])
+    tab.get_by_role("button", name="Next").click()
+    expect(indexes(tab)).to_have_text(failed[25:50])
+    tab.get_by_role("button", name="Previous").click()
+    expect(indexes(tab)).to_have_text(failed[:25])
+    for text, found in {
+        "u1996": ["1996"],
+        "éMILE": ["9"],
+        "山田": ["7"],
+        "greet[1,5]": [],
+        "greet[15]": ["15"],
+    }.items():
+        tab.get_by_role("searchbox").fill(text)
+        expect(indexes(tab)).to_have_text(found)
+    tab.get_by_role("searchbox").fill("112")
+    expect(indexes(tab)).to_have_text(["112", "1112", *map(str, range(1120, 1130))])
+    tab.get_by_role("button", name="Succeeded").click()
+    expect(indexes(tab)).to_have_text(["112", "1112", "1120", "1124", "1128"])
+    tab.get_by_role("searchbox").fill("")
+    tab.get_by_role("button", name="Unfinished").click()
+    expect(tab.locator("#items-status")).to_have_text("No unfinished items.")
+
+
+def test_a_square_opens_its_items(finished, viewer):
+    tab = viewer.tab(finished, "greet")
+    tab.locator("#map i").nth(900).click()
+    expect(indexes(tab)).to_have_text(["1801"])
+    tab.get_by_role("button", name="All", exact=True).click()
+    expect(indexes(tab)).to_have_text(["1800", "1801"])
+    tab = viewer.tab(finished, "talk")
+    tab.locator("#map i").nth(2).hover()
+    expect(tab.get_by_role("tooltip")).to_have_text("Index 2: skipped")
+    tab.locator("#map i").nth(2).click()
+    expect(tab.locator("#item h1")).to_have_text("Skippedtalk[2]")
+
+
+def test_causes_tell_fields_apart_but_not_ids_and_keep_the_frames_of_a_long_message(finished, viewer):
+    tab = viewer.tab(finished, "causes")
+    causes = tab.locator("#causes summary")
+    told = [
+        "30KeyError 'phone'f",
+        "10KeyError 7and similar",
+        "9KeyError 'zip'f",
+        "1KeyError 'email'f",
+        "1ConnectionError",
+    ]
+    expect(causes).to_contain_text(told)
+    expect(causes).to_have_count(5)
+    causes.nth(4).click()
+    frames = re.compile(r'finished.py", line \d+, in causes.*\nConnectionError: the service answered <body>', re.DOTALL)
+    expect(tab.locator("#causes details[open] pre")).to_have_text(frames)
+    causes.nth(2).click()
+    tab.get_by_role("button", name="List these items").first.click()
+    expect(indexes(tab)).to_have_text([str(n) for n in range(31, 40)])
+
+
+def test_an_items_page_has_its_input_its_result_or_error_and_only_its_own_log_lines(finished, viewer):
+    tab = viewer.tab(finished, "talk")
+    tab.locator("#map i").nth(1).click()
+    lines = tab.locator("#item-log div > :last-child")
+    expect(lines).to_have_count(3)
+    assert set(lines.all_text_contents()) == {
+        "talk[1]: printed 1",
+        "talk[1]: second line 1",
+        "talk[1]: logged 1\n  continued 1",
+    }
+    parts = tab.locator("#item-parts section")
+    expect(parts).to_contain_text(['Input{ "n": 1, "login": { "user": "ann", "password": "***" } }', "Result"])
+    for shown in ('"pair": [ 1, "<b>bold</b>" ]', "2030-01-02", '"api_key": "***"'):
+        expect(parts.last).to_contain_text(shown)
+
+    tab.keyboard.press("Escape")
+    tab.locator("#map i").nth(3).click()
+    expect(tab.locator("#item-notes")).to_have_text("Its result is not shown: it holds a secret.")
+    assert "fish-3" not in tab.content()
+
+    tab.keyboard.press("Escape")
+    tab.locator("#map i").nth(19).click()
+    expect(tab.locator("#item-facts")).to_have_text(re.compile(r"Try1Attempts2Time\d"))
+    expect(parts.first).to_have_text(re.compile(r"ErrorTraceback.*in talk.*LookupError: no row 19$", re.DOTALL))
+    expect(lines.filter(has_text="it went wrong").first).to_contain_text("ValueError: invalid literal")
+    expect(lines.filter(has_text="talk[19]: ValueError: invalid literal")).to_have_count(2)
+
+
+def test_the_list_and_an_items_page_work_by_keyboard(finished, viewer):
+    tab = viewer.tab(finished, "greet")
+    expect(indexes(tab)).to_have_count(25)
+    tab.keyboard.type("/twin")
+    expect(indexes(tab)).to_have_text(["1998", "1999"])
+    for key in ("ArrowDown", "ArrowDown", "Enter"):
+        tab.keyboard.press(key)
+    expect(tab.locator("#item-name")).to_have_text("greet[1999] (key u1999, twin)")
+    expect(tab.get_by_role("button", name="All items")).to_be_focused()
+    tab.keyboard.press("Escape")
+    expect(indexes(tab).last).to_be_focused()
+    for key in ("ArrowUp", "ArrowUp", "Shift+Tab", "Space"):
+        tab.keyboard.press(key)
+    expect(tab.locator("#items-status")).to_have_text("No unfinished item matches.")
+
+
+def test_tolerated_failures_are_called_that(finished, viewer):
+    tab = viewer.tab(finished, "talk")
+    expect(tab.locator("#state")).to_have_text("Succeeded")
+    expect(tab.locator("#legend .failed")).to_have_text("4 failed and tolerated")
+    expect(viewer.tab(finished, "greet").locator("#legend .failed")).to_have_text("1,500 failed")
+
+
+def test_a_task_without_items_says_what_happened(finished, viewer, steer):
+    for task, said in {
+        "empty": "The input was empty, so the task was skipped.",
+        "unreadable": "This try ended before its first item. Its log says why.",
+        "after": "This task did not run, as an upstream task failed.",
+        "numbers": "This task doesn't iterate, so it has no items to show.",
+    }.items():
+        expect(viewer.tab(finished, task).locator("#message")).to_have_text(said)
+    tab = viewer.tab(finished, "few")
+    expect(tab.locator("#shares tr")).to_have_count(2)
+    number = tab.locator("#shares tr", has_text="empty").get_by_role("link").text_content()
+    expect(viewer.tab(finished, "few__shares", map_index=number).locator("#message")).to_contain_text("share is empty")
+
+    run = steer("hanging", held=True)
+    expect(viewer.tab(run, "hang").locator("#message")).to_contain_text("This try hasn't started.")
+    for state, said in {"success": "was marked as a success", "failed": "was marked as failed"}.items():
+        run.mark("hang", state)
+        expect(viewer.tab(run, "hang").locator("#message")).to_contain_text(said)
