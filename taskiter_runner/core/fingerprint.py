@@ -80,12 +80,12 @@ class PlainFingerprinter:
 
     def text(self, value: Any) -> str:
         try:
-            if type(value) is dict and id(value) not in self._known:  # Most items are a few named scalars.
+            if type(value) is dict and id(value) not in self._known:  # Most items are a few named scalars or rows.
                 pairs = []
                 for k, v in value.items():
-                    if type(v) not in SCALARS or type(k) is not str:
+                    if type(k) is not str or not (text := ascii(v) if type(v) in SCALARS else self._of_row(v)):
                         break
-                    pairs.append(f"{k!a}:{v!a}")
+                    pairs.append(f"{k!a}:{text}")
                 else:
                     pairs.sort()
                     return f"{{{','.join(pairs)}}}"
@@ -98,6 +98,21 @@ class PlainFingerprinter:
             if self._lenient:
                 return name_of(type(value))
             raise
+
+    def _of_row(self, value: Any) -> str | None:
+        """A short cut to the same text, for a small container of scalars."""
+        kind = type(value)
+        if kind not in (tuple, dict, list) or len(value) > _SHORT or id(value) in self._known:
+            return None
+        if not SCALARS.issuperset(map(type, value)):
+            return None
+        if kind is not dict:
+            text = ascii(value)
+        elif SCALARS.issuperset(map(type, value.values())):
+            text = f"{{{','.join(sorted([f'{k!a}:{v!a}' for k, v in value.items()]))}}}"
+        else:
+            return None
+        return text if len(text) <= _SHORT else None
 
     def _of_tree(self, value: Any, seen: dict[int, tuple[str | None, Any]]) -> str:
         """A short cut to the same text, for a value in which no large part occurs twice. It reads no upstream."""

@@ -23,7 +23,7 @@ MOST_INPUT_BYTES = 64_000
 """For one argument."""
 
 _HIDDEN = "'***'"
-_PLAIN = SCALARS - {bytes} | {dict, list}
+_PLAIN = SCALARS - {bytes} | {dict, list, tuple}
 _PLAIN_DEPTH, _PLAIN_PARTS = 3, 40
 _SHOWN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, enum.Enum, os.PathLike)
 
@@ -55,7 +55,7 @@ def encoded_input(arguments: dict[str, Any]) -> str:
 
 
 def _are_plain(values: Sequence[Any]) -> bool:
-    """Say whether they are small, made of JSON's own types, and hold nothing to hide among their names and texts."""
+    """Say whether they are small, made of scalars and built-in containers, and hold no name or text to hide."""
     dicts, most = values, _PLAIN_PARTS * len(values)
     lists: Sequence[Any] = []
     for _ in range(_PLAIN_DEPTH):
@@ -71,9 +71,10 @@ def _are_plain(values: Sequence[Any]) -> bool:
             texts = [part for part in parts if type(part) is str]
             if sum(map(len, texts)) > 25 * most or holds_a_secret("\n".join(texts)):
                 return False
-        if kinds.isdisjoint((dict, list)):
+        if kinds <= SCALARS:
             return True
-        dicts, lists = ([part for part in parts if type(part) is kind] for kind in (dict, list))
+        dicts = [part for part in parts if type(part) is dict] if dict in kinds else []
+        lists = [part for part in parts if type(part) is list or type(part) is tuple]
     return False
 
 
@@ -89,7 +90,7 @@ def _pieces(value: Any) -> Iterator[str]:
         yield from _enclosed("{", map(_pair, value.items()), "}")
     elif isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_asdict"):
         opening, closing = "[]" if isinstance(value, list) else "()" if isinstance(value, tuple) else "{}"
-        yield from _enclosed(opening, map(_pieces, value), closing)
+        yield from _enclosed(opening, map(_pieces, value), ",)" if closing == ")" and len(value) == 1 else closing)
     elif is_data(kind):
         fields = value._asdict() if hasattr(value, "_asdict") else getattr(value, "__dict__", {})
         yield from _enclosed(f"{kind.__name__}(", map(_pair, fields.items()), ")")

@@ -77,6 +77,9 @@ class Copier:
             return other
         if kind is dict or kind is list:
             clone = value.copy()
+        elif kind is tuple and SCALARS.issuperset(map(type, value)):
+            self._copies[id(value)] = value
+            return value
         elif not is_data(kind):
             return value.copy() if _is_array(value) else value
         elif isinstance(value, tuple):

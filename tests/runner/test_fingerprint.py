@@ -15,6 +15,7 @@ from airflow.sdk.definitions.xcom_arg import _MapResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from taskiter_runner.core.outlines import text_of
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 
 
@@ -71,6 +72,17 @@ json_like = st.recursive(
 @given(json_like, json_like)
 def test_texts_are_equal_exactly_when_values_are(one, other):
     assert (Fingerprinter("name").text(one) == Fingerprinter("name").text(other)) == (one == other)
+
+
+_SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.binary(max_size=3) | st.text(max_size=90)
+_ROWS = st.lists(_SCALARS) | st.lists(_SCALARS).map(tuple) | st.dictionaries(_SCALARS, _SCALARS | st.just([1]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(_ROWS)
+def test_the_short_cut_for_rows_gives_the_text_of_the_long_way(row):
+    fingerprinter, arguments = Fingerprinter("name"), {"row": row, "again": row, "n": 1}
+    assert fingerprinter.text(arguments) == text_of(arguments, fingerprinter._outline)
 
 
 def test_a_digest_is_the_same_under_another_hash_seed_and_dict_order():

@@ -10,7 +10,9 @@ SECRET = "pre\\view's-secret"
 _TEXT = st.text(max_size=60) | st.sampled_from(["password", "api_key", SECRET, f"{'x' * 80}{SECRET}"])
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | _TEXT,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TEXT, inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(tuple) | st.dictionaries(_TEXT, inner, max_size=3)
+    ),
     max_leaves=6,
 )
 
