@@ -8,7 +8,7 @@ from benchmarks.cases.providers import against
 from benchmarks.rows import Row
 from taskiter_conformance.stack import Run
 
-_METHODS = {"executemany": "`executemany`", "copy": "`COPY`"}
+_METHODS = {"copy": ("`COPY`", 1_000_000), "executemany": ("`executemany`", 200_000)}
 
 
 def listing(bench: Bench) -> Iterator[Row]:
@@ -29,17 +29,18 @@ def listing(bench: Bench) -> Iterator[Row]:
 
 def batches(bench: Bench) -> Iterator[Row]:
     """Rows from a source into PostgreSQL in batches, against threads that slice the same generator."""
-    items, empty = bench.scaled(1_000_000), bench.peak_megabytes(bench.once("empty", 0), "work")
+    empty = bench.peak_megabytes(bench.once("empty", 0), "work")
 
-    def run(dag_id: str) -> Run:
+    def run(dag_id: str, items: int) -> Run:
         with bench.warehouse.connect() as database:
             database.exec_driver_sql(
                 "DROP TABLE IF EXISTS orders; CREATE TABLE orders (id int PRIMARY KEY, customer text, amount float)"
             )
         return bench.run(dag_id, items)
 
-    for method, name in _METHODS.items():
-        ours, loop = run(f"{method}_batches"), run(f"{method}_by_hand")
+    for method, (name, size) in _METHODS.items():
+        items = bench.scaled(size)
+        ours, loop = run(f"{method}_batches", items), run(f"{method}_by_hand", items)
         work = f"Inserting {items:,} rows from a source by {name}, in batches of 1,000, 4 wide"
         cpu = " against ".join(f"{bench.cpu_seconds(each, 'work'):.1f} s" for each in (ours, loop))
         by_hand = f"threads with a connection each; CPU time {cpu}"

@@ -39,22 +39,27 @@ def sql(bench: Bench) -> Iterator[Row]:
             raise StackError(f"{run} inserted {rows:,} rows instead of {items:,}")
         return run.seconds("work")
 
-    ours, loop = best_of(bench.scaled(2), ["sql_operator", "sql_by_hand"], seconds).values()
+    ours, function, loop = best_of(1, ["sql_operator", "sql_resource", "sql_by_hand"], seconds).values()
     work = f"`SQLExecuteQueryOperator`, {items:,} inserts, 16 wide"
     yield against(work, ours, loop, "threads with a connection each", 1.5)
     source = f"the loop opens {connections['sql_by_hand']}"
     yield Row(f"{work}: connections", connections["sql_operator"], "{:.0f}", source, "≤", 16)
+    work = f"A `@task` with a `@resource`, {items:,} inserts, 16 wide"
+    yield against(work, function, loop, "threads with a connection each", 1.5)
 
 
 def http_operator(bench: Bench) -> Iterator[Row]:
     """HttpOperator, against threads with a requests session each, and against aiohttp."""
     items = bench.scaled(5000)
     bench.stack.set_connection("crm", "http", host=bench.crm.account(customers=items, latency=0.02).url)
-    dag_ids = ["http_operator", "requests_by_hand", "aiohttp_by_hand"]
-    ours, threads, coroutines = best_of(1, dag_ids, lambda name: bench.run(name, items).seconds("work")).values()
-    work = f"`HttpOperator`, {items:,} calls of 20 ms, 32 wide"
-    yield against(f"{work}, against requests", ours, threads, "threads with a session each", 1.2)
-    yield against(f"{work}, against aiohttp", ours, coroutines, "coroutines with one session", 1.2)
+    dag_ids = ["http_operator", "requests_by_hand", "aiohttp_resource", "aiohttp_by_hand"]
+    seconds = best_of(1, dag_ids, lambda name: bench.run(name, items).seconds("work"))
+    ours, threads, function, coroutines = seconds.values()
+    calls = f"{items:,} calls of 20 ms, 32 wide"
+    yield against(f"`HttpOperator`, {calls}, against requests", ours, threads, "threads with a session each", 1.2)
+    yield against(f"`HttpOperator`, {calls}, against aiohttp", ours, coroutines, "coroutines with one session", 1.2)
+    work = f"An async `@task` with a `@resource`, {calls}"
+    yield against(work, function, coroutines, "coroutines with one session", 1.2)
 
 
 def against(work: str, ours: float, loop: float, by_hand: str, limit: float) -> Row:

@@ -9,7 +9,7 @@ from airflow.sdk import DAG, Connection, task
 from common import check, numbers
 from waiting import in_coroutines
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, resource
 
 WIDTH = 32
 
@@ -43,17 +43,31 @@ with DAG("requests_by_hand"):
 
     check(work(numbers()))
 
+
+async def fetch(x, session):
+    async with session.get(f"customers/{x}") as response:
+        return (await response.json())["id"]
+
+
+@resource
+async def api(url):
+    import aiohttp  # Here, or the Dags above would pay for it.
+
+    async with aiohttp.ClientSession(f"{url}/", raise_for_status=True) as session:
+        yield session
+
+
+with DAG("aiohttp_resource"):
+    fetching = task(fetch, task_id="work", task_concurrency=WIDTH).partial(session=api("{{ conn.crm.host }}"))
+    check(fetching.iterate(x=numbers()))
+
 with DAG("aiohttp_by_hand"):
 
     @task
     async def work(items, url):
         import aiohttp
 
-        async def fetch(x):
-            async with session.get(f"{url}/customers/{x}") as response:
-                return (await response.json())["id"]
-
-        async with aiohttp.ClientSession(raise_for_status=True) as session:
-            return await in_coroutines(fetch, items, WIDTH)
+        async with aiohttp.ClientSession(f"{url}/", raise_for_status=True) as session:
+            return await in_coroutines(lambda x: fetch(x, session), items, WIDTH)
 
     check(work(numbers(), "{{ conn.crm.host }}"))

@@ -2,13 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
 from airflow.providers.postgres.hooks.postgres import PostgresHook
 from airflow.sdk import DAG, task
 from common import check, numbers
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, resource
 
 WIDTH = 16
 INSERT = "INSERT INTO numbers VALUES (%s, pg_backend_pid()) RETURNING x"
@@ -24,6 +25,24 @@ with DAG("sql_operator"):
     ).iterate(parameters=numbers().map(lambda x: [x]))
     check(inserted.output)
 
+
+def insert(x, connection):
+    with connection.cursor() as cursor:
+        cursor.execute(INSERT, [x])
+        [(inserted,)] = cursor.fetchall()
+    connection.commit()
+    return inserted
+
+
+@resource(per="thread")
+def warehouse():
+    with closing(PostgresHook("dwh").get_conn()) as connection:
+        yield connection
+
+
+with DAG("sql_resource"):
+    check(task(insert, task_id="work", task_concurrency=WIDTH).partial(connection=warehouse()).iterate(x=numbers()))
+
 with DAG("sql_by_hand"):
 
     @task
@@ -33,14 +52,7 @@ with DAG("sql_by_hand"):
         def connect():
             own.connection = PostgresHook("dwh").get_conn()
 
-        def insert(x):
-            with own.connection.cursor() as cursor:
-                cursor.execute(INSERT, [x])
-                [(inserted,)] = cursor.fetchall()
-            own.connection.commit()
-            return inserted
-
         with ThreadPoolExecutor(WIDTH, initializer=connect) as pool:
-            return list(pool.map(insert, items))
+            return list(pool.map(lambda x: insert(x, own.connection), items))
 
     check(work(numbers()))
