@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 Key = str | int
 """Text if it comes from an `ItemPolicy.key`. Otherwise the index of the item that a chain of results began with."""
@@ -13,8 +14,9 @@ Origin = tuple[Key, str | None]
 """The key and the label of the item that a value came from."""
 
 
-@dataclass(slots=True)
-class Item:
+class Item(msgspec.Struct, gc=False):
+    """Thousands wait at a time, so the garbage collector is spared them. Nothing in one may refer back to it."""
+
     index: int
     arguments: dict[str, Any]
     """Never changed, and never handed to user code: an attempt gets a copy."""

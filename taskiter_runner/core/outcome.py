@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -27,8 +26,9 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
         return f"{self.frames}{self}"
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(msgspec.Struct, gc=False):
+    """Like an `Item`, it is hidden from the garbage collector, and nothing in it may refer back to it."""
+
     task: Any
     """The indexed task of its last attempt."""
     index: int

@@ -11,7 +11,7 @@ from taskiter_runner.core.item import Item
 from taskiter_runner.core.stop import Stop
 
 _FEWEST_AHEAD = 32
-_MOST_AHEAD = 4096
+_MOST_AHEAD = 2048
 
 
 class CutShort(Exception):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -46,7 +45,6 @@ class _MemberWithCall(Member):
         return getattr(self.task, name)
 
 
-@dataclass(slots=True)
 class Batch(Item):
     """To an indexed task it is an item like any other, with the index and the key of its first member."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextvars
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.current import CURRENT

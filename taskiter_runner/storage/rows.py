@@ -10,8 +10,8 @@ which holds no control character.
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from taskiter_runner.storage import codec
@@ -24,8 +24,6 @@ WITHDRAWN = "?"
 MARKS = (SKIPPED, NO_VALUE, FAILED, WITHDRAWN)
 SEPARATOR = "\x1f"
 _ASSETS = "0"
-
-_FIELDS = re.compile(r"^\d+ (\w+) ([^\t\x1f\n]*)([^\x1f\n]*)\x1f?([^\x1f\n]*)\x1f?(.*)", re.MULTILINE)
 
 
 class Columns(NamedTuple):
@@ -52,7 +50,9 @@ def read(row: str) -> tuple[int, int, str, str]:
 
 def columns_of(rows: Sequence[str]) -> Columns:
     """Take rows apart, of which there must be some."""
-    return Columns(*zip(*_FIELDS.findall("\n".join(rows)), strict=True))
+    bodies, endings = _cut_at(SEPARATOR, rows)
+    _, fingerprints, rests = zip(*map(str.split, bodies, repeat(" "), repeat(2)), strict=True)
+    return Columns(fingerprints, *_cut_at("\t", rests), *_cut_at(SEPARATOR, endings))
 
 
 def note_in(row: str) -> str:
@@ -100,3 +100,10 @@ def with_assets(row: str, assets: str | None) -> str:
 def _pairs(extras: str) -> Iterator[tuple[str, str]]:
     fields = extras.split("\t") if extras else []
     return zip(fields[::2], fields[1::2], strict=True)
+
+
+def _cut_at(mark: str, texts: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    if mark not in "".join(texts):
+        return texts, [""] * len(texts)
+    before, _, after = zip(*map(str.partition, texts, repeat(mark)), strict=True)
+    return before, after

@@ -24,7 +24,7 @@ from taskiter_runner.task.totals import Totals
 
 log = logging.getLogger("taskiter")
 
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS = 0.02
 _MOST_BEHIND = 5000
 """How many outcomes may wait for the recorder, or for their callbacks, before no more items are read."""
 _MOST_HELD_BYTES = 8_000_000
@@ -84,7 +84,7 @@ class Recorder:
                 self._variables.copy().run(self._write_batch)
 
     def is_behind(self) -> bool:
-        return len(self._outcomes) > 2 * _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
+        return len(self._outcomes) > _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
 
     def close(self) -> None:
         """Record what has been added, and nothing after it."""
@@ -160,7 +160,7 @@ class Recorder:
         last = time.monotonic()
         while not self._closed.wait(_BATCH_SECONDS):
             unsaved = self.ledger.end - self.checkpoint.stored_up_to
-            is_pressing = unsaved > SLOT_BYTES // 2 or self.followups.backlog > _MOST_BEHIND // 2
+            is_pressing = unsaved > 0.75 * SLOT_BYTES or self.followups.backlog > _MOST_BEHIND // 2
             # Outcomes can join those that wait for a checkpoint just after it was stored.
             is_wanted = unsaved or self.followups.awaits_checkpoint
             if is_wanted and (time.monotonic() - last >= self._interval or (is_pressing and not self._is_failing)):

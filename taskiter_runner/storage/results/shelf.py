@@ -106,7 +106,7 @@ class Shelf:
         columns = rows.columns_of(found)
         notes = list(map(" ".join, zip(columns.fingerprints, columns.notes, strict=True)))
         for at in compress(range(len(notes)), columns.extras):
-            if assets := rows.assets_in(columns.extras[at][1:]):
+            if assets := rows.assets_in(columns.extras[at]):
                 notes[at] += f"\t{assets}"
         values = columns.values
         if self._state != "success" or rows.NO_VALUE in values:
