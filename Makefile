@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
 MORE :=
+IN_TWO := --numprocesses 2 --dist loadfile
 # What a user's type checker would see. One recipe needs the Amazon provider, so test-providers checks it.
 TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
 MYSQL := .venv-mysql-server
@@ -18,15 +19,25 @@ METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install providers test test-install test-distributed test-providers test-ui test-mysql demo bench lint clean
+.PHONY: install providers demo bench lint clean
+.PHONY: test test-limits test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest $(IN_TWO) $(ARGS)
+
+test-limits: $(READY)
+	$(BIN)/python -m pytest $(IN_TWO) tests/runner/storage tests/runner/stress $(ARGS)
+
+test-conformance: $(READY)
+	$(BIN)/python -m pytest $(IN_TWO) tests/conformance --ignore tests/conformance/chaos $(ARGS)
+
+test-chaos: $(READY)
+	$(BIN)/python -m pytest tests/conformance/chaos $(ARGS)
 
 test-install: $(READY)
-	$(BIN)/python -m pytest tests/release/install $(ARGS)
+	$(BIN)/python -m pytest $(IN_TWO) tests/release $(ARGS)
 
 # Celery has an environment of its own, since it would slow the start of every other stack.
 test-distributed:

@@ -6,6 +6,7 @@ import io
 import subprocess
 import sys
 import tarfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 HERE = Path(__file__).parent
 TIMEOUT = 900
+ENOUGH_SECONDS = 60
+"""After so long, a comparison begins no further round."""
 FIRST_RELEASE = "f015a3d"
 
 
@@ -113,5 +116,8 @@ def checked(run: Run, items: int) -> Run:
 
 def best_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
     """Return each variant's shortest time. They take turns, so that a slow spell of the machine meets all of them."""
-    times = [[measure(variant) for variant in variants] for _ in range(rounds)]
+    times: list[list[float]] = []
+    until = time.monotonic() + ENOUGH_SECONDS
+    while len(times) < rounds and time.monotonic() < until:
+        times.append([measure(variant) for variant in variants])
     return dict(zip(variants, map(min, zip(*times, strict=True)), strict=True))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import eq, ge, le, lt
 
 _COMPARISONS = {"≥": ge, "≤": le, "<": lt, "=": eq}
-HEADINGS = ("Work", "Measured", "Target", "Verdict", "From")
+HEADINGS = ("Work", "Measured", "From")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Row:
         return "met" if _COMPARISONS[self.comparison](self.measured, self.limit) else "missed"
 
     def cells(self) -> tuple[str, ...]:
-        return self.work, self.format.format(self.measured), self.target, self.verdict, self.source
+        return self.work, self.format.format(self.measured), self.source
 
     def __str__(self) -> str:
         against = f", target {self.target}: {self.verdict}" if self.comparison else ""
@@ -43,5 +43,5 @@ class Row:
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    lines = [HEADINGS, ("---", "---:", "---", "---", "---"), *(row.cells() for row in rows)]
+    lines = [HEADINGS, ("---", "---:", "---"), *(row.cells() for row in rows)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

@@ -14,7 +14,9 @@ for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "_AIRFL
 os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
 # Each has a target of its own in the Makefile.
-collect_ignore = ["distributed", "providers", "release/install", "runner/ui"]
+collect_ignore = [
+    *("conformance", "distributed", "providers", "release", "runner/storage", "runner/stress", "runner/ui"),
+]
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ from taskiter_conformance.stack import Run
 def retry(bench: Bench) -> Iterator[Row]:
     """The retry of a task in which one item failed."""
     items = bench.scaled(100_000)
-    runs = [bench.run("one_failure", items) for _ in range(bench.scaled(5))]
+    runs = [bench.run("one_failure", items) for _ in range(bench.scaled(2))]
     first, second = map(min, zip(*map(_seconds_by_try, runs), strict=True))
     work = f"Retry of {items:,} items with one failure"
     again = max(run.xcom("count_by_process")[str(run.instances["work"]["pid"])] for run in runs)

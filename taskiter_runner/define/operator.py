@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from taskiter_runner.task.job import Job
 
 _SETUP_WARNING = (
-    "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown does not run "
-    "for the items that succeeded. Use .expand(); or leave it a plain task, not a setup, and give the clean-up task "
-    'records(output, "success") and trigger_rule="all_done"'
+    "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown then runs only if "
+    'it takes records(output, "success") in place of the output'
 )
 
 
