@@ -18,12 +18,21 @@ with DAG("plain"):
 """
 
 
-@pytest.fixture
-def install(uv, tmp_path):
-    """Install a requirement with the given Airflow in a new environment, and return its folder of programs."""
+@pytest.fixture(scope="module")
+def install(uv, tmp_path_factory):
+    """
+    Install a requirement with the given Airflow, and return the environment's folder of programs.
+
+    Each Airflow has one new environment, in which only this package is replaced. So Airflow is compiled once.
+    """
+    root = tmp_path_factory.mktemp("environments")
 
     def install(source, airflow, *constraints):
-        uv("venv", "--python", sys.executable, tmp_path / "venv")
+        if (venv := root / airflow).exists():
+            uv("pip", "uninstall", "--python", venv, "airflow-taskiter")
+            assert not any(venv.glob("lib/python*/site-packages/taskiter_*/__init__.py"))
+        else:
+            uv("venv", "--python", sys.executable, venv)
         # The apache-airflow package only pins its parts, and may lag behind them. The Makefile says which stands in.
         metapackage = version("apache-airflow") if airflow == version("apache-airflow-core") else airflow
         pins = [
@@ -32,11 +41,11 @@ def install(uv, tmp_path):
             f"apache-airflow-task-sdk==1{airflow[1:]}",
         ]
         if metapackage != airflow:
-            (overrides := tmp_path / "airflow.txt").write_text("\n".join(pins))
+            (overrides := root / "airflow.txt").write_text("\n".join(pins))
             pins += ["--override", overrides]
         ours = f"airflow-taskiter[conformance] @ {source}"
-        uv("pip", "install", "--python", tmp_path / "venv", "--compile-bytecode", ours, *pins, *constraints)
-        return tmp_path / "venv" / "bin"
+        uv("pip", "install", "--python", venv, ours, *pins, *constraints)
+        return venv / "bin"
 
     return install
 
@@ -62,6 +71,7 @@ def test_an_installed_package_is_complete_and_runs_the_demo(kind, install, call,
     [licence] = packages.glob("airflow_taskiter-*.dist-info/licenses/LICENSE")
     assert "Apache License" in licence.read_text()
 
+    assert call(programs / "taskiter", "--version").stdout == f"airflow-taskiter {version('airflow-taskiter')}\n"
     demo = call(programs / "taskiter", "demo", "--items", "200")
     assert demo.returncode == 0, demo.stdout
     assert "199 rows in the table customers" in demo.stdout
