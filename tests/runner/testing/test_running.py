@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import pytest
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.sensors.time_delta import TimeDeltaSensor
-from airflow.sdk import DAG, Asset, BaseHook, Variable, task, task_group
+from airflow.sdk import DAG, Asset, BaseHook, Variable, dag, task, task_group
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy, iterate, iterate_kwargs, records, resource, source, spread
@@ -221,3 +221,18 @@ def test_records_can_be_mapped_zipped_and_joined_as_an_input_but_not_expanded_ov
     upstream = {"add": make_result([1, ValueError()], keys=["a", "b"], inputs=[{"x": 1}, {"x": 7}])}
     assert [(each.key, each.value) for each in run_task(again, upstream=upstream).records()] == [("b", 7)]
     assert [run_task(each, upstream=upstream).result for each in (joined, zipped)] == [[1, 0], [2]]
+
+
+def test_callbacks_run_and_the_arguments_of_a_dag_take_params():
+    ended = []
+
+    def note(context):
+        ended.append((context["ti"].index, type(context.get("exception"))))
+
+    @dag
+    def with_argument(y=1):
+        add.override(on_success_callback=note, on_failure_callback=note).partial(y=y).iterate(x=[1, "two"])
+
+    ran = run_task(with_argument().get_task("add"), params={"y": 10})
+    assert [each.value for each in ran.records("success")] == [11]
+    assert ended == [(0, type(None)), (1, TypeError)]

@@ -44,6 +44,7 @@ def group(x):
 with DAG("in_process") as dag:
     wait = TimeDeltaSensor.partial(task_id="wait", deferrable=True).iterate(delta=[timedelta(0)] * 2)
     wait >> show(awaited.iterate(row=flaky.iterate(x=[1, 2, 3])))
+    divide.iterate(x=[1, 2])
     large.spread(across=2).iterate(x=[1, 0, 2, 3])
     group.expand(x=[[1], [2, 0]]) >> show.override(task_id="anyway", trigger_rule="all_done")([])
 
@@ -53,6 +54,7 @@ if __name__ == "__main__":
     from taskiter_runner.testing import read_task
 
     run = dag.test()
+    assert read_task(run, "divide").result == [6, 3]
     assert read_task(run, "flaky").result == [[1, 1, "v"], [2, 2, "v"], [3, 1, "v"]]
     spread = read_task(run, "large").result
     assert [(index, value[0]) for index, value in spread.items()] == [(0, 6), (2, 3), (3, 2)]
