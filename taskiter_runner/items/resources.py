@@ -293,10 +293,15 @@ class _OfThread(_Supply):
             return self._own.value
         except AttributeError:
             pass
-        self._resources.check_open()
         stack, variables, closing = ExitStack(), self._resources.variables.copy(), Future[None]()
-        self._own.value = value = variables.run(self._open_in, stack)
-        self._open[closing] = threading.get_ident()
+        self._open[closing] = threading.get_ident()  # First, so that a stop waits for one that is being opened.
+        try:
+            self._resources.check_open()
+            self._own.value = value = variables.run(self._open_in, stack)
+        except BaseException:
+            del self._open[closing]
+            closing.set_result(None)
+            raise
         self._unclaimed[closing] = lambda: variables.run(stack.close)
         thread_life.close_with_thread(lambda: self._close(closing, self._resources.failed_to_close))
         return value

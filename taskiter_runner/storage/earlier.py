@@ -22,7 +22,7 @@ from taskiter_runner.storage.ledger import CODES, Ledger, Places
 
 _STATES: dict[int, State] = {code: state for state, code in CODES.items()}
 _SUCCESS, _FAILED = CODES["success"], CODES["failed"]
-_CODES_OF_MARKS = {rows.SKIPPED: CODES["skipped"], rows.FAILED: _FAILED, rows.WITHDRAWN: 0}
+_CODES_OF_MARKS = {mark: CODES[state] for state, mark in rows.MARK_OF.items()} | {rows.WITHDRAWN: 0}
 _HAS_EXTRAS, _IS_SETTLED = 1, 2
 _NO_KEY, _TEXT_KEY = -1, -2
 _NO_ENTRY = -1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from taskiter_runner.core import packing
@@ -57,12 +58,9 @@ class Parcels:
 
     def _put(self, key: str, value: dict[str, Any], keep: Collection[str]) -> None:
         self._check_stop()
-        is_small = packing.fits(value, self._most)
-        if is_small or _has_backend(key):  # A backend may well keep it whole, outside the database.
-            stored = self._stored(key, value)
-            if is_small or packing.fits(stored, self._most):
-                return self._put_stored(key, stored)
-            xcoms.purge(key, stored)
+        purge = partial(xcoms.purge, key) if _has_backend(key) else None
+        if (stored := packing.stored_whole(value, self._most, partial(self._stored, key), purge)) is not None:
+            return self._put_stored(key, stored)
         self._put_piece(key, self._first_piece(value, key, keep, self._most))
 
     def _first_piece(self, value: dict[str, Any], name: str, keep: Collection[str], most: int) -> Any:
@@ -87,18 +85,16 @@ class Parcels:
                 xcoms.purge(key, stored)
             raise
         if _has_backend(key):
-            self._written[key] = (
-                None if isinstance(stored, dict) and {"values", packing.FIELD} & stored.keys() else stored
-            )
+            self._written[key] = packing.reference_in(stored, "values")
 
     def _in_ever_smaller_pieces(self, write: Callable[[], Any]) -> Any:
         while True:
             try:
                 return write()
             except packing.TooLarge:
-                if self._most // 2 < packing.LEAST_BYTES:
+                if (smaller := packing.smaller(self._most)) is None:
                     raise
-                self._most //= 2
+                self._most = smaller
 
 
 class Holder(NamedTuple):

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from taskiter_runner.core.outcome import State
 from taskiter_runner.storage import codec
 
 SKIPPED = "-"
@@ -22,6 +23,7 @@ FAILED = "!"
 WITHDRAWN = "?"
 """The item is to run again, whatever an earlier row says."""
 MARKS = (SKIPPED, NO_VALUE, FAILED, WITHDRAWN)
+MARK_OF: dict[State, str] = {"success": NO_VALUE, "skipped": SKIPPED, "failed": FAILED}
 SEPARATOR = "\x1f"
 _ASSETS = "0"
 

@@ -88,7 +88,8 @@ def after_items(
     """Takes the errors of the source and of a resource. Raises if the task fails for any other reason of its own."""
     job.stop.check()
     totals = recorder.totals
-    if of_source is not None and not (isinstance(of_source, AirflowSkipException) and of_teardown):
+    has_failed = of_teardown is not None or totals.failed > totals.allowed
+    if of_source is not None and not (isinstance(of_source, AirflowSkipException) and has_failed):
         return _without_result(job, recorder, publisher, of_source)
     if of_teardown is not None and totals.failed <= totals.allowed:
         return _without_result(job, recorder, publisher, of_teardown)
@@ -107,10 +108,10 @@ def after_items(
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     recorder.followups.finish()
     saving = in_background(recorder.save)
-    pushed = publisher.write_pushed(recorder.ledger.in_order(), totals.keys) if totals.keys else {}
     handle = publisher.publish("skipped" if totals.skipped == len(indexes) else "success")
-    _ = saving.result() or recorder.save()
-    results = publish.Results(handle, pushed, totals.skipped, totals.failed, totals.assets)
+    saving.result()
+    recorder.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
+    results = publish.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
     (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
     recorder.checkpoint.mark_finished()

@@ -9,6 +9,7 @@ import threading
 from bisect import insort
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -86,6 +87,10 @@ class Followups:
         """Wait for all that is due."""
         self._due.put(None)
         self._thread.join()
+        with suppress(queue.Empty):
+            while True:  # What has been released since an earlier call.
+                if (outcome := self._due.get_nowait()) is not None:
+                    self._follow(outcome)
 
     def call_back_failures(self, state: str) -> list[tuple[int, str]]:
         """After `finish`, once the task's own state is known. Return rows, in order, of what those items pushed."""
@@ -99,12 +104,15 @@ class Followups:
 
     def _run(self) -> None:
         while (outcome := self._due.get()) is not None:
-            if outcome.row is not None:
-                self._call_back_stored(outcome, outcome.row)
-            elif not self._parent.stop.cause:
-                self.decision = combined(self.decision, self._decide(outcome), self._parent.node.retry_delay)
-                self._hold_if_among_first(outcome)
+            self._follow(outcome)
             del outcome
+
+    def _follow(self, outcome: Outcome) -> None:
+        if outcome.row is not None:
+            self._call_back_stored(outcome, outcome.row)
+        elif not self._parent.stop.cause:
+            self.decision = combined(self.decision, self._decide(outcome), self._parent.node.retry_delay)
+            self._hold_if_among_first(outcome)
 
     def _hold_if_among_first(self, failure: Outcome) -> None:
         with self._holding:

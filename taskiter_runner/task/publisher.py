@@ -16,7 +16,15 @@ from taskiter_runner.storage.checkpoints.checkpoint import Try
 from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
-from taskiter_runner.storage.results.format import ACCOUNT_FIELDS, VERSION, Account, Handle, Part, to_stored
+from taskiter_runner.storage.results.format import (
+    ACCOUNT_FIELDS,
+    FINISHED_STATES,
+    VERSION,
+    Account,
+    Handle,
+    Part,
+    to_stored,
+)
 from taskiter_runner.storage.results.shelf import SECTION_BYTES, Shelf
 from taskiter_runner.storage.results.writer import PartWriter
 from taskiter_runner.task.recorder import Recorder
@@ -46,7 +54,8 @@ class Publisher:
         self._shelves = {
             state: Shelf(state, recorder.ledger, self._parcels, may_inline=not is_share) for state in CODES
         }
-        self._pushed: dict[str, list[Part]] = {}
+        self.pushed: dict[str, list[Part]] = {}
+        """By XCom key, once the account of a finished try is stored."""
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._outlasts_stop = False
@@ -57,18 +66,18 @@ class Publisher:
         self._closed.set()
         with self._lock:
             self._outlasts_stop = outlasts_stop
+            if state in FINISHED_STATES and (keys := self._recorder.totals.keys):
+                self.pushed = self.write_pushed(self._recorder.ledger.in_order(), keys)
             return self._store(state)
 
     def write_pushed(self, in_order: Iterable[tuple[int, str]], keys: Container[str]) -> dict[str, list[Part]]:
-        """Store what some rows have under some XCom keys, and return the parts by key. The account then names them."""
+        """Store what some rows have under some XCom keys, and return the parts by key."""
         parcels, writers = Parcels(self._parent.ti, self._parent.stop.check), dict[str, PartWriter]()
         for index, row in in_order:
             for key, text in rows.pushed_in(rows.extras_of(row)):
                 if key in keys and key != xcoms.RETURN_KEY:
                     (writers.get(key) or writers.setdefault(key, PartWriter(parcels))).add([index], [text])
-        may_inline = self._may_inline and xcoms.is_default_backend()
-        self._pushed = {key: writer.finish(may_inline=may_inline) for key, writer in writers.items()}
-        return self._pushed
+        return {key: writer.finish(may_inline=self._may_inline) for key, writer in writers.items()}
 
     def _store(self, state: str) -> Handle:
         ti, extent, places, shelves = (
@@ -95,7 +104,7 @@ class Publisher:
             stop=indexes.stop,
             is_total_known=is_known,
             result=handle,
-            pushed=self._pushed,
+            pushed=self.pushed,
             inputs=self._try.inputs,
             code=self._try.code,
         )
@@ -117,15 +126,15 @@ class Publisher:
                 with self._lock:
                     if self._closed.is_set():
                         return
-                    if ledger.end - worked_at > SECTION_BYTES // 8:
-                        worked_at = ledger.end
-                        for shelf in self._shelves.values():
-                            shelf.work_ahead()
-                    elif now >= due and end != updated_at:
+                    if now >= due and end != updated_at:
                         due = now + _LONGEST_INTERVAL
                         self._store("running")
                         interval = min(max(shortest, (now - began) / 30), _LONGEST_INTERVAL)
                         due, updated_at = now + max(interval, _WORK_PER_UPDATE * (time.monotonic() - now)), end
+                    elif ledger.end - worked_at > SECTION_BYTES // 8:
+                        worked_at = ledger.end
+                        for shelf in self._shelves.values():
+                            shelf.work_ahead()
             except Exception as error:
                 if not has_warned:
                     log.warning("The items' records could not be stored, and will be later: %s", describe(error))

@@ -94,8 +94,11 @@ class Recorder:
     def finish_followups(self) -> None:
         """After `close` and a `save`, for a try that won't succeed: store what callbacks push, for the next one."""
         self.followups.finish()
-        if self._is_amended and not self.save():
-            log_undelivered("an item", self.followups.pushed_keys, "the checkpoint can't be written")
+        while self._is_amended:
+            self._is_amended = False
+            if not self.save():
+                log_undelivered("an item", self.followups.pushed_keys, "the checkpoint can't be written")
+            self.followups.finish()  # The callbacks of rows that only this save has stored.
 
     def save(self) -> bool:
         """Store all that is in the ledger, and say whether that worked."""

@@ -37,5 +37,6 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
     checkpoint.resume(parent.stop.check, rerun := Rerun(storage))
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)
-    rerun.remove(parent.ti)
+    if not rerun.remove(parent.ti):
+        checkpoint.outdate_requests()
     return checkpoint

@@ -44,6 +44,7 @@ from taskiter_runner.storage.checkpoints.slots import (
 )
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.reruns import PENDING_KEY
 
 log = logging.getLogger("taskiter")
 
@@ -102,7 +103,7 @@ class Checkpoint:
         self._serial = 0
         self._mergeable_from = 0
         self._most_bytes = packing.MOST_BYTES
-        self._has_left_out = False
+        self._has_left_out = self._has_outdated_requests = False
         self._unconfirmed: _Write | None = None
         """A write that raised. It may have landed, so it is repeated as it is."""
 
@@ -136,6 +137,10 @@ class Checkpoint:
         if self._header.holds and self._header.holds[0] != self._try.round:
             self._header = msgspec.structs.replace(self._header, holds=None)
         self._earlier.holds_failures_up_to = self._header.holds[1] if self._header.holds else 0
+
+    def outdate_requests(self) -> None:
+        """Have the requests for a rerun removed before the next write, or a later try would go back to their copy."""
+        self._has_outdated_requests = True
 
     def save(self, up_to: int) -> None:
         """Store the ledger's rows before an offset. If this raises, the next call takes up where it failed."""
@@ -225,8 +230,8 @@ class Checkpoint:
     def _give_way(self, write: _Write, refusal: packing.TooLarge) -> None:
         if self._settle(write):  # An earlier attempt at it was taken.
             return
-        if self._most_bytes // 2 >= packing.LEAST_BYTES:
-            self._most_bytes //= 2
+        if smaller := packing.smaller(self._most_bytes):
+            self._most_bytes = smaller
             return
         if write.number == len(self._slots):
             self.stored_up_to = write.span.stop
@@ -236,6 +241,9 @@ class Checkpoint:
         self._mergeable_from = len(self._slots)
 
     def _write_header(self, **changes: Any) -> None:
+        if self._has_outdated_requests:
+            self._storage.delete(PENDING_KEY)
+            self._has_outdated_requests = False
         self._header = header = msgspec.structs.replace(self._header, **changes)
         if header != self._stored_header:
             self._stored_header = None  # Unknown, should the reply be lost.

@@ -17,7 +17,6 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import notes, parcels, reruns, rows
 from taskiter_runner.storage.checkpoints.slots import Storage
-from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import PAGE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account
@@ -40,6 +39,7 @@ class Rerun:
             stored = storage.get(reruns.PENDING_KEY)
         except Exception as error:  # Like a checkpoint that can't be read, this must not fail every retry.
             log.warning("If a rerun of chosen items was asked for, that can't be read: %s", describe(error))
+            self._read_keys.add(reruns.PENDING_KEY)
             return
         if stored is not None:
             self._read_keys.add(reruns.PENDING_KEY)
@@ -67,16 +67,16 @@ class Rerun:
         entries = Entries(account.result, self._page)
         pushed = {key: Pages(parts, self._page) for key, parts in account.pushed.items()}
         some, size = [], 0
-        for entry in (entry for state in CODES for entry in entries.all(state)):
-            some.append(row := _row(entry, entries, pushed))
+        for mark, entry in ((mark, entry) for state, mark in rows.MARK_OF.items() for entry in entries.all(state)):
+            some.append(row := _row(entry, mark, entries, pushed))
             if (size := size + len(row)) > _RESTORED_AT_ONCE:
                 check_stop()
                 yield "".join(some)
                 some, size = [], 0
         yield "".join(some)
 
-    def remove(self, ti: Any) -> None:
-        """Once the checkpoint holds all that matters of it."""
+    def remove(self, ti: Any) -> bool:
+        """Once the checkpoint holds all that matters of it. Say whether that worked."""
         for key in {reruns.copy_key(key) for request in self.requests.values() for key in request.copied}:
             if key not in self._read_keys:
                 with suppress(Exception):
@@ -85,6 +85,7 @@ class Rerun:
         removals += [in_background(xcoms.delete, ti, key) for key in self.backend_pages]
         if errors := [error for removal in removals if (error := removal.exception())]:
             log.warning("The request for this rerun could not be removed in full: %s", describe(errors[0]))
+        return not errors
 
     def _page(self, _task_id: str, key: str) -> Any:
         return packing.whole(self._copied(key), self._copied)
@@ -108,8 +109,7 @@ def pages_to_spare(ti: Any, accessor: Any, pages: set[str]) -> set[str]:
     return pages
 
 
-def _row(entry: Entry, entries: Entries, pushed: dict[str, Pages]) -> str:
-    mark = {"success": rows.NO_VALUE, "skipped": rows.SKIPPED, "failed": rows.FAILED}[entry.state]
+def _row(entry: Entry, mark: str, entries: Entries, pushed: dict[str, Pages]) -> str:
     own = {key: text for key, pages in pushed.items() if (text := pages.find(entry.index)) is not None}
     row = rows.write(entry.index, int(entry.fingerprint, 16), entries.value_of(entry) or mark, own)
     ending = [*notes.encode([entry.note]), *filter(None, [entries.input_of(entry)])]

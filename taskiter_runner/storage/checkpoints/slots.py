@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -70,12 +71,9 @@ def read_slot(storage: Storage, header: Header, number: int) -> Slot:
 def store_rows(storage: Storage, text: str, most: int) -> list[Any]:
     """Hand rows to the XCom backend, and return what to keep in each of the slots that they take."""
     name, whole = f"{KEY}.{secrets.token_hex(8)}", {"rows": text}
-    is_small = packing.fits(whole, most)
-    if is_small or storage.holds_data_elsewhere:
-        stored = storage.store(name, whole)
-        if is_small or packing.fits(stored, most):
-            return [stored]
-        storage.purge(stored)
+    purge = storage.purge if storage.holds_data_elsewhere else None
+    if (stored := packing.stored_whole(whole, most, partial(storage.store, name), purge)) is not None:
+        return [stored]
     pieces = packing.pack(whole, name, keep=(), most=most)
     return [storage.store(f"{name}.{number}", piece) for number, piece in enumerate(pieces)]
 
@@ -95,8 +93,7 @@ def checksum(text: str) -> int:
 
 def reference_in(stored: Any) -> Any:
     """Return None unless the XCom backend has something to purge."""
-    is_inline = isinstance(stored, dict) and ("rows" in stored or packing.FIELD in stored)
-    return None if is_inline else stored
+    return packing.reference_in(stored, "rows")
 
 
 def _parsed(value: Any, kind: type[T]) -> T:

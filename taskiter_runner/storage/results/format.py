@@ -14,6 +14,8 @@ from taskiter_runner.storage.marks import HANDLE_MARK
 VERSION = 3
 READABLE_VERSIONS = (1, 2, 3)
 
+FINISHED_STATES = ("success", "skipped")
+
 HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items")
 ACCOUNT_FIELDS = ("version", "state", "try_number", "ti_id", "start", "stop")
 PAGE_FIELDS = ("version", "name")
@@ -87,7 +89,7 @@ class Account(msgspec.Struct, kw_only=True):
     @property
     def is_finished(self) -> bool:
         """If so, its pages hold all that its checkpoint did."""
-        return self.state in ("success", "skipped")
+        return self.state in FINISHED_STATES
 
 
 def to_stored(struct: Page | Handle | Account) -> Any:

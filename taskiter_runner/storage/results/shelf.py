@@ -15,7 +15,6 @@ from itertools import compress
 from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.outcome import State
-from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.ledger import Ledger, Places
 from taskiter_runner.storage.parcels import Parcels
@@ -94,12 +93,7 @@ class Shelf:
             for column, texts in self._columns(found[:_ROWS_AT_ONCE]).items():
                 writers[column].add(list(compress(some, texts)), list(filter(None, texts)))
             del found[:_ROWS_AT_ONCE]
-        may_inline = self._may_inline and is_alone
-        # The account goes past the backend, and users' values must not.
-        return {
-            column: writer.finish(may_inline=may_inline and (column == "notes" or xcoms.is_default_backend()))
-            for column, writer in writers.items()
-        }
+        return {column: writer.finish(may_inline=self._may_inline and is_alone) for column, writer in writers.items()}
 
     def _columns(self, found: list[str]) -> dict[Column, Sequence[str]]:
         """A row that has nothing for a column has an empty text there."""

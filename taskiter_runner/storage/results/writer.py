@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
+from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
 from taskiter_runner.storage.results.format import PAGE_FIELDS, VERSION, Page, Part
@@ -30,6 +31,8 @@ class PartWriter:
         self._part = Part(parcels.ti.task_id, name, [])
         self._parcels = parcels
         self._most = PAGE_NOTES if for_notes else PAGE_VALUES
+        # An account bypasses the XCom backend, and users' values must not.
+        self._may_inline = for_notes or xcoms.is_default_backend()
         self._indexes: list[int] = []
         self._texts: list[str] = []
         self._bytes = 0
@@ -44,7 +47,8 @@ class PartWriter:
     def finish(self, *, may_inline: bool = True) -> list[Part]:
         if self._texts:
             page = self._cut()
-            if may_inline and len(self._part.counts) == 1 and len(page.values) + 8 * len(page.runs) < INLINE_BYTES:
+            is_small = len(self._part.counts) == 1 and len(page.values) + 8 * len(page.runs) < INLINE_BYTES
+            if is_small and may_inline and self._may_inline:
                 self._part.inline = [page]
             else:
                 self._store(page)

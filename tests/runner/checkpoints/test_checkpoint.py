@@ -8,6 +8,7 @@ import pytest
 from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.storage import rows
+from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
 from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint, Try
 from taskiter_runner.storage.earlier import Earlier
@@ -268,6 +269,20 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
     new_try(items=300).checkpoint.discard()
     assert not storage.keys
     assert seed % 2 or not storage.objects  # Only a kill may leave one.
+
+
+def test_a_try_that_could_not_read_a_request_for_a_rerun_stores_nothing_beside_it(new_try, storage, warnings):
+    storage.keys["taskiter.rerun"] = "{}"
+    storage.fault = lambda method, key: "refused" if key == "taskiter.rerun" else None
+    current = new_try()
+    assert not Rerun(storage).remove(None)
+    current.checkpoint.outdate_requests()
+    with pytest.raises(ConnectionError):
+        current.finish([0]).save()
+    assert list(storage.keys) == ["taskiter.rerun"]
+    storage.heal()
+    current.save()
+    assert "taskiter.rerun" not in storage.keys and new_try().kept == {0}
 
 
 # -- Cost

@@ -1,0 +1,96 @@
+"""Rare orders of events at the end of a try, each forced in the test's own process."""
+
+import threading
+
+import pytest
+from airflow.sdk import task
+from airflow.sdk.exceptions import AirflowSkipException
+
+from taskiter_runner import resource, source
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.task.publisher import Publisher
+from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.testing import run_task
+
+
+@source
+def then_skips():
+    yield from (1, 2)
+    raise AirflowSkipException
+
+
+def test_a_shared_value_that_changes_after_the_last_checkpoint_fails_the_task(monkeypatch):
+    seen, saved, save, publish = [], threading.Event(), Recorder.save, Publisher.publish
+
+    def publish_after_a_change(*args, **kwargs):
+        saved.wait()
+        seen[0].append("late")
+        return publish(*args, **kwargs)
+
+    monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", "3600")
+    monkeypatch.setattr(Recorder, "save", lambda recorder: (save(recorder), saved.set())[0])
+    monkeypatch.setattr(Publisher, "publish", publish_after_a_change)
+    work = task(lambda x, table: seen.append(table), task_id="work").partial(table=list(range(100_000)))
+    ran = run_task(work, {"x": [1, 2]})
+    assert ran.state == "failed" and "table" in str(ran.error)
+
+
+def test_the_account_of_a_source_that_skips_has_what_its_items_pushed(monkeypatch):
+    publishers, publish = [], Publisher.publish
+    monkeypatch.setattr(Publisher, "publish", lambda self, *a, **k: publishers.append(self) or publish(self, *a, **k))
+    ran = run_task(task(lambda x: {"double": 2 * x}, task_id="work", multiple_outputs=True), {"x": then_skips()})
+    assert ran.state == "skipped"
+    assert [part.inline[0].values for part in publishers[0].pushed["double"]] == ["2\n4"]
+
+
+def test_a_source_that_skips_hides_no_failure():
+    ran = run_task(task(lambda x: 1 / (x - 2), task_id="work"), {"x": then_skips()})
+    assert (ran.state, type(ran.error.__cause__)) == ("failed", ZeroDivisionError)
+
+
+def test_a_resource_that_is_being_opened_when_the_task_fails_is_closed_before_its_own():
+    events, both = [], threading.Barrier(2)
+
+    @resource
+    def pool():
+        yield
+        events.append("pool closed")
+
+    @resource(per="thread")
+    def connection(pool):
+        if both.wait():
+            raise ConnectionError("too many connections")
+        try:
+            threading.Event().wait(0.5)
+            yield
+        finally:
+            events.append("connection closed")
+
+    work = task(lambda x, db: x, task_id="work", task_concurrency=2).partial(db=connection(pool()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIRFLOW__TASKITER__KILL_GRACE_SECONDS", "60")
+        assert type(run_task(work, {"x": [1, 2]}).error) is ConnectionError
+    assert events == ["connection closed", "pool closed"]
+
+
+def test_a_callback_fires_even_if_only_the_very_last_checkpoint_stores_its_item(monkeypatch):
+    fired, refusals, first_has_fired, save = [], [], threading.Event(), Checkpoint.save
+
+    def callback(context):
+        context["ti"].xcom_push("seen", True)
+        fired.append(context["ti"].index)
+        first_has_fired.set()
+
+    def refuse_until_the_items_have_ended(checkpoint, up_to):
+        if first_has_fired.is_set() and not refusals:
+            refusals.extend([True] * (threading.current_thread().name == "taskiter-run"))
+            raise ConnectionError("the API is down")
+        save(checkpoint, up_to)
+
+    @task(task_concurrency=1, on_success_callback=callback)
+    def work(x):
+        return x == 0 or first_has_fired.wait() / (2 - x)
+
+    monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", "0.05")
+    monkeypatch.setattr(Checkpoint, "save", refuse_until_the_items_have_ended)
+    assert (run_task(work, {"x": [0, 1, 2]}).state, refusals, fired) == ("failed", [True], [0, 1])
