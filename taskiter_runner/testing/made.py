@@ -37,11 +37,13 @@ def make_result(
     for name, given in {"keys": keys, "labels": labels, "inputs": inputs}.items():
         if given is not None and len(given) != len(outcomes):
             raise ValueError(f"make_result() got {len(outcomes)} outcomes and {len(given)} {name}; give one for each")
+    if not all(isinstance(each, Mapping) for each in inputs or ()):
+        raise TypeError('each of the inputs of make_result() is a dict of arguments by name, such as {"x": 1}')
     values: dict[int, str] = {}
     noted: dict[State, dict[int, str]] = {}
     arguments: dict[State, dict[int, str]] = {}
     for index, outcome in enumerate(outcomes):
-        note = notes.Note(1, 1, 0, key=keys[index] if keys else None, label=labels[index] if labels else None)
+        note = notes.Note(1, 1, 0, key=str(keys[index]) if keys else None, label=labels[index] if labels else None)
         state: State = "success"
         if isinstance(outcome, AirflowSkipException):
             state = "skipped"

@@ -8,9 +8,9 @@ import pytest
 from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.storage import rows
-from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
 from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint, Try
+from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 

@@ -45,3 +45,5 @@ def test_a_result_of_no_items_is_empty():
 def test_names_that_do_not_match_the_outcomes_are_refused():
     with pytest.raises(ValueError, match="2 outcomes and 1 keys"):
         make_result([1, 2], keys=["a"])
+    with pytest.raises(TypeError, match="is a dict of arguments by name"):
+        make_result([1, 2], inputs=[5, 6])
