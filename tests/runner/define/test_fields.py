@@ -119,10 +119,12 @@ def test_an_iterated_setup_task_gets_one_warning(dag, define):
 
 
 def test_the_advice_for_a_setup_task_can_be_followed(dag):
-    with pytest.warns(UserWarning, match=r'leave it a plain task.* records\(output, "success"\) and .*"all_done"'):
-        task(echo, task_id="marked").iterate(x=[1]).as_setup()
-    task(echo, task_id="clean_up", trigger_rule="all_done")(records(task(echo).iterate(x=[1]), "success"))
+    made = task(echo).iterate(x=[1])
+    clean_up = task(echo, task_id="clean_up")(records(made, "success"))
+    with pytest.warns(UserWarning, match=r'its teardown then runs only if it takes records\(output, "success"\)'):
+        clean_up.as_teardown(setups=made)
     dag.validate()
+    assert clean_up.operator.trigger_rule == "all_done"
 
 
 @pytest.mark.parametrize("across", [None, 2])
