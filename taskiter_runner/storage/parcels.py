@@ -26,6 +26,10 @@ class Parcels:
         self._written: dict[str, Any] = {}
         """By key, what the backend may have to purge."""
 
+    @property
+    def references(self) -> dict[str, Any]:
+        return {key: stored for key, stored in self._written.items() if stored is not None}
+
     def put(self, key: str, value: dict[str, Any], *, keep: Collection[str]) -> None:
         """Store a value under a key that no other task instance or try has. ``keep`` is as for `packing.pack`."""
         self._in_ever_smaller_pieces(lambda: self._put(key, value, keep))

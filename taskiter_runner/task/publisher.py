@@ -11,7 +11,8 @@ from taskiter_runner import options
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage import rows
+from taskiter_runner.sdk.state import CheckpointStorage
+from taskiter_runner.storage import leftovers, rows
 from taskiter_runner.storage.checkpoints.checkpoint import Try
 from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import RECORDS_KEY
@@ -68,7 +69,10 @@ class Publisher:
             self._outlasts_stop = outlasts_stop
             if state in FINISHED_STATES and (keys := self._recorder.totals.keys):
                 self.pushed = self.write_pushed(self._recorder.ledger.in_order(), keys)
-            return self._store(state)
+            handle = self._store(state)
+            if state not in FINISHED_STATES and (references := self._parcels.references):
+                leftovers.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
+            return handle
 
     def write_pushed(self, in_order: Iterable[tuple[int, str]], keys: Container[str]) -> dict[str, list[Part]]:
         """Store what some rows have under some XCom keys, and return the parts by key."""

@@ -8,6 +8,7 @@ import secrets
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.state import CheckpointStorage
+from taskiter_runner.storage import leftovers
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint, Try
 from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.earlier import Earlier
@@ -35,6 +36,7 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
         checkpoint.resume(parent.stop.check)
         return checkpoint
     checkpoint.resume(parent.stop.check, rerun := Rerun(storage))
+    leftovers.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)
     if not rerun.remove(parent.ti):

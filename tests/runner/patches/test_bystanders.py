@@ -21,5 +21,5 @@ def test_a_task_that_does_not_iterate_loads_little_but_the_patch_table(seen):
     assert len(others) <= 20, others
     heavy = {name for name in others if name.split(".")[1:2] in (["define"], ["sdk"], ["adapter"], ["session"])}
     assert heavy <= {
-        f"taskiter_runner.sdk{part}" for part in ("", ".features", ".partials")
+        f"taskiter_runner.sdk{part}" for part in ("", ".features", ".partials", ".shapes")
     }  # These import no Airflow.

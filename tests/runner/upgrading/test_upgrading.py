@@ -30,7 +30,7 @@ def restored(stack, version):
         for key, value in stored["state_store"].items():
             stack.api("PUT", f"{path}/state-store/{key}", params=index, json={"value": value})
     stack.sql(
-        "UPDATE task_instance SET try_number = 1, max_tries = 1 WHERE run_id = :run_id", run_id=version
+        "UPDATE task_instance SET try_number = 2, max_tries = 2 WHERE run_id = :run_id", run_id=version
     )  # Cleared.
     return run
 
