@@ -48,9 +48,7 @@ async def explain(rest: Rest, instance: Instance) -> str:
         return "This task was skipped before it started, so no item ran."
     if state == "success":
         return "This task doesn't iterate, so it has no items to show."
-    return (
-        f"This task {'failed' if state == 'failed' else 'was skipped'} without reporting any items. Its log says why."
-    )
+    return "There are no items to show: this task doesn't iterate, or it ended before its first item."
 
 
 def of_earlier_try(number: int) -> str:

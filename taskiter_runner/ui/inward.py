@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, MutableMapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx
@@ -60,5 +60,6 @@ class _Answer(httpx.AsyncByteStream):
 
             await app(scope, receive, hand_over)
 
-        await httpx.ASGITransport(passing_on, raise_app_exceptions=False).handle_async_request(request)
+        with suppress(Exception):  # Airflow has answered 500, unless it had begun another answer.
+            await httpx.ASGITransport(passing_on).handle_async_request(request)
         await self.messages.put(None)

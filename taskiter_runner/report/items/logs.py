@@ -93,8 +93,9 @@ def _line(record: dict[str, Any], event: str) -> Line:
 
 def _traceback(chain: list[dict[str, Any]]) -> Iterator[str]:
     for error in reversed(chain):
-        yield "Traceback (most recent call last):"
-        for frame in error.get("frames", ()):
+        if frames := error.get("frames", ()):
+            yield "Traceback (most recent call last):"
+        for frame in frames:
             yield f'  File "{frame.get("filename")}", line {frame.get("lineno")}, in {frame.get("name")}'
         yield f"{error.get('exc_type')}: {error.get('exc_value')}"
         for member in error.get("exceptions") or ():

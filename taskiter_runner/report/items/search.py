@@ -37,8 +37,8 @@ class Search:
     def words(self) -> list[str]:
         return self.text.lower().split()
 
-    def may_match(self, stored_note: str) -> bool:
-        stored = stored_note.lower()
+    def may_match(self, stored_notes: str) -> bool:
+        stored = stored_notes.lower()
         for word in self._words_as_stored:  # noqa: SIM110 - This runs for every item, and all() takes twice as long.
             if word not in stored:
                 return False

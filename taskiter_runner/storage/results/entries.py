@@ -92,16 +92,17 @@ class Entries:
         """
         Yield the entries of some indexes in order, holding one page of each state.
 
-        :param may_match: Sees a note as it is stored, which spares decoding it. Items without one are left out.
+        :param may_match: Sees one note or many as stored, which spares decoding them. Items with none are left out.
         """
         has_rest = state in (None, self._rest) and not may_match
         following = indexes.start
-        columns = [zip(pages.between(indexes), repeat(each)) for each, pages in self._columns_for(state).items()]
-        for (index, line), each in heapq.merge(*columns):
+        columns = self._columns_for(state).items()
+        lines = [zip(pages.between(indexes, may_match), repeat(each)) for each, pages in columns]
+        for (index, line), each in heapq.merge(*lines):
             if has_rest and index > following:
                 yield from (Entry(at, self._rest, notes.Note()) for at in range(following, index))
             following = index + 1
-            if state in (None, each) and (may_match is None or may_match(line)):
+            if state in (None, each):
                 yield self._entry(each, index, line)
         if has_rest:
             yield from (Entry(at, self._rest, notes.Note()) for at in range(following, indexes.stop))

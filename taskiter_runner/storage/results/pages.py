@@ -49,11 +49,14 @@ class Pages:
         for lines in self:
             yield from zip(lines.page.indexes(), lines.texts, strict=True)
 
-    def between(self, indexes: range) -> Iterator[tuple[int, str]]:
+    def between(self, indexes: range, may_match: Callable[[str], bool] | None = None) -> Iterator[tuple[int, str]]:
         """Yield the lines of some indexes, reading a page only when it is reached."""
         for ordinal in range(max(0, self._ordinal_of(indexes.start)), self._ordinal_of(indexes.stop - 1) + 1):
             lines = self.around(self._starts[ordinal])
-            yield from (pair for pair in zip(lines.page.indexes(), lines.texts, strict=True) if pair[0] in indexes)
+            if may_match is None or may_match(lines.page.values):
+                for index, line in zip(lines.page.indexes(), lines.texts, strict=True):
+                    if index in indexes and (may_match is None or may_match(line)):
+                        yield index, line
 
     def reach(self, index: int, pages: int) -> int | None:
         """Return the first index beyond so many pages from this index on, if there is one."""

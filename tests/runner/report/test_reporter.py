@@ -279,6 +279,13 @@ def test_a_stored_report_of_version_1_can_be_read():
     assert msgspec.json.decode(msgspec.json.encode(encode(report))) == SAMPLE
 
 
+def test_a_stored_report_with_all_that_version_2_added_can_be_read():
+    stored = json.loads(Path(__file__).with_name("report-v2-live.json").read_text())
+    report = decode(stored)
+    assert text.progress(report).endswith("running longest: fetch[19] (batch of 1) for 4.5 s")
+    assert msgspec.json.decode(msgspec.json.encode(encode(report))) == stored
+
+
 @pytest.mark.parametrize(
     ("value", "why"),
     [
