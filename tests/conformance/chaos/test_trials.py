@@ -2,7 +2,7 @@ import pytest
 
 from taskiter_conformance.chaos import suite
 
-SEEDS = [2, 8, 10, 13, 67, 77, 90, 95]
+SEEDS = [1, 2, 7, 8, 9, 975]
 
 
 @pytest.mark.e2e
@@ -12,3 +12,7 @@ def test_a_fixed_set_of_trials_breaks_no_invariant():
     assert not [f"seed {each.plan.seed}: {each.failure}\n{each.log}" for each in results if each.failure]
     assert [each.struck for each in results] == [each.plan.strikes for each in results]
     assert {each.plan.kind for each in results} == {"sync", "async", "operator", "process"}
+    assert {each.plan.source for each in results} == {None, "sync", "async"}
+    assert {each.plan.rerun for each in results} == {None, "of a success", "of a failure"}
+    for trait in ("spread", "object_storage", "keyed", "resources", "batch_size", "lost"):
+        assert any(getattr(each.plan, trait) for each in results), trait
