@@ -20,15 +20,15 @@ METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install providers demo bench lint clean
-.PHONY: test test-limits test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
+.PHONY: test test-long test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(IN_TWO) $(ARGS)
+	$(BIN)/python -m pytest $(IN_TWO) -m "not long" $(ARGS)
 
-test-limits: $(READY)
-	$(BIN)/python -m pytest $(IN_TWO) tests/runner/storage tests/runner/stress $(ARGS)
+test-long: $(READY)
+	$(BIN)/python -m pytest $(IN_TWO) -m long $(ARGS)
 
 test-conformance: $(READY)
 	$(BIN)/python -m pytest $(IN_TWO) tests/conformance --ignore tests/conformance/chaos $(ARGS)

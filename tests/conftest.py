@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +14,12 @@ for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "_AIRFL
     del os.environ[_name]
 os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
-# Each has a target of its own in the Makefile.
-collect_ignore = [
-    *("conformance", "distributed", "providers", "release", "runner/storage", "runner/stress", "runner/ui"),
-]
+# The Makefile has other targets for these, and for the tests that are marked long.
+collect_ignore = ["conformance", "distributed", "providers", "release", "runner/ui"]
+_LONG = (
+    *("docs", "recipes", "runner/hooks", "runner/policy", "runner/records/test_reruns.py", "runner/report"),
+    *("runner/resuming", "runner/spread", "runner/storage", "runner/stress", "runner/upgrading"),
+)
 
 
 def pytest_addoption(parser):
@@ -26,6 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "e2e: runs a real Airflow; set on every test that uses the stack fixture")
+    config.addinivalue_line("markers", "long: for make test-long; set on the end-to-end tests of some folders")
     config.addinivalue_line("markers", "needs(*programs): skipped unless these programs are installed")
     config.add_cleanup(_HOME.cleanup)
 
@@ -33,6 +37,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "stack" in item.fixturenames:
         item.add_marker("e2e")
+        if any(item.path.is_relative_to(Path(__file__).parent / each) for each in _LONG):
+            item.add_marker("long")
 
 
 @pytest.hookimpl(tryfirst=True)
