@@ -17,8 +17,10 @@ os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 # The Makefile has other targets for these, and for the tests that are marked long.
 collect_ignore = ["conformance", "distributed", "providers", "release", "runner/ui"]
 _LONG = (
-    *("docs", "recipes", "runner/hooks", "runner/policy", "runner/records/test_reruns.py", "runner/report"),
-    *("runner/resuming", "runner/spread", "runner/storage", "runner/stress", "runner/upgrading"),
+    *("docs", "recipes", "runner/hooks", "runner/operators", "runner/policy", "runner/report", "runner/resuming"),
+    *("runner/spread", "runner/storage", "runner/stress", "runner/upgrading"),
+    *("runner/define/test_lineage.py", "runner/e2e/test_cleared.py", "runner/sources/test_with_an_api.py"),
+    *("runner/records/test_example.py", "runner/records/test_reruns.py", "differential/test_generated.py"),
 )
 
 
