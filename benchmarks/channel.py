@@ -110,7 +110,7 @@ def _failures(rig: rigs.Rig, work: str, body, argument) -> Row:
         job = run(rig, PATCHED, body, argument, Fault(READS, answer=own_name))
     except Failure as failure:
         return Row(work, 1, "{:.0f}", str(failure), "=", 0)
-    source = f"{len(job.proxy.exchanges(READS)):,} requests reached the proxy in {job.seconds:.0f} s"
+    source = f"{len(job.proxy.exchanges(READS)):,} requests reached the proxy"
     return Row(work, 0, "{:.0f}", source, "=", 0)
 
 
