@@ -84,12 +84,19 @@ class Parcels:
         self._written[key] = None  # It may land even if the request fails.
         try:
             xcoms.put_stored(self.ti, key, stored)
-        except Exception:
+        except Exception as error:
             if _has_backend(key):
                 xcoms.purge(key, stored)
+            if isinstance(error, packing.TooLarge):
+                self._shrink_to(stored)
             raise
         if _has_backend(key):
             self._written[key] = packing.reference_in(stored, "values")
+
+    def _shrink_to(self, refused: Any) -> None:
+        """Pass over the sizes at which the same value would be sent again."""
+        while (smaller := packing.smaller(self._most)) and packing.fits(refused, smaller):
+            self._most = smaller
 
     def _in_ever_smaller_pieces(self, write: Callable[[], Any]) -> Any:
         while True:
