@@ -58,7 +58,7 @@ def test_many_failures_and_their_report_are_stored_whole_in_small_values(dags, l
     run.mark("untolerated", "failed")
     run.wait()
     assert size <= MOST_BYTES
-    assert "taskiter.report.1" in keys
+    assert {"taskiter.report.1", "taskiter.try-1.1"} & set(keys)  # On Airflow 3.4 the XComs have gone with their try.
     assert run.xcom("read") is True
     assert list(report.failed_indexes()) == list(range(600))
     assert len(report.failures) > 60
