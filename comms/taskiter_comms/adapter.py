@@ -13,7 +13,7 @@ from typing import Any
 from airflow.sdk.execution_time import comms as sdk
 from airflow.sdk.execution_time import task_runner
 
-from taskiter_comms import frames, handshake
+from taskiter_comms import frames, handshake, signals
 from taskiter_comms.awaiting import AWAITING
 from taskiter_comms.calls import Calls, Reply
 from taskiter_comms.channel import Channel
@@ -121,9 +121,10 @@ def current_link() -> Link | None:
 
 def switch_on(comms: Any, on_lost: Callable[[], object] | None) -> None:
     in_process = hasattr(comms, "supervisor")
-    link = _link_of(comms) or (_take_over_in_process(comms) if in_process else _take_over(comms))
-    if on_lost is not None and not in_process:  # Under dag.test() the stream ends with every task.
-        link.channel.watch(on_lost)
+    with signals.handlers_put_off():  # Halfway, neither the SDK's socket nor the channel would work.
+        link = _link_of(comms) or (_take_over_in_process(comms) if in_process else _take_over(comms))
+        if on_lost is not None and not in_process:  # Under dag.test() the stream ends with every task.
+            link.channel.watch(on_lost)
 
 
 def last_words(comms: Any, heading: str, lines: int) -> LastWords | None:

@@ -43,16 +43,18 @@ def watch(run: Watched, stop: Stop) -> None:
         process.die_of_segfaults()
     others = set() if execution.has_own_process() else descendants()
     try:
-        driver = stop.thread("run", run.drive)
-        while driver.is_alive() and not stop.cause:
-            stop.turns += 1
-            driver.join(0.02)
+        try:
+            driver = stop.thread("run", run.drive)
+            while driver.is_alive() and not stop.cause:
+                stop.turns += 1
+                driver.join(0.02)
+        finally:
+            if is_main:  # While a timeout would still be caught: it must not cut the winding down short.
+                signal.setitimer(signal.ITIMER_REAL, 0)
     except BaseException as error:  # execution_timeout, or Ctrl-C.
         stop.set(error)
     if not stop.cause:
         return
-    if is_main:
-        signal.setitimer(signal.ITIMER_REAL, 0)  # A timeout must not now cut this short.
     saver = stop.thread("last-checkpoint", run.save_what_is_finished)
     children = descendants()  # Now, since on_kill() may end a process and orphan its children.
     futures.wait(run.interrupt(), _left(stop, 0.5 * grace))

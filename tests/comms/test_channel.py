@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import signal
 import socket
 import sys
 import threading
@@ -13,8 +14,9 @@ from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
+from airflow.sdk.execution_time.comms import CommsDecoder, GetVariable
 
-from taskiter_comms import ChannelClosed, frames, sockets
+from taskiter_comms import ChannelClosed, adapter, frames, sockets
 from taskiter_comms.calls import Calls
 from taskiter_comms.channel import Channel
 from taskiter_comms.relay import Relay
@@ -97,6 +99,44 @@ def test_a_signal_handler_at_any_instruction_of_a_call_harms_no_call(echoing, ca
         ask(echoing)
         number += 1
     assert number > 50
+
+
+@pytest.mark.parametrize(("which", "handling"), [(signal.SIGALRM, "raises"), (signal.SIGTERM, "calls")])
+def test_a_signal_at_any_instruction_of_switching_on_is_handled_and_leaves_a_way_to_the_supervisor(which, handling):
+    def supervise(peer):
+        for payload, _ in sockets.receive_frames(peer):
+            reply = {"type": "VariableResult", "key": "k", "value": "v"}
+            peer.sendall(frames.encode(frames.read_id(payload), reply))
+
+    def survives_signal_at(number):
+        def handler(*_):
+            handled.append(which)
+            if handling == "raises":
+                raise Interrupt
+            assert not comms._thread_lock.locked()  # Or the call would wait for ever.
+            assert comms.send(GetVariable(key="k")).value == "v"
+
+        ours, peer = socket.socketpair()
+        comms, handled = CommsDecoder(socket=ours), []
+        supervisor = threading.Thread(target=supervise, args=(peer,), daemon=True)
+        supervisor.start()
+        signal.signal(which, handler)
+        with ours, peer:
+            got_there = at_instruction(
+                number, lambda: signal.raise_signal(which), lambda: adapter.switch_on(comms, None)
+            )
+            assert handled == [which] * got_there and not comms._thread_lock.locked()
+            assert comms.send(GetVariable(key="k")).value == "v"
+            peer.shutdown(socket.SHUT_RDWR)
+            supervisor.join()
+        return got_there
+
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT)}
+    try:
+        assert next(number for number in itertools.count(1) if not survives_signal_at(number)) > 200
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
 
 
 @pytest.mark.parametrize(
