@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -12,6 +12,11 @@ Key = str | int
 
 Origin = tuple[Key, str | None]
 """The key and the label of the item that a value came from."""
+
+
+def is_policy_key(key: object) -> TypeGuard[str]:
+    """Only such a key stays with an item that moves to another index, and so only it must be unique."""
+    return isinstance(key, str)
 
 
 class Item(msgspec.Struct, gc=False):

@@ -35,6 +35,7 @@ from taskiter_runner.engine.admission import Admission, Permit
 from taskiter_runner.engine.retries import History, Retries, Retry
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.waiting import WAITS, wait_out
+from taskiter_runner.items.batch import Member
 from taskiter_runner.items.task import IndexedTask
 
 Phase = enum.Enum("Phase", "NEW READY IN_STEP BETWEEN_STEPS BACKING_OFF ENDED")
@@ -63,6 +64,11 @@ class Rules:
     adaptive: Adaptive | None = None
     first_attempt: Callable[[Rules, Item], Attempt] | None = None
     """Unless that is a plain `Attempt`."""
+
+    def kept_outcome(self, item: Item, task: IndexedTask | Member) -> Outcome | None:
+        """Return what to record in place of running an item, if an earlier try's outcome stands."""
+        state = self.kept_state and self.kept_state(item, task.fingerprint)
+        return Outcome(task, item.index, state, kept=True) if state else None
 
 
 class Attempt:
@@ -112,10 +118,10 @@ class Attempt:
             task.prepare()
         except BaseException as error:
             return self._end_with(error, now)
-        if rules.kept_state and (state := rules.kept_state(item, task.fingerprint)):
+        if rules.kept_state and (kept := rules.kept_outcome(item, task)):
             self.phase = ENDED
             task.release()
-            return rules.record(Outcome(task, item.index, state, kept=True))
+            return rules.record(kept)
         if rules.cost_of is not None:
             try:
                 self.cost = rules.cost_of(item)

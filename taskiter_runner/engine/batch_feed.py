@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
-from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.items.batch import Batch, Member
@@ -109,18 +108,20 @@ class BatchFeed(Feed):
         yield from iter(self._gathering.cut, None)
 
     def _full_batches(self, items: Iterator[Item]) -> Iterator[Item]:
-        kept_state, record, labels = self._rules.kept_state, self._rules.record, self._builder.labels
+        rules, labels = self._rules, self._builder.labels
         fingerprint_of, gathering, stop = MemberFingerprints(self._builder).of, self._gathering, self._stop
         waiting, size, kept = gathering.members, gathering.size, 0
         for item in items:
-            if item.error is not None or (own := fingerprint_of(item)) is None:
-                yield Batch.of([Member(item, item.index, fingerprint.NONE, labels)])
-            elif kept_state and (state := kept_state(item, own)):
-                record(Outcome(Member(item, item.index, own, labels), item.index, state, kept=True))
+            own = fingerprint_of(item) if item.error is None else None
+            member = Member(item, item.index, fingerprint.NONE if own is None else own, labels)
+            if own is None:
+                yield Batch.of([member])
+            elif rules.kept_state and (outcome := rules.kept_outcome(item, member)):
+                rules.record(outcome)
                 if (kept := kept + 1) % 256 == 0:
                     self._let_the_rest_catch_up()
             else:
-                waiting.append(Member(item, item.index, own, labels))
+                waiting.append(member)
                 if len(waiting) >= size and (batch := gathering.cut(at_least=size)):
                     yield batch
             if stop.cause or self.is_halted:

@@ -10,7 +10,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core.errors import message_of
-from taskiter_runner.core.item import Item, Origin
+from taskiter_runner.core.item import Item, Origin, is_policy_key
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.inputs.feed import CutShort
 from taskiter_runner.sdk.masking import masked
@@ -57,7 +57,7 @@ class Keys:
                 item.key, item.label = origin(item.index)
             if self._text is not None:
                 item.key = None if item.error else self._own_key(self._text, item)
-            if type(item.key) is str:
+            if is_policy_key(item.key):
                 try:
                     self.check_unique(item.key, item.index)
                 except DuplicateKey as duplicate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hashlib import blake2b
 from typing import Any
 
-from taskiter_runner.core.item import Key
+from taskiter_runner.core.item import Key, is_policy_key
 from taskiter_runner.sdk.state import awaited
 
 
@@ -51,7 +51,7 @@ class IndexedStateStore:
 
     def _list_key(self) -> str:
         key = self._key
-        name = f"key-{blake2b(key.encode(), digest_size=16).hexdigest()}" if isinstance(key, str) else self._index
+        name = f"key-{blake2b(key.encode(), digest_size=16).hexdigest()}" if is_policy_key(key) else self._index
         return f"taskiter.item.{name}"
 
     def _own(self, key: str) -> str:

@@ -14,6 +14,7 @@ import msgspec
 import structlog
 
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
@@ -228,4 +229,4 @@ class Reporter:
 
 
 def _text_key(key: object) -> str | None:
-    return key if isinstance(key, str) else None
+    return key if is_policy_key(key) else None

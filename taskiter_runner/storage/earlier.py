@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 
 from taskiter_runner.core import fingerprint as fingerprints
-from taskiter_runner.core.item import Item, Key
+from taskiter_runner.core.item import Item, Key, is_policy_key
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.core.outcome import State
 from taskiter_runner.sdk.xcom_keys import check_key
@@ -104,7 +104,7 @@ class Earlier:
         return _STATES.get(code)
 
     def entry_of(self, item: Item) -> int | None:
-        entry = self._with_key(item.key) if type(item.key) is str else None
+        entry = self._with_key(item.key) if is_policy_key(item.key) else None
         return self._at_index(item.index) if entry is None else entry
 
     def settle(self, entry: int) -> int | None:
@@ -158,7 +158,7 @@ class Earlier:
     def _entry_for(self, index: int, key: Key | None) -> int | None:
         """None for a row that no item of this try can have."""
         new = len(self._codes)
-        if type(key) is str:
+        if is_policy_key(key):
             if self._by_key is None:
                 self._by_key = KeyTable(self._expected)
             entry = self._by_key.setdefault(key, new)
@@ -178,7 +178,7 @@ class Earlier:
 
 
 def _key_number(key: Key | None) -> int:
-    return _NO_KEY if key is None else _TEXT_KEY if isinstance(key, str) else key
+    return key if isinstance(key, int) else _NO_KEY if key is None else _TEXT_KEY
 
 
 def _check_values(value: str, extras: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items import inputs
 from taskiter_runner.items.keys import fit_to_store
@@ -111,7 +112,7 @@ class Bookkeeper:
 
 def _mask_keys(taken: list[Note]) -> None:
     """An item may have come to know a secret since its key was made."""
-    keyed = [note for note in taken if type(note.key) is str]
+    keyed = [note for note in taken if is_policy_key(note.key)]
     if keyed and holds_a_secret("\n".join([str(note.key) for note in keyed])):
         for note in keyed:
             note.key = fit_to_store(str(note.key))

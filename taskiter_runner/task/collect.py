@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage.parcels import Holder
@@ -65,7 +66,7 @@ def _check_keys(job: Job, whole: Handle) -> None:
     keys = Keys(job.name, None, {}, whole.items)
     for entry in Entries(whole, fetch_for(whole)).all():
         job.stop.check()
-        if isinstance(entry.note.key, str):
+        if is_policy_key(entry.note.key):
             keys.check_unique(entry.note.key, entry.index)
 
 

@@ -108,7 +108,7 @@ def after_items(
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     recorder.followups.finish()
     saving = in_background(recorder.save)
-    handle = publisher.publish("skipped" if totals.skipped == len(indexes) else "success")
+    handle = publisher.publish(Conclusion(_skip_if_all(totals.skipped, len(indexes))).state)
     saving.result()
     recorder.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
     results = publish.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
@@ -132,11 +132,15 @@ def _without_result(job: Job, recorder: Recorder, publisher: Publisher, error: B
 
 def with_results(job: Job, results: publish.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
-    if results.skipped == results.handle.items:
-        return Conclusion(AirflowSkipException("Every item was skipped"))
+    if skip := _skip_if_all(results.skipped, results.handle.items):
+        return Conclusion(skip)
     if results.skipped:
         skip_children(job)
     return Conclusion(None, results.assets)
+
+
+def _skip_if_all(skipped: int, items: int) -> AirflowSkipException | None:
+    return AirflowSkipException("Every item was skipped") if skipped == items else None
 
 
 def skip_children(job: Job) -> None:

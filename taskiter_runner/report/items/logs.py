@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.rest import Rest
 
@@ -80,7 +81,7 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     log.lines = sieve.lines
     if report.batch_size:
         log.notes.append("A batch logs under the index of its first item.")
-    if entry and isinstance(entry.key, str) and number < report.try_number:
+    if entry and is_policy_key(entry.key) and number < report.try_number:
         log.notes.append(f"If the item had another index in try {number}, these are the lines of another item.")
     return log
 

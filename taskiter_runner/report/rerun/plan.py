@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, task_of
 from taskiter_runner.report.text import plural
@@ -172,7 +173,7 @@ def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> Insta
         plan.keys_found |= {str(entry.key)} & choice.keys
         if choice.failed and entry.state == "failed":
             continue
-        if isinstance(entry.key, str):  # Its row may have the index of an earlier try.
+        if is_policy_key(entry.key):  # Its row may have the index of an earlier try.
             request.keys.append(entry.key)
         elif request.indexes and sum(last := request.indexes[-1]) == entry.index:
             request.indexes[-1] = last[0], last[1] + 1
