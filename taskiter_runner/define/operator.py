@@ -189,8 +189,8 @@ class IteratedOperator(nodes.DisguisedOperator):
             features.require(features.DAG_TEST)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
-        if templated.templates_of(self.recipe):
-            switch_channel_on(self._stop)  # A timeout or a kill may meet a template's request.
+        # Before any request: on the stock socket, a timeout during one would give the later ones the wrong replies.
+        switch_channel_on(self._stop)
         recipe = templated.rendered(self.recipe, self._options_used, context)
         job = Job(self, recipe, self._item_fields, context, self._stop, lookups)
         self._conclusion = self._run(job)

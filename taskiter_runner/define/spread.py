@@ -23,7 +23,6 @@ from taskiter_runner.sdk import shares as sdk
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.xcom_args import Reference
-from taskiter_runner.task.killing import switch_channel_on
 from taskiter_runner.task.spread import across as acrosses
 
 if TYPE_CHECKING:
@@ -140,8 +139,6 @@ class Collector(IteratedOperator):
         from taskiter_runner.task.collect import collect
         from taskiter_runner.task.spread.join import SharesFailed
 
-        # On the stock channel, a timeout during a request would give the callbacks' requests the wrong replies.
-        switch_channel_on(job.stop)
         try:
             return collect(job, acrosses.resolved(self.across, job.name, job.context))
         except SharesFailed:

@@ -32,7 +32,6 @@ from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
-from taskiter_runner.task.killing import switch_channel_on
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.totals import Totals
@@ -61,7 +60,6 @@ class Iteration:
     def run(self) -> conclude.Conclusion:
         """Raises if the task fails for a reason that belongs to no item."""
         stop = self._job.stop
-        switch_channel_on(stop)
         current.lookups = self._job.lookups
         gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
         process.log_any_text()
