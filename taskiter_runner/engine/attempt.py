@@ -11,6 +11,7 @@ over to Airflow to wait for. Whoever drives the attempt runs the step where it b
 
 - Only time inside steps counts towards the timeout, so no wait for a slot, a permit or a thread does.
 - An attempt that the closing of the admission keeps from starting has no outcome, or that of the attempt before it.
+- A child that the step has forked ends where the step does, or it would answer for this item and go on to others.
 - Once the stop flag is set, no step begins and no outcome is recorded: the step may have returned only because of its
   ``on_kill()``. The task then stays among the running, as that call is due.
 """
@@ -30,6 +31,7 @@ from taskiter_runner.core.errors import release_frames
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.engine import forks
 from taskiter_runner.engine.adaptive import Adaptive
 from taskiter_runner.engine.admission import Admission, Permit
 from taskiter_runner.engine.retries import History, Retries, Retry
@@ -157,16 +159,18 @@ class Attempt:
         return True
 
     def call(self) -> None:
-        task = self.task
+        task, depth = self.task, forks.depth
         try:
             self._row = task.row_for(task.execute() if self._next_call is None else self._next_call())
         except BaseException as error:
             self._error = error
+        if forks.depth != depth:
+            forks.leave_as_a_program(self._error)
         if task.after_step is not None:
             task.leave_thread(self._error)
 
     async def wait(self) -> None:
-        task = self.task
+        task, depth = self.task, forks.depth
         try:
             if self._request is None:
                 self._row = task.row_for(await task.aexecute())
@@ -174,6 +178,8 @@ class Attempt:
                 self._next_call = await wait_out(task, self._request)
         except BaseException as error:  # Also a cancellation: whoever asked for it knows what it means.
             self._error = error
+        if forks.depth != depth:
+            forks.leave_as_a_program(self._error)
 
     def end_step(self, now: float) -> None:
         rules, task, error = self._rules, self.task, self._error

@@ -6,17 +6,16 @@ import gc
 import os
 import signal
 import socket
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from taskiter_runner.engine.children import descendants, kill_all
+from taskiter_runner.engine.forks import flush_output, leave, leave_as_a_program
 from taskiter_runner.sdk import execution
 
 _POLL_SECONDS = 0.02
@@ -69,19 +68,6 @@ class ForkServer:
             os.waitpid(self._pid, 0)
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            if hasattr(stream, "finish_lines"):  # It holds back an item's unfinished line, to put a name before it.
-                stream.finish_lines()
-            stream.flush()
-
-
-def leave(code: int) -> NoReturn:
-    flush_output()
-    os._exit(code)
-
-
 def _may_hold_locks(thread: threading.Thread) -> bool:
     """The channel's threads hold only the channel's own, which a child replaces, and those for requests are idle."""
     is_ours = thread.name.startswith("taskiter-") and thread is not threading.current_thread()
@@ -97,11 +83,9 @@ def _fork(main: Callable[[], None]) -> int:
     try:
         os.setpgid(0, 0)
         main()
-        leave(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        leave(1)
+    except BaseException as error:
+        leave_as_a_program(error)
+    leave(0)
 
 
 def _serve(requests: socket.socket, work: Callable[[WorkerPipes], None]) -> None:

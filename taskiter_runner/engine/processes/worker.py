@@ -24,7 +24,8 @@ from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
-from taskiter_runner.engine.processes.server import WorkerPipes, flush_output, leave
+from taskiter_runner.engine.forks import flush_output, leave
+from taskiter_runner.engine.processes.server import WorkerPipes
 from taskiter_runner.engine.processes.wire import PackedError
 from taskiter_runner.engine.running import Running
 from taskiter_runner.items.builder import SharedValueChanged

@@ -40,6 +40,15 @@ def test_tolerated_failures_are_left_out_and_listed(runs, kind):
     }
 
 
+@every_kind
+def test_a_forked_child_that_leaves_its_item_ends_and_neither_answers_nor_runs_another(runs, notes, kind):
+    run = runs("forking")
+    codes = [[7, 7], [None, 0], ["a message", 1], ["raises", 1], ["returns", 0]]
+    assert run.xcom("seen")[kind] == {"values": [list(pair) for pair in enumerate(codes)], "failures": []}
+    assert sorted(each["index"] for each in notes(run, kind, "start")) == [0, 1, 2, 3, 4]
+    assert "FileNotFoundError" in run.log(kind)
+
+
 def test_waiting_for_a_retry_holds_no_thread(runs, notes):
     run = runs("waiting_for_a_retry_holds_no_thread")
     assert run.states == {"work": "success"}

@@ -1,4 +1,6 @@
 import asyncio
+import os
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -32,6 +34,23 @@ def retried():
     xs = ["twice flaky", "broken", "wrong", "final", "skipped", "fine"]
     policy = {"retries": 2, "retry_delay": timedelta(milliseconds=100), "retry_on": [ConnectionError]}
     seen(every_kind(misbehave, xs, **policy, tolerated_failures="50%", label="x={x}"))
+
+
+def fork_and_let_the_child_out(x):
+    if (child := os.fork()) == 0:
+        if x == "raises":
+            os.execv("/no/such/program", ["program"])
+        return "the child's" if x == "returns" else sys.exit(x)
+    return [x, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
+
+
+@dag
+def forking():
+    seen(
+        every_kind(
+            fork_and_let_the_child_out, [7, None, "a message", "raises", "returns"], options={"task_concurrency": 1}
+        )
+    )
 
 
 def refuse():
@@ -191,6 +210,7 @@ def stopped_while_waiting():
 
 
 retried()
+forking()
 paced()
 paused()
 failing_fast()
