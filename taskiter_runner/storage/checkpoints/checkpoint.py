@@ -161,7 +161,10 @@ class Checkpoint:
                 self._write_header(finished=self._try.round)
             except Exception as error:
                 log.warning("The checkpoint can't be marked as finished, so it is removed: %s", describe(error))
-                self._storage.delete(KEY)
+                try:
+                    self._storage.delete(KEY)
+                except Exception:  # It may have landed, and without a header no later try would find the slots.
+                    self._write_header()
 
     def settle_write(self) -> None:
         """After the last `save` has raised: find out whether its write landed, and purge what is then of no use."""

@@ -95,6 +95,17 @@ def test_a_finish_that_cannot_be_noted_removes_the_checkpoint_or_fails_the_task(
     assert not new_try(this_round="second").kept
 
 
+def test_a_finish_whose_replies_are_all_lost_leaves_a_checkpoint_that_the_retry_keeps_and_removes(new_try, storage):
+    first = new_try().save_in_slots(80, 15, 5)
+    storage.fault = lambda method, key: "reply lost"
+    with pytest.raises(ConnectionError):
+        first.checkpoint.mark_finished()
+    storage.heal()
+    assert len((retry := new_try()).kept) == 100
+    retry.checkpoint.discard()
+    assert not storage.keys and not storage.objects
+
+
 def test_other_inputs_discard_the_checkpoint(new_try, storage):
     new_try().save_in_slots(50, 10)
     assert not new_try(inputs="other").kept
