@@ -101,7 +101,8 @@ def test_a_finish_whose_replies_are_all_lost_leaves_a_checkpoint_that_the_retry_
     with pytest.raises(ConnectionError):
         first.checkpoint.mark_finished()
     storage.heal()
-    assert len((retry := new_try()).kept) == 100
+    retry = new_try()
+    assert len(retry.kept) == 100
     retry.checkpoint.discard()
     assert not storage.keys and not storage.objects
 
