@@ -6,8 +6,9 @@ import argparse
 import sys
 
 from taskiter_runner.cli import server
+from taskiter_runner.core.indexes import parse_indexes
 from taskiter_runner.report.rerun.asking import carry_out
-from taskiter_runner.report.rerun.plan import Choice, make_plan, parse_indexes
+from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, Task, with_rest
 
 

@@ -24,6 +24,10 @@ class Member(msgspec.Struct, eq=False):
         return self.labels.of(self.item, self)  # type: ignore[arg-type]
 
     @property
+    def label_in_log(self) -> str | None:
+        return self.label
+
+    @property
     def name(self) -> str:
         return self.labels.name(self.index, self.label)
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from airflow.sdk.exceptions import AirflowSkipException
 
+from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.indexes import spell_indexes
+from taskiter_runner.items.batch import Batch
 from taskiter_runner.items.function import FunctionTask
 from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.items.xcoms import PushedXComs, encoded
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage import rows
+
+log = logging.getLogger("taskiter")
 
 
 class WrongAnswer(ValueError):
@@ -37,11 +43,24 @@ class Answers(NamedTuple):
 
 
 class NamedAsBatch(IndexedTask):
-    """As in ``load[500] (batch of 250)``."""
+    """As in ``load[500] (batch of 250)``. If its items are not those that this suggests, it logs which they are."""
+
+    def prepare(self) -> None:
+        members = self.item.members if isinstance(self.item, Batch) else ()  # A worker gets no members.
+        if members and members[-1].index - self.index >= len(members):
+            token = CURRENT.set(None)  # A prefix could ask for the context, which is yet to be made.
+            log.info("%s has the items %s", self.early_name(), spell_indexes([each.index for each in members]))
+            CURRENT.reset(token)
+        super().prepare()
 
     @property
     def label(self) -> str | None:
         return super().label if self.builder.labels.needs_context else self._size()
+
+    @property
+    def label_in_log(self) -> str | None:
+        own = self.label if self.builder.labels.needs_context else None
+        return ", ".join(filter(None, [self._size(), own]))
 
     def early_name(self) -> str:
         return self.builder.labels.name(self.index, self._size())

@@ -101,6 +101,10 @@ class IndexedTask:
         return self.builder.labels.of(self.item, self)
 
     @property
+    def label_in_log(self) -> str | None:
+        return self.label
+
+    @property
     def name(self) -> str:
         return self.builder.labels.name(self.index, self.label)
 

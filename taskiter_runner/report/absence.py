@@ -47,7 +47,7 @@ async def explain(rest: Rest, instance: Instance) -> str:
             return "This task was marked as failed, or failed to start: it ended before its first item."
         return "This task was skipped before it started, so no item ran."
     if state == "success":
-        return "This task doesn't iterate, so it has no items to show."
+        return "There are no items to show: this task doesn't iterate, or its XComs have been deleted."
     return "There are no items to show: this task doesn't iterate, or it ended before its first item."
 
 

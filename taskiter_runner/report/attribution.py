@@ -33,7 +33,7 @@ def attribute_output(task: str) -> Callable[[], None]:
         if not _labelling.get():
             token = _labelling.set(True)
             try:
-                label = one_line(item.label)
+                label = one_line(item.label_in_log)
             finally:
                 _labelling.reset(token)
         return f"{task}[{item.index}] ({label}): " if label else f"{task}[{item.index}]: "

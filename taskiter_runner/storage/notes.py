@@ -26,6 +26,8 @@ class Note(msgspec.Struct, array_like=True, gc=False):
     fault: Fault | None = None
     secret_in: list[str] | None = None
     """Which of its ``value`` and its ``input`` hold a secret that the task knew. Only the task can tell."""
+    ran_at: int | None = None
+    """The index that it had in that try, if it has moved since. The try's log knows it by that."""
 
     @property
     def seconds(self) -> float | None:
@@ -42,6 +44,13 @@ def encode(notes: Sequence[Note]) -> list[str]:
     text = text.replace(",null,null]\n", "]\n").replace(",null]\n", "]\n")
     lines = text.split("\n")[:-1]
     return lines if text.isascii() else [json.dumps(json.loads(line), separators=(",", ":")) for line in lines]
+
+
+def moved_from(index: int, text: str) -> str:
+    """Return the note of an item that no longer has this index."""
+    note = decode(text)
+    note.ran_at = index if note.ran_at is None else note.ran_at
+    return encode([note])[0]
 
 
 def decode(text: str) -> Note:

@@ -15,7 +15,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from taskiter_runner.core.outcome import State
-from taskiter_runner.storage import codec
+from taskiter_runner.storage import codec, notes
 
 SKIPPED = "-"
 NO_VALUE = "."
@@ -50,11 +50,19 @@ def read(row: str) -> tuple[int, int, str, str]:
     return int(index), int(fingerprint, 16), value, extras
 
 
-def columns_of(rows: Sequence[str]) -> Columns:
-    """Take rows apart, of which there must be some."""
+def columns_of(rows: Sequence[str], indexes: list[int]) -> Columns:
+    """
+    Take rows apart, of which there must be some.
+
+    :param indexes: Where their items now are. The note of one that has moved takes over the index in its row.
+    """
     bodies, endings = _cut_at(SEPARATOR, rows)
-    _, fingerprints, rests = zip(*map(str.split, bodies, repeat(" "), repeat(2)), strict=True)
-    return Columns(fingerprints, *_cut_at("\t", rests), *_cut_at(SEPARATOR, endings))
+    written, fingerprints, rests = zip(*map(str.split, bodies, repeat(" "), repeat(2)), strict=True)
+    texts, inputs = _cut_at(SEPARATOR, endings)
+    if (before := list(map(int, written))) != indexes:
+        moves = zip(before, indexes, texts, strict=True)
+        texts = [text if old == new else notes.moved_from(old, text) for old, new, text in moves]
+    return Columns(fingerprints, *_cut_at("\t", rests), texts, inputs)
 
 
 def note_in(row: str) -> str:

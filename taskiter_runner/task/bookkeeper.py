@@ -63,7 +63,7 @@ class Bookkeeper:
     def failed_notes(self) -> str:
         """For any thread."""
         failed = islice(self.ledger.in_order("failed"), history.MOST_FAILURES)
-        return "".join(f"{index} {rows.note_in(row)}\n" for index, row in failed)
+        return "".join(f"{index} {rows.columns_of([row], [index]).notes[0]}\n" for index, row in failed)
 
     def _append(self, ran: Sequence[Outcome]) -> None:
         items = [outcome.task.item for outcome in ran]

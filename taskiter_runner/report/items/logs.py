@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from taskiter_runner.core.item import is_policy_key
+from taskiter_runner.core.indexes import parse_indexes
 from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.rest import Rest
 
@@ -41,8 +41,10 @@ class Sieve:
     def __init__(self, task: str, index: int, *, is_batched: bool) -> None:
         self.count = 0
         self._index = index
-        self._is_batched = is_batched
-        self._name = re.compile(rf"{re.escape(task)}\[(\d+)\](?:: | \(batch of (\d+)\): | (?=\(|failed))")
+        batch = r" \(batch of (?P<size>\d+)(?:\): |, |\) has the items (?P<items>[\d,-]+)$)|" if is_batched else ""
+        self._name = re.compile(rf"{re.escape(task)}\[(?P<first>\d+)\](?:{batch}: | (?=\(|failed))")
+        self._is_in_batch: dict[range, bool] = {}
+        """For the batches that their names say otherwise of. The key is what the name suggests."""
         self._sign = b"[" if is_batched else b"[%d]" % index
         self._follows_own = False
         self._first: list[Line] = []
@@ -59,12 +61,19 @@ class Sieve:
         record = json.loads(stored)
         event = str(record.get("event", ""))
         if named := self._name.match(event):
-            self._follows_own = int(named[1]) <= self._index < int(named[1]) + int((self._is_batched and named[2]) or 1)
+            self._follows_own = self._is_own(**named.groupdict())
         else:  # A log of plain text has a record for each line of a message, and only the first has a level.
             self._follows_own &= not (record.get("level") or record.get("logger") or event.startswith("::"))
         if self._follows_own:
             self.count += 1
             (self._first if len(self._first) < KEPT_AT_EACH_END else self._last).append(_line(record, event))
+
+    def _is_own(self, first: str, size: str | None = None, items: str | None = None) -> bool:
+        suggested = range(int(first), int(first) + int(size or 1))
+        is_suggested = self._index in suggested
+        if items and any(self._index in each for each in parse_indexes(items)) != is_suggested:
+            self._is_in_batch[suggested] = not is_suggested
+        return self._is_in_batch.get(suggested, is_suggested)
 
 
 async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
@@ -73,7 +82,8 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
         return ItemLog()
     report, entry = stretch.report, await listing.entry(index)
     log = ItemLog(number := (entry and entry.note.try_number) or report.try_number)
-    sieve, seen = Sieve(report.name, index, is_batched=bool(report.batch_size)), 0
+    ran_at = index if entry is None or entry.note.ran_at is None else entry.note.ran_at
+    sieve, seen = Sieve(report.name, ran_at, is_batched=bool(report.batch_size)), 0
     async for stored in rest.log(stretch.instance, number):
         sieve.add(stored)
         if (seen := seen + 1) % 500 == 0:
@@ -81,8 +91,8 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     log.lines = sieve.lines
     if report.batch_size:
         log.notes.append("A batch logs under the index of its first item.")
-    if entry and is_policy_key(entry.key) and number < report.try_number:
-        log.notes.append(f"If the item had another index in try {number}, these are the lines of another item.")
+    if ran_at != index:
+        log.notes.append(f"In try {number} it had the index {ran_at}.")
     return log
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +20,6 @@ from taskiter_runner.storage.results.format import Account, ResultUnavailable
 
 NOT_STARTED = (None, "scheduled", "queued")
 ITEMS_NAMED = 20
-
-_RANGE = re.compile(r"(\d+)(?:\s*(?:-|\.\.)\s*(\d+))?")
 
 
 class Refused(RestError):
@@ -81,15 +78,6 @@ class Plan:
         if others := sorted({instance["task_id"] for instance in self.downstream}):
             lines.append(f"Also cleared: {', '.join(others)}.")
         return lines
-
-
-def parse_indexes(text: str) -> tuple[range, ...]:
-    """Read ``3,10-20``, where both ends count. Raises `ValueError`."""
-    rest = _RANGE.sub("", text).strip(" ,;")
-    found = [range(int(first), int(last or first) + 1) for first, last in _RANGE.findall(text)]
-    if rest or not found or not all(found):
-        raise ValueError(f"{text!r:.60} is no list of indexes; write it like 3,10-20")
-    return tuple(found)
 
 
 async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool) -> Plan:

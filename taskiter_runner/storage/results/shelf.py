@@ -90,14 +90,14 @@ class Shelf:
         writers = {column: PartWriter(self._parcels, for_notes=column == "notes") for column in get_args(Column)}
         for start in range(0, len(indexes), _ROWS_AT_ONCE):
             some = indexes[start : start + _ROWS_AT_ONCE]
-            for column, texts in self._columns(found[:_ROWS_AT_ONCE]).items():
+            for column, texts in self._columns(found[:_ROWS_AT_ONCE], some).items():
                 writers[column].add(list(compress(some, texts)), list(filter(None, texts)))
             del found[:_ROWS_AT_ONCE]
         return {column: writer.finish(may_inline=self._may_inline and is_alone) for column, writer in writers.items()}
 
-    def _columns(self, found: list[str]) -> dict[Column, Sequence[str]]:
+    def _columns(self, found: list[str], indexes: list[int]) -> dict[Column, Sequence[str]]:
         """A row that has nothing for a column has an empty text there."""
-        columns = rows.columns_of(found)
+        columns = rows.columns_of(found, indexes)
         notes = list(map(" ".join, zip(columns.fingerprints, columns.notes, strict=True)))
         for at in compress(range(len(notes)), columns.extras):
             if assets := rows.assets_in(columns.extras[at]):

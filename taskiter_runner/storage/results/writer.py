@@ -5,10 +5,11 @@ from __future__ import annotations
 import secrets
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import msgspec
 
+from taskiter_runner.core.indexes import runs_of
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
@@ -59,7 +60,7 @@ class PartWriter:
         if self._bytes > PAGE_BYTES:
             count = max(1, bisect_right(list(accumulate(len(text) + 1 for text in self._texts[:count])), PAGE_BYTES))
         part, indexes = self._part, self._indexes[:count]
-        page = Page(VERSION, f"{part.name}.{len(part.counts)}", _runs(indexes), "\n".join(self._texts[:count]))
+        page = Page(VERSION, f"{part.name}.{len(part.counts)}", runs_of(indexes), "\n".join(self._texts[:count]))
         part.counts.append(count)
         part.firsts.append(indexes[0])
         del self._indexes[:count], self._texts[:count]
@@ -69,10 +70,3 @@ class PartWriter:
     def _store(self, page: Page) -> None:
         stored = {**msgspec.structs.asdict(page), "runs": list(map(list, page.runs))}  # Only JSON's own types.
         self._parcels.put(page.name, stored, keep=PAGE_FIELDS)
-
-
-def _runs(indexes: list[int]) -> list[tuple[int, int]]:
-    if indexes == list(range(indexes[0], indexes[0] + len(indexes))):
-        return [(indexes[0], len(indexes))]
-    cuts = [at for at, (one, following) in enumerate(pairwise(indexes), 1) if following != one + 1]
-    return [(indexes[start], stop - start) for start, stop in pairwise([0, *cuts, len(indexes)])]

@@ -4,8 +4,10 @@ import json
 import pytest
 from airflow import __version__
 
+from taskiter_runner.cli import main
+from taskiter_runner.core.indexes import parse_indexes
 from taskiter_runner.report.rerun.asking import carry_out
-from taskiter_runner.report.rerun.plan import Choice, make_plan, parse_indexes
+from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Task, with_rest
 
 DAGS = "dags/reruns.py"
@@ -154,6 +156,30 @@ def test_keyed_items_that_are_added_removed_or_moved_cost_only_themselves(dags, 
     steer("shuffled", items=order, count=[3])
     assert list(tries(run).items()) == [(x, 2 if x in (3, 20) else 1) for x in order]
     assert (calls(run), run.xcom("read")["calls"]) == ([3], [2])
+
+
+def test_an_item_shows_the_log_lines_of_its_own_batch_wherever_it_has_moved(dags, steer, rerun, capsys, monkeypatch):
+    def printed(task, key):
+        main(["item", "batched", run.run_id, task, key, "--url", dags.url, "--json"])
+        log = json.loads(capsys.readouterr().out)["log"]
+        return log["try_number"], [
+            line["text"].partition("loading ")[2] for line in log["lines"] if "loading [" in line["text"]
+        ]
+
+    monkeypatch.setenv("AIRFLOW_CLI_TOKEN", dags.login("admin"))
+    steer("batched", fail=[1, 5, 6])
+    run = dags.trigger("batched").wait()
+    steer("batched", items=list(range(9, -1, -1)))
+    run.clear("items", "plain", "labelled", **KEEPING_STATE)
+    assert "plain[3] (batch of 3) has the items 3-4,8" in run.wait().log("plain", 2)
+    assert "labelled[3] (batch of 3, from 3): loading [6, 5, 1]" in run.log("labelled", 2)
+    assert rerun(run, "plain", "--key", "k0")[0] == 0  # The notes now pass through the copy of a finished try.
+    run.wait()
+    for task in ("plain", "labelled"):
+        assert printed(task, "k1") == (2, ["[6, 5, 1]"])
+        assert printed(task, "k2") == (1, ["[0, 1, 2, 3]"])
+        assert printed(task, "k9") == (1, ["[8, 9]"])
+    assert printed("plain", "k0") == (3, ["[0]"])
 
 
 @pytest.mark.parametrize("text", ["", "a", "5-2", "1-", "-1", "1.5"])

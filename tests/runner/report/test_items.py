@@ -70,6 +70,13 @@ def test_an_item_gets_its_own_lines_and_those_that_continue_them():
     assert sifted(19, batches, is_batched=True) == [batches[1]]
 
 
+def test_a_batch_with_gaps_has_the_items_that_it_lists():
+    whole, retry = "t[0] (batch of 10, x): a", ["t[2] (batch of 3) has the items 2,7-8", "t[2] (batch of 3): b"]
+    last = "t[2] (batch of 1): c"
+    seen = {index: sifted(index, [whole, *retry, last], is_batched=True) for index in (2, 3, 8, 9)}
+    assert seen == {2: [whole, *retry, last], 3: [whole], 8: [whole, *retry], 9: [whole]}
+
+
 def test_of_very_many_lines_the_first_and_the_last_are_kept():
     lines = sifted(0, (f"t[0]: {n}" for n in range(2000)))
     assert lines[249:252] == ["t[0]: 249", "(1,500 more are in the task's log)", "t[0]: 1750"]

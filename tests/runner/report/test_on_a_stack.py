@@ -144,7 +144,10 @@ def test_the_shares_of_a_spread_task_add_up(runs, report):
 
 
 def test_the_command_says_why_it_has_nothing_to_show(runs, report, monkeypatch):
-    assert report(runs("mixed"), "plain")[:2] == (2, "This task doesn't iterate, so it has no items to show.\n")
+    assert report(runs("mixed"), "plain")[:2] == (
+        2,
+        "There are no items to show: this task doesn't iterate, or its XComs have been deleted.\n",
+    )
     assert "no task instance nope" in report(runs("mixed"), "nope")[2]
     assert "403" in report(runs("private"), "secret")[2]
     monkeypatch.setenv("TASKITER_PASSWORD", "wrong")

@@ -165,7 +165,7 @@ def test_a_task_without_items_says_what_happened(finished, viewer, steer):
         "empty": "The input was empty, so the task was skipped.",
         "unreadable": "This try ended before its first item. Its log says why.",
         "after": "This task did not run, as an upstream task failed.",
-        "numbers": "This task doesn't iterate, so it has no items to show.",
+        "numbers": "There are no items to show: this task doesn't iterate, or its XComs have been deleted.",
     }.items():
         expect(viewer.tab(finished, task).locator("#message")).to_have_text(said)
     tab = viewer.tab(finished, "few")

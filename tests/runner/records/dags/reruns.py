@@ -67,3 +67,19 @@ define("spread", across=3, key="k{x}", tolerated_failures=5)
 define("crashing", retries=1, tolerated_failures=5)
 define("together", tolerated_failures=5)
 define("shuffled", key="k{x}")
+
+
+def load(x, dag=None):
+    print(f"loading {x}")
+    return [ValueError(f"{each} is bad") if each in plan(dag).get("fail", ()) else each for each in x]
+
+
+with DAG("batched", tags=["steered"]):
+    batches = {"key": "k{x}", "batch_size": 4}
+    task(load, task_id="plain", item_policy=ItemPolicy(**batches)).iterate(x=(listed := items()))
+    task(
+        load,
+        task_id="labelled",
+        map_index_template="from {{ ti.index }}",
+        item_policy=ItemPolicy(**batches, run_in="process"),
+    ).iterate(x=listed)
