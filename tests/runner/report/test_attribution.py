@@ -18,7 +18,7 @@ def inside(item, function, *args, **kwargs):
 
 def test_unfinished_lines_stay_with_their_items_and_everything_is_put_back(capsys):
     before = (sys.stdout, sys.stderr, list(structlog.get_config()["processors"]))
-    first, second = SimpleNamespace(index=1, label="a\nb"), SimpleNamespace(index=2, label=None)
+    first, second = SimpleNamespace(index=1, label_in_log="a\nb"), SimpleNamespace(index=2, label_in_log=None)
     undo = attribute_output("t")
     inside(first, print, "one", end="")
     inside(first, print, " more", end="")
@@ -34,7 +34,7 @@ def test_unfinished_lines_stay_with_their_items_and_everything_is_put_back(capsy
 def test_a_label_that_prints_does_not_recurse(capsys):
     class Noisy:
         index = 3
-        label = property(lambda self: print("rendering") or "x")
+        label_in_log = property(lambda self: print("rendering") or "x")
 
     undo = attribute_output("t")
     inside(Noisy(), print, "hello")
@@ -44,7 +44,7 @@ def test_a_label_that_prints_does_not_recurse(capsys):
 
 def test_a_forked_worker_loses_no_unfinished_line(capfd):
     undo = attribute_output("t")
-    arguments = (SimpleNamespace(index=4, label=None), print, "half")
+    arguments = (SimpleNamespace(index=4, label_in_log=None), print, "half")
     worker = multiprocessing.get_context("fork").Process(target=inside, args=arguments, kwargs={"end": ""})
     worker.start()
     worker.join()
