@@ -13,10 +13,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Coroutine, Hashable, Mapping, Sequence
+from collections.abc import Coroutine, Hashable, Iterable, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import psutil
 
 from taskiter_runner import options
 from taskiter_runner.core import current, thread_life
@@ -24,6 +26,7 @@ from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
+from taskiter_runner.engine.children import descendants, kill_all
 from taskiter_runner.engine.forks import flush_output, leave
 from taskiter_runner.engine.processes.server import WorkerPipes
 from taskiter_runner.engine.processes.wire import PackedError
@@ -165,8 +168,10 @@ class Worker:
             ended.set_result(None)
 
     def _await_kill(self, pipes: WorkerPipes) -> None:
-        with suppress(EOFError, OSError):
+        try:
             pipes.control.recv_bytes()
+        except (EOFError, OSError):  # The task was killed outright, and the fork server would cut on_kill() short.
+            _leave_with_children()
         self._stop.set(RuntimeError("the task has told this worker to stop"))
         self._end()
 
@@ -176,7 +181,9 @@ class Worker:
 
     def _end(self) -> None:
         self._ending.acquire()  # For good: a second caller must not cut the first one's on_kill() short.
+        children = set()
         try:
+            children = descendants()  # Now, since on_kill() may end a process and orphan its children.
             ending = self._running.kill_all()
             if awaited := self._awaited:
                 awaited[0].get_loop().call_soon_threadsafe(awaited[0].cancel)
@@ -188,7 +195,7 @@ class Worker:
                 self._resources.close()
             futures.wait(ending, options.kill_grace_seconds())
         finally:
-            leave(128 + signal.SIGTERM)
+            _leave_with_children(children)
 
     def _changed_value(self) -> str | None:
         began = time.monotonic()
@@ -198,6 +205,14 @@ class Worker:
             return str(error)
         self._next_check = began + _WORK_PER_CHECK * (time.monotonic() - began)
         return None
+
+
+def _leave_with_children(seen_earlier: Iterable[psutil.Process] = ()) -> NoReturn:
+    """Once this process has gone, nothing can find a child that has a session of its own."""
+    try:
+        kill_all({*seen_earlier, *descendants()})
+    finally:
+        leave(128 + signal.SIGTERM)
 
 
 class _AnnouncingLookups(Lookups):

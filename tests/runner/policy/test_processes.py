@@ -165,11 +165,26 @@ def test_a_stop_calls_on_kill_once_where_the_operator_lives_and_keeps_finished_w
     assert not any(map(is_alive, family))
 
 
-def test_no_process_outlives_a_task_that_is_killed_outright(dags, notes):
+@pytest.mark.parametrize("killed", ["the task", "the task and the fork server"])
+def test_no_process_outlives_a_task_that_is_killed_outright(dags, notes, killed):
     run, process, family = stuck_run(dags, notes)
     assert len(family) == 5
+    if killed == "the task and the fork server":  # The workers are then on their own, as when they notice first.
+        process.suspend()
+        process.children()[0].kill()
     process.kill()
     dags.wait_until(lambda: not any(map(is_alive, family)), timeout=30)
+    assert run.wait().states == {"work": "success"}
+    assert not notes(run, "work", "on_kill")
+
+
+def test_a_worker_that_alone_is_told_to_stop_takes_its_children_with_it(dags, notes):
+    run, process, _ = stuck_run(dags, notes)
+    stuck = notes(run, "work", "stuck")[0]
+    os.kill(stuck["pid"], signal.SIGTERM)
+    dags.wait_until(lambda: not is_alive(stuck["child"]), timeout=30)
+    assert [each["child"] for each in notes(run, "work", "on_kill")] == [stuck["child"]]
+    process.terminate()
     assert run.wait().states == {"work": "success"}
 
 
