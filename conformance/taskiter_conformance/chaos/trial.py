@@ -37,6 +37,7 @@ class Trial:
         self._promises: list[verdict.Promise] = []
         self._executions: dict[str, int] = {}
         self._ever_finished: set[tuple[int, int]] = set()
+        self._failed_last: set[int] = set()
         self._shuffler = random.Random(plan.seed)
         self._have_others_run = False
         self._is_finished = False
@@ -114,7 +115,8 @@ class Trial:
         self._run_other_shares()
         with self._rig.writing:
             records.ask_for_rerun(self._run, plan)
-        self._executions = {name: number for name, number in self._executions.items() if number not in plan.chosen}
+        chosen = {*plan.chosen, *self._failed_last}  # One that failed may have finished in a try that was killed.
+        self._executions = {name: number for name, number in self._executions.items() if number not in chosen}
         self._promises = [verdict.Promise(set(self._executions.values()), "the rerun was not for them")]
         self._is_finished = False
 
@@ -143,6 +145,7 @@ class Trial:
             self._promises += verdict.promises_of(tried)
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
         self._ever_finished |= {(entry.item, tried.number) for entry in tried.journal("finish")}
+        self._failed_last = tried.journal.items("fail") - tried.journal.items("finish")
         self._is_finished = self._is_finished if traffic.finished is None else traffic.finished
         if strike and tried.was_struck:
             if strike.fault != "too-large" or traffic.refused:
