@@ -32,7 +32,7 @@ class Earlier:
     """
     An entry takes about 30 bytes, or 45 with a key.
 
-    `restore` and `withdraw` come before all else. Then any thread may call `kept_state`, and one at a time the rest.
+    Restoring and withdrawing come before all else. Then any thread may call `kept_state`, and one at a time the rest.
 
     :param expected: About how many items there are.
     """
@@ -40,6 +40,8 @@ class Earlier:
     def __init__(self, ledger: Ledger, expected: int = 0) -> None:
         self.holds_failures_up_to = 0
         """The failures of this try and those before it are kept."""
+        self.withdrawals = 0
+        """How many rows have taken an outcome back."""
         self._ledger = ledger
         self._window = ledger.places.window
         self._expected = expected
@@ -62,6 +64,7 @@ class Earlier:
         for row in text.split("\n")[:-1]:
             index, fingerprint, value, extras = rows.read(row)
             note, code = notes.decode(rows.note_in(row)), _CODES_OF_MARKS.get(value, _SUCCESS)
+            self.withdrawals += not code
             if extras or codec.needs_serde(value):
                 try:
                     _check_values(value, extras)
@@ -85,7 +88,13 @@ class Earlier:
         chosen |= {
             entry for entry, code in enumerate(self._codes) if code == _FAILED and is_for_failure(self._tries[entry])
         }
-        for entry in sorted(entry for entry in chosen if entry is not None and self._codes[entry]):
+        self._withdraw(sorted(entry for entry in chosen if entry is not None))
+
+    def withdraw_all(self) -> None:
+        self._withdraw(range(len(self._codes)))
+
+    def _withdraw(self, entries: Iterable[int]) -> None:
+        for entry in entries:
             key = self.note_of(entry).key if self._keys[entry] == _TEXT_KEY else None
             row = rows.write(self._indexes[entry], fingerprints.NONE, rows.WITHDRAWN, None)
             self.restore(f"{rows.with_note(row, notes.encode([notes.Note(key=key)])[0])}\n")

@@ -6,6 +6,8 @@ The rules:
 - Rows count only if the header's ``inputs`` are this try's, and a slot only if it is of the header's generation.
 - A header that says ``finished`` counts for a retry, and never after a clear that is no rerun.
 - A rerun's choice is stored as rows and in the header before any item runs. From then on it is a checkpoint like any.
+- Only those rows hide the chosen items' old outcomes. So the header counts them, and if one is lost, every item runs.
+  And a slot that a rerun's try has not restored is deleted, as no row hides what it holds.
 - The header counts a slot before that is written, so a slot that has landed is always found.
 - Nothing that is read can fail the task. What can't be read or trusted runs again.
 - Small slots at the top are merged like the digits of a binary counter, so that their number follows the bytes stored
@@ -100,6 +102,7 @@ class Checkpoint:
         self._header = Header(VERSION, secrets.token_hex(8), this_try.inputs, this_try.code)
         self._stored_header: Header | None = None
         self._slots: list[_Held] = []
+        self._unrestored: list[int] = []
         self._serial = 0
         self._mergeable_from = 0
         self._most_bytes = packing.MOST_BYTES
@@ -257,6 +260,7 @@ class Checkpoint:
         problems: list[Exception] = []
         replaced: list[Any] = []
         pieces: list[Any] = []
+        unrestored = set(range(earlier.slots))
         for number in range(earlier.slots):
             check_stop()
             start, reference = self._ledger.end, None
@@ -271,16 +275,22 @@ class Checkpoint:
                     self._mergeable_from = number + 1
                 if not piece or piece.number == piece.pieces - 1:
                     problems += self._earlier.restore(stored_slots.rows_of(pieces, slot.crc))[:1]
+                unrestored.remove(number)
             except Exception as error:
                 problems.append(error)
             self._slots += [_Held(range(start, start)) for _ in range(number - len(self._slots))]
             self._slots.append(_Held(range(start, self._ledger.end), reference))
         self._serial += earlier.slots + 1_000_000  # Clear of any slot that could not be read.
         removal.purge_again(self._storage, replaced)
-        self._warn(problems, earlier.code)
+        self._unrestored = sorted(unrestored) if problems else []
         holds = (self._try.round, self._try.number - 1) if earlier.finished == self._try.round else earlier.holds
         self._header = msgspec.structs.replace(earlier, version=VERSION, finished=None, holds=holds)
         self._stored_header, self.stored_up_to = earlier, self._ledger.end
+        if self._earlier.withdrawals < earlier.withdrawals:
+            log.warning("The checkpoint no longer says which items a rerun chose, so every item runs")
+            self._earlier.withdraw_all()
+            self._header = msgspec.structs.replace(self._header, withdrawals=self._earlier.withdrawals)
+        self._warn(problems, earlier.code)
 
     def _load_copy(self, rerun: Rerun, code: str, check_stop: Callable[[], None]) -> None:
         problems: list[Exception] = []
@@ -297,6 +307,8 @@ class Checkpoint:
     def _take_over(self, rerun: Rerun) -> None:
         new = [request for key, request in rerun.requests.items() if key not in self._header.reruns]
         held, all_failed = self._header.holds[1] if self._header.holds else 0, any(request.failed for request in new)
+        for number in self._unrestored if new else ():
+            self._storage.delete(f"{KEY}.{number}")
         self._earlier.withdraw(
             (index for request in new for first, count in request.indexes for index in range(first, first + count)),
             (key for request in new for key in request.keys),
@@ -304,7 +316,11 @@ class Checkpoint:
             lambda number: all_failed or (number > held and number != rerun.account.try_number),
         )
         self.save(self._ledger.end)
-        self._write_header(holds=(self._try.round, rerun.account.try_number), reruns=tuple(rerun.requests))
+        self._write_header(
+            holds=(self._try.round, rerun.account.try_number),
+            reruns=tuple(rerun.requests),
+            withdrawals=self._earlier.withdrawals,
+        )
 
     def _warn(self, problems: list[Exception], code: str) -> None:
         if problems:

@@ -28,7 +28,11 @@ _RESTORED_AT_ONCE = 1_000_000
 
 
 class Rerun:
-    """It is false if none is asked for. Raises if one is, and can't be read: every item would run in its place."""
+    """
+    It is false if none is asked for.
+
+    Raises unless it can read what is asked. A try that went on would keep the chosen items' results, or run every item.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.requests: dict[str, reruns.Request] = {}
@@ -37,10 +41,10 @@ class Rerun:
         self._read_keys: set[str] = set()
         try:
             stored = storage.get(reruns.PENDING_KEY)
-        except Exception as error:  # Like a checkpoint that can't be read, this must not fail every retry.
-            log.warning("If a rerun of chosen items was asked for, that can't be read: %s", describe(error))
-            self._read_keys.add(reruns.PENDING_KEY)
-            return
+        except Exception as error:
+            raise RuntimeError(
+                f"the task state store can't say whether a rerun of chosen items is asked for: {describe(error)}"
+            ) from error
         if stored is not None:
             self._read_keys.add(reruns.PENDING_KEY)
             for key in _parsed(stored, reruns.Pending).keys:

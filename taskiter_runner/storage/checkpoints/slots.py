@@ -31,6 +31,8 @@ class Header(msgspec.Struct, frozen=True):
     """A round, and a try up to which failures stand in it."""
     reruns: tuple[str, ...] = ()
     """The keys of the requests that it has taken over."""
+    withdrawals: int = 0
+    """How many of its rows take an earlier outcome back."""
 
 
 class Slot(msgspec.Struct):

@@ -2,7 +2,7 @@ import pytest
 
 from taskiter_conformance.chaos import suite
 
-SEEDS = [1, 2, 7, 8, 9, 975]
+SEEDS = [3011, 1, 2, 7, 8, 9, 975]
 
 
 @pytest.mark.e2e

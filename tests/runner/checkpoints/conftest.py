@@ -78,13 +78,14 @@ class OneTry:
         expected=False,
         number=2,
         fingerprints=1,
+        rerun=None,
     ):
         self.ledger = Ledger(range(items))
         self.earlier = Earlier(self.ledger)
         self.checkpoint = Checkpoint(
             storage, self.ledger, self.earlier, Try(number, this_round, expected, inputs, code)
         )
-        self.checkpoint.resume(lambda: None)
+        self.checkpoint.resume(lambda: None, rerun)
         self.ledger.places = self.earlier.with_presumed(self.ledger.places, range(items))
         self.kept = {index for index in range(items) if self.kept_state(index, index + fingerprints)}
 

@@ -7,12 +7,13 @@ import pytest
 
 from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
-from taskiter_runner.storage import rows
+from taskiter_runner.storage import codec, reruns, rows
 from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
 from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint, Try
 from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.results.format import Account, Handle, to_stored
 
 
 def noise(seed, length):
@@ -283,11 +284,92 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
     assert seed % 2 or not storage.objects  # Only a kill may leave one.
 
 
-def test_a_try_that_could_not_read_a_request_for_a_rerun_stores_nothing_beside_it(new_try, storage, warnings):
-    storage.keys["taskiter.rerun"] = "{}"
+# -- Reruns
+
+
+def ask_for(storage, *indexes):
+    """As for a task whose first try failed. Return what the next try reads."""
+    account = Account(
+        version=3,
+        state="failed",
+        try_number=1,
+        ti_id="id",
+        start=0,
+        stop=100,
+        is_total_known=True,
+        result=Handle(3, "dag", "run", "work", 100, []),
+        pushed={},
+        inputs="inputs",
+        code="code",
+    )
+    request = reruns.Request(version=1, indexes=[(index, 1) for index in indexes], account=account, copied=[])
+    storage.keys[key := reruns.request_key(f"{indexes[0]:x}")] = json.dumps(to_stored(request))
+    storage.keys[reruns.PENDING_KEY] = json.dumps({"version": 1, "keys": [key]})
+    return Rerun(storage)
+
+
+def test_a_request_for_a_rerun_that_cannot_be_read_fails_the_try_and_stays(new_try, storage):
+    new_try().finish(range(10)).save()
+    ask_for(storage, 3)
+    storage.fault = lambda method, key: "refused" if method == "get" else None
+    with pytest.raises(RuntimeError, match=r"rerun.*refused"):
+        Rerun(storage)
+    storage.heal()
+    assert new_try(rerun=Rerun(storage)).kept == {*range(10)} - {3}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("is_healed", [False, True])
+def test_losing_the_slot_with_a_reruns_choice_brings_back_no_old_result(new_try, storage, warnings, damage, is_healed):
+    new_try().save_in_slots(60)
+    new_try(rerun=ask_for(storage, 3, 4)).finish([3], '"all new"').save()
+    DAMAGE[damage](storage, f"{KEY}.1")
+    third = new_try()
+    assert not third.kept and "every item runs" in warnings[0]
+    assert not new_try().kept
+    if is_healed:
+        storage.heal()
+    third.finish([7], '"third"').save()
+    assert new_try().values == {7: '"third"'}
+
+
+def test_a_choice_that_was_refused_as_too_large_brings_back_no_old_result(new_try, storage):
+    new_try().save_in_slots(60)
+    storage.refuses = lambda text: '"serial"' in text
+    assert new_try(rerun=ask_for(storage, 3)).kept == {*range(60)} - {3}
+    storage.heal()
+    assert not new_try().kept
+
+
+def test_a_rerun_still_loses_only_the_items_of_a_slot_without_its_choice(new_try, storage):
+    new_try().save_in_slots(60, 20)
+    new_try(rerun=ask_for(storage, 3))
+    new_try(rerun=ask_for(storage, 4))
+    assert new_try().kept == {*range(80)} - {3, 4}
+    DAMAGE["expired"](storage, f"{KEY}.1")
+    assert new_try().kept == {*range(60)} - {3, 4}
+
+
+def test_a_slot_that_was_unreachable_when_a_rerun_began_brings_back_no_old_result(new_try, storage):
+    new_try().save_in_slots(60, 20)
+    DAMAGE["unreachable"](storage, f"{KEY}.0")
+    new_try(rerun=ask_for(storage, 3, 70))
+    storage.heal()
+    assert new_try().kept == {*range(60, 80)} - {70}
+
+
+def test_a_chosen_result_whose_class_was_gone_when_the_rerun_began_does_not_come_back(new_try, storage, monkeypatch):
+    gone = json.dumps({"__classname__": "gone.Thing", "__version__": 1, "__data__": {}}, separators=(",", ":"))
+    new_try().finish([0]).finish([1, 2], gone).save()
+    assert new_try(rerun=ask_for(storage, 1)).kept == {0}
+    monkeypatch.setattr(codec, "decode", json.loads)
+    assert new_try().kept == {0, 2}
+
+
+def test_a_try_that_could_not_remove_a_request_for_a_rerun_stores_nothing_beside_it(new_try, storage, warnings):
+    current, rerun = new_try(), ask_for(storage, 3)
     storage.fault = lambda method, key: "refused" if key == "taskiter.rerun" else None
-    current = new_try()
-    assert not Rerun(storage).remove(None)
+    assert not rerun.remove(None)
     current.checkpoint.outdate_requests()
     with pytest.raises(ConnectionError):
         current.finish([0]).save()
