@@ -14,7 +14,7 @@ IN_TWO := --numprocesses 2 --dist loadfile
 TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
 MYSQL := .venv-mysql-server
 # The apache-airflow package only pins its parts. Where it lags behind them, an earlier one stands in.
-METAPACKAGE := $(AIRFLOW:3.4.0=3.4.0b2)
+METAPACKAGE := $(if $(filter 3.4.0 3.4.1,$(AIRFLOW)),3.4.0b2,$(AIRFLOW))
 
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE

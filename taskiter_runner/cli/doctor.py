@@ -65,7 +65,7 @@ def _version(package: str) -> str:
 def _patches(problems: list[str]) -> Iterable[tuple[str, str]]:
     for patch in PATCHES:
         if patch.name not in install.states:
-            if patch.versions and features.airflow_version() not in patch.versions:
+            if patch.versions and not patch.is_for_this_airflow:
                 yield patch.name, f"only for Airflow {', '.join(patch.versions)}"
             else:
                 yield patch.name, "off"

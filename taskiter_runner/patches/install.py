@@ -28,8 +28,8 @@ def install() -> None:
     """Register every patch, once. Imports nothing from the SDK."""
     if states or not options.enabled():
         return
-    version, features.is_installed = airflow_version(), True
-    wanted = [patch for patch in PATCHES if patch.versions is None or version in patch.versions]
+    features.is_installed = True
+    wanted = [patch for patch in PATCHES if patch.is_for_this_airflow]
     states.update(dict.fromkeys((patch.name for patch in wanted), WAITING))
     for patch in wanted:
         wrapt.register_post_import_hook(partial(_apply, patch), patch.module)

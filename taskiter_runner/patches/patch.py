@@ -37,12 +37,18 @@ class Patch(NamedTuple):
     """The target's leading parameters, separated by spaces. A release may add more after them."""
     kind: Literal["wrap", "add", "use", "change"] = "wrap"
     versions: tuple[str, ...] | None = SUPPORTED_VERSIONS
-    """The Airflow minor versions that the patch is for; None for any, supported or not."""
+    """The Airflow versions that the patch is for, such as ``3.3`` or ``3.4.0``; None for any, supported or not."""
     needed_for: Feature = ITERATION
 
     @property
     def module(self) -> str:
         return self.target.partition(":")[0]
+
+    @property
+    def is_for_this_airflow(self) -> bool:
+        return self.versions is None or not {features.airflow_version(), features.airflow_version(3)}.isdisjoint(
+            self.versions
+        )
 
     @property
     def is_for_a_provider(self) -> bool:

@@ -131,6 +131,7 @@ _OF_THE_RUNNER = (
         "An iterated task's own accessor wipes a worker's backend only once the success is stored.",
         "self",
         kind="change",
+        versions=("3.3", "3.4.0"),
     ),
     Patch(
         "serde-result",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 
 from taskiter_runner import options
 
@@ -52,9 +53,9 @@ def needed_by(operator_class: type) -> list[Feature]:
     return [_BY_OPERATOR[base.__name__] for base in operator_class.__mro__ if base.__name__ in _BY_OPERATOR]
 
 
-def airflow_version() -> str:
-    """Return Airflow's major and minor version, such as ``3.3``."""
-    return ".".join(importlib.import_module("airflow").__version__.split(".")[:2])
+def airflow_version(parts: int = 2) -> str:
+    """Return the first parts of Airflow's version, such as ``3.3``."""
+    return ".".join(re.findall(r"\d+", importlib.import_module("airflow").__version__)[:parts])
 
 
 def obstacle(feature: Feature = ITERATION) -> str | None:

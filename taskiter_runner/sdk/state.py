@@ -65,8 +65,11 @@ def postpone_wipe(accessor: Any) -> Callable[[], None]:
     """
     Hold back what ``[state_store] clear_on_success`` does to a worker's backend, and return a function that does it.
 
-    The SDK wipes the backend before it reports the success. If that report is lost, the retry needs the checkpoint.
+    Up to 3.4.0, Airflow wipes the backend before it reports the success. If that report is lost, the retry needs the
+    checkpoint.
     """
+    if not hasattr(accessor, "_clear_backend_only"):
+        return lambda: None
     wipes: list[Callable[[], None]] = []
     wipe = accessor._clear_backend_only
     accessor._clear_backend_only = lambda: wipes.append(wipe)
