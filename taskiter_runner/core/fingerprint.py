@@ -232,6 +232,17 @@ def of_text(text: str) -> int:
     return int.from_bytes(digest.digest()) or 1
 
 
+def joined(of_arguments: int, whole: int) -> int:
+    """Return the fingerprint of an item that has more to it than its own arguments, such as rendered templates."""
+    return of_arguments << 64 | whole
+
+
+def parts_of(fingerprint: int) -> tuple[int, int]:
+    """Return that of an item's own arguments, and that of all its input. Only the second says whether it is kept."""
+    of_arguments, whole = divmod(fingerprint, 1 << 64)
+    return of_arguments or whole, whole
+
+
 def name_of(named: Any) -> str:
     """Leave out the module: that of a Dag file holds a hash of its path, which differs between workers."""
     return ascii(named.__qualname__)

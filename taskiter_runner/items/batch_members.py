@@ -34,13 +34,16 @@ class MemberFingerprints:
         if not builder.has_templates:
             return builder.fingerprints.of(item, None)
         if (shape := tuple(item.arguments)) not in self._of_partials:
-            self._of_partials[shape] = self._rendered(Item(0, {name: [] for name in shape}, ())) or fingerprint.NONE
+            of_none = self._rendered(Item(0, {name: [] for name in shape}, ()))
+            self._of_partials[shape] = fingerprint.parts_of(of_none or fingerprint.NONE)[1]
         if shared := self._of_partials[shape]:
             return builder.fingerprints.of(item, [shared])
-        return self._alone(item) or fingerprint.NONE
+        return self._alone(item) or fingerprint.joined(builder.fingerprints.of_arguments(item), fingerprint.NONE)
 
     def _alone(self, item: Item) -> int | None:
-        return self._rendered(replace(item, arguments={name: [value] for name, value in item.arguments.items()}))
+        found = self._rendered(replace(item, arguments={name: [value] for name, value in item.arguments.items()}))
+        of_arguments = self._builder.fingerprints.of_arguments(item)
+        return None if found is None else fingerprint.joined(of_arguments, fingerprint.parts_of(found)[1])
 
     def _rendered(self, item: Item) -> int | None:
         task, variables = IndexedTask(self._builder, item), contextvars.copy_context()

@@ -15,12 +15,14 @@ from taskiter_runner.sdk.masking import describe
 
 log = logging.getLogger("taskiter")
 
+_KINDS = ("argument", "argument", "param", "default argument")
+
 
 class ItemFingerprints:
     """
     Once it is made, any thread may use it.
 
-    :param shared: The operator's partial arguments, the function's, and then whatever else all items share.
+    :param shared: The operator's partial arguments, the function's, the params and the default arguments.
     """
 
     def __init__(self, parent: Parent, shared: Sequence[SharedArguments]) -> None:
@@ -31,24 +33,36 @@ class ItemFingerprints:
             Fingerprinter(callables, on_read=parent.stop.check, on_unreadable=self._warn_unreadable)
             for callables in ("name", "ignored")
         )
+        self._is_off = False
+        self.shared_digests: dict[str, str] = {}
+        """Those of the parts of `inputs_digest`, by what a message calls them."""
         self.inputs_digest = self._digest_shared_inputs()
         """Covers what all indexes share. None if something in it has no fingerprint."""
 
     def of(self, item: Item, rendered: list[Any] | None) -> int:
         """:param rendered: The values of the fields that had anything to render."""
-        if self.inputs_digest is None or type(item) is not Item:  # A batch's members have their own.
+        if self._is_off or type(item) is not Item:  # A batch's members have their own.
             return fingerprint.NONE
+        own = fingerprint.NONE
         try:
-            text = self._of_items.text(item.arguments)
-            return fingerprint.of_text(text + self._of_shared.text(rendered) if rendered else text)
+            own = fingerprint.of_text(text := self._of_items.text(item.arguments))
+            if self.inputs_digest is None:
+                return fingerprint.joined(own, fingerprint.NONE)
+            return (
+                fingerprint.joined(own, fingerprint.of_text(text + self._of_shared.text(rendered))) if rendered else own
+            )
         except Exception as error:
             origin = f" from {source.of}" if (source := self._parent.recipe.inputs.source) else ""
             self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{item.index}]{origin}", error)
-            return fingerprint.NONE
+            return fingerprint.joined(own, fingerprint.NONE)
+
+    def of_arguments(self, item: Item) -> int:
+        """Return the part of its fingerprint that is known before its templates are rendered."""
+        return fingerprint.NONE if item.error else fingerprint.parts_of(self.of(item, None))[0]
 
     def switch_off(self) -> None:
         """For a worker process, where pickling may have changed how an item reads."""
-        self.inputs_digest = None
+        self._is_off = True
 
     def code_digest(self) -> str:
         pattern = self._parent.recipe.pattern
@@ -64,7 +78,15 @@ class ItemFingerprints:
                     fingerprinter.remember(guard.value)
                 values = [_without_code(shared.values) for shared in self._shared]
                 stored = (node.do_xcom_push, node.multiple_outputs)
-                return fingerprinter.digest([values, stored, self._parent.policy.revision])
+                revision = self._parent.policy.revision
+                parts = {
+                    f"the {kind} {name!r}": each[name]
+                    for kind, each in zip(_KINDS, values, strict=True)
+                    for name in each
+                }
+                parts |= {"do_xcom_push or multiple_outputs": stored, "the revision": revision}
+                self.shared_digests = {name: fingerprinter.digest(part)[:12] for name, part in parts.items()}
+                return fingerprinter.digest([values, stored, revision])
         except Exception as error:
             self._warn_of_none("shared", f"The partial arguments of {self._parent.name}", error)
             return None

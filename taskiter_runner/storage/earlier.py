@@ -72,7 +72,11 @@ class Earlier:
                     errors.append(error)
                     code = 0
             if (entry := self._entry_for(index, note.key)) is not None:
-                self._offsets[entry], self._fingerprints[entry], self._indexes[entry] = offset, fingerprint, index
+                self._offsets[entry], self._fingerprints[entry], self._indexes[entry] = (
+                    offset,
+                    fingerprints.parts_of(fingerprint)[1],
+                    index,
+                )
                 self._keys[entry], self._tries[entry] = _key_number(note.key), note.try_number or 0
                 self._codes[entry], self._flags[entry] = code, _HAS_EXTRAS * bool(extras)
             offset += len(row) + 1
@@ -105,6 +109,7 @@ class Earlier:
         """Return how this very item ended in an earlier try, if that stands."""
         if (entry := self.entry_of(item)) is None:
             return None
+        fingerprint = fingerprints.parts_of(fingerprint)[1]
         if fingerprint == fingerprints.NONE or self._fingerprints[entry] != fingerprint:
             self._fingerprints[entry] = fingerprints.NONE
             return None

@@ -28,6 +28,10 @@ class Note(msgspec.Struct, array_like=True, gc=False):
     """Which of its ``value`` and its ``input`` hold a secret that the task knew. Only the task can tell."""
     ran_at: int | None = None
     """The index that it had in that try, if it has moved since. The try's log knows it by that."""
+    call: tuple[int, int] | None = None
+    """If its batch's call pushed XComs or has callbacks: the index of the item that holds those, and its size."""
+    owes: list[str] | None = None
+    """What had yet to happen when this was written: its ``callback``, or the ``flush`` of a resource that it used."""
 
     @property
     def seconds(self) -> float | None:
@@ -40,8 +44,9 @@ _decode = msgspec.json.Decoder(Note).decode
 
 def encode(notes: Sequence[Note]) -> list[str]:
     """Return each as ASCII JSON, without the empty fields at its end."""
-    text = _encode_lines(notes).decode().replace(",null,null,null,null]\n", "]\n")
-    text = text.replace(",null,null]\n", "]\n").replace(",null]\n", "]\n")
+    text = _encode_lines(notes).decode()
+    for count in (6, 4, 2, 1):  # Most have six, and then the rest find nothing.
+        text = text.replace(",null" * count + "]\n", "]\n")
     lines = text.split("\n")[:-1]
     return lines if text.isascii() else [json.dumps(json.loads(line), separators=(",", ":")) for line in lines]
 
