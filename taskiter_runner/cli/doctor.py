@@ -34,9 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         importlib.import_module("airflow")  # Its entry point installs the patches, as in a worker.
         _section("Patches", _patches(problems))
+        print(_count(), end="\n\n")
         _section("Options", _options(problems))
         _section("Backends", _backends(problems))
-        if obstacle := features.obstacle():
+        if obstacle := features.known_obstacle(ITERATION):
             problems.insert(0, obstacle)
         elif limits := _limits():
             print("Limits", *(f"  {limit}" for limit in limits), "", sep="\n")
@@ -93,9 +94,18 @@ def _state_once_loaded(patch: Patch) -> str:
     return _WHEN_IT_FITS[patch.kind]
 
 
+def _count() -> str:
+    needs = [patch.needed_for for patch in PATCHES if patch.is_for_this_airflow]
+    of_all, refused = needs.count(ITERATION), sum(feature.is_refused for feature in needs)
+    return (
+        f"Of the {len(needs)} patches for this Airflow, {of_all} are needed by every iterated task, "
+        f"{refused - of_all} only by tasks that use one feature, and {len(needs) - refused} by none."
+    )
+
+
 def _limits() -> list[str]:
     needs = dict.fromkeys(patch.needed_for for patch in PATCHES)
-    return [f"{feature.loss}: {cause}" for feature in needs if (cause := features.obstacle(feature))]
+    return [f"{feature.loss}: {cause}" for feature in needs if (cause := features.known_obstacle(feature))]
 
 
 def _options(problems: list[str]) -> Iterable[tuple[str, str]]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Made = TypeVar("Made", covariant=True)
 
+_FEATURES = {"iterate": features.ITERATION, "iterate_kwargs": features.ITERATE_KWARGS, "spread": features.SPREADING}
+
 
 class Spread(Generic[Made]):
     """What ``spread(across=N)`` returns."""
@@ -122,7 +124,7 @@ def spread(target: Any, /, across: Any) -> Any:
 def _method(target: Any, name: str) -> Any:
     import airflow  # noqa: F401 - It loads the entry point.
 
-    features.require()
+    features.require(features.ITERATION, _FEATURES[name])
     if not hasattr(target, name):
         raise TypeError(f"{name}() needs a @task function or an operator's partial(), not a {type(target).__name__}")
     return getattr(target, name)

@@ -19,7 +19,6 @@ from taskiter_runner.define.fields import OperatorFields
 from taskiter_runner.define.recipe import with_option
 from taskiter_runner.inputs.calls import calls_in, outputs_in
 from taskiter_runner.items.recipe import Recipe
-from taskiter_runner.sdk import features
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 from taskiter_runner.task.killing import kill, switch_channel_on
@@ -180,13 +179,10 @@ class IteratedOperator(nodes.DisguisedOperator):
         return running
 
     def execute(self, context: Any) -> None:
-        from taskiter_runner.sdk import execution
         from taskiter_runner.sdk.lookups import Lookups
         from taskiter_runner.task.job import Job
 
-        features.require()
-        if not execution.has_own_process():
-            features.require(features.DAG_TEST)
+        nodes.check_runnable(self, self._item_fields)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
         lookups = Lookups(options.lookup_cache_seconds())
         # Before any request: on the stock socket, a timeout during one would give the later ones the wrong replies.

@@ -20,7 +20,7 @@ from taskiter_runner.inputs.columns import check_iterable, refuse_generator
 from taskiter_runner.inputs.items import Product, Rows, check_row
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.sdk import features
-from taskiter_runner.sdk.node import loop_around
+from taskiter_runner.sdk.node import check_definable, loop_around
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
 
@@ -76,8 +76,7 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
         templated.check_concurrency(concurrency, name)
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
-    for feature in features.needed_by(pattern.operator_class):
-        features.require(feature)
+    check_definable(pattern)
     if policy and policy.run_in == "process":
         features.require(features.PROCESSES)
     recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy())

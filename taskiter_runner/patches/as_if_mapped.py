@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.shapes import is_iterated
 
 
 def xcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> Any:
     request = _named(args, kwargs)
     if not (iterated := _iterated_among(ti, request)):
-        return wrapped(**request)
+        return _unless_unopened(wrapped(**request))
     from taskiter_runner.storage.results import pulling
 
     return pulling.pull(wrapped, request, iterated)
@@ -20,7 +21,7 @@ def xcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> A
 async def axcom_pull(wrapped: Callable[..., Any], ti: Any, args: Any, kwargs: Any) -> Any:
     request = _named(args, kwargs)
     if not _iterated_among(ti, request):
-        return await wrapped(**request)
+        return _unless_unopened(await wrapped(**request))
     from taskiter_runner.sdk import xcoms
 
     return await xcoms.awaited(lambda: ti.xcom_pull(**request))
@@ -39,6 +40,16 @@ def detect_dependencies(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: 
     if is_iterated(node):
         found |= {each for each in wrapped(node.recipe.pattern.mapped) if each.dependency_type in ("trigger", "sensor")}
     return found
+
+
+def _unless_unopened(pulled: Any) -> Any:
+    """Another Dag's result outlives a misfit of the rows that open it, and its handle would pass for a dict."""
+    if features.ITERATION.misfit:
+        from taskiter_runner.storage.results.opening import has_mark
+
+        if any(map(has_mark, pulled if type(pulled) is list else [pulled])):
+            features.require()
+    return pulled
 
 
 def _named(args: Any, kwargs: Any) -> dict[str, Any]:

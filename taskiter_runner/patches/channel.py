@@ -18,7 +18,7 @@ def switch_on_for_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: An
         logging.getLogger("taskiter").warning("%s", error)
         return started
     operator_class = started[0].task.operator_class
-    if wanted and not any(map(features.obstacle, (features.ITERATION, *features.needed_by(operator_class)))):
+    if wanted and all(map(features.works, (features.ITERATION, *features.needed_by(operator_class)))):
         from airflow.sdk.execution_time import task_runner
 
         import taskiter_comms

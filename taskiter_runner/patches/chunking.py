@@ -32,9 +32,11 @@ def init(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) -> 
 
 
 def getitem(wrapped: Callable[..., Any], sequence: Any, args: Any, kwargs: Any) -> Any:
-    from taskiter_runner.sdk import xcoms
+    from taskiter_runner.sdk import features, xcoms
 
     key = args[0] if args else kwargs["key"]
+    if features.ITERATION.misfit or not xcoms.backend_fits():  # Then no task of this Dag iterates.
+        return wrapped(key)
     if isinstance(key, slice):
         return [opened_from(sequence, xcoms.load(stored)) for stored in chunks_of(sequence).sliced(key)]
     if not hasattr(key, "__index__"):

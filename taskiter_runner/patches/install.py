@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 from functools import partial
 from types import ModuleType
@@ -12,7 +13,7 @@ from taskiter_runner import options
 from taskiter_runner.patches.patch import Patch
 from taskiter_runner.patches.table import PATCHES
 from taskiter_runner.sdk import features
-from taskiter_runner.sdk.features import ITERATION, SUPPORTED_VERSIONS, Feature, airflow_version, obstacle
+from taskiter_runner.sdk.features import ITERATION, SUPPORTED_VERSIONS, Feature, airflow_version, known_obstacle
 
 WAITING = "waiting for its module"
 APPLIED = "applied"
@@ -32,6 +33,9 @@ def install() -> None:
     wanted = [patch for patch in PATCHES if patch.is_for_this_airflow]
     states.update(dict.fromkeys((patch.name for patch in wanted), WAITING))
     for patch in wanted:
+        # Only a task that needs a provider asks for a feature that is refused without it.
+        if patch.needed_for.is_refused or not patch.is_for_a_provider:
+            patch.needed_for.unchecked[patch.name] = partial(_load, patch)
         wrapt.register_post_import_hook(partial(_apply, patch), patch.module)
 
 
@@ -39,6 +43,16 @@ def note_misfit(patch: Patch, cause: str) -> None:
     states[patch.name], feature = cause, patch.needed_for
     remedy = "upgrade that provider, or airflow-taskiter" if patch.is_for_a_provider else "upgrade airflow-taskiter"
     feature.misfit = feature.misfit or f"the patch {patch.name} does not fit this Airflow: {cause}; {remedy}"
+
+
+def _load(patch: Patch) -> None:
+    """A row's hook never runs if a release has moved its module."""
+    try:
+        importlib.import_module(patch.module)
+    except Exception as error:
+        note_misfit(patch, f"{type(error).__name__}: {error}")
+        patch.needed_for.unchecked.pop(patch.name, None)
+        _warn_once(patch.needed_for)
 
 
 def _apply(patch: Patch, module: ModuleType) -> None:
@@ -54,6 +68,8 @@ def _apply(patch: Patch, module: ModuleType) -> None:
     except Exception as error:  # Anything raised here would break the import of the SDK's module.
         note_misfit(patch, str(error))
         _warn_once(patch.needed_for)
+    finally:
+        patch.needed_for.unchecked.pop(patch.name, None)
     if airflow_version() not in SUPPORTED_VERSIONS:
         _warn_once(ITERATION)
 
@@ -61,7 +77,9 @@ def _apply(patch: Patch, module: ModuleType) -> None:
 def _warn_once(feature: Feature) -> None:
     if feature not in _warned_of:
         _warned_of.add(feature)
-        logging.getLogger("taskiter").warning("%s: %s. Other tasks are not affected.", feature.loss, obstacle(feature))
+        logging.getLogger("taskiter").warning(
+            "%s: %s. Other tasks are not affected.", feature.loss, known_obstacle(feature)
+        )
 
 
 def _has_own_iterate(patch: Patch, module: ModuleType) -> bool:

@@ -8,17 +8,33 @@ _DECORATOR = "airflow.sdk.bases.decorator:_TaskDecorator"
 _OURS = "taskiter_runner.patches"
 
 _METHODS = {
-    "iterate": ("iterate_method", "Run this task over the cross product of the inputs, inside one task instance."),
-    "stream": ("iterate_method", "Another name for iterate()."),
-    "iterate_kwargs": ("iterate_kwargs_method", "Run this task once per mapping, inside one task instance."),
+    "iterate": (
+        "iterate_method",
+        "Run this task over the cross product of the inputs, inside one task instance.",
+        features.ITERATION,
+    ),
+    "stream": ("iterate_method", "Another name for iterate().", features.STREAM),
+    "iterate_kwargs": (
+        "iterate_kwargs_method",
+        "Run this task once per mapping, inside one task instance.",
+        features.ITERATE_KWARGS,
+    ),
 }
 
 # On an unsupported Airflow these alone are applied, so that .iterate() can say what it needs.
 DEFINING = (
     *(
-        Patch(f"{owner}-{method}", f"{target}.{method}", f"{_OURS}.defining:{ours}", reason, kind="add", versions=None)
+        Patch(
+            f"{owner}-{method}",
+            f"{target}.{method}",
+            f"{_OURS}.defining:{ours}",
+            reason,
+            kind="add",
+            versions=None,
+            needed_for=feature,
+        )
         for owner, target in (("partial", _PARTIAL), ("decorator", _DECORATOR))
-        for method, (ours, reason) in _METHODS.items()
+        for method, (ours, reason, feature) in _METHODS.items()
     ),
     Patch(
         "partial-options",
@@ -27,6 +43,7 @@ DEFINING = (
         "partial() would refuse task_concurrency and item_policy.",
         "self obj cls",
         versions=None,
+        needed_for=features.CLASSIC_OPERATORS,
     ),
     Patch(
         "decorator-options",
@@ -34,6 +51,7 @@ DEFINING = (
         f"{_OURS}.defining:accept_template",
         "A task decorator would refuse a task_concurrency that is a template.",
         "self",
+        needed_for=features.TEMPLATED_CONCURRENCY,
     ),
     Patch(
         "mapped-registration",
@@ -42,6 +60,7 @@ DEFINING = (
         "Keeps an iterated task's pattern out of the Dag, and refuses its options on .expand().",
         "self",
         versions=None,
+        needed_for=features.ITERATION,
     ),
 )
 

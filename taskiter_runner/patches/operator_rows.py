@@ -14,6 +14,7 @@ OPERATORS = (
             f"{_OURS}:{name}",
             "map_indexes and a list of task ids select an iterated task's values as they do a mapped task's.",
             "self task_ids dag_id key include_prior_dates map_indexes default run_id",
+            needed_for=features.ITERATION,
         )
         for name in ("xcom_pull", "axcom_pull")
     ),
@@ -23,6 +24,7 @@ OPERATORS = (
         f"{_OURS}:resolve",
         "An iterated task that left no result gives an empty one, and the passes of a loop give one together.",
         "self context",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "dag-dependencies",

@@ -1,6 +1,7 @@
 """The rows of the patch table through which any task passes on a result that it was given."""
 
 from taskiter_runner.patches.patch import Patch
+from taskiter_runner.sdk import features
 
 PASSING = tuple(
     Patch(
@@ -8,7 +9,9 @@ PASSING = tuple(
         f"airflow.sdk.execution_time.task_runner:_{name}",
         f"taskiter_runner.patches.reading:{name}",
         "A result inside a pushed value gets pages of the pushing task's own, and not one large XCom.",
-        "ti key value",
+        "ti key value mapped_length",
+        needed_for=feature,
     )
-    for name in ("xcom_push", "axcom_push")
+    # An iterated task also calls the first, to push its own result with its length.
+    for name, feature in (("xcom_push", features.ITERATION), ("axcom_push", features.PAGED_COPIES))
 )

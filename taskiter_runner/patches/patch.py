@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import wrapt
 
@@ -18,7 +19,8 @@ class Misfit(Exception):
     """The installed Airflow is not shaped the way a patch expects."""
 
 
-class Patch(NamedTuple):
+@dataclass(frozen=True)
+class Patch:
     """
     A row of the patch table.
 
@@ -38,7 +40,8 @@ class Patch(NamedTuple):
     kind: Literal["wrap", "add", "use", "change"] = "wrap"
     versions: tuple[str, ...] | None = SUPPORTED_VERSIONS
     """The Airflow versions that the patch is for, such as ``3.3`` or ``3.4.0``; None for any, supported or not."""
-    needed_for: Feature = ITERATION
+    needed_for: Feature = field(kw_only=True)
+    """What is lost if it does not fit."""
 
     @property
     def module(self) -> str:

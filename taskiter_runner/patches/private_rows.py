@@ -10,7 +10,6 @@ _XCOM = f"{_BASES}.xcom:BaseXCom"
 _INTERNAL = "airflow.sdk.definitions._internal"
 _MAPPED = "airflow.sdk.definitions.mappedoperator:MappedOperator"
 _MODELS = "airflow.sdk.api.datamodels._generated"
-_XCOM_ARGS = "airflow.sdk.definitions.xcom_arg"
 _COMMS = "airflow.sdk.execution_time.comms"
 _LAZY = "airflow.sdk.execution_time.lazy_sequence:LazyXComSequence"
 _RUNNER = "airflow.sdk.execution_time.task_runner"
@@ -19,7 +18,7 @@ _SDK = "taskiter_runner.sdk"
 
 
 def _used_by(
-    ours: str, *targets: str, needed_for: Feature = ITERATION, versions: tuple[str, ...] = SUPPORTED_VERSIONS
+    ours: str, *targets: str, needed_for: Feature, versions: tuple[str, ...] = SUPPORTED_VERSIONS
 ) -> list[Patch]:
     """:param targets: Each may be followed by the target's leading parameters."""
     return [
@@ -31,27 +30,32 @@ def _used_by(
             parameters,
             "use",
             versions,
-            needed_for,
+            needed_for=needed_for,
         )
         for target, _, parameters in (each.partition(" ") for each in targets)
     ]
 
 
 _OF_THE_RUNNER = (
-    *_used_by(f"{_SDK}.assets", f"{_MODELS}:AssetProfile"),
     *_used_by(
         f"{_SDK}.constructor",
         f"{_OPERATOR}._BaseOperator__from_mapped",
         f"{_OPERATOR}._BaseOperator__init_kwargs",
         f"{_OPERATOR}._validate_start_from_trigger_kwargs",
         f"{_BASES}.decorator:DecoratedOperator._hook_apply_defaults",
+        needed_for=features.QUICK_OPERATORS,
     ),
     *_used_by(
         f"{_SDK}.execution",
         f"{_RUNNER}:_run_task_state_change_callbacks task kind context log",
+        needed_for=features.CALLBACKS,
+    ),
+    *_used_by(
+        f"{_SDK}.execution",
         f"{_RUNNER}:_build_asset_profiles lineage_objects",
         f"{_RUNNER}:_serialize_outlet_events events",
         f"{_BASES}.decorator:DecoratedOperator._handle_output self return_value",
+        needed_for=features.ASSET_EVENTS,
     ),
     *_used_by(f"{_SDK}.forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", needed_for=features.PROCESSES),
     *_used_by(
@@ -59,33 +63,34 @@ _OF_THE_RUNNER = (
         *(f"{_MODELS}:{name}" for name in ("DagRun", "DagRunState", "DagRunType", "TaskInstance", "TIRunContext")),
         needed_for=features.UNIT_TESTS,
     ),
+    *_used_by(f"{_SDK}.instance", f"{_RUNNER}:RuntimeTaskInstance._ti_context_from_server", needed_for=ITERATION),
     *_used_by(
-        f"{_SDK}.instance",
-        f"{_RUNNER}:RuntimeTaskInstance._cached_template_context",
-        f"{_RUNNER}:RuntimeTaskInstance._ti_context_from_server",
+        f"{_SDK}.node", f"{_OPERATOR}._post_execute_hook", f"{_OPERATOR}._pre_execute_hook", needed_for=ITERATION
     ),
     *_used_by(
         f"{_SDK}.node",
-        f"{_OPERATOR}._can_skip_downstream",
         f"{_OPERATOR}._logger_name",
-        f"{_OPERATOR}._post_execute_hook",
-        f"{_OPERATOR}._pre_execute_hook",
         f"{_OPERATOR}._task_display_name",
         f"{_MAPPED}._task_module",
+        needed_for=features.NAMES,
     ),
     *_used_by(
         f"{_SDK}.pattern",
         f"{_MAPPED}.unmap self resolve",
         f"{_INTERNAL}.templater:Templater._do_render_template_fields "
         "self parent template_fields context jinja_env seen_oids",
+        needed_for=ITERATION,
+    ),
+    *_used_by(
+        f"{_SDK}.pattern",
         f"{_INTERNAL}.templater:Templater._render self template context",
-        f"{_OPERATOR}.__init__._BaseOperatorMeta__param_names",
-        f"{_BASES}.decorator:_TaskDecorator._validate_arg_names self func kwargs",
+        needed_for=features.QUICK_RENDERING,
     ),
     *_used_by(
         f"{_SDK}.unmapping",
         f"{_MAPPED}._get_unmap_kwargs self mapped_kwargs strict",
         f"{_OPERATOR}._on_failure_fail_dagrun",
+        needed_for=features.QUICK_OPERATORS,
     ),
     *_used_by(
         f"{_SDK}.pods",
@@ -99,29 +104,17 @@ _OF_THE_RUNNER = (
         f"{_INTERNAL}.setup_teardown:SetupTeardownContext.update_context_map cls task",
         needed_for=features.SPREADING,
     ),
-    *_used_by(f"{_SDK}.state", "airflow.sdk.execution_time.context:_get_worker_state_store_backend"),
     *_used_by(
-        f"{_SDK}.xcom_args",
-        f"{_INTERNAL}.mixins:ResolveMixin",
-        f"{_INTERNAL}.node:DAGNode",
-        f"{_INTERNAL}.types:is_arg_set",
-        f"{_XCOM_ARGS}:_ConcatResult",
-        f"{_XCOM_ARGS}:_MapResult",
-        f"{_XCOM_ARGS}:_ZipResult",
+        f"{_SDK}.xcom_args", f"{_INTERNAL}.mixins:ResolveMixin", f"{_INTERNAL}.types:is_arg_set", needed_for=ITERATION
     ),
-    *_used_by(
-        f"{_SDK}.xcoms",
-        f"{_RUNNER}:_xcom_push ti key value mapped_length",
-        f"{_RUNNER}:_xcom_push_to_db ti key value",
-        f"{_LAZY}._ti",
-        f"{_LAZY}._xcom_arg",
-    ),
+    *_used_by(f"{_SDK}.xcoms", f"{_LAZY}._ti", f"{_LAZY}._xcom_arg", needed_for=features.MAPPED_VALUES),
+    *_used_by(f"{_SDK}.xcoms", f"{_LAZY}._previous_iteration", needed_for=features.MAPPED_VALUES, versions=("3.4",)),
     *_used_by(
         f"{_SDK}.xcoms",
         f"{_XCOM}._store cls coordinate map_index key value",
         f"{_XCOM}._load cls result",
         f"{_BASES}.xcom:_own_coordinate ti",
-        f"{_LAZY}._previous_iteration",
+        needed_for=features.XCOM_BACKENDS,
         versions=("3.4",),
     ),
     Patch(
@@ -132,6 +125,7 @@ _OF_THE_RUNNER = (
         "self",
         kind="change",
         versions=("3.3", "3.4.0"),
+        needed_for=features.LATE_WIPE,
     ),
     Patch(
         "serde-result",
@@ -139,6 +133,7 @@ _OF_THE_RUNNER = (
         f"{_SDK}.xcoms",
         "A process that has read or made a result adds a serializer for it, so that a task can return one.",
         kind="change",
+        needed_for=features.PASSING_ON,
     ),
 )
 
@@ -148,6 +143,7 @@ _OF_THE_CHANNEL = (
         f"{_COMMS}:CommsDecoder._from_frame self frame",
         f"{_COMMS}:CommsDecoder._make_frame self msg",
         f"{_COMMS}:CommsDecoder._thread_lock",
+        needed_for=ITERATION,
     ),
     Patch(
         "channel-takeover",
@@ -156,6 +152,7 @@ _OF_THE_CHANNEL = (
         "A task that switches the channel on gives its comms object a subclass, with another send and asend.",
         "self msg",
         kind="change",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "channel-under-dag-test",

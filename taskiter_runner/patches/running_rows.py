@@ -14,6 +14,7 @@ RUNNING = (
         f"{_OURS}.running:export_context_to_env",
         "Put the AIRFLOW_CTX variables into this process's environment.",
         kind="add",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "ti-enforces-timeout",
@@ -21,12 +22,14 @@ RUNNING = (
         f"{_OURS}.running:enforces_execution_timeout",
         "Say whether running this task instance is bounded by execution_timeout.",
         kind="add",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "current-context",
         "airflow.sdk.definitions._internal.contextmanager:_get_current_context",
         f"{_OURS}.running:current_context",
         "The stock current context is one per process; each indexed task needs its own.",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "execute-task",
@@ -34,6 +37,7 @@ RUNNING = (
         f"{_OURS}.running:execute_task",
         "An iterated task takes the same path as its items, which asks the task instance.",
         "context ti log",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "push-result",
@@ -41,6 +45,7 @@ RUNNING = (
         f"{_OURS}.running:push_result",
         "An iterated task has stored its result by the time it returns.",
         "result ti log",
+        needed_for=features.EXPANDING,
     ),
     Patch(
         "report-success",
@@ -48,6 +53,7 @@ RUNNING = (
         f"{_OURS}.running:report_success",
         "Refuses success after a late kill, and carries the items' asset events.",
         "context ti",
+        needed_for=features.ITERATION,
     ),
     Patch(
         "base-constructor",
@@ -56,6 +62,7 @@ RUNNING = (
         "Wrapped only once a process iterates, so that items with the same base arguments share one run of it.",
         "self task_id",
         kind="change",
+        needed_for=features.QUICK_OPERATORS,
     ),
 )
 
@@ -118,5 +125,6 @@ LOOKUPS = (
         f"{_OURS}.lookups:add_mask",
         "Secrets that threads add together can be left unmasked.",
         "self secret name",
+        needed_for=features.ITERATION,
     ),
 )

@@ -105,6 +105,7 @@ _CLEARING = (
         "taskiter_runner.patches.clearing:delete_xcom",
         "A retry deletes the last try's XComs, and a custom backend must not be asked to purge the report or records.",
         "cls key task_id dag_id run_id map_index",
+        needed_for=features.XCOM_BACKENDS,
     ),
     Patch(
         "rerun-spares-pages",
@@ -113,6 +114,7 @@ _CLEARING = (
         "A try begins by purging the last one's objects, and a rerun has yet to read the results in them.",
         "ti context log",
         versions=("3.3",),
+        needed_for=features.XCOM_BACKENDS,
     ),
 )
 

@@ -6,7 +6,6 @@ import json
 from collections import Counter
 from typing import Any
 
-from airflow.sdk.api.datamodels._generated import AssetProfile
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.sdk import execution, lineage
@@ -70,8 +69,9 @@ class AssetEvents:
             if 0 < self._described[outlet.name, outlet.uri] < self.successes:
                 bare = {"dest_asset_key": {"name": outlet.name, "uri": outlet.uri}, "extra": {}}
                 events[_identity(bare)] = bare
-        added = [AssetProfile(**outlet) for identity, outlet in self._outlets.items() if identity not in declared]
-        message.task_outlets = [*message.task_outlets, *added]
+        added = [outlet for identity, outlet in self._outlets.items() if identity not in declared]
+        parsed = type(message)(end_date=message.end_date, task_outlets=added)
+        message.task_outlets = [*message.task_outlets, *parsed.task_outlets]
         message.outlet_events = list(events.values())
 
 

@@ -18,6 +18,7 @@ from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.callback_runner import create_executable_runner
 
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.isolation import private_copy
 
 log = structlog.get_logger(logger_name="task")
@@ -62,7 +63,9 @@ def note_asset_arguments(operator: Any, arguments: Iterable[Any]) -> None:
 
 def note_returned_assets(operator: Any, result: Any) -> None:
     """A decorated task's returned assets become its outlets."""
-    operator._handle_output(result)
+    if holds_assets(result):
+        features.require(features.ASSET_EVENTS)
+        operator._handle_output(result)
 
 
 def holds_assets(result: Any) -> bool:
@@ -72,8 +75,12 @@ def holds_assets(result: Any) -> bool:
 def has_followup(operator: BaseOperator, state: str) -> bool:
     """Say whether any of the user's code is to see an item of this operator that has ended in this state."""
     if state == "failed":
-        return bool(operator.on_failure_callback or operator.on_retry_callback or operator.retry_policy)
-    return bool(operator.on_success_callback if state == "success" else operator.on_skipped_callback)
+        callbacks = operator.on_failure_callback or operator.on_retry_callback
+    else:
+        callbacks = operator.on_success_callback if state == "success" else operator.on_skipped_callback
+    if callbacks:  # Its constructor may have added them.
+        features.require(features.CALLBACKS)
+    return bool(callbacks or (state == "failed" and operator.retry_policy))
 
 
 def has_hooks(operator: BaseOperator) -> bool:
@@ -104,15 +111,18 @@ def after(operator: BaseOperator, context: Any, result: Any) -> None:
 
 def fire(operator: BaseOperator, kind: Any, context: Any) -> None:
     """Run the callbacks of one kind. Their errors are logged."""
+    features.require(features.CALLBACKS)
     vars(operator)[kind] = private_copy(getattr(operator, kind))  # A notifier renders its templates in place.
     task_runner._run_task_state_change_callbacks(operator, kind, context, log)
 
 
 def asset_events(context: Any) -> list[dict[str, Any]]:
+    features.require(features.ASSET_EVENTS)
     return list(task_runner._serialize_outlet_events(context["outlet_events"]))
 
 
 def asset_profiles(outlets: list[Any]) -> list[dict[str, Any]]:
+    features.require(features.ASSET_EVENTS)
     return [profile.model_dump(mode="json") for profile in task_runner._build_asset_profiles(outlets)]
 
 

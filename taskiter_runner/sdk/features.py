@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import re
+from collections.abc import Callable
+from functools import partial
 
 from taskiter_runner import options
 
@@ -15,35 +17,61 @@ has_stepped_aside = False
 
 
 class Feature:
-    """:param loss: What a user must do without, as a sentence with no full stop."""
+    """
+    :param loss: What a user must do without, as a sentence with no full stop.
+    :param is_refused: Whether a task that uses it fails once it is lost. If not, the task does as well without it.
+    """
 
-    def __init__(self, loss: str) -> None:
+    def __init__(self, loss: str, *, is_refused: bool) -> None:
         self.loss = loss
+        self.is_refused = is_refused
         self.misfit: str | None = None
         """Which of its rows was first found not to fit, why, and the way out."""
+        self.unchecked: dict[str, Callable[[], None]] = {}
+        """By the name of each row whose module has yet to be imported, a function that imports it."""
 
 
-# Refused, with the cause, where a Dag asks for one that is lost.
-ITERATION = Feature(".iterate() is unavailable")
-SPREADING = Feature(".spread() is unavailable")
-DAG_TEST = Feature("Iterated tasks can't run under dag.test()")
-PODS = Feature("Kubernetes pod operators can't iterate")
-PROCESSES = Feature('run_in="process" is unavailable')
-UNIT_TESTS = Feature("taskiter_runner.testing.run_task() is unavailable")
-VIRTUALENVS = Feature("Virtualenv and external-Python operators can't iterate")
+_refused = partial(Feature, is_refused=True)
+_done_without = partial(Feature, is_refused=False)
 
-# Done without. Their wrappers then all call straight through, since half of one could be worse than none.
-CHANNEL_FOR_ALL = Feature("[taskiter] channel = all has no effect")
-CONCURRENT_SUPERVISOR = Feature("The supervisor serves an iterated task's requests one at a time")
-DAG_DEPENDENCIES = Feature("The dependency graph omits the Dags that iterated tasks trigger or wait for")
-GROUP_ADVICE = Feature("A task group's .iterate() doesn't say what to write instead")
-HOOKS = Feature("Items don't reuse what their hooks build")
-LINEAGE = Feature("OpenLineage doesn't get the items' datasets")
-POLICIES = Feature("Cluster policies can't test an iterated task's class, or read a spread task's partial_kwargs")
-QUICK_START = Feature("A short task may take a full garbage collection longer")
-SHARED_LOOKUPS = Feature("Items don't share connection and variable lookups")
-SHARED_MASKING = Feature("Each item asks the supervisor to mask its secrets")
-TEARDOWNS = Feature("A teardown that takes records() doesn't run once its iterated setup has failed")
+# Once a feature is lost, all its wrappers call straight through, since half of one could be worse than none.
+ITERATION = _refused(".iterate() is unavailable")
+
+ASSET_EVENTS = _refused("Items can't emit asset events")
+ASYNC_SEQUENCES = _refused("A mapped upstream's values have no aget(), async for or chunk_size")
+CALLBACKS = _refused("Iterated tasks can't have callbacks")
+CLASSIC_OPERATORS = _refused("Only decorated functions can iterate, and no operator's partial()")
+DAG_TEST = _refused("Iterated tasks can't run under dag.test()")
+EXPANDING = _refused(".expand() can't take an iterated task's result")
+ITERATE_KWARGS = _refused(".iterate_kwargs() is unavailable")
+MAPPED_VALUES = _refused("Iterated tasks can't take a mapped task's values, or be in a mapped task group or a loop")
+PASSING_ON = _refused("A task can't return a result or a record that it was given")
+PODS = _refused("Kubernetes pod operators can't iterate")
+PROCESSES = _refused('run_in="process" is unavailable')
+SPREADING = _refused(".spread() is unavailable")
+STREAM = _refused(".stream(), the other name of .iterate(), is unavailable")
+TEARDOWNS = _refused("Setup tasks can't iterate")
+TEMPLATED_CONCURRENCY = _refused("A task decorator's task_concurrency can't be a template")
+UNIT_TESTS = _refused("taskiter_runner.testing.run_task() is unavailable")
+VIRTUALENVS = _refused("Virtualenv and external-Python operators can't iterate")
+XCOM_BACKENDS = _refused("Iterated tasks can't use a custom XCom backend")
+
+CHANNEL_FOR_ALL = _done_without("[taskiter] channel = all has no effect")
+CONCURRENT_SUPERVISOR = _done_without("The supervisor serves an iterated task's requests one at a time")
+DAG_DEPENDENCIES = _done_without("The dependency graph omits the Dags that iterated tasks trigger or wait for")
+GROUP_ADVICE = _done_without("A task group's .iterate() doesn't say what to write instead")
+HOOKS = _done_without("Items don't reuse what their hooks build")
+LATE_WIPE = _done_without("With [state_store] clear_on_success, the retry of a success that was lost runs every item")
+LINEAGE = _done_without("OpenLineage doesn't get the items' datasets")
+NAMES = _done_without("The UI may show this package as an operator's module, and a policy can't rename items' loggers")
+PAGED_COPIES = _done_without("A result that a task passes on with axcom_push() is stored as one XCom")
+POLICIES = _done_without("Cluster policies can't test an iterated task's class, or read a spread task's partial_kwargs")
+QUICK_OPERATORS = _done_without("Airflow builds each item's operator whole, which is slower")
+QUICK_RENDERING = _done_without("Airflow renders every templated field of each item, which is slower")
+QUICK_START = _done_without("A short task may take a full garbage collection longer")
+SHARED_LOOKUPS = _done_without("Items don't share connection and variable lookups")
+SHARED_MASKING = _done_without("Each item asks the supervisor to mask its secrets")
+SINGLE_READS = _done_without("A mapped task instance may fetch more of its upstream's values than it needs")
 
 
 _BY_OPERATOR = {"_BasePythonVirtualenvOperator": VIRTUALENVS, "KubernetesPodOperator": PODS}
@@ -58,7 +86,7 @@ def airflow_version(parts: int = 2) -> str:
     return ".".join(re.findall(r"\d+", importlib.import_module("airflow").__version__)[:parts])
 
 
-def obstacle(feature: Feature = ITERATION) -> str | None:
+def known_obstacle(feature: Feature) -> str | None:
     """Say why a feature would not work, as far as the modules imported so far show."""
     if has_stepped_aside:
         return "this Airflow has .iterate() of its own, so airflow-taskiter has stepped aside"
@@ -69,7 +97,15 @@ def obstacle(feature: Feature = ITERATION) -> str | None:
     return feature.misfit
 
 
-def require(feature: Feature = ITERATION) -> None:
-    """Raise if there is an `obstacle`."""
-    if cause := obstacle(feature):
-        raise RuntimeError(f"{feature.loss}: {cause}")
+def works(feature: Feature) -> bool:
+    """Say whether all its rows fit. The first call imports their modules, as only that shows; later ones are cheap."""
+    for check in list(feature.unchecked.values()):
+        check()
+    return feature.misfit is None
+
+
+def require(*wanted: Feature) -> None:
+    """Raise unless these work; with no argument, unless iteration does."""
+    for feature in wanted or (ITERATION,):
+        if known_obstacle(feature) or not works(feature):
+            raise RuntimeError(f"{feature.loss}: {known_obstacle(feature)}")

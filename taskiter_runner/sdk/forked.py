@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import structlog
-from airflow.sdk._shared.secrets_masker import _secrets_masker
 from airflow.sdk.execution_time import comms
 
 from taskiter_runner.sdk import execution
@@ -26,11 +26,11 @@ class NewSecrets:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._known = set(_secrets_masker().patterns)
+        self._known = set(_masker().patterns)
 
     def take(self) -> list[str]:
         """Return the secrets that this process has come to mask since the last call."""
-        patterns = _secrets_masker().patterns
+        patterns = _masker().patterns
         if len(patterns) == len(self._known):
             return []
         new = patterns - self._known
@@ -41,4 +41,10 @@ class NewSecrets:
 def mask_here(secrets: Sequence[str]) -> None:
     """The supervisor has heard of them from the worker."""
     if secrets:
-        _secrets_masker().add_mask([*secrets])
+        _masker().add_mask([*secrets])
+
+
+def _masker() -> Any:
+    from airflow.sdk._shared.secrets_masker import _secrets_masker  # Tasks that fork no worker must do without it.
+
+    return _secrets_masker()

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from airflow.sdk import TaskInstanceState
-from airflow.sdk.api.datamodels._generated import DagRun, DagRunState, DagRunType, TaskInstance, TIRunContext
 from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time import comms
 from airflow.sdk.execution_time.supervisor import InProcessTestSupervisor
@@ -90,6 +89,8 @@ def run_once(
     task: Any, xcoms: XComs, conf: Mapping[str, Any], logical_date: datetime
 ) -> tuple[str, BaseException | None]:
     """Run a task's first and last try on the main thread, and return its state and error. It adds to ``xcoms``."""
+    from airflow.sdk.api.datamodels._generated import TaskInstance, TIRunContext  # Only run_task() needs these.
+
     server = _Server(xcoms)
 
     class Supervisor(InProcessTestSupervisor):
@@ -112,7 +113,9 @@ def run_once(
     return TaskInstanceState(ended.state).value, ended.error
 
 
-def _dag_run(address: dict[str, Any], conf: Mapping[str, Any], logical_date: datetime) -> DagRun:
+def _dag_run(address: dict[str, Any], conf: Mapping[str, Any], logical_date: datetime) -> Any:
+    from airflow.sdk.api.datamodels._generated import DagRun, DagRunState, DagRunType
+
     return DagRun(
         **address,
         logical_date=logical_date,

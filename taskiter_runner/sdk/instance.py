@@ -98,7 +98,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
 def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Callable[[InstanceOwner, Any], Any]:
     """Return a function from an indexed task and its operator to its ``ti``. Validation would take 50 times as long."""
     fields = parent.__dict__
-    private = {**(parent.__pydantic_private__ or {}), "_cached_template_context": None}
+    private = dict(parent.__pydantic_private__ or {})
     given = {*parent.model_fields_set, "index"}
 
     def make(indexed: InstanceOwner, operator: Any) -> IndexedTaskInstance:

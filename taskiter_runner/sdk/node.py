@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from airflow.sdk import BaseOperator
 
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.constructor import BASE_DEFAULTS
 from taskiter_runner.sdk.pattern import Pattern
 from taskiter_runner.sdk.xcom_args import Node, Reference
@@ -20,12 +22,12 @@ _FOR_BOTH = ("on_failure_callback", "on_retry_callback", "inlets", "outlets")
 class DisguisedOperator(BaseOperator):
     """Has the wrapped operator's name and colours, and none of the flags with which a scheduler bypasses the worker."""
 
-    _can_skip_downstream = True
+    inherits_from_skipmixin = True
 
     def look_like(self, pattern: Pattern) -> None:
         mapped = pattern.mapped
         self._wrapped_type = mapped.task_type
-        self._task_module = mapped._task_module
+        self._task_module = pattern.operator_class.__module__
         self.custom_operator_name = mapped.operator_name
         self.ui_color, self.ui_fgcolor = mapped.ui_color, mapped.ui_fgcolor
         self.returns_dag_result = mapped.returns_dag_result
@@ -69,11 +71,39 @@ def references_in(value: Any) -> list[Any]:
 
 
 def loop_around(operator: Any) -> Any:
-    """Return the Dag loop that a task is in, or None. Airflow 3.3 has no such class."""
-    group = operator.task_group
-    while group is not None and type(group).__name__ != "LoopTaskGroup":
-        group = group.parent_group
-    return group
+    """Return the Dag loop that a task is in, or None. Airflow 3.3 has no such module."""
+    loops = sys.modules.get("airflow.sdk.definitions._internal.loop")
+    return loops and loops.get_enclosing_loop(operator)
+
+
+def check_definable(pattern: Pattern) -> None:
+    """Refuse a task whose definition needs a feature that is lost."""
+    mapped = pattern.mapped
+    features.require(features.ITERATION, *features.needed_by(pattern.operator_class))
+    if not pattern.is_decorated:
+        features.require(features.CLASSIC_OPERATORS)
+    # These two can't wait for the task to run: other tasks would get the bare handles of the results that are stored.
+    if mapped.get_closest_mapped_task_group() or loop_around(mapped):
+        features.require(features.MAPPED_VALUES)
+    if not features.works(features.XCOM_BACKENDS):
+        from taskiter_runner.sdk import xcoms
+
+        xcoms.check_backend()
+
+
+def check_runnable(node: BaseOperator, item_fields: dict[str, Any]) -> None:
+    """The same before the first item, for what may have been added to the task or its Dag since it was defined."""
+    from taskiter_runner.sdk import execution
+
+    needs = {
+        features.ITERATION: True,
+        features.DAG_TEST: not execution.has_own_process(),
+        features.ASSET_EVENTS: node.outlets,
+        features.CALLBACKS: any(value for name, value in item_fields.items() if name.endswith("callback")),
+        features.EXPANDING: next(node.iter_mapped_dependants(), None),
+        features.TEARDOWNS: node.is_setup,
+    }
+    features.require(*(feature for feature, is_needed in needs.items() if is_needed))
 
 
 def take_item_fields(node: BaseOperator, pattern: Pattern) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from airflow.sdk.bases.operator import BaseAsyncOperator, get_merged_defaults
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial, validate_mapping_kwargs
 from airflow.sdk.definitions.param import process_params
 
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS, IN_USE, BaseConstructor
 from taskiter_runner.sdk.partials import DETACHED, OPTIONS, task_defaults
 from taskiter_runner.sdk.unmapping import Unmapping
@@ -117,7 +118,7 @@ class Pattern:
     def check_names(self, names: Iterable[str]) -> None:
         arguments = dict.fromkeys(names)
         if isinstance(self._target, _TaskDecorator):
-            self._target._validate_arg_names("partial", arguments)
+            self._target.override(op_kwargs={}).partial(**arguments)
         else:
             validate_mapping_kwargs(self.operator_class, "partial", arguments)
 
@@ -137,6 +138,7 @@ class OperatorFactory:
     def __init__(
         self, pattern: Pattern, node: BaseOperator, node_fields: Mapping[str, Any], *, shares_constructor: bool = True
     ) -> None:
+        shares_constructor = shares_constructor and features.works(features.QUICK_OPERATORS)
         self._pattern = pattern
         self._node = node
         self._base = {**pattern.base_arguments, **node_fields}
@@ -193,13 +195,13 @@ class OperatorFactory:
 
 @cache
 def _own_parameters(operator_class: type[BaseOperator]) -> dict[str, inspect.Parameter]:
-    constructors = [vars(cls).get("__init__") for cls in reversed(operator_class.__mro__)]
+    operators = [cls for cls in reversed(operator_class.__mro__) if issubclass(cls, BaseOperator)]
     return {
         name: parameter
-        for constructor in constructors
-        if constructor and (names := getattr(constructor, "_BaseOperatorMeta__param_names", None))
-        for name, parameter in inspect.signature(constructor).parameters.items()
-        if name in names and name not in BASE_PARAMETERS
+        for cls in operators
+        for name, parameter in inspect.signature(cls.__init__).parameters.items()
+        if name not in ("self", *BASE_PARAMETERS)
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
 
@@ -226,6 +228,8 @@ def render(operator: BaseOperator, fields: list[str], context: Any, environment:
 
 @cache
 def renders_its_own_way(operator_class: type[BaseOperator]) -> bool:
+    if not features.works(features.QUICK_RENDERING):
+        return True
     methods = ("_do_render_template_fields", "render_template", "_render")
     return any(getattr(operator_class, name) is not getattr(BaseOperator, name) for name in methods)
 

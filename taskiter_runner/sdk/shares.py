@@ -5,9 +5,6 @@ from __future__ import annotations
 from typing import Any, Self
 
 from airflow.sdk import BaseOperator
-from airflow.sdk.definitions._internal.expandinput import DictOfListsExpandInput
-from airflow.sdk.definitions._internal.node import validate_key
-from airflow.sdk.definitions._internal.setup_teardown import SetupTeardownContext
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.execution_time.context import AssetStateStoreAccessors
 
@@ -22,6 +19,11 @@ class DisguisedMappedOperator(MappedOperator):
         cls, pattern: Pattern, task_id: str, operator_class: type[BaseOperator], fields: dict[str, Any], **over: Any
     ) -> Self:
         """Make the task and add it to its Dag. ``fields`` are serialized."""
+        # Here, as tasks that are not spread import this module too, and must do without these.
+        from airflow.sdk.definitions._internal.expandinput import DictOfListsExpandInput
+        from airflow.sdk.definitions._internal.node import validate_key
+        from airflow.sdk.definitions._internal.setup_teardown import SetupTeardownContext
+
         validate_key(task_id)  # A mapped task's constructor leaves a long id for the database to refuse.
         mapped = pattern.mapped
         same = ("dag", "task_group", "params", "start_date", "end_date", "ui_color", "ui_fgcolor", "task_type")
@@ -32,7 +34,7 @@ class DisguisedMappedOperator(MappedOperator):
             expand_input_attr="expand_input",
             partial_kwargs=fields,
             disallow_kwargs_override=False,
-            task_module=mapped._task_module,
+            task_module=pattern.operator_class.__module__,
             operator_name=mapped.operator_name,
             operator_extra_links=(),
             template_ext=(),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 from airflow.sdk.configuration import conf
 from airflow.sdk.execution_time import comms
-from airflow.sdk.execution_time import context as sdk_context
 
-from taskiter_runner.sdk import background, xcoms
+from taskiter_runner.sdk import background, features, xcoms
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class CheckpointStorage:
         return self._accessor.get(key)
 
     def set(self, key: str, value: Any) -> None:
-        if sdk_context._get_worker_state_store_backend() is None:
+        if not has_worker_backend():
             return set_in_database(self._ti, key, value)  # The accessor would log a warning for each value above 64 KB.
         with xcoms.size_refusals():
             self._accessor.set(key, value)
@@ -48,6 +48,11 @@ class CheckpointStorage:
         xcoms.purge("taskiter.checkpoint", stored)
 
 
+@cache
+def has_worker_backend() -> bool:
+    return bool(conf.get("workers", "state_store_backend", fallback=""))
+
+
 def set_in_database(ti: Any, key: str, value: Any) -> None:
     """Store a value past any worker's backend, for Airflow's usual time."""
     days = conf.getint("state_store", "default_retention_days")
@@ -58,7 +63,7 @@ def set_in_database(ti: Any, key: str, value: Any) -> None:
 
 async def awaited(use: Callable[..., T], *args: Any) -> T:
     """Return what a blocking function that uses the state store does, without blocking the loop."""
-    return await background.awaited(use, *args, has_own_io=sdk_context._get_worker_state_store_backend() is not None)
+    return await background.awaited(use, *args, has_own_io=has_worker_backend())
 
 
 def postpone_wipe(accessor: Any) -> Callable[[], None]:
@@ -68,7 +73,7 @@ def postpone_wipe(accessor: Any) -> Callable[[], None]:
     Up to 3.4.0, Airflow wipes the backend before it reports the success. If that report is lost, the retry needs the
     checkpoint.
     """
-    if not hasattr(accessor, "_clear_backend_only"):
+    if not (features.works(features.LATE_WIPE) and hasattr(accessor, "_clear_backend_only")):
         return lambda: None
     wipes: list[Callable[[], None]] = []
     wipe = accessor._clear_backend_only

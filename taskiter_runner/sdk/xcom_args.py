@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from airflow.sdk import BaseOperator, TaskGroup
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
-from airflow.sdk.definitions._internal.node import DAGNode
 from airflow.sdk.definitions._internal.types import is_arg_set
-from airflow.sdk.definitions.xcom_arg import _ConcatResult, _MapResult, _ZipResult
+from airflow.sdk.definitions.mappedoperator import MappedOperator
+from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, ZipXComArg
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 __all__ = ["LAZY_SEQUENCES", "Node", "Reference", "is_arg_set", "sequences_under"]
 
-Node = DAGNode
-"""An operator or a task group."""
+Node = BaseOperator | MappedOperator | TaskGroup
 
 Reference = ResolveMixin
 """An `XComArg`, a Dag's or a mapped task group's argument, or a ``literal()``: it has ``resolve(context)``."""
 
-LAZY_SEQUENCES = (LazyXComSequence, _MapResult, _ZipResult, _ConcatResult)
+
+def _class_resolved_to(reference: Any) -> Any:
+    """Airflow keeps the names of these classes to itself."""
+    return type(inspect.unwrap(type(reference).resolve)(reference, {}))
+
+
+_EMPTY: Any = SimpleNamespace(resolve=lambda context: [])
+_MAPPED = _class_resolved_to(MapXComArg(_EMPTY, []))
+_JOINED = (_class_resolved_to(ZipXComArg([_EMPTY])), _class_resolved_to(ConcatXComArg([_EMPTY])))
+
+LAZY_SEQUENCES: tuple[type, ...] = (LazyXComSequence, _MAPPED, *_JOINED)
 
 
 def sequences_under(resolved: Any) -> Iterator[Any]:
     """Yield the sequences that a resolved ``.map()``, ``.zip()`` or ``.concat()`` reads from."""
-    if isinstance(resolved, _MapResult):
+    if isinstance(resolved, _MAPPED):
         yield from sequences_under(resolved.value)
-    elif isinstance(resolved, _ZipResult | _ConcatResult):
+    elif isinstance(resolved, _JOINED):
         for value in resolved.values:
             yield from sequences_under(value)
     else:

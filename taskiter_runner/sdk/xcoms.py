@@ -14,7 +14,7 @@ from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import xcom as configured
 
 from taskiter_runner.core.packing import TooLarge
-from taskiter_runner.sdk import background
+from taskiter_runner.sdk import background, features
 
 T = TypeVar("T")
 
@@ -43,6 +43,15 @@ def is_default_backend() -> bool:
     return _backend() is xcom_base.BaseXCom
 
 
+def backend_fits() -> bool:
+    return is_default_backend() or features.works(features.XCOM_BACKENDS)
+
+
+def check_backend() -> None:
+    if not backend_fits():
+        features.require(features.XCOM_BACKENDS)
+
+
 async def awaited(read: Callable[..., T], *args: Any) -> T:
     """Return what a blocking function that reads XComs does, without blocking the loop."""
     return await background.awaited(read, *args, has_own_io=not is_default_backend())
@@ -50,14 +59,16 @@ async def awaited(read: Callable[..., T], *args: Any) -> T:
 
 def store(ti: Any, key: str, value: Any) -> Any:
     """Hand a value to the backend and return what it wants kept in the database. Keys must not repeat."""
-    if hasattr(_backend(), "_store"):
+    check_backend()
+    if _chooses_its_methods():
         return _backend()._store(vars(xcom_base)["_own_coordinate"](ti), ti.map_index, key, value)
     return _backend().serialize_value(value=value, key=key, **_address(ti))
 
 
 def load(stored: Any) -> Any:
     """Return the value for what `store` returned."""
-    return getattr(_backend(), "_load", _backend().deserialize_value)(SimpleNamespace(value=stored))
+    check_backend()
+    return (_backend()._load if _chooses_its_methods() else _backend().deserialize_value)(SimpleNamespace(value=stored))
 
 
 def purge(key: str, stored: Any) -> None:
@@ -85,7 +96,7 @@ def push(ti: Any, key: str, value: Any, mapped_length: int | None = None) -> Non
 
 def skip_downstream(ti: Any, task_ids: list[str], now: list[str | tuple[str, int]]) -> None:
     """Skip task instances now, and leave the note by which the scheduler skips these tasks again after a clear."""
-    task_runner._xcom_push_to_db(ti, "skipmixin_key", {"skipped": task_ids})
+    put_stored(ti, "skipmixin_key", {"skipped": task_ids})
     send(comms.SkipDownstreamTasks(tasks=now))
 
 
@@ -133,11 +144,21 @@ def is_iterated(dag_id: str, task_id: str) -> bool:
 def register_serializer(class_name: str, serialize: Callable[[Any], tuple[Any, str, int, bool]]) -> None:
     from airflow.sdk import serde
 
-    serde._serializers[class_name] = SimpleNamespace(serialize=serialize)  # type: ignore[assignment]
+    def if_readable(value: Any) -> tuple[Any, str, int, bool]:
+        features.require(features.PASSING_ON)
+        return serialize(value)
+
+    # Without that table, Airflow itself refuses the class.
+    getattr(serde, "_serializers", {})[class_name] = SimpleNamespace(serialize=if_readable)
 
 
 def _backend() -> Any:
     return configured.XCom
+
+
+def _chooses_its_methods() -> bool:
+    """From Airflow 3.4, a custom backend may have another pair, and only Airflow knows which counts."""
+    return not is_default_backend() and hasattr(_backend(), "_store")
 
 
 def _address(ti: Any) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def run_task(
     :param params: As in the ``conf`` of a Dag run.
     :param logical_date: Now, by default. One with no time zone is in UTC.
     """
-    features.require(features.UNIT_TESTS)
+    features.require(features.UNIT_TESTS, features.DAG_TEST)
     node = task.operator if isinstance(task, XComArg) and hasattr(task, "operator") else task
     running = _alone(node, inputs) if isinstance(node, IteratedOperator) else _alone(_iterated(task, inputs), None)
     xcoms = _xcoms_of_upstreams(running, upstream or {})

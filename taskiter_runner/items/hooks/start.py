@@ -13,7 +13,7 @@ from taskiter_runner.sdk import features, hooks
 @contextmanager
 def hooks_reused(policy: ItemPolicy) -> Iterator[None]:
     """For the whole of a try, from before its worker processes are forked."""
-    if policy.reuse_hooks is False:
+    if policy.reuse_hooks is False or not features.works(features.HOOKS):
         yield
         return
     # A byte in a pipe is the right to give advice: it goes to the one thread or worker process that reads it.

@@ -10,11 +10,11 @@ import pytest
 from taskiter_runner.patches import install
 from taskiter_runner.patches.patch import Misfit, Patch
 from taskiter_runner.patches.table import PATCHES
+from taskiter_runner.sdk.features import ITERATION
 
 TRY_TO_ITERATE = """
 import json
 from airflow.sdk import DAG, task
-import airflow.sdk.execution_time.task_runner
 with DAG("d"):
     echo = task(lambda x: x, task_id="echo")
     echo(1), echo.expand(x=[1])
@@ -23,6 +23,11 @@ with DAG("d"):
     except Exception as error:
         outcome = f"{type(error).__name__}: {error}"
 print(json.dumps(outcome))
+"""
+WITH_A_MODULE_MOVED = """
+import dataclasses
+from taskiter_runner.patches import table
+table.PATCHES += (dataclasses.replace(table.PATCHES[0], name="odd", target="airflow.sdk.gone:function", kind="wrap"),)
 """
 
 
@@ -58,16 +63,52 @@ def test_installing_again_wraps_nothing_twice():
 def test_a_target_with_other_parameters_is_a_misfit():
     module = ModuleType("sdk")
     module.send = lambda message, timeout: None
-    Patch("send", "sdk:send", "", "", "message").check(module)
+    Patch("send", "sdk:send", "", "", "message", needed_for=ITERATION).check(module)
     with pytest.raises(Misfit, match=r"takes \(message, timeout\), not \(msg\)"):
-        Patch("send", "sdk:send", "", "", "msg").check(module)
+        Patch("send", "sdk:send", "", "", "msg", needed_for=ITERATION).check(module)
 
 
 def test_misfits_warn_once_and_break_only_iterate():
     runner = "airflow.sdk.execution_time.task_runner"
-    outcome, warnings = in_new_process(changing(runner, "del module._push_xcom_if_needed, module._xcom_push"))
-    assert outcome.startswith("RuntimeError: .iterate() is unavailable: the patch push-result does not fit")
+    outcome, warnings = in_new_process(changing(runner, "del module._execute_task, module._xcom_push"))
+    assert outcome.startswith("RuntimeError: .iterate() is unavailable: the patch execute-task does not fit")
     assert warnings == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [
+        (changing("airflow.sdk.execution_time.comms", "del module.CommsDecoder._make_frame"), "_make_frame is missing"),
+        (WITH_A_MODULE_MOVED, "ModuleNotFoundError"),
+    ],
+    ids=["changed", "moved"],
+)
+def test_a_plain_script_is_refused_for_a_misfit_in_a_module_that_it_has_not_imported(before, cause):
+    outcome, _ = in_new_process(before)
+    assert outcome.startswith("RuntimeError: .iterate() is unavailable: the patch ")
+    assert cause in outcome
+
+
+def test_a_misfit_that_is_found_after_the_dag_was_parsed_fails_the_task_before_any_item(monkeypatch):
+    from airflow.sdk import DAG, task
+
+    from taskiter_runner.testing import run_task
+
+    ran = []
+    with DAG("parsed"):
+        work = task(lambda x: ran.append(x), task_id="work").iterate(x=[1])
+    monkeypatch.setattr(ITERATION, "misfit", "found late")
+    assert str(run_task(work).error) == ".iterate() is unavailable: found late"
+    assert not ran
+
+
+def test_a_row_must_say_what_it_is_needed_for():
+    with pytest.raises(TypeError, match="needed_for"):
+        Patch("send", "sdk:send", "", "")
+
+
+def test_few_rows_are_needed_by_every_iterated_task():
+    assert len([patch for patch in PATCHES if patch.needed_for is ITERATION]) <= 40
 
 
 def test_a_misfit_that_few_tasks_need_blocks_only_those():
@@ -114,9 +155,9 @@ def test_an_attribute_of_instances_is_checked_on_their_class():
 
     module = ModuleType("sdk")
     module.Comms = Comms
-    Patch("lock", "sdk:Comms._lock", "", "", kind="use").check(module)
+    Patch("lock", "sdk:Comms._lock", "", "", kind="use", needed_for=ITERATION).check(module)
     with pytest.raises(Misfit, match="_other is missing"):
-        Patch("other", "sdk:Comms._other", "", "", kind="use").check(module)
+        Patch("other", "sdk:Comms._other", "", "", kind="use", needed_for=ITERATION).check(module)
 
 
 def test_an_airflow_with_its_own_iterate_keeps_it():

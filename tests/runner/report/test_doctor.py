@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from taskiter_runner.patches.table import PATCHES
+from taskiter_runner.sdk.features import ITERATION
 
 DOCTOR = "import sys; from taskiter_runner.cli import main; sys.exit(main(['doctor']))"
 WITH_A_PATCH_THAT_DOES_NOT_FIT = """
+from dataclasses import replace
 from taskiter_runner.patches import table
-table.PATCHES += (table.PATCHES[0]._replace(name="odd", target="airflow.sdk.bases.xcom:gone", kind="wrap"),)
+table.PATCHES += (replace(table.PATCHES[0], name="odd", target="airflow.sdk.bases.xcom:gone", kind="wrap"),)
 """
 WITH_AN_OLD_STANDARD_PROVIDER_AND_NO_OTHERS = """
 import sys, wrapt
@@ -37,6 +39,12 @@ def test_doctor_passes_and_shows_what_is_in_force():
     assert re.search(r"\[core\] xcom_backend +\S+BaseXCom", done.stdout)
     for patch in PATCHES:
         assert re.search(rf"  {re.escape(patch.name)} +(applied|fits|only for Airflow|not needed)", done.stdout)
+    counts = re.search(
+        r"Of the (\d+) patches.*, (\d+) are needed by every.*, (\d+) only by.* (\d+) by none", done.stdout
+    )
+    total, of_all, of_some, of_none = map(int, counts.groups())
+    assert of_all == sum(patch.needed_for is ITERATION for patch in PATCHES if patch.is_for_this_airflow)
+    assert total == of_all + of_some + of_none == len(PATCHES) - done.stdout.count("only for Airflow")
     for name in ("base-constructor", "serde-result"):
         assert re.search(rf"  {name} +fits; changes Airflow", done.stdout)
 
