@@ -22,7 +22,7 @@ def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwa
 
 def spare_pages_for_a_rerun(wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = {**dict(zip(("ti", "context"), args, strict=False)), **kwargs}
-    keys = getattr(given["ti"]._ti_context_from_server, "xcom_keys_to_clear", None) or []
+    keys = getattr(getattr(given["ti"], "_ti_context_from_server", None), "xcom_keys_to_clear", None) or []
     pages = {key for key in keys if key.startswith(PAGE_KEY)}
     if pages and type(given["ti"].task).__module__.startswith("taskiter_runner."):
         from taskiter_runner.storage.checkpoints.rerun import pages_to_spare

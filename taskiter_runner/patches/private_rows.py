@@ -133,7 +133,7 @@ _OF_THE_RUNNER = (
         f"{_SDK}.xcoms",
         "A process that has read or made a result adds a serializer for it, so that a task can return one.",
         kind="change",
-        needed_for=features.PASSING_ON,
+        needed_for=ITERATION,
     ),
 )
 

@@ -148,8 +148,7 @@ def register_serializer(class_name: str, serialize: Callable[[Any], tuple[Any, s
         features.require(features.PASSING_ON)
         return serialize(value)
 
-    # Without that table, Airflow itself refuses the class.
-    getattr(serde, "_serializers", {})[class_name] = SimpleNamespace(serialize=if_readable)
+    serde._serializers[class_name] = SimpleNamespace(serialize=if_readable)  # type: ignore[assignment]
 
 
 def _backend() -> Any:
