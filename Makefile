@@ -1,25 +1,34 @@
-# Each target makes its own environment, one for each Airflow and Python: make test AIRFLOW=3.4.0 PYTHON=python3.13
+# Each target makes its own environment, one for each Airflow and Python: make test AIRFLOW=3.4.1 PYTHON=python3.13
+# AIRFLOW=latest is the newest release in the package registry.
 AIRFLOW ?= 3.3.2
 PYTHON ?= python3
 # More arguments for the target's command: make test ARGS="-k retry"
 ARGS ?=
 
+UV := .venv-uv/bin/uv
+
+ifeq ($(AIRFLOW),latest)
+override AIRFLOW := $(shell $(MAKE) --silent $(UV) AIRFLOW=none PYTHON=$(PYTHON) >&2 && echo apache-airflow-core \
+	| $(UV) pip compile --quiet --refresh --no-deps --no-header --no-annotate --python $(PYTHON) - | sed 's/.*==//')
+$(if $(AIRFLOW),$(info The newest Airflow is $(AIRFLOW).),$(error The newest Airflow could not be looked up))
+endif
+
 VENV := .venv-$(AIRFLOW)-$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
-UV := .venv-uv/bin/uv
 READY := $(VENV)/installed
+TOOLS := -r requirements-dev.txt --compile-bytecode
 MORE :=
 IN_TWO := --numprocesses 2 --dist loadfile
 # What a user's type checker would see. One recipe needs the Amazon provider, so test-providers checks it.
 TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
 MYSQL := .venv-mysql-server
-# The apache-airflow package only pins its parts. Where it lags behind them, an earlier one stands in.
-METAPACKAGE := $(if $(filter 3.4.0 3.4.1,$(AIRFLOW)),3.4.0b2,$(AIRFLOW))
+# The apache-airflow package only pins its parts. Where it lags behind them, an earlier one of that minor stands in.
+METAPACKAGE := apache-airflow>=$(basename $(AIRFLOW)).0a0,<=$(AIRFLOW)
 
 # Without cached bytecode, every task process would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install providers demo bench lint clean
+.PHONY: install providers demo smoke bench lint clean
 .PHONY: test test-long test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
 
 install: $(READY)
@@ -61,6 +70,13 @@ test-mysql: $(READY) $(MYSQL)/bin/mysqld
 	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/requirements-mysql.txt
 	PATH="$(CURDIR)/$(MYSQL)/bin:$$PATH" $(BIN)/python -m pytest --database mysql tests/runner/storage $(ARGS)
 
+# Whether a release works at all, in a small environment that is quick to make.
+smoke:
+	$(MAKE) install VENV=$(VENV)-smoke TOOLS="--constraint requirements-dev.txt pytest pytest-timeout"
+	$(VENV)-smoke/bin/taskiter doctor | sed -n '/^Of the/,$$p' | tee $(VENV)-smoke/doctor.txt
+	grep --quiet --line-regexp 'Iteration works in this environment\.' $(VENV)-smoke/doctor.txt
+	$(VENV)-smoke/bin/python -m pytest tests/runner/patches/test_clear_on_success.py $(ARGS)
+
 demo: $(READY)
 	$(BIN)/taskiter demo $(ARGS)
 
@@ -88,8 +104,7 @@ $(MYSQL)/bin/mysqld:
 
 $(READY): pyproject.toml requirements-dev.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)
-	printf '%s\n' apache-airflow==$(METAPACKAGE) apache-airflow-core==$(AIRFLOW) \
+	printf '%s\n' '$(METAPACKAGE)' apache-airflow-core==$(AIRFLOW) \
 		apache-airflow-task-sdk==$(AIRFLOW:3.%=1.%) > $(VENV)/airflow.txt
-	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --editable ".[conformance]" -r requirements-dev.txt \
-		--override $(VENV)/airflow.txt $(MORE)
+	$(UV) pip install --quiet --python $(VENV) --editable ".[conformance]" --override $(VENV)/airflow.txt $(TOOLS) $(MORE)
 	touch $@

@@ -93,7 +93,7 @@ def check_definable(pattern: Pattern) -> None:
 
 def check_runnable(node: BaseOperator, item_fields: dict[str, Any]) -> None:
     """The same before the first item, for what may have been added to the task or its Dag since it was defined."""
-    from taskiter_runner.sdk import execution
+    from taskiter_runner.sdk import execution, state
 
     needs = {
         features.ITERATION: True,
@@ -101,6 +101,7 @@ def check_runnable(node: BaseOperator, item_fields: dict[str, Any]) -> None:
         features.ASSET_EVENTS: node.outlets,
         features.CALLBACKS: any(value for name, value in item_fields.items() if name.endswith("callback")),
         features.EXPANDING: next(node.iter_mapped_dependants(), None),
+        features.LATE_WIPE: state.is_backend_wiped(),
         features.TEARDOWNS: node.is_setup,
     }
     features.require(*(feature for feature, is_needed in needs.items() if is_needed))

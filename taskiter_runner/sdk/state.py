@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from airflow.sdk.configuration import conf
 from airflow.sdk.execution_time import comms
 
-from taskiter_runner.sdk import background, features, xcoms
+from taskiter_runner.sdk import background, xcoms
 
 T = TypeVar("T")
 
@@ -66,6 +66,10 @@ async def awaited(use: Callable[..., T], *args: Any) -> T:
     return await background.awaited(use, *args, has_own_io=has_worker_backend())
 
 
+def is_backend_wiped() -> bool:
+    return has_worker_backend() and conf.getboolean("state_store", "clear_on_success")
+
+
 def postpone_wipe(accessor: Any) -> Callable[[], None]:
     """
     Hold back what ``[state_store] clear_on_success`` does to a worker's backend, and return a function that does it.
@@ -73,7 +77,7 @@ def postpone_wipe(accessor: Any) -> Callable[[], None]:
     Up to 3.4.0, Airflow wipes the backend before it reports the success. If that report is lost, the retry needs the
     checkpoint.
     """
-    if not (features.works(features.LATE_WIPE) and hasattr(accessor, "_clear_backend_only")):
+    if not hasattr(accessor, "_clear_backend_only"):
         return lambda: None
     wipes: list[Callable[[], None]] = []
     wipe = accessor._clear_backend_only

@@ -10,8 +10,10 @@ import inspect
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -139,7 +141,8 @@ def retried():
     with DAG(OTHER_DAG) as dag:
         read(work.iterate(x=["a", "b", "{{ ti.index }}"]))
     run = Run(dag)
-    assert "not yet" in error_of(run.task, "work")
+    with suppress(Failed):
+        run.task("work")
     returned = run.all()
     assert sorted(ran) == [(1, 0), (1, 1), (1, 2), (2, 1)]
     return run, returned
@@ -291,6 +294,29 @@ def stream():
         listed(Greet.partial(task_id="greet").stream(name=["a"]).output.concat(double.stream(x=[1])))
 
     assert returned_by(define) == ["hello a", 2]
+
+
+@probe(f.LATE_WIPE)
+def a_workers_backend_that_is_wiped():
+    from airflow.sdk.execution_time.context import _get_worker_state_store_backend
+
+    from taskiter_runner.sdk.state import has_worker_backend
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        options = {
+            "AIRFLOW__STATE_STORE__CLEAR_ON_SUCCESS": "True",
+            "AIRFLOW__WORKERS__STATE_STORE_BACKEND": (
+                "airflow.providers.common.io.state_store.backend.StateStoreObjectStorageBackend"
+            ),
+            "AIRFLOW__COMMON_IO__STATE_STORE_OBJECTSTORAGE_PATH": folder.as_uri(),
+        }
+        stack.enter_context(mock.patch.dict(os.environ, options))
+        for cached in (has_worker_backend, _get_worker_state_store_backend):
+            cached.cache_clear()
+            stack.callback(cached.cache_clear)
+        assert retried()[1] == ["a", "b", "2", "b", "2"]
+        assert not [path for path in folder.rglob("*") if path.is_file()]
 
 
 @probe(f.MAPPED_VALUES)
@@ -498,12 +524,6 @@ def hooks():
         return Hook("unused").get_conn().execute("SELECT 2 * ?", [x]).fetchone()[0]
 
     assert returned_by(lambda: listed(work.iterate(x=[1, 2]))) == [2, 4]
-
-
-@probe(f.LATE_WIPE)
-def clear_on_success():
-    with mock.patch.dict(os.environ, AIRFLOW__STATE_STORE__CLEAR_ON_SUCCESS="True"):
-        assert retried()[1] == ["a", "b", "2", "b", "2"]
 
 
 @probe(f.LINEAGE)

@@ -121,6 +121,9 @@ class Run:
                     if task_id in request.task_ids
                 }
                 return comms.TaskStatesResult(task_states={RUN_ID: states})
+            case comms.ClearTaskStateStore():
+                del self._servers[self._instance]
+                return None
             case comms.GetTICount():
                 return comms.TICount(count=0 if request.states else 2)
         return self._servers.setdefault(self._instance, _Server(xcoms)).answer(request)

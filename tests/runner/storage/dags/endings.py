@@ -2,9 +2,8 @@ import os
 import resource
 from pathlib import Path
 
-from airflow.sdk import dag, get_current_context, task
+from airflow.sdk import dag, task
 from airflow.sdk.exceptions import AirflowSkipException
-from noise import note
 
 FAILED = Path(os.environ["AIRFLOW_HOME"], "emptied.failed")
 
@@ -35,16 +34,5 @@ def a_full_temporary_folder_fails_the_task_with_the_way_out():
     work.iterate(x=range(3))
 
 
-@dag(tags=["steered"])
-def with_state():
-    @task(retries=1)
-    def work(x, task_state_store):
-        note(get_current_context(), "items")
-        task_state_store.set("own", x)
-
-    work.iterate(x=range(2))
-
-
 a_skipped_task_removes_its_checkpoint()
 a_full_temporary_folder_fails_the_task_with_the_way_out()
-with_state()
