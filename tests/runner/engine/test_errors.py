@@ -128,9 +128,49 @@ def error_named(name, *args, **attributes):
     return type(name, (Exception,), attributes)(*args)
 
 
+def of_grpc(status, details=""):
+    return error_named("RpcError", details, code=lambda _: SimpleNamespace(name=status))
+
+
+TOO_LARGE = "Stream removed (CLIENT: Received message larger than max (5000000 vs. 4194304))"
+
+
+@pytest.mark.parametrize(
+    ("error", "wait"),
+    [
+        (error_named("ClientError", response={"ResponseMetadata": {"HTTPHeaders": {"retry-after": "7"}}}), 7),
+        (error_named("ClientError", response={"ResponseMetadata": {"HTTPHeaders": {"x-amz-retry-after": "500"}}}), 0.5),
+        (error_named("ClientError", response={"ResponseMetadata": {"HTTPHeaders": {}}}), 0),
+        (error_named("HttpError", resp={"status": "429", "retry-after": "7"}), 7),
+        (error_named("HttpResponseError", response=SimpleNamespace(headers={"x-ms-retry-after-ms": "1500"})), 1.5),
+    ],
+)
+def test_the_wait_is_read_where_the_clouds_clients_keep_it(error, wait):
+    assert retry_after(error) == wait
+
+
 @pytest.mark.parametrize(
     ("error", "refused", "timed_out"),
     [
+        (of_grpc("RESOURCE_EXHAUSTED", TOO_LARGE), False, False),
+        (error_named("ResourceExhausted", f"429 {TOO_LARGE}", code=429, grpc_status_code=8), False, False),
+        (of_grpc("UNAVAILABLE", "try later"), True, False),
+        (of_grpc("UNAVAILABLE", "Socket closed"), False, True),
+        (of_grpc("DEADLINE_EXCEEDED"), False, True),
+        (of_grpc("NOT_FOUND"), False, False),
+        (
+            RuntimeError("<_InactiveRpcError of RPC that terminated with:\n\tstatus = StatusCode.UNAVAILABLE"),
+            True,
+            False,
+        ),
+        (error_named("QueryCanceled", "storniere Anfrage wegen Zeitüberschreitung", sqlstate="57014"), False, True),
+        (error_named("QueryCanceled", "canceling statement due to user request", pgcode="57014"), False, False),
+        (error_named("LockNotAvailable", "canceling statement due to lock timeout"), False, True),
+        (error_named("OperationalError", 3024, "interrupted", __module__="pymysql.err"), False, True),
+        (error_named("OperationalError", 1203, "no more", __module__="MySQLdb"), True, False),
+        (error_named("OperationalError", 1062, "duplicate", __module__="pymysql.err"), False, False),
+        (KeyError(3024), False, False),
+        (error_named("ClientError", response={"Error": {"Code": "RequestTimeout"}}), False, True),
         (error_named("ClientError", response={"Error": {"Code": "SlowDown"}}), True, False),
         (error_named("ClientError", response={"Error": {"Code": "ThrottlingException"}}), True, False),
         (error_named("ClientError", response={"ResponseMetadata": {"HTTPStatusCode": 503}}), True, False),
