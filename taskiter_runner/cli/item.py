@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         return int(detail.state == "failed")
 
     return server.run_logged_in(
-        "item", arguments, lambda url, token, task: with_rest(url, token, lambda rest: show(rest, task))
+        "item", arguments, lambda url, login, task: with_rest(url, login, lambda rest: show(rest, task))
     )
 
 

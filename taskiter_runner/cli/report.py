@@ -31,17 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    def show(url: str, token: str, task: Task) -> int:
-        overview = fetch(url, token, task, arguments.try_number)
+    def show(url: str, login: server.Login, task: Task) -> int:
+        overview = fetch(url, login, task, arguments.try_number)
         if arguments.watch and not overview.is_earlier_try:
-            overview = _watch(url, token, task, overview)
+            overview = _watch(url, login, task, overview)
         print(_as_json(overview) if arguments.json else _as_text(overview))
         return 2 if overview.report is None else 1 if overview.task_state == "failed" else 0
 
     return server.run_logged_in("report", arguments, show)
 
 
-def _watch(url: str, token: str, task: Task, overview: Overview) -> Overview:
+def _watch(url: str, login: server.Login, task: Task, overview: Overview) -> Overview:
     shown, failures, terminal = "", 0, sys.stderr.isatty()
     while not overview.finished:
         line = text.progress_bar(overview.report) if overview.report else overview.notes[0]
@@ -52,7 +52,7 @@ def _watch(url: str, token: str, task: Task, overview: Overview) -> Overview:
             print(shown := line, file=sys.stderr, flush=True)
         sleep(WATCH_SECONDS)
         try:
-            overview, failures = fetch(url, token, task), 0
+            overview, failures = fetch(url, login, task), 0
         except (httpx.TransportError, RestError) as error:
             failures += 1
             if failures > WATCH_FAILURES or (isinstance(error, RestError) and error.status < 500):

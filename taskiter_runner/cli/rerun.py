@@ -7,13 +7,16 @@ import sys
 
 from taskiter_runner.cli import server
 from taskiter_runner.core.indexes import parse_indexes
-from taskiter_runner.report.rerun.asking import carry_out
+from taskiter_runner.report.rerun.asking import Unconfirmed, carry_out
 from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, Task, with_rest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"To log in, {server.LOGIN}. Exits with 2 if the rerun is refused; nothing is cleared then."
+    parser.epilog = (
+        f"To log in, {server.LOGIN}. Exits with 2 if the rerun is refused, and nothing is cleared then; "
+        "and with 3 if Airflow stopped answering when the task was, or may have been, cleared."
+    )
     server.add_task_arguments(parser)
     parser.add_argument("--failed", action="store_true", help="the items that failed, tolerated ones too")
     parser.add_argument("--index", type=_indexes, action="extend", default=[], metavar="LIST", help="such as 3,10-20")
@@ -30,13 +33,19 @@ def run(arguments: argparse.Namespace) -> int:
 
     async def rerun(rest: Rest, task: Task) -> int:
         plan = await make_plan(rest, task, choice, downstream=not arguments.no_downstream)
-        if plan.parts and not arguments.dry_run:
-            await carry_out(rest, task, plan)
-        print("\n".join([*plan.lines(), *(["This was a dry run: nothing has changed."] if arguments.dry_run else [])]))
+        if arguments.dry_run:
+            notes = ["This was a dry run: nothing has changed."]
+        else:
+            try:
+                notes = await carry_out(rest, task, plan) if plan.parts else []
+            except Unconfirmed as error:
+                print(f"taskiter rerun: {error}", file=sys.stderr)
+                return 3
+        print("\n".join([*plan.lines(), *notes]))
         return 0
 
     return server.run_logged_in(
-        "rerun", arguments, lambda url, token, task: with_rest(url, token, lambda rest: rerun(rest, task))
+        "rerun", arguments, lambda url, login, task: with_rest(url, login, lambda rest: rerun(rest, task))
     )
 
 

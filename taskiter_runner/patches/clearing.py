@@ -27,6 +27,6 @@ def spare_pages_for_a_rerun(wrapped: Callable[..., Any], _: Any, args: tuple[Any
     if pages and type(given["ti"].task).__module__.startswith("taskiter_runner."):
         from taskiter_runner.storage.checkpoints.rerun import pages_to_spare
 
-        spared = pages_to_spare(given["ti"], given["context"]["task_state_store"], pages)
+        spared = pages_to_spare(given["context"], pages)
         keys[:] = [key for key in keys if key not in spared]
     return wrapped(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from taskiter_runner.core import packing
-from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import reruns
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.results.entries import Entries
@@ -86,9 +86,23 @@ async def records_of(rest: Rest, instance: Instance, ti_id: str | None = None) -
 
 async def records_in_a_request(rest: Rest, instance: Instance) -> InstanceRecords | None:
     """Return those of its last try, if it has been cleared for a rerun that has not begun."""
-    state = rest.state(instance)
-    for key in (await state.get(reruns.PENDING_KEY) or {}).get("keys", ()):
-        if stored := await state.whole(key):
-            request = msgspec.convert(stored, reruns.Request)
+    for request, receipt in await requests_to(rest, instance):
+        if instance["state"] in ENDED:
+            stands = request.account.ti_id == instance["id"] or (receipt and receipt.max_tries == instance["max_tries"])
+        else:  # A receipt may be on its way.
+            stands = not receipt or receipt.ti_id == instance["id"]
+        if stands:
             return InstanceRecords(rest, instance, request.account, request)
     return None
+
+
+async def requests_to(rest: Rest, instance: Instance) -> list[tuple[reruns.Request, reruns.Receipt | None]]:
+    """Return the requests for a rerun that no try has taken over, those for the latest try first."""
+    state, found = rest.state(instance), []
+    for key in (await state.get(reruns.PENDING_KEY) or {}).get("keys", ()):
+        if stored := await state.whole(key):
+            receipt = await state.get(reruns.receipt_key(key))
+            found.append(
+                (msgspec.convert(stored, reruns.Request), receipt and msgspec.convert(receipt, reruns.Receipt))
+            )
+    return sorted(found, key=lambda pair: -pair[0].account.try_number)

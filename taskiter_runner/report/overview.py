@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+import httpx
 import msgspec
 
 from taskiter_runner.report import absence, text
@@ -48,9 +49,9 @@ class Overview(msgspec.Struct, kw_only=True):
     is_earlier_try: bool = False
 
 
-def fetch(url: str, token: str, task: Task, try_number: int | None = None) -> Overview:
+def fetch(url: str, login: str | httpx.Auth, task: Task, try_number: int | None = None) -> Overview:
     """Read one overview from the API server at ``url``. Raises `RestError`, `UnreadableReport` or httpx's errors."""
-    return with_rest(url, token, lambda rest: read(rest, task, try_number))
+    return with_rest(url, login, lambda rest: read(rest, task, try_number))
 
 
 async def read(rest: Rest, task: Task, try_number: int | None = None) -> Overview:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ipaddress
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -58,6 +59,7 @@ class Rest:
     def __init__(self, client: httpx.AsyncClient) -> None:
         self._client = client
         self._at_once = asyncio.Semaphore(4)
+        self._version: str | None = None
 
     async def instance(self, task: Task) -> Instance | None:
         mapped = f"/{task.map_index}" if task.map_index >= 0 else ""
@@ -129,8 +131,32 @@ class Rest:
 
     async def clear_keeps_state(self) -> bool:
         """Say whether clearing a task keeps its state store, and so its checkpoint, without being asked to."""
-        answer = await self._get("/version", {})
-        return answer is not None and answer["version"].startswith("3.3.")
+        return await self._is_3_3()
+
+    async def clears_renew_id(self) -> bool:
+        """Say whether an instance that has been cleared, and is yet to be scheduled, gets a new id by another clear."""
+        return await self._is_3_3()
+
+    async def queued_at(self, task: Task) -> str | None:
+        """Return when the Dag run was last queued. Every clear in it moves that."""
+        run = await self._get(f"{task.dag_path}/dagRuns/{quote(task.run_id, safe='')}", {})
+        return run["queued_at"] if run else None
+
+    async def is_paused(self, task: Task) -> bool:
+        return bool((await self._get(task.dag_path, {}) or {}).get("is_paused"))
+
+    async def is_state_store_custom(self, task: Task) -> bool | None:
+        """Say whether tasks keep their state where REST does not look. Only a server with our tab tells."""
+        answer = await self._client.get(f"/taskiter{task.dag_path}/server.json")
+        try:
+            return bool(answer.json()["has_custom_state_store"])
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    async def _is_3_3(self) -> bool:
+        if self._version is None:
+            self._version = (await self._get("/version", {}) or {}).get("version", "")
+        return self._version.startswith("3.3.")
 
     async def _stored_report(self, store: Values) -> Report | None:
         try:
@@ -191,14 +217,26 @@ class Values:
         return f"{self._path}/{quote(key, safe='')}"
 
 
-def with_rest(url: str, token: str, work: Callable[[Rest], Awaitable[T]]) -> T:
-    """For a caller that has no event loop."""
+def with_rest(url: str, login: str | httpx.Auth, work: Callable[[Rest], Awaitable[T]]) -> T:
+    """For a caller that has no event loop. A ``login`` that is text is a token."""
+    headers, auth = ({"Authorization": f"Bearer {login}"}, None) if isinstance(login, str) else ({}, login)
+    is_direct = url.startswith("http://") and is_loopback(url)  # A proxy would get the login in clear.
 
     async def connect_and_work() -> T:
-        async with httpx.AsyncClient(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=30) as client:
+        async with httpx.AsyncClient(
+            base_url=url, headers=headers, auth=auth, timeout=30, trust_env=not is_direct
+        ) as client:
             return await work(Rest(client))
 
     return asyncio.run(connect_and_work())
+
+
+def is_loopback(url: str) -> bool:
+    host = httpx.URL(url).host
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def task_of(instance: Instance) -> Task:
@@ -214,7 +252,8 @@ def _body_of(response: httpx.Response) -> dict[str, Any]:
     try:
         body: dict[str, Any] = response.json()
     except ValueError:
-        raise RestError(502, f"{response.url} answered {response.status_code}, and not with JSON") from None
+        status = 500 if response.status_code == 500 else 502  # Airflow's own 500 is plain text.
+        raise RestError(status, f"{response.url} answered {response.status_code}, and not with JSON") from None
     if not response.is_success:
         raise RestError(response.status_code, f"Airflow answered {response.status_code}: {body.get('detail')}")
     return body

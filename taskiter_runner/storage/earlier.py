@@ -88,7 +88,8 @@ class Earlier:
 
         :param is_for_failure: Says so for the failures of a try, by its number.
         """
-        chosen = {self._at_index(index) for index in indexes} | {self._with_key(key) for key in keys}
+        wanted = set(indexes)  # Whoever chose an item that had no record yet did not know its key.
+        chosen = {self._with_key(key) for key in keys} | {e for e, index in enumerate(self._indexes) if index in wanted}
         chosen |= {
             entry for entry, code in enumerate(self._codes) if code == _FAILED and is_for_failure(self._tries[entry])
         }

@@ -3,11 +3,19 @@ How a rerun is asked for: by values in the task state store, written through RES
 
 A task that has finished has no checkpoint any more, and its next try can't count on its XComs. So the request then
 comes with a copy of them. The try that takes a request over removes all of this. docs/formats.md describes it.
+
+A request belongs to the clear that was made for it, which its `Receipt` names. What Airflow gives to go by:
+
+- A clear gives the instance a new id and moves ``max_tries``. A retry gives it a new id and leaves ``max_tries``.
+- A second clear, before the instance is scheduled, leaves ``max_tries``. From 3.4 it leaves the id too.
+- Every clear in a Dag run raises the run's ``clear_number``. Tasks can see that, and REST does not show it.
+- A mark changes none of these, but a marked task runs only after another clear.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,6 +25,10 @@ VERSION = 1
 PENDING_KEY = "taskiter.rerun"
 MOST_BYTES = 60_000
 """By default REST refuses a state value above 64 KB."""
+RECEIPT_SECONDS = 15.0
+"""How long a try waits for a receipt, which can only be written after the clear."""
+DATABASE_BACKEND = "airflow.state.metastore.MetastoreBackend"
+"""REST reads and writes task state there, whichever ``[state_store] backend`` serves the tasks."""
 
 
 class Pending(msgspec.Struct):
@@ -36,6 +48,58 @@ class Request(msgspec.Struct, kw_only=True):
     """The one in which the items were chosen."""
     copied: list[str]
     """The keys of the XComs that hold its notes, and if it `is_finished`, all its other pages."""
+    gets_receipt: bool = False
+    """False from a release that wrote none, and so left no way to tell which clear was made for it."""
+
+
+class Receipt(msgspec.Struct, kw_only=True):
+    """Whoever asked has seen the task cleared, and will say that the items run."""
+
+    version: int = VERSION
+    ti_id: str | None = None
+    max_tries: int | None = None
+    """The instance as the clear left it. None if the request has joined another's clear."""
+    was_scheduled: bool = False
+    """It was seen scheduled with no clear in between. Any later one moves ``max_tries``."""
+    clears_renew_id: bool = False
+    """On this server a second clear changes the id, too."""
+    clears: int = 0
+    """By how much the asking has raised the run's ``clear_number``, at least."""
+
+
+class Start(NamedTuple):
+    """What Airflow tells a try about itself."""
+
+    ti_id: str
+    try_number: int
+    max_tries: int
+    retries: int
+    clear_number: int
+
+    @property
+    def cleared_after(self) -> int:
+        """The number of the last try before the latest clear."""
+        return self.max_tries - self.retries
+
+    def follows(self, account: Account, receipts: Collection[Receipt]) -> bool:
+        """Say whether the task's latest clear is surely that of one of the receipts, which are for that account."""
+        is_retry = self.try_number > self.cleared_after + 1
+        known_clears = sum(receipt.clears for receipt in receipts)
+        had_no_other = account.clear_number is not None and self.clear_number <= account.clear_number + known_clears
+        return any(
+            had_no_other or receipt.was_scheduled or (receipt.clears_renew_id and receipt.ti_id == self.ti_id)
+            for receipt in receipts
+            if receipt.ti_id == self.ti_id or (is_retry and receipt.max_tries == self.max_tries)
+        )
+
+
+def pending_keys(cleared_after: int) -> tuple[str, str]:
+    """Return where `Pending` is stored. No late write or delete for an earlier rerun can reach the second."""
+    return PENDING_KEY, f"{PENDING_KEY}.after-{cleared_after}"
+
+
+def receipt_key(key_of_request: str) -> str:
+    return f"{key_of_request}.receipt"
 
 
 def request_key(token: str) -> str:

@@ -21,7 +21,7 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.taken import keys_taken_by
 from taskiter_runner.storage.checkpoints import removal
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
-from taskiter_runner.storage.checkpoints.rerun import Rerun
+from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.task import followups, publish
 from taskiter_runner.task.job import Job
@@ -68,7 +68,7 @@ def without_items(job: Job) -> Conclusion:
     if job.ti.try_number > 1:
         removal.discard_any(storage := state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
         with suppress(Exception):
-            Rerun(storage).remove(job.ti)
+            Rerun(storage, start_of(job.context)).remove(job.ti)
     if job.share:
         job.share.hand_over(job, publish.Results.empty(job))
         return Conclusion()

@@ -14,6 +14,7 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import leftovers, rows
 from taskiter_runner.storage.checkpoints.checkpoint import Try
+from taskiter_runner.storage.checkpoints.rerun import is_state_store_custom
 from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
@@ -111,6 +112,9 @@ class Publisher:
             pushed=self.pushed,
             inputs=self._try.inputs,
             code=self._try.code,
+            clear_number=self._parent.context["dag_run"].clear_number,
+            has_source=self._parent.recipe.inputs.source is not None,
+            has_custom_state_store=is_state_store_custom(),
         )
         stored = self._parcels.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
         self._check_stop()

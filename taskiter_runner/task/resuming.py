@@ -10,7 +10,7 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import leftovers
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint, Try
-from taskiter_runner.storage.checkpoints.rerun import Rerun
+from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
@@ -35,7 +35,9 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
     if this.number == 1:
         checkpoint.resume(parent.stop.check)
         return checkpoint
-    checkpoint.resume(parent.stop.check, rerun := Rerun(storage))
+    checkpoint.resume(parent.stop.check, rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
+    if rerun.withdraw_overtaken(earlier):
+        checkpoint.save(ledger.end)
     leftovers.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)

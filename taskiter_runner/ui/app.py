@@ -17,6 +17,7 @@ import msgspec
 from airflow.api_fastapi.app import API_BASE_URL
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
+from airflow.configuration import conf
 from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 
@@ -31,6 +32,7 @@ from taskiter_runner.report.rerun.asking import carry_out
 from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, RestError, Task
 from taskiter_runner.report.tries import find_try
+from taskiter_runner.storage.reruns import DATABASE_BACKEND
 from taskiter_runner.storage.results.entries import RecordState
 from taskiter_runner.storage.results.format import ResultUnavailable
 from taskiter_runner.ui.inward import rest_as
@@ -155,6 +157,12 @@ def permissions(request: Request, user: GetUserDep) -> Response:
     return _json({"may_rerun": True})
 
 
+@app.get("/dags/{dag_id}/server.json")
+def server() -> Response:
+    """What a rerun must know of this server, and REST does not tell."""
+    return _json({"has_custom_state_store": conf.get("state_store", "backend") != DATABASE_BACKEND})
+
+
 @app.post("/dags/{dag_id}/rerun.json", dependencies=[Depends(_from_this_site), Depends(_may_clear)])
 async def rerun(
     rest: RestDep,
@@ -171,11 +179,12 @@ async def rerun(
     plan = await make_plan(rest, task, choice, downstream=downstream)
     said = [plan.lines(), sorted(indexes), [part.instance["id"] for part in plan.parts]]
     digest = hashlib.sha256(msgspec.json.encode(said)).hexdigest() if plan.parts else None
+    notes: list[str] = []
     if confirm is not None:
         if confirm != digest:
             raise HTTPException(409, "The task has changed since this was shown, so nothing was cleared. Ask again.")
-        await carry_out(rest, task, plan)
-    return _json({"lines": plan.lines(), "confirm": digest})
+        notes = await carry_out(rest, task, plan)
+    return _json({"lines": plan.lines(), "confirm": digest, "notes": notes})
 
 
 @app.get("/dags/{dag_id}/{name}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from taskiter_runner.core.item import is_policy_key
-from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of
+from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of, requests_to
+from taskiter_runner.report.rerun.unchosen import Unchosen, unchosen_in
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, task_of
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage import reruns
@@ -42,6 +44,13 @@ class InstancePlan:
     chosen: int = 0
     unfinished: int = 0
     """They run too."""
+    unchosen: Unchosen = field(default_factory=Unchosen)
+    why_more: list[str] = field(default_factory=list)
+    """Why more items may run than can be counted now."""
+    why_fewer: str | None = None
+    """Why some that are unfinished in the records may not run."""
+    is_clear_number_known: bool = False
+    """Nothing in the run has been cleared since its account was begun."""
     first: list[Entry] = field(default_factory=list)
     keys_found: set[str] = field(default_factory=set)
 
@@ -54,6 +63,9 @@ class Plan:
     clear: dict[str, Any]
     """The body of the request that clears."""
     downstream: list[Instance]
+    collector: str | None = None
+    is_paused: bool = False
+    clears_renew_id: bool = False
 
     @property
     def chosen(self) -> int:
@@ -64,17 +76,30 @@ class Plan:
         if not self.parts:
             return [f"No item of {self.name} has failed or is unfinished, so nothing runs."]
         first = [entry for part in self.parts for entry in part.first][:ITEMS_NAMED]
-        lines = [f"{plural(self.chosen, 'item')} of {self.name} will run again:"] if first else []
+        why_more = list(dict.fromkeys(reason for part in self.parts for reason in part.why_more))
+        at_least = "At least " if why_more else ""
+        lines = [f"{at_least}{plural(self.chosen, 'item')} of {self.name} will run again:"] if first else []
         lines += [f"  {entry.name_in(self.name)}, {entry.state}" for entry in first]
         lines += [f"  and {self.chosen - len(first):,} more"] if self.chosen > len(first) else []
+        if count := sum(part.unchosen.in_calls for part in self.parts):
+            lines.append(
+                f"{plural(count, 'other item')} will run too, as a batch's XComs and callbacks are its whole call's."
+            )
+        if count := sum(part.unchosen.without_fingerprint for part in self.parts):
+            lines.append(f"{plural(count, 'other item')} will run too, for an input that has no fingerprint.")
         if unfinished := sum(part.unfinished for part in self.parts):
-            lines.append(f"{plural(unfinished, 'unfinished item')} of {self.name} will run.")
+            why_fewer = next((part.why_fewer for part in self.parts if part.unfinished and part.why_fewer), None)
+            said = f"{plural(unfinished, 'unfinished item')} of {self.name} will run"
+            lines.append(f"{said}, except {why_fewer}." if why_fewer else f"{'' if first else at_least}{said}.")
+        lines += [f"More may run: {reason}." for reason in why_more]
         lines += [
             f"Share {part.instance['map_index']} has no records, and will resume."
             for part in self.parts
             if not part.request
         ]
-        lines.append("The other outcomes are kept, unless their input has changed.")
+        lines.append(
+            "The other outcomes are kept, unless their input, a partial argument, a param or the revision has changed."
+        )
         if others := sorted({instance["task_id"] for instance in self.downstream}):
             lines.append(f"Also cleared: {', '.join(others)}.")
         return lines
@@ -92,15 +117,20 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
                 "that succeeded."
             )
         name = known[0].account.result.task_id
+        await _refuse_a_custom_state_store(rest, task, known)
         _refuse_unknown_indexes(name, choice, [records.indexes for records in known])
         parts = [await records.read(partial(_choose, records, choice)) for records in known]
     except ResultUnavailable as error:
         raise Refused(f"The outcomes of {task} are no longer stored: {error}.") from None
     if unknown := sorted(choice.keys.difference(*(part.keys_found for part in parts))):
         raise Refused(f"{name} has no item with the key {unknown[0]!r}.")
+    queued_at = await rest.queued_at(task)
     for records, part in zip(known, parts, strict=True):
         if part.request and (part.chosen or (choice.failed and part.unfinished)):
-            part.request.copied = await _keys_to_copy(rest, records)
+            header = None if records.account.is_finished else await rest.state(part.instance).get(CHECKPOINT_KEY)
+            part.request.copied = await _keys_to_copy(rest, records, header)
+            part.why_more, part.why_fewer = await _why_more(rest, records), _why_fewer(records, choice, header)
+            part.is_clear_number_known = _is_clear_number_known(records, queued_at)
     parts = [part for part in parts if part.chosen or (choice.failed and part.unfinished)]
     if choice.failed:
         lacking = (instance for instance, records in zip(instances, found, strict=True) if not records)
@@ -108,10 +138,18 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
     if not parts:
         return Plan(name, [], {}, [])
     own = [part.instance for part in parts]
-    body = await clear_body(rest, own, collector=name if own[0]["task_id"] != name else None)
+    body = await clear_body(rest, own, collector=(collector := name if own[0]["task_id"] != name else None))
     body["include_downstream"] = downstream
     cleared = await clear(rest, task, {**body, "dry_run": True})  # It also finds out whether the caller may.
-    return Plan(name, parts, body, [each for each in cleared if each["task_id"] != own[0]["task_id"]])
+    others = [each for each in cleared if each["task_id"] != own[0]["task_id"]]
+    plan = Plan(name, parts, body, others, collector, await rest.is_paused(task), await rest.clears_renew_id())
+    to_clear = [part for part in parts if part.request and part.instance["state"] in ENDED]
+    if plan.is_paused and not plan.clears_renew_id and not all(part.is_clear_number_known for part in to_clear):
+        raise Refused(
+            f"{task.dag_id} is paused, and its run may have had other clears since {name} began. The task could "
+            "not tell this rerun from a plain clear. Unpause the Dag, and ask again."
+        )
+    return plan
 
 
 async def clear_body(rest: Rest, instances: list[Instance], *, collector: str | None = None) -> dict[str, Any]:
@@ -139,6 +177,49 @@ async def _records_to_go_by(rest: Rest, instance: Instance) -> InstanceRecords |
     raise Refused(f"{task_of(instance)} {doing}. Items can be run again once it has ended.")
 
 
+async def _refuse_a_custom_state_store(rest: Rest, task: Task, known: list[InstanceRecords]) -> None:
+    if (is_custom := await rest.is_state_store_custom(task)) is None:
+        is_custom = any(records.account.has_custom_state_store for records in known)
+    if is_custom:
+        raise Refused(
+            f"{task} would not see which items are chosen: it reads its state from a custom [state_store] backend, and "
+            "Airflow's REST API writes only to the database. A clear resumes a task that failed, and runs all of one "
+            "that succeeded. [workers] state_store_backend keeps state elsewhere and allows reruns."
+        )
+
+
+def _is_clear_number_known(records: InstanceRecords, queued_at: str | None) -> bool:
+    account, started_at = records.account, records.instance["start_date"]
+    if account.clear_number is None or account.ti_id != records.instance["id"] or not started_at:
+        return False
+    return queued_at is None or datetime.fromisoformat(queued_at) <= datetime.fromisoformat(started_at)
+
+
+async def _why_more(rest: Rest, records: InstanceRecords) -> list[str]:
+    account, requests = records.account, await requests_to(rest, records.instance)
+    reasons = {
+        "a source may list other items now, and those run too": account.has_source is not False,
+        "the last try had not read all of its input": not account.is_total_known,
+        "the last try was killed, and its checkpoint may lack items that it had finished": account.state == "running",
+        "the items of an earlier request for a rerun have yet to run": any(
+            receipt or not request.gets_receipt for request, receipt in requests
+        ),
+        "the task has been cleared already, and unless that was for a rerun, it counts as a plain clear": (
+            records.instance["state"] in NOT_STARTED
+        ),
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def _why_fewer(records: InstanceRecords, choice: Choice, header: Any) -> str | None:
+    if records.account.state == "running":
+        return "any that the checkpoint has and the records, after a kill, do not"
+    # A header without that field is a reference into a worker's backend.
+    if isinstance(header, dict) and header.get("holds", "generation" not in header) and not choice.failed:
+        return "any whose failure an earlier rerun left standing"
+    return None
+
+
 def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> None:
     for asked in choice.indexes:
         index = asked.start
@@ -151,10 +232,14 @@ def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> No
 
 
 def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> InstancePlan:
-    request = reruns.Request(version=reruns.VERSION, failed=choice.failed, account=records.account, copied=[])
+    request = reruns.Request(
+        version=reruns.VERSION, failed=choice.failed, account=records.account, copied=[], gets_receipt=True
+    )
     finished = sum(entries.count(state) for state in ("success", "skipped", "failed"))
     plan = InstancePlan(records.instance, request, unfinished=len(records.indexes) - finished)
+    chosen: set[int] = set()
     for entry in _chosen(records.indexes, choice, entries):
+        chosen.add(entry.index)
         plan.chosen += 1
         plan.unfinished -= entry.state == "unfinished"
         plan.first += [entry] if len(plan.first) < ITEMS_NAMED else []
@@ -167,6 +252,8 @@ def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> Insta
             request.indexes[-1] = last[0], last[1] + 1
         else:
             request.indexes.append((entry.index, 1))
+    if plan.chosen or (choice.failed and plan.unfinished):
+        plan.unchosen = unchosen_in(entries, records.indexes, chosen)
     return plan
 
 
@@ -184,11 +271,11 @@ def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]
     return map(entries.of, sorted(wanted))
 
 
-async def _keys_to_copy(rest: Rest, records: InstanceRecords) -> list[str]:
+async def _keys_to_copy(rest: Rest, records: InstanceRecords, header: Any) -> list[str]:
     """Refuse if the outcomes that are to be kept are not there."""
     instance, account = records.instance, records.account
     has_outcomes = (account.result.notes or {}).keys() - {"failed"}
-    if not account.is_finished and has_outcomes and await rest.state(instance).get(CHECKPOINT_KEY) is None:
+    if not account.is_finished and has_outcomes and header is None:
         raise Refused(f"The checkpoint of {task_of(instance)} is no longer stored. A clear runs all its items.")
     keys: list[str] = []
     while not records.request and (some := (await rest.xcoms(instance).listing(len(keys), 100))[0]):

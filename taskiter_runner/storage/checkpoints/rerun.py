@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from airflow.sdk.configuration import conf
 
 from taskiter_runner.core import packing
 from taskiter_runner.sdk import xcoms
@@ -17,6 +19,7 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import notes, parcels, reruns, rows
 from taskiter_runner.storage.checkpoints.slots import Storage
+from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.marks import PAGE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account
@@ -25,31 +28,38 @@ from taskiter_runner.storage.results.pages import Pages
 log = logging.getLogger("taskiter")
 
 _RESTORED_AT_ONCE = 1_000_000
+_LOOK_SECONDS = 0.2
 
 
 class Rerun:
     """
-    It is false if none is asked for.
+    It is false unless one is asked for, and the task's latest clear was made for that.
 
     Raises unless it can read what is asked. A try that went on would keep the chosen items' results, or run every item.
+
+    :param check_stop: Given by a try that is to run items, and so waits for receipts that may be on their way.
     """
 
-    def __init__(self, storage: Storage) -> None:
-        self.requests: dict[str, reruns.Request] = {}
-        """By key."""
+    def __init__(self, storage: Storage, start: reruns.Start, check_stop: Callable[[], None] | None = None) -> None:
         self._storage = storage
         self._read_keys: set[str] = set()
-        try:
-            stored = storage.get(reruns.PENDING_KEY)
-        except Exception as error:
-            raise RuntimeError(
-                f"the task state store can't say whether a rerun of chosen items is asked for: {describe(error)}"
-            ) from error
-        if stored is not None:
-            self._read_keys.add(reruns.PENDING_KEY)
-            for key in _parsed(stored, reruns.Pending).keys:
-                with suppress(LookupError):  # Whoever asked has withdrawn it.
-                    self.requests[key] = _parsed(self._whole(key), reruns.Request)
+        self._found: dict[str, reruns.Request] = {}
+        for key in self._listed(start):
+            with suppress(LookupError):  # Whoever asked has withdrawn it.
+                self._found[key] = _parsed(self._whole(key), reruns.Request)
+        receipts = self._receipts(check_stop)
+        by_try: dict[int, dict[str, reruns.Request]] = {}
+        for key in receipts:
+            by_try.setdefault(self._found[key].account.try_number, {})[key] = self._found[key]
+        latest = by_try[max(by_try)] if by_try else {}
+        is_due = any(start.follows(each.account, [receipts[key] for key in latest]) for each in latest.values())
+        self.requests = latest if is_due else {}
+        """By key."""
+        self._overtaken = [
+            request
+            for key, request in self._found.items()
+            if key not in self.requests and (key in receipts or not request.gets_receipt)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self.requests)
@@ -63,7 +73,7 @@ class Rerun:
         """The XComs whose objects must outlast the start of the try."""
         if xcoms.is_default_backend() or airflow_version() != "3.3":
             return set()
-        return {key for request in self.requests.values() for key in request.copied if key.startswith(PAGE_KEY)}
+        return {key for request in self._found.values() for key in request.copied if key.startswith(PAGE_KEY)}
 
     def copied_rows(self, check_stop: Callable[[], None]) -> Iterator[str]:
         """Yield the rows that the `account` was made from, many at a time. Raises `ResultUnavailable`."""
@@ -79,17 +89,66 @@ class Rerun:
                 some, size = [], 0
         yield "".join(some)
 
+    def withdraw_overtaken(self, earlier: Earlier) -> bool:
+        """
+        Have the items run that were promised to, by requests that another clear has overtaken. Say if there were any.
+
+        Such a request keeps nothing. But a plain clear resumes a task that failed, and would not run them.
+        """
+        if self._found and not self:
+            log.warning(
+                "A rerun of chosen items was asked for, but the task's latest clear is not known to be the one made "
+                "for that, so it runs as after a plain clear"
+            )
+        requests, before = self._overtaken, earlier.withdrawals
+        if requests:
+            earlier.withdraw(
+                (index for each in requests for first, count in each.indexes for index in range(first, first + count)),
+                (key for each in requests for key in each.keys),
+                lambda number: any(each.failed and number <= each.account.try_number for each in requests),
+            )
+        return earlier.withdrawals > before
+
     def remove(self, ti: Any) -> bool:
         """Once the checkpoint holds all that matters of it. Say whether that worked."""
-        for key in {reruns.copy_key(key) for request in self.requests.values() for key in request.copied}:
+        for key in {reruns.copy_key(key) for request in self._found.values() for key in request.copied}:
             if key not in self._read_keys:
                 with suppress(Exception):
                     self._whole(key)  # For the keys of its pieces.
-        removals = [in_background(self._storage.delete, key) for key in self._read_keys]
+        lists = {key for each in self._found.values() for key in reruns.pending_keys(each.account.try_number)}
+        removals = [in_background(self._storage.delete, key) for key in self._read_keys | lists]
         removals += [in_background(xcoms.delete, ti, key) for key in self.backend_pages]
         if errors := [error for removal in removals if (error := removal.exception())]:
             log.warning("The request for this rerun could not be removed in full: %s", describe(errors[0]))
         return not errors
+
+    def _listed(self, start: reruns.Start) -> list[str]:
+        keys: set[str] = set()
+        for name in reruns.pending_keys(start.cleared_after):
+            try:
+                stored = self._storage.get(name)
+            except Exception as error:
+                raise RuntimeError(
+                    f"the task state store can't say whether a rerun of chosen items is asked for: {describe(error)}"
+                ) from error
+            if stored is not None:
+                self._read_keys.add(name)
+                keys.update(_parsed(stored, reruns.Pending).keys)
+        return sorted(keys)
+
+    def _receipts(self, check_stop: Callable[[], None] | None) -> dict[str, reruns.Receipt]:
+        receipts: dict[str, reruns.Receipt] = {}
+        awaited = {key for key, request in self._found.items() if request.gets_receipt}
+        deadline = time.monotonic() + reruns.RECEIPT_SECONDS
+        while True:
+            is_last_look = time.monotonic() >= deadline
+            for key in sorted(awaited - receipts.keys()):
+                with suppress(LookupError):
+                    receipts[key] = _parsed(self._get(reruns.receipt_key(key)), reruns.Receipt)
+            if is_last_look or check_stop is None or len(receipts) == len(awaited):
+                return receipts
+            check_stop()
+            time.sleep(_LOOK_SECONDS)
 
     def _page(self, _task_id: str, key: str) -> Any:
         return packing.whole(self._copied(key), self._copied)
@@ -107,9 +166,19 @@ class Rerun:
         return value
 
 
-def pages_to_spare(ti: Any, accessor: Any, pages: set[str]) -> set[str]:
+def start_of(context: Any) -> reruns.Start:
+    ti = context["ti"]
+    return reruns.Start(str(ti.id), ti.try_number, ti.max_tries, ti.task.retries or 0, context["dag_run"].clear_number)
+
+
+def is_state_store_custom() -> bool:
+    return bool(conf.get("state_store", "backend", fallback=reruns.DATABASE_BACKEND) != reruns.DATABASE_BACKEND)
+
+
+def pages_to_spare(context: Any, pages: set[str]) -> set[str]:
     with suppress(Exception):  # Then all are spared, for the next try to remove.
-        return set() if xcoms.is_default_backend() else Rerun(CheckpointStorage(ti, accessor)).backend_pages
+        storage = CheckpointStorage(context["ti"], context["task_state_store"])
+        return set() if xcoms.is_default_backend() else Rerun(storage, start_of(context)).backend_pages
     return pages
 
 

@@ -85,6 +85,11 @@ class Account(msgspec.Struct, kw_only=True):
     """By XCom key, once every item has finished. A rerun needs these and the two digests of the checkpoint's header."""
     inputs: str
     code: str
+    clear_number: int | None = None
+    """The Dag run's, when the try began."""
+    has_source: bool | None = None
+    has_custom_state_store: bool = False
+    """The worker's configuration names a ``[state_store] backend`` other than the database."""
 
     @property
     def is_finished(self) -> bool:

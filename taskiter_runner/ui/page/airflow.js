@@ -23,11 +23,11 @@ export function route(name, more = {}) {
 
 export async function ask(url, options) {
   const response = await fetch(url, options);
-  if (response.status === 401) throw new Error("Your session has ended; reload the page to log in.");
+  if (response.status === 401) throw Object.assign(new Error("Your session has ended; reload the page to log in."), { isExplained: true });
   const body = await response.json().catch(() => ({}));
   if (response.ok) return body;
   const message = typeof body.detail === "string" ? body.detail : `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, isExplained: typeof body.detail === "string" });
 }
 
 export const tell = (url, body) =>

@@ -43,12 +43,30 @@ function show(text, canConfirm) {
 
 async function confirm() {
   show("Clearing…", false);
+  const before = overview.report;
+  const reload = () => parent.location.reload(); // Airflow's page would go on showing the state that the task had.
+  let notes;
   try {
-    await tell(route("rerun.json"), offer);
-    parent.location.reload(); // Airflow's page would go on showing the state that the task had.
+    ({ notes } = await tell(route("rerun.json"), offer));
   } catch (error) {
-    show(error.message, false);
+    if (error.isExplained || error.status < 500) return show(error.message, false);
+    show("The answer was lost. Finding out whether the task was cleared…", false);
+    if (!(await wasCleared(before))) return show(`${error.message} The task has not been seen cleared; reload the page before you ask again.`, false);
+    notes = ["The answer was lost, but the task has been cleared. Its log will say whether it runs as a rerun."];
   }
+  if (!notes.length) return reload();
+  show(notes.join("\n"), false);
+  $("rerun").addEventListener("close", reload);
+}
+
+/** The server goes on with a rerun whose answer can't be delivered. */
+async function wasCleared(before) {
+  for (let looks = 0; looks < 30; looks++) {
+    const now = await ask(route("overview.json")).catch(() => null);
+    if (now && (!now.finished || now.report?.started_at !== before.started_at || now.report.try_number !== before.try_number)) return true;
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+  }
+  return false;
 }
 
 $("rerun-failed").onclick = () => offerRerun({ failed: true });

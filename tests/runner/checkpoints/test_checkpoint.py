@@ -287,6 +287,9 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
 # -- Reruns
 
 
+START = reruns.Start("cleared", try_number=2, max_tries=1, retries=0, clear_number=1)
+
+
 def ask_for(storage, *indexes):
     """As for a task whose first try failed. Return what the next try reads."""
     account = Account(
@@ -302,10 +305,13 @@ def ask_for(storage, *indexes):
         inputs="inputs",
         code="code",
     )
-    request = reruns.Request(version=1, indexes=[(index, 1) for index in indexes], account=account, copied=[])
+    request = reruns.Request(
+        version=1, indexes=[(index, 1) for index in indexes], account=account, copied=[], gets_receipt=True
+    )
     storage.keys[key := reruns.request_key(f"{indexes[0]:x}")] = json.dumps(to_stored(request))
+    storage.keys[reruns.receipt_key(key)] = json.dumps({"version": 1, "ti_id": START.ti_id, "was_scheduled": True})
     storage.keys[reruns.PENDING_KEY] = json.dumps({"version": 1, "keys": [key]})
-    return Rerun(storage)
+    return Rerun(storage, START)
 
 
 def test_a_request_for_a_rerun_that_cannot_be_read_fails_the_try_and_stays(new_try, storage):
@@ -313,9 +319,9 @@ def test_a_request_for_a_rerun_that_cannot_be_read_fails_the_try_and_stays(new_t
     ask_for(storage, 3)
     storage.fault = lambda method, key: "refused" if method == "get" else None
     with pytest.raises(RuntimeError, match=r"rerun.*refused"):
-        Rerun(storage)
+        Rerun(storage, START)
     storage.heal()
-    assert new_try(rerun=Rerun(storage)).kept == {*range(10)} - {3}
+    assert new_try(rerun=Rerun(storage, START)).kept == {*range(10)} - {3}
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

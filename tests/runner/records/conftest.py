@@ -36,3 +36,12 @@ def leftovers(stack):
     """The keys in a run's task state store, but for what is kept of its earlier tries."""
     statement = "SELECT stored.key FROM task_state_store AS stored WHERE run_id = :run_id"
     return lambda run: [key for (key,) in stack.sql(statement, run_id=run.run_id) if not key.startswith("taskiter.try")]
+
+
+@pytest.fixture
+def steer(dags):
+    def steer(dag_id, **plan):
+        (dags.home / "plan").write_text(json.dumps({"items": list(range(10)), **plan}))
+        (dags.home / "plan").rename(dags.home / f"plan-{dag_id}")
+
+    return steer

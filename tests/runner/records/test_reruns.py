@@ -14,15 +14,6 @@ DAGS = "dags/reruns.py"
 KEEPING_STATE = {} if __version__.startswith("3.3") else {"keep_task_state": True}
 
 
-@pytest.fixture
-def steer(dags):
-    def steer(dag_id, **plan):
-        (dags.home / "plan").write_text(json.dumps({"items": list(range(10)), **plan}))
-        (dags.home / "plan").rename(dags.home / f"plan-{dag_id}")
-
-    return steer
-
-
 def tries(run):
     """By item, the try that gave its value."""
     return dict(run.wait().xcom("read")["values"])

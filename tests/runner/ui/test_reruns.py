@@ -44,7 +44,13 @@ def test_an_item_a_selection_and_the_failures_are_rerun_and_earlier_tries_stay_r
 
     tab = admin.tab_in_airflow(run, "work")
     tab.get_by_role("button", name="Rerun failed").click()
-    confirm(admin, tab, run, "work", ["2 items of work will run again"])
+    expect(tab.locator("#plan")).to_contain_text("2 items of work will run again")
+    admin.page.route("**/rerun.json*", lambda route: (route.fetch(), route.abort()), times=1)
+    tab.locator("#confirm").click()
+    expect(tab.locator("#plan")).to_contain_text("The answer was lost, but the task has been cleared")
+    with admin.page.expect_event("load"):
+        tab.locator("#cancel").click()
+    run.wait_for("work", "success", try_number=4).wait()
     assert (run.calls(), run.xcom("total")) == ([3, 4], 45)
     expect(tab.locator("#state")).to_have_text("Succeeded")
 

@@ -66,6 +66,7 @@ define("failed", key="k{x}")
 define("spread", across=3, key="k{x}", tolerated_failures=5)
 define("crashing", retries=1, tolerated_failures=5)
 define("together", tolerated_failures=5)
+define("overtaken", retries=1)
 define("shuffled", key="k{x}")
 
 
