@@ -36,7 +36,7 @@ def test_only_the_chosen_items_of_a_task_that_succeeded_run_again(dags, steer, r
     assert "items in run" in rerun(run, "items", "--failed")[1]
     code, said = rerun(run, "work", "--failed", "--dry-run")
     assert code == 0 and "2 items of work will run again:\n  work[2], failed\n  work[7], failed\n" in said
-    assert "Also cleared: read." in said
+    assert "Also cleared: read." in said and "At least" not in said
     assert run.states["work"] == "success" and not leftovers(run)
 
     assert rerun(run, "work", "--index", "2, 5-6", "--key", "9")[0] == 0
@@ -110,6 +110,16 @@ def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, re
     steer("crashing")
     assert tries(run) == {x: {3: 2, 5: 3, 8: 3}.get(x, 1) for x in range(1, 10)}
     assert calls(run) == [3, 5, 5, 8]
+
+
+def test_a_rerun_over_a_source_says_at_least_and_runs_what_is_new(dags, steer, rerun, calls):
+    steer("growing", items=[0, 1, 2])
+    run = dags.trigger("growing").wait()
+    calls(run)
+    steer("growing", items=[0, 1, 2, 3])
+    code, said = rerun(run, "work", "--key", "k1")
+    assert code == 0 and said.startswith("At least 1 item of work") and "a source may list other items" in said
+    assert calls(run.wait()) == [1, 3]
 
 
 @pytest.mark.parametrize("is_planned_late", [False, True])

@@ -9,7 +9,7 @@ from pathlib import Path
 from airflow.sdk import DAG, Asset, task
 from airflow.sdk.exceptions import AirflowSkipException
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, source
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 
@@ -68,6 +68,15 @@ define("crashing", retries=1, tolerated_failures=5)
 define("together", tolerated_failures=5)
 define("overtaken", retries=1)
 define("shuffled", key="k{x}")
+
+
+@source
+def listing():
+    yield from json.loads((HOME / "plan-growing").read_text())["items"]
+
+
+with DAG("growing", tags=["steered"]):
+    task(work, task_concurrency=1, outlets=[Asset("growing")], item_policy=ItemPolicy(key="k{x}")).iterate(x=listing())
 
 
 def load(x, dag=None):
