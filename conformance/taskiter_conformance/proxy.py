@@ -42,6 +42,7 @@ class Exchange:
     answered: float | None = None
     """When the answer was ready, whether or not it was then dropped."""
     status: int | None = None
+    query: str = ""
 
 
 @dataclass(eq=False)
@@ -116,7 +117,7 @@ class Proxy:
         with self._lock:
             return [exchange for exchange in self._exchanges if fnmatchcase(exchange.route, route)]
 
-    def _respond(self, exchange: Exchange, target: str) -> Response | None:
+    def _respond(self, exchange: Exchange) -> Response | None:
         """Return the response, or None to drop the connection."""
         faults = self._note(exchange)
         for fault in faults:
@@ -126,7 +127,7 @@ class Proxy:
         if self._closed.is_set() or any(fault.drop == "request" for fault in faults):
             return None
         response = next(filter(None, (_made_up(fault, exchange) for fault in faults)), None)
-        response = response or self._forward(exchange, target)
+        response = response or self.forward(exchange)
         for fault in faults:
             if fault.edit:
                 fault.edit(exchange, response)
@@ -146,8 +147,10 @@ class Proxy:
                         applied.append(fault)
         return applied
 
-    def _forward(self, exchange: Exchange, target: str) -> Response:
-        method = exchange.route.partition(" ")[0]
+    def forward(self, exchange: Exchange) -> Response:
+        """Have the server carry out a request, perhaps again and long after its sender has moved on."""
+        method, _, path = exchange.route.partition(" ")
+        target = f"{path}?{exchange.query}" if exchange.query else path
         with closing(http.client.HTTPConnection(self._upstream)) as server:
             server.request(method, target, exchange.body or None, exchange.headers)
             answer = server.getresponse()
@@ -190,13 +193,14 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self) -> None:
         length = int(self.headers.get("content-length", 0))
         body = self.rfile.read(length)
-        route = f"{self.command} {self.path.partition('?')[0]}"
-        exchange = Exchange(route, _end_to_end(self.headers.items()), body, time.monotonic())
-        response = self.server.proxy._respond(exchange, self.path) if len(body) == length else None
+        path, _, query = self.path.partition("?")
+        headers = _end_to_end(self.headers.items())
+        exchange = Exchange(f"{self.command} {path}", headers, body, time.monotonic(), query=query)
+        response = self.server.proxy._respond(exchange) if len(body) == length else None
         if response is None:
             self.close_connection = True
             return
-        headers = {**response.headers, "content-length": len(response.body)}
+        headers = {**response.headers, "content-length": str(len(response.body))}
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         content = b"" if self.command == "HEAD" else response.body
         self.wfile.write(f"HTTP/1.1 {response.status} \r\n{head}\r\n".encode("latin-1") + content)

@@ -19,6 +19,10 @@ def is_policy_key(key: object) -> TypeGuard[str]:
     return isinstance(key, str)
 
 
+def identity_of(key: str) -> str:
+    return key
+
+
 class Item(msgspec.Struct, gc=False):
     """Thousands wait at a time, so the garbage collector is spared them. Nothing in one may refer back to it."""
 
@@ -33,3 +37,7 @@ class Item(msgspec.Struct, gc=False):
     """None if its index is all that names it."""
     label: str | None = None
     """That of the item which it came from."""
+    earlier: int | None = None
+    """For an item that its source no longer gives: the entry under which the checkpoint knows it."""
+    state_name: str | None = None
+    """In a worker process, what its keys in the task state store begin with."""

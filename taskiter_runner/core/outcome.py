@@ -7,6 +7,8 @@ from typing import Any, Literal
 import msgspec
 
 State = Literal["success", "skipped", "failed"]
+Flush = Literal["done", "missed", "failed"]
+"""What has become of the work that resources held: all is flushed, some is not, or a teardown has raised."""
 
 
 class Fault(msgspec.Struct, array_like=True, frozen=True):
@@ -43,6 +45,10 @@ class Outcome(msgspec.Struct, gc=False):
     """Whether it comes from an earlier try, and did not run."""
     fault: Fault | None = None
     """Set when it is recorded. It is all that is left of the error of a failure that is kept."""
+    call: tuple[int, int] | None = None
+    """As in its note."""
+    is_unflushed: bool = False
+    """Whether a resource may hold its work until the teardown."""
 
     @property
     def label(self) -> str | None:

@@ -62,6 +62,8 @@ class Rules:
     timeout: float | None = None
     kept_state: Callable[[Item, int], State | None] | None = None
     """From an item and its fingerprint to how that very item ended in an earlier try."""
+    owes_callback: Callable[[Item], bool] = lambda item: False
+    """Whether the callback of an outcome that is kept has yet to run."""
     cost_of: Callable[[Item], float] | None = None
     adaptive: Adaptive | None = None
     first_attempt: Callable[[Rules, Item], Attempt] | None = None
@@ -115,15 +117,15 @@ class Attempt:
         self.task = task = rules.task_for(item)
         CURRENT.set(task)
         if item.error is not None:
-            return self._end_with(item.error, now)
+            if item.earlier is None or not self._keep():
+                self._end_with(item.error, now)
+            return
         try:
             task.prepare()
         except BaseException as error:
             return self._end_with(error, now)
-        if rules.kept_state and (kept := rules.kept_outcome(item, task)):
-            self.phase = ENDED
-            task.release()
-            return rules.record(kept)
+        if rules.kept_state and self._keep():
+            return
         if rules.cost_of is not None:
             try:
                 self.cost = rules.cost_of(item)
@@ -133,6 +135,15 @@ class Attempt:
         if task.timeout is not None or rules.timeout is not None:
             self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
         self.phase, self.awaits = READY, task.is_async
+
+    def _keep(self) -> bool:
+        rules, task = self._rules, self.task
+        if (kept := rules.kept_outcome(self._item, task)) is None:
+            return False
+        self.phase = ENDED
+        task.end(kept.state) if rules.owes_callback(self._item) else task.release()
+        rules.record(kept)
+        return True
 
     def needs_permit(self, now: float) -> bool:
         admission = self._rules.admission
@@ -191,10 +202,10 @@ class Attempt:
             self.phase, self.awaits, self.has_waited = BETWEEN_STEPS, error is not None, True
         elif rules.stop.cause or not rules.running.remove(task):
             self.phase = ENDED
-        elif error is not None:
-            self._end_with(error, now)
         else:
-            self._succeed(now)
+            if task.buffers:
+                task.leave_resources(has_failed=not isinstance(error, AirflowSkipException | None))
+            self._succeed(now) if error is None else self._end_with(error, now)
 
     def time_left(self, now: float) -> float:
         """Only for an attempt with a `timeout`."""
@@ -225,13 +236,18 @@ class Attempt:
         task.end("success")
         if rules.adaptive is not None:
             rules.adaptive.count_success(now)
-        rules.record(Outcome(task, task.index, "success", self._row, now - self._started, self.number))
+        outcome = Outcome(task, task.index, "success", self._row, now - self._started, self.number)
+        outcome.is_unflushed = task.is_unflushed
+        rules.record(outcome)
 
     def _skip(self, now: float) -> None:
         task = self.task
         row = task.row_for_skip()
         task.end("skipped")
-        self._rules.record(Outcome(task, task.index, "skipped", row, max(0.0, now - self._started), self.number))
+        seconds = max(0.0, now - self._started)
+        self._rules.record(
+            Outcome(task, task.index, "skipped", row, seconds, self.number, is_unflushed=task.is_unflushed)
+        )
 
     def _end_with(self, error: BaseException, now: float, *, is_still_running: bool = False) -> None:
         rules, task = self._rules, self.task

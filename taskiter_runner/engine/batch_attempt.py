@@ -4,6 +4,7 @@ An attempt at a batch. It runs as any attempt does, and differs in how it ends:
 - Each member gets an outcome of its own.
 - Those that are to run again, as a retry or as a half, form new batches. These follow one by one in the same slot.
 - The call's callbacks follow one outcome: its first failure, or else its first success, or else its first skip.
+- What the call has pushed is stored with its first success. So if one of its items is retried, all of them are.
 """
 
 from __future__ import annotations
@@ -49,7 +50,19 @@ class BatchAttempt(Attempt):
         if self._rules.retries:
             errors = [each.error for each in failures if each.error is not None]
             self._rules.retries.hear(errors, self._history, now, has_returned=True)
-        self._settle(answers, stored, self._not_retried(failures, now))
+        if not (answers.pushed and self._retry_whole(failures, now)):
+            self._settle(answers, stored, self._not_retried(failures, now))
+
+    def _retry_whole(self, failures: list[Outcome], now: float) -> bool:
+        retries = self._rules.retries
+        for error in (each.error for each in failures):
+            if retries and error and (remedy := retries.remedy(error, self._history, now)) is not None:
+                self.task.end("failed")
+                self._link(failures, failures[0])
+                self._queue(self._members, retries.plan(remedy, error, self._history, now), failures)
+                self._go_on()
+                return True
+        return False
 
     def _skip(self, now: float) -> None:
         answers = Answers(rows.SKIPPED, dict(self.task.xcoms))
@@ -118,6 +131,11 @@ class BatchAttempt(Attempt):
         state: State = "failed" if followed is None else followed.state
         self.task.end(state)
         self._link([*stored, *failures], followed)
+        if first is not None and (answers.pushed or (self.task.has_followup and followed is first)):
+            for outcome in (*stored, *failures):
+                outcome.call = first.index, len(stored) + len(failures)
+        for outcome in stored if self.task.is_unflushed else ():
+            outcome.is_unflushed = True
         record = self._rules.record
         for outcome in stored:
             if not outcome.task.has_followup:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.items.batch import Batch, Member
 from taskiter_runner.items.batch_members import MemberFingerprints
 from taskiter_runner.items.builder import Builder
+from taskiter_runner.storage.earlier import Call
 
 LONGEST_WAIT = 1.0
 """So many seconds an item of a source waits for others. After that, a free slot takes the batch as it is."""
@@ -58,6 +60,29 @@ class Gathering:
         return Batch.of(members)
 
 
+class Reunion:
+    """Holds back the kept outcomes of an earlier call until all its items have come with one. For one thread."""
+
+    def __init__(self, call_of: Callable[[Item], Call | None]) -> None:
+        self._call_of = call_of
+        self._waiting: dict[Call, list[Outcome]] = {}
+        self._broken: set[Call] = set()
+
+    def add(self, member: Member, kept: Outcome | None) -> tuple[Sequence[Outcome], Sequence[Member]]:
+        """Return the outcomes that now stand, and the members that have to run."""
+        if (call := self._call_of(member.item)) is None:
+            return ((kept,), ()) if kept else ((), (member,))
+        if kept is None or call in self._broken:
+            self._broken.add(call)
+            return (), [*(each.task for each in self._waiting.pop(call, ())), member]
+        (waiting := self._waiting.setdefault(call, [])).append(kept)
+        return (self._waiting.pop(call) if len(waiting) == call.size else ()), ()
+
+    def rest(self) -> list[Member]:
+        """At the end of the input: those of the calls from which an item has left."""
+        return [each.task for waiting in self._waiting.values() for each in waiting]
+
+
 class BatchFeed(Feed):
     """
     A feed of batches. It records the items whose outcomes are kept, which so take no room in one.
@@ -73,6 +98,7 @@ class BatchFeed(Feed):
         close: Callable[[], None],
         *,
         builder: Builder,
+        call_of: Callable[[Item], Call | None] = lambda item: None,
         size: int,
         may_be_slow: bool,
     ) -> None:
@@ -80,6 +106,7 @@ class BatchFeed(Feed):
         super().__init__(self._batches(items), rules.stop, must_wait, close)
         self._rules = rules
         self._builder = builder
+        self._reunion = Reunion(call_of)
         self._gathering = Gathering(size)
         self._may_be_slow = may_be_slow
 
@@ -114,15 +141,29 @@ class BatchFeed(Feed):
         for item in items:
             own = fingerprint_of(item) if item.error is None else None
             member = Member(item, item.index, fingerprint.NONE if own is None else own, labels)
-            if own is None:
+            if own is None and item.earlier is None:
                 yield Batch.of([member])
-            elif rules.kept_state and (outcome := rules.kept_outcome(item, member)):
-                rules.record(outcome)
-                if (kept := kept + 1) % 256 == 0:
-                    self._let_the_rest_catch_up()
+            elif rules.kept_state:
+                standing, to_run = self._reunion.add(member, rules.kept_outcome(item, member))
+                for outcome in standing:
+                    rules.record(outcome)
+                    if (kept := kept + 1) % 256 == 0:
+                        self._let_the_rest_catch_up()
+                yield from self._gathered(to_run)
             else:
                 waiting.append(member)
                 if len(waiting) >= size and (batch := gathering.cut(at_least=size)):
                     yield batch
             if stop.cause or self.is_halted:
                 return
+        yield from self._gathered(self._reunion.rest())
+
+    def _gathered(self, members: Sequence[Member]) -> Iterator[Item]:
+        gathering = self._gathering
+        for member in members:
+            if member.item.error is not None:
+                yield Batch.of([member])
+                continue
+            gathering.members.append(member)
+            if len(gathering.members) >= gathering.size and (batch := gathering.cut(at_least=gathering.size)):
+                yield batch

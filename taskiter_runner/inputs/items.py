@@ -48,6 +48,10 @@ class Product:
         """Only the first argument can be one."""
         return first if isinstance(first := next(iter(self.value.values())), Source) else None
 
+    @property
+    def literal_names(self) -> tuple[str, ...]:
+        return tuple(name for name, each in self.value.items() if not isinstance(each, Reference))
+
     def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
         if upstreams.is_skipped(self.value, context):
             return _NO_ITEMS
@@ -56,7 +60,7 @@ class Product:
         opener = Opener(context, inner | _used_twice(uses[0]), check_stop)
         known = {name: each for name, each in self.value.items() if not isinstance(each, Source)}
         columns = {name: opener.open(each, f"the argument {name!r}") for name, each in known.items()}
-        literals = tuple(name for name, each in self.value.items() if not isinstance(each, Reference))
+        literals = self.literal_names
         total = checked_total(math.prod(column.length for column in columns.values()))
         if source := self.source:
             return _from_source(source, partial(_crossed, next(iter(self.value)), columns, literals), total)
@@ -69,6 +73,8 @@ class Rows:
     """The input of ``.iterate_kwargs()``."""
 
     value: Any
+    literal_names = ()
+    """Of the items that a source gives."""
 
     @property
     def source(self) -> Source[Any] | None:

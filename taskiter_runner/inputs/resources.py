@@ -22,11 +22,12 @@ _ENDED: Any = object()
 class ResourceFunction(GeneratorFunction, Generic[P, G_co]):
     kind = "resource"
 
-    def __init__(self, function: Callable[P, G_co], per: Per) -> None:
+    def __init__(self, function: Callable[P, G_co], per: Per, buffered: bool | None = None) -> None:
         super().__init__(function)
         self.function = function
         """The generator function itself."""
         self.per = per
+        self.buffered = buffered
         if self.is_async and per == "thread":
             raise TypeError(f'{self} is async, so it lives on the loop and not on a thread; remove per="thread"')
 
@@ -111,6 +112,10 @@ class Supply:
     async def aget(self) -> Any:
         return self.get()
 
+    def buffers(self) -> list[Any]:
+        """After `get`, on the same thread: return what watches the work held by it, and by those that it takes."""
+        raise NotImplementedError
+
     def digest(self) -> str:
         """That of its arguments, which are all of it that counts as input."""
         raise NotImplementedError
@@ -152,24 +157,32 @@ class _Decorator(Protocol):
 
 
 @overload
-def resource(function: Callable[P, Yielding], /, *, per: Per = ...) -> ResourceFunction[P, Yielding]: ...
+def resource(
+    function: Callable[P, Yielding], /, *, per: Per = ..., buffered: bool | None = ...
+) -> ResourceFunction[P, Yielding]: ...
 
 
 @overload
-def resource(*, per: Per = ...) -> _Decorator: ...
+def resource(*, per: Per = ..., buffered: bool | None = ...) -> _Decorator: ...
 
 
-def resource(function: Any = None, /, *, per: Any = "task") -> Any:
+def resource(function: Any = None, /, *, per: Any = "task", buffered: Any = None) -> Any:
     """
     Mark a generator function, sync or async, that sets something up for the items, yields it once and tears it down.
 
     :param per: ``"task"`` for one in each process that runs items, or ``"thread"`` for one on each of their threads.
+    :param buffered: Whether it may hold an item's work until its teardown. If so, the item runs again when that is
+        skipped or fails. By default an object may if it has a ``commit`` or a ``flush``, and is in a transaction.
     """
     spelt: Any = per.strip().lower() if isinstance(per, str) else per
     if spelt not in ("task", "thread") or isinstance(function, str):
         given = function if isinstance(function, str) else per
         raise ValueError(f'@resource got {given!r}, but takes only per="task" (one for each process) or per="thread"')
-    return partial(resource, per=spelt) if function is None else ResourceFunction(function, spelt)
+    if not isinstance(buffered, bool | None):
+        raise ValueError(f"@resource got buffered={buffered!r}, but takes True, False or None")
+    if function is None:
+        return partial(resource, per=spelt, buffered=buffered)
+    return ResourceFunction(function, spelt, buffered)
 
 
 def _is_equal(mine: Any, theirs: Any) -> bool:

@@ -12,7 +12,7 @@ from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.labels import Labels
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.shared import Opened, SharedArguments
-from taskiter_runner.items.state import IndexedStateStore
+from taskiter_runner.items.state import IndexedStateStore, StateNames
 from taskiter_runner.items.templates import Templates, settle
 from taskiter_runner.sdk import pattern as patterns
 from taskiter_runner.sdk.instance import InstanceOwner, instance_maker
@@ -54,6 +54,7 @@ class Builder:
             {**self._operator_arguments.values, **self.function_arguments.values},
         )
         self.fingerprints = ItemFingerprints(parent, self._shared)
+        self.state_names = StateNames(parent.ti.try_number, self.fingerprints.inputs_digest)
         self.has_templates = self._operator_arguments.has_templates or self.function_arguments.has_templates
         """Whether a partial argument has to be rendered for each item."""
 
@@ -87,7 +88,7 @@ class Builder:
         context["params"] = self._params.fresh()
         context["inlets"], context["outlets"] = operator.inlets, operator.outlets
         context["outlet_events"] = OutletEventAccessors()
-        context["task_state_store"] = IndexedStateStore(context["task_state_store"], task.index, task.item.key)
+        context["task_state_store"] = IndexedStateStore(context["task_state_store"], task)
         context["task_reschedule_count"] = task.reschedules
         context["map_index_template"] = self._label_template
         return context

@@ -19,17 +19,19 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import options
 from taskiter_runner.core import thread_life
+from taskiter_runner.core.outcome import Flush
 from taskiter_runner.core.stop import Stop, Stopped
 from taskiter_runner.inputs.calls import Arguments, blame
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.resources import Resource, Supply, aopened, opened
+from taskiter_runner.items.flushing import Buffer, Journal
 from taskiter_runner.sdk.background import until_done
 from taskiter_runner.sdk.masking import describe
 
@@ -52,6 +54,14 @@ class Resources:
 
     def __bool__(self) -> bool:
         return bool(self._supplies)
+
+    def flush(self) -> Flush:
+        """Say what has become of the work that they held, here and in any worker process."""
+        return self.journal.verdict() if self._supplies else "done"
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal()
 
     def supply_of(self, resource: Resource[Any]) -> Supply:
         """Render its arguments, and open nothing."""
@@ -131,6 +141,7 @@ class _Supply(Supply):
         self.name = str(resource.of)
         self._resources = resources
         self._arguments = arguments
+        self._journal = resources.journal  # Now, before any worker process is forked.
         self._digest: str | None = None
         self._lock = threading.Lock()
 
@@ -153,10 +164,18 @@ class _Supply(Supply):
         """Begin to close, as far as any thread can. The futures are done when it is closed."""
         raise NotImplementedError
 
-    def _open_in(self, stack: ExitStack) -> Any:
+    def _new_buffers(self) -> list[Buffer]:
+        """Once those that it takes are open. Its own comes first."""
+        inner = [each for x in self._arguments.values() if isinstance(x, Supply) for each in x.buffers()]
+        return [Buffer(self._journal, self.resource.of.buffered), *inner]
+
+    def _open_in(self, stack: ExitStack) -> tuple[Any, list[Buffer]]:
         arguments = self._arguments.with_each(lambda x: x.get() if isinstance(x, Supply) else x)
         try:
-            return stack.enter_context(opened(self.resource.of, arguments, self._resources.context))
+            buffer = stack.enter_context((buffers := self._new_buffers())[0])
+            buffer.hold(value := stack.enter_context(opened(self.resource.of, arguments, self._resources.context)))
+            stack.callback(buffer.before_teardown)
+            return value, buffers
         except BaseException as error:
             self._resources.failed(self.resource, error, to="opened")
             raise
@@ -170,6 +189,7 @@ class _Shared(_Supply):
         self._opening: Future[Any] | None = None
         self._closing: Future[None] = Future()
         self._value: list[Any] = []
+        self._buffers: list[Buffer] = []
 
     @property
     def is_open(self) -> bool:
@@ -182,6 +202,9 @@ class _Shared(_Supply):
         if not self._value:
             await until_done(self._begun())
         return self.get()
+
+    def buffers(self) -> list[Buffer]:
+        return self._buffers
 
     def closings(self) -> list[Future[None]]:
         with self._lock:
@@ -198,7 +221,8 @@ class _Shared(_Supply):
     def _start_keeper(self, opening: Future[Any]) -> None:
         raise NotImplementedError
 
-    def _offer(self, opening: Future[Any], value: Any) -> None:
+    def _offer(self, opening: Future[Any], value: Any, buffers: list[Buffer]) -> None:
+        self._buffers = buffers
         self._value.append(value)
         opening.set_result(value)
 
@@ -225,7 +249,7 @@ class _OfTask(_Shared):
     def _keep(self, opening: Future[Any]) -> None:
         try:
             with ExitStack() as stack:
-                self._offer(opening, self._open_in(stack))
+                self._offer(opening, *self._open_in(stack))
                 self._released.wait()
         except BaseException as error:
             self._end(opening, error)
@@ -256,9 +280,12 @@ class _OnLoop(_Shared):
         except BaseException as error:
             return self._end(opening, error)
         try:
-            async with aopened(self.resource.of, arguments, resources.context) as value:
-                self._offer(opening, value)
-                await self._released.wait()
+            with (buffers := self._new_buffers())[0] as buffer:
+                async with aopened(self.resource.of, arguments, resources.context) as value:
+                    buffer.hold(value)
+                    self._offer(opening, value, buffers)
+                    await self._released.wait()
+                    buffer.before_teardown()
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and self._released.is_set():
                 return self._end(opening, None if self._value else Stopped())
@@ -279,7 +306,7 @@ class _OfThread(_Supply):
     def __init__(self, resources: Resources, resource: Resource[Any], arguments: Arguments) -> None:
         super().__init__(resources, resource, arguments)
         self._own = threading.local()
-        self._unclaimed: dict[Future[None], Callable[[], None]] = {}
+        self._unclaimed: dict[Future[None], tuple[Callable[[], None], Buffer]] = {}
         """For each that is open, what closes it. Whoever takes that out calls it."""
         self._open: dict[Future[None], int] = {}
         """For each, its thread."""
@@ -297,14 +324,18 @@ class _OfThread(_Supply):
         self._open[closing] = threading.get_ident()  # First, so that a stop waits for one that is being opened.
         try:
             self._resources.check_open()
-            self._own.value = value = variables.run(self._open_in, stack)
+            value, self._own.buffers = variables.run(self._open_in, stack)
+            self._own.value = value
         except BaseException:
             del self._open[closing]
             closing.set_result(None)
             raise
-        self._unclaimed[closing] = lambda: variables.run(stack.close)
+        self._unclaimed[closing] = partial(variables.run, stack.close), self._own.buffers[0]
         thread_life.close_with_thread(lambda: self._close(closing, self._resources.failed_to_close))
         return value
+
+    def buffers(self) -> list[Buffer]:
+        return self._own.buffers  # type: ignore[no-any-return]
 
     def threads(self) -> list[int]:
         return list(self._open.values())
@@ -312,7 +343,8 @@ class _OfThread(_Supply):
     def closings(self) -> list[Future[None]]:
         if (stop := self._resources.stop).cause:
             futures.wait(list(self._open), _left_of(3, stop))
-        for closing in list(self._unclaimed):
+        for closing, (_, buffer) in list(self._unclaimed.items()):
+            buffer.excuse()
             log.warning("A thread is still busy, so its %s is closed from another", self.resource.of.name)
             _start_thread(contextvars.Context(), partial(self._close, closing, self._only_log))
         return list(self._open)
@@ -322,10 +354,10 @@ class _OfThread(_Supply):
         self._resources.failed(resource, error, to="closed")
 
     def _close(self, closing: Future[None], on_error: Callable[[Resource[Any], BaseException], None]) -> None:
-        if (close := self._unclaimed.pop(closing, None)) is None:
+        if (claimed := self._unclaimed.pop(closing, None)) is None:
             return
         try:
-            close()
+            claimed[0]()
         except BaseException as error:
             on_error(self.resource, error)
         del self._open[closing]

@@ -2,21 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
-from taskiter_runner.core.item import Key, is_policy_key
+from taskiter_runner.core import fingerprint as fingerprints
+from taskiter_runner.core.item import Item, identity_of, is_policy_key
 from taskiter_runner.sdk.state import awaited
 
 
+class StateNames:
+    """
+    An item's state belongs to its key, or else its index, with its input, until an outcome of it is taken back.
+
+    Any thread may call `of`, once `resume` has been called.
+    """
+
+    def __init__(self, try_number: int, inputs_digest: str | None) -> None:
+        self._try_number = try_number
+        self._common: tuple[Any, ...] = (inputs_digest,)
+        self._restarts_of: Callable[[Item], int] = lambda item: 0
+
+    def resume(self, began: int, restarts_of: Callable[[Item], int]) -> None:
+        """:param began: The try in whose round the checkpoint began."""
+        self._common, self._restarts_of = (*self._common, began), restarts_of
+
+    def of(self, item: Item, fingerprint: int) -> str:
+        members = [(each.item, each.fingerprint) for each in getattr(item, "members", ())] or [(item, fingerprint)]
+        described = sorted(repr(self._described(*member)) for member in members)
+        return blake2b(repr((self._common, described)).encode(), digest_size=16).hexdigest()
+
+    def _described(self, item: Item, fingerprint: int) -> tuple[Any, ...]:
+        whole = fingerprints.parts_of(fingerprint)[1]
+        name = identity_of(item.key) if is_policy_key(item.key) else item.index
+        return name, whole or f"unknown in try {self._try_number}", self._restarts_of(item)
+
+
 class IndexedStateStore:
-    """Stands in for ``task_state_store``, with the item's key, or else its index, put before each key."""
+    """Stands in for ``task_state_store``, with the task's ``state_name`` put before each key."""
 
-    __slots__ = ("_index", "_key", "_keys", "_store")
+    __slots__ = ("_keys", "_store", "_task")
 
-    def __init__(self, store: Any, index: int, key: Key | None) -> None:
+    def __init__(self, store: Any, task: Any) -> None:
         self._store = store
-        self._index, self._key = index, key
+        self._task = task
         self._keys: list[str] | None = None
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -50,9 +79,7 @@ class IndexedStateStore:
         await awaited(self.clear)
 
     def _list_key(self) -> str:
-        key = self._key
-        name = f"key-{blake2b(key.encode(), digest_size=16).hexdigest()}" if is_policy_key(key) else self._index
-        return f"taskiter.item.{name}"
+        return f"taskiter.item.{self._task.state_name}"
 
     def _own(self, key: str) -> str:
         return f"{self._list_key()}.{key}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +16,7 @@ from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import State
 from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.flushing import Buffer
 from taskiter_runner.items.shared import Opened
 from taskiter_runner.items.xcoms import PushedXComs, encoded
 from taskiter_runner.sdk import execution, pattern, pods
@@ -38,6 +39,8 @@ class IndexedTask:
     """Whether it only blocks until its item has run elsewhere, and its `on_kill` is sure to end that."""
     reschedules = 0
     _is_rendering = False
+    buffers: Collection[Buffer] = ()
+    """One for each resource that it has got."""
     _first_poke: datetime | None = None
 
     def __init__(self, builder: Builder, item: Item, call: Any = None) -> None:
@@ -55,6 +58,8 @@ class IndexedTask:
         """If not, `equip` must come before each blocking step, or `aequip` before an async one."""
         self._opened: Opened | None = None
         self._context: Any = None
+        self.is_unflushed = False
+        """Once it has ended: whether a resource may hold its work until the teardown."""
         self._xcoms: PushedXComs | None = None
         self._call = call
         """For a plain function, how it is called."""
@@ -80,10 +85,22 @@ class IndexedTask:
     def equip(self) -> None:
         """On the thread of its next step, get its resources. An error is the whole task's."""
         self._opened = {supply: supply.get() for supply in self.builder.supplies}
+        self._note_buffers()
 
     async def aequip(self) -> None:
         self._opened = {supply: await supply.aget() for supply in self.builder.supplies}
+        self._note_buffers()
         self.is_equipped = True
+
+    def _note_buffers(self) -> None:
+        self.buffers = {*self.buffers, *(each for supply in self.builder.supplies for each in supply.buffers())}
+        for buffer in self.buffers:
+            buffer.before_item(self.index)
+
+    @property
+    def state_name(self) -> str:
+        """What sets its keys in the task state store apart."""
+        return self.item.state_name or self.builder.state_names.of(self.item, self.fingerprint)
 
     @property
     def context(self) -> Any:
@@ -204,6 +221,11 @@ class IndexedTask:
         elif self._context is not None and not (is_still_running or self.builder.labels.needs_context):
             self.release()
 
+    def leave_resources(self, *, has_failed: bool) -> None:
+        """When its last step is over."""
+        for buffer in self.buffers:
+            self.is_unflushed |= buffer.after_item(self.index, has_failed=has_failed)
+
     def release(self) -> None:
         """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
         self._context = None
@@ -229,7 +251,7 @@ class IndexedTask:
     def _make_operator(self) -> list[Any]:
         """Return the values of the fields that had anything to render."""
         self._context = context = self.builder.make_context(self, self.item, self._opened)
-        pods.label(context["task"], self.index)
+        pods.label(context["task"], self.index, lambda: self.state_name)
         self._is_rendering = True
         try:
             return self.builder.render(self.item, context, self._opened)

@@ -8,13 +8,14 @@ from typing import Any
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import DeleteXCom
 
-from taskiter_runner.report import KEY
-from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
+from taskiter_runner.storage.marks import BEGUN_KEY, FINAL_KEY, PAGE_KEY, RECORDS_KEY, REPORT_KEY
+
+_PAST_THE_BACKEND = tuple(f"{key}." for key in (REPORT_KEY, RECORDS_KEY, FINAL_KEY, BEGUN_KEY))
 
 
 def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """``BaseXCom.delete``: a backend's ``purge`` may well raise on a value that it did not write."""
-    if f"{kwargs.get('key')}.".startswith((f"{KEY}.", f"{RECORDS_KEY}.")) and not args:
+    if f"{kwargs.get('key')}.".startswith(_PAST_THE_BACKEND) and not args:
         task_runner.SUPERVISOR_COMMS.send(DeleteXCom(**kwargs))
     else:
         wrapped(*args, **kwargs)
@@ -23,10 +24,10 @@ def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwa
 def spare_pages_for_a_rerun(wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = {**dict(zip(("ti", "context"), args, strict=False)), **kwargs}
     keys = getattr(getattr(given["ti"], "_ti_context_from_server", None), "xcom_keys_to_clear", None) or []
-    pages = {key for key in keys if key.startswith(PAGE_KEY)}
-    if pages and type(given["ti"].task).__module__.startswith("taskiter_runner."):
+    if keys and type(given["ti"].task).__module__.startswith("taskiter_runner."):
         from taskiter_runner.storage.checkpoints.rerun import pages_to_spare
 
-        spared = pages_to_spare(given["context"], pages)
-        keys[:] = [key for key in keys if key not in spared]
+        pages = {key for key in keys if key.startswith(PAGE_KEY)}
+        spared = pages and pages_to_spare(given["context"], pages)
+        keys[:] = [key for key in keys if key not in spared and not key.startswith(BEGUN_KEY)]
     return wrapped(*args, **kwargs)

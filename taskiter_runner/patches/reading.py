@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from taskiter_runner.storage.marks import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
-from taskiter_runner.storage.results.opening import has_mark, opened
+from taskiter_runner.storage.results.opening import has_mark, may_be_deleted, opened
 
 
 def get_one(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -20,12 +20,12 @@ def get_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
 
 async def aget_one(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     value = await wrapped(*args, **kwargs)
-    return await _off_the_loop(_one_opened, value, kwargs) if has_mark(value) else value
+    return await _off_the_loop(_one_opened, value, kwargs) if _may_open(value, kwargs) else value
 
 
 async def aget_all(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     values = await wrapped(*args, **kwargs)
-    has_marks = type(values) is list and any(map(has_mark, values))
+    has_marks = any(_may_open(value, kwargs) for value in (values if type(values) is list and values else [None]))
     return await _off_the_loop(_all_opened, values, kwargs) if has_marks else values
 
 
@@ -60,13 +60,25 @@ def resolve_zip(wrapped: Callable[..., Any], zipped: Any, args: Any, kwargs: Any
     return result
 
 
+def _origin(request: dict[str, Any]) -> Origin:
+    return Origin(request["dag_id"], request["task_id"], request["key"], request["run_id"], request.get("map_index"))
+
+
+def _may_open(value: Any, request: dict[str, Any]) -> bool:
+    return may_be_deleted(_origin(request)) if value is None else has_mark(value)
+
+
 def _one_opened(value: Any, request: dict[str, Any]) -> Any:
-    origin = Origin(request["dag_id"], request["task_id"], request["key"])
-    return opened(value, origin, previous_pass=request.get("_previous_iteration", False))
+    return opened(value, _origin(request), previous_pass=request.get("_previous_iteration", False))
 
 
 def _all_opened(values: Any, request: dict[str, Any]) -> Any:
-    return [_one_opened(value, request) for value in values] if type(values) is list else values
+    if not values:
+        return values if (found := _one_opened(None, request)) is None else [found]
+    if type(values) is not list:
+        return values
+    pairs = [(value, value if value is None else _one_opened(value, request)) for value in values]
+    return [result for value, result in pairs if result is not None or value is None] or None
 
 
 async def _off_the_loop(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,5 +1,6 @@
 """What an iterated task tells about itself: its log lines, its stored report and its metrics."""
 
-KEY = "taskiter.report"
-"""The report's XCom key."""
-ABSENCE_KEY = f"{KEY}.absence"
+from taskiter_runner.storage.marks import ABSENCE_KEY
+from taskiter_runner.storage.marks import REPORT_KEY as KEY
+
+__all__ = ["ABSENCE_KEY", "KEY"]

@@ -61,7 +61,7 @@ def of_earlier_try(number: int) -> str:
 def _as_it_said(absence: Absence, instance: Instance) -> str:
     if absence.reason == "early":
         marked = ", and was marked as a success" if instance["state"] == "success" else ""
-        return f"This try ended before its first item{marked}. Its log says why."
+        return f"This try ended before its first item{marked}. {absence.error or 'Its log says why.'}"
     if instance["state"] == "skipped":
         return "The input was empty, so the task was skipped."
     if instance["task_id"].endswith(SHARES_SUFFIX):

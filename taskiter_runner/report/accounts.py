@@ -77,7 +77,7 @@ async def instances_of(rest: Rest, task: Task) -> list[Instance]:
 
 async def records_of(rest: Rest, instance: Instance, ti_id: str | None = None) -> InstanceRecords | None:
     """Return those of its present try, or of the one with that id. Raises `ResultUnavailable` if they are damaged."""
-    if (first := await (xcoms := rest.xcoms(instance)).get(RECORDS_KEY)) is None:
+    if (first := await (xcoms := rest.xcoms(instance)).last(RECORDS_KEY)) is None:
         return None
     others = {key: await xcoms.get(key) for key in packing.further_keys(first)}
     account = read_account(first, lambda value: packing.whole(value, others.get))

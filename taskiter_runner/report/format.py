@@ -129,6 +129,10 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     failures: list[Failure]
     failed_bitmap: bytes
     cut: list[str]
+    not_kept: str | None = None
+    """Why outcomes that were stored run again."""
+    error: str | None = None
+    """Why the try failed or was stopped, if that is no item's doing."""
 
     @property
     def size(self) -> int:
@@ -148,11 +152,12 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
             yield from (base + bit for bit in range(8) if byte >> bit & 1 and base + bit >= first)
 
 
-class Absence(msgspec.Struct):
+class Absence(msgspec.Struct, omit_defaults=True):
     """Why a try has ended without a report: its input or its share was empty, or it did not get as far as its items."""
 
     ti_id: str
     reason: Literal["empty", "early"]
+    error: str | None = None
 
 
 def encode(report: Report) -> Any:

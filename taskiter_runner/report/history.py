@@ -38,8 +38,9 @@ class PastTry(msgspec.Struct):
             yield Entry(int(index), "failed", notes.decode(note))
 
 
-def key_of(try_number: int) -> str:
-    return f"taskiter.try-{try_number % TRIES}"
+def keys_of(try_number: int) -> tuple[str, str]:
+    """Return where it is once the try has ended, and where it is until then. A late write can't mix the two up."""
+    return f"taskiter.try-{try_number % TRIES}", f"taskiter.live-try-{try_number % TRIES}"
 
 
 def read(whole: Any) -> PastTry:

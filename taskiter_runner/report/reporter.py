@@ -48,6 +48,7 @@ class Reporter:
     :param failed_notes: Gives the failures so far, as `history.PastTry` has them.
     :param running: Says how many items are running now.
     :param longest_running: Gives so many of their indexed tasks, the oldest first, with when each began.
+    :param not_kept: Says why outcomes that were stored run again, if some do.
     :param width: Says what the width is now, if it adapts.
     """
 
@@ -63,6 +64,7 @@ class Reporter:
         failed_notes: Callable[[], str],
         running: Callable[[], int],
         longest_running: Callable[[int], Sequence[tuple[Any, float]]] = lambda _: (),
+        not_kept: Callable[[], str | None] = lambda: None,
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
     ) -> None:
@@ -71,6 +73,7 @@ class Reporter:
         self._running = running
         self._longest_running = longest_running
         self._extent = extent
+        self._not_kept = not_kept
         self._statistics = Statistics(extent, presumed, width)
         self._failed_notes = failed_notes
         self._failures_in_history = 0
@@ -129,9 +132,9 @@ class Reporter:
             if now >= self._store_at and not self._closed:
                 self._store_live(report, now)
 
-    def close(self, state: str) -> None:
+    def close(self, state: str, error: str | None = None) -> None:
         """Log the summary and store the final report. ``state`` is success, failed, skipped or stopped."""
-        self._closed = True
+        self._closed, self._constants["error"] = True, error
         with self._harmless("restore the output streams"):
             self._undo_attribution()
         with self._harmless("close the report"):
@@ -183,6 +186,7 @@ class Reporter:
             report = Report(
                 **self._constants,
                 state=state,
+                not_kept=self._not_kept(),
                 start=indexes.start,
                 stop=indexes.stop,
                 total=self._extent.total if is_known else indexes.stop,

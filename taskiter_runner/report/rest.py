@@ -13,6 +13,7 @@ import httpx
 from taskiter_runner.core import packing
 from taskiter_runner.report import KEY, history
 from taskiter_runner.report.format import Report, UnreadableReport, decode
+from taskiter_runner.storage.marks import final_key
 
 T = TypeVar("T")
 
@@ -87,7 +88,7 @@ class Rest:
     async def report(self, instance: Instance) -> Report | None:
         """Return the report of the instance's present try or, while it waits for a retry, of the try that failed."""
         waiting = instance["state"] == "up_for_retry"
-        if report := await self._stored_report(self.xcoms(instance)):
+        if report := await self._stored_report(xcoms := self.xcoms(instance), await xcoms.last(KEY)):
             # An instance gets a new id at every retry and clear.
             if report.ti_id == instance["id"] or (waiting and report.try_number == instance["try_number"]):
                 return report
@@ -95,18 +96,22 @@ class Rest:
         elif waiting:
             past = await self.past_try(instance, instance["try_number"] - 1)
             # Release 0.1.0 kept the report alone, under its own key.
-            report = past.read_report() if past else await self._stored_report(self.state(instance))
+            state = self.state(instance)
+            report = past.read_report() if past else await self._stored_report(state, await state.get(KEY))
             if report and report.try_number == instance["try_number"] - 1:
                 return report
         return None
 
     async def past_try(self, instance: Instance, try_number: int) -> history.PastTry | None:
         """None unless that try had failures or did not succeed, and is among the last."""
-        try:
-            whole = await self.state(instance).whole(history.key_of(try_number))
-        except ValueError as error:
-            raise UnreadableReport(f"What is stored of try {try_number} is damaged: {error}") from None
-        return past if whole and (past := history.read(whole)).try_number == try_number else None
+        for key in history.keys_of(try_number):
+            try:
+                whole = await self.state(instance).whole(key)
+            except ValueError as error:
+                raise UnreadableReport(f"What is stored of try {try_number} is damaged: {error}") from None
+            if whole and (past := history.read(whole)).try_number == try_number:
+                return past
+        return None
 
     async def log(self, instance: Instance, try_number: int) -> AsyncIterator[bytes]:
         """Yield the lines of a try's log as they arrive, each a record in JSON."""
@@ -158,9 +163,9 @@ class Rest:
             self._version = (await self._get("/version", {}) or {}).get("version", "")
         return self._version.startswith("3.3.")
 
-    async def _stored_report(self, store: Values) -> Report | None:
+    async def _stored_report(self, store: Values, first: Any) -> Report | None:
         try:
-            whole = await store.whole(KEY)
+            whole = await store.completed(first)
         except ValueError as error:
             raise UnreadableReport(f"The stored report is damaged: {error}") from None
         return None if whole is None else decode(whole)
@@ -190,6 +195,7 @@ class Values:
     def __init__(self, rest: Rest, instance: Instance, store: str) -> None:
         self._rest = rest
         self._path = f"{_path(task_of(instance))}/{store}"
+        self._instance = instance
         self._which = _which(instance)
 
     async def get(self, key: str) -> Any:
@@ -198,7 +204,19 @@ class Values:
 
     async def whole(self, key: str) -> Any:
         """Return a value that may be in pieces, or None. Raises `ValueError`."""
-        first = await self.get(key)
+        return await self.completed(await self.get(key))
+
+    async def last(self, key: str) -> Any:
+        """For the report or the account: return the first piece, and if the try has ended, that of its last."""
+        first, instance = await self.get(key), self._instance
+        if instance["state"] not in (*ENDED, "up_for_retry") or not instance["try_number"]:
+            return first
+        if isinstance(first, dict) and first.get("state") != "running" and first.get("ti_id") == instance["id"]:
+            return first
+        return await self.get(final_key(key, instance["try_number"])) or first
+
+    async def completed(self, first: Any) -> Any:
+        """Return the value that begins with this piece. Raises `ValueError`."""
         return packing.unpack([first, *await asyncio.gather(*map(self.get, packing.further_keys(first)))])
 
     async def set(self, key: str, value: Any) -> None:

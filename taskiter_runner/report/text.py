@@ -26,7 +26,11 @@ def opening(report: Report, stored: int) -> str:
         parts.append(report.policy)
     if stored:
         parts.append(f"{plural(stored, 'outcome')} stored by earlier tries, kept where the item is unchanged")
-    return f"Iterating {report.name}: {', '.join(parts)}"
+    return f"Iterating {report.name}: {', '.join(parts)}" + (f". {_not_kept(report)}" if report.not_kept else "")
+
+
+def _not_kept(report: Report) -> str:
+    return f"Stored outcomes run again: {report.not_kept}"
 
 
 def width(report: Report) -> str:
@@ -76,6 +80,8 @@ def summary(report: Report) -> list[str]:
     told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
     size = plural(report.size, "item") + ("" if report.is_total_known else " so far")
     lines = [f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {size}, {told}"]
+    lines += [f"The task's own error: {report.error}"] if report.error else []
+    lines += [_not_kept(report)] if report.not_kept else []
     if pace.median_seconds is not None and pace.p95_seconds is not None:
         lines.append(
             f"{rate(pace.items_per_second)}; half of the items took under {duration(pace.median_seconds)}"

@@ -61,6 +61,8 @@ class _Server:
                 return comms.ErrorResponse(error=ErrorType.CONNECTION_NOT_FOUND)
             case comms.GetTaskStates():
                 return comms.TaskStatesResult(task_states={})
+            case comms.GetTaskBreadcrumbs():
+                return comms.TaskBreadcrumbsResult(breadcrumbs=[])
             case comms.ValidateInletsAndOutlets():
                 return comms.InactiveAssetsResult(inactive_assets=[])
             case _ if kind not in _ONLY_SHOWN_OR_SCHEDULED:

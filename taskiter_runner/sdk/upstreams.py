@@ -63,8 +63,15 @@ class MappedUpstream:
 
     def finished_tries(self) -> set[tuple[int, float | None]]:
         """Return each finished instance's index and duration, which is all that tells one try of it from the next."""
-        found = xcoms.send(comms.GetTaskBreadcrumbs(**self._run)).breadcrumbs
-        return {(each["map_index"], each["duration"]) for each in found if each["task_id"] == self.task_id}
+        return durations_in_run(**self._run).get(self.task_id, set())
+
+
+def durations_in_run(dag_id: str, run_id: str) -> dict[str, set[tuple[int, float | None]]]:
+    """Return the map index and the duration of each finished task instance, by task id."""
+    durations: dict[str, set[tuple[int, float | None]]] = {}
+    for each in xcoms.send(comms.GetTaskBreadcrumbs(dag_id=dag_id, run_id=run_id)).breadcrumbs:
+        durations.setdefault(each["task_id"], set()).add((each["map_index"], each["duration"]))
+    return durations
 
 
 def is_timeout(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 HANDLE_MARK = "__taskiter_result__"
@@ -13,6 +14,10 @@ The XCom with a try's `Account`. All whose keys begin like this go past the XCom
 What ``records()`` refers to is this, a colon and a state. Nothing is stored there.
 """
 PAGE_KEY = "taskiter.page"
+REPORT_KEY = "taskiter.report"
+ABSENCE_KEY = f"{REPORT_KEY}.absence"
+FINAL_KEY = "taskiter.final"
+BEGUN_KEY = "taskiter.begun"
 RECORD_CLASS = "taskiter_runner.ItemRecord"
 RESULT_CLASS = "taskiter_runner.XComIterable"
 
@@ -26,3 +31,11 @@ class Origin(NamedTuple):
     dag_id: str
     task_id: str
     key: str
+    run_id: str | None = None
+    map_index: int | None = None
+
+
+def final_key(key: str, try_number: int) -> str:
+    """Return where a try keeps the last value that it gave a key. A user's key may be too long to add to."""
+    own = key.removeprefix("taskiter.")
+    return f"{FINAL_KEY}.{try_number}.{blake2b(key.encode(), digest_size=12).hexdigest() if own == key else own}"

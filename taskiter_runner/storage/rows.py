@@ -22,6 +22,10 @@ NO_VALUE = "."
 FAILED = "!"
 WITHDRAWN = "?"
 """The item is to run again, whatever an earlier row says."""
+UNFINISHED = "~"
+"""A source has given the item, and it has no outcome yet."""
+CALLED_BACK = "+"
+"""The callback that the item's earlier row owes has run."""
 MARKS = (SKIPPED, NO_VALUE, FAILED, WITHDRAWN)
 MARK_OF: dict[State, str] = {"success": NO_VALUE, "skipped": SKIPPED, "failed": FAILED}
 SEPARATOR = "\x1f"
@@ -67,6 +71,10 @@ def columns_of(rows: Sequence[str], indexes: list[int]) -> Columns:
 
 def note_in(row: str) -> str:
     return row.partition(SEPARATOR)[2].partition(SEPARATOR)[0]
+
+
+def input_in(row: str) -> str:
+    return row.partition(SEPARATOR)[2].partition(SEPARATOR)[2]
 
 
 def with_note(row: str, note: str) -> str:

@@ -17,6 +17,7 @@ from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.task import IndexedTask
+from taskiter_runner.storage.earlier import Earlier
 
 
 def task_maker(factory: TaskFactory, pool: Pool | None) -> Callable[[Item], IndexedTask]:
@@ -42,6 +43,7 @@ def fed(
     items: Iterator[Item],
     extent: Extent,
     builder: Builder,
+    earlier: Earlier,
     must_wait: Callable[[], bool],
     close: Callable[[], None],
 ) -> tuple[Rules, Feed]:
@@ -53,7 +55,14 @@ def fed(
     from taskiter_runner.engine.batch_feed import BatchFeed
 
     feed = BatchFeed(
-        items, rules, must_wait, close, builder=builder, size=policy.batch_size, may_be_slow=not extent.is_known
+        items,
+        rules,
+        must_wait,
+        close,
+        builder=builder,
+        call_of=earlier.call_of,
+        size=policy.batch_size,
+        may_be_slow=not extent.is_known,
     )
     return replace(
         rules, kept_state=None, first_attempt=partial(BatchAttempt, splits=policy.split_failed_batches)

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from taskiter_runner import options
+from taskiter_runner.core.outcome import Flush
 from taskiter_runner.engine.interrupts import interrupt
 from taskiter_runner.engine.processes.pool import Pool
 from taskiter_runner.engine.threads import in_own_thread
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("taskiter")
 
 
+class WorkLost(RuntimeError):
+    pass
+
+
 class Closing:
     """The items end first, then the source, and then the resources, which both may use."""
 
@@ -33,6 +38,7 @@ class Closing:
         self._parent = parent
         self._resources = parent.resources
         self._reader = reader
+        self._after_stop: Future[list[Future[None]]] = Future()
 
     @asynccontextmanager
     async def on_loop(self) -> AsyncIterator[None]:
@@ -56,7 +62,13 @@ class Closing:
         """Close what the loop and the threads have not, and return the error of a teardown that failed."""
         of_worker = self._pool.close() if self._pool else None
         self._close_own()
-        return of_worker or self._resources.teardown_error
+        if (error := of_worker or self._resources.teardown_error) or self._resources.flush() == "done":
+            return error
+        return WorkLost(
+            f"a resource of {self._parent.name} may have lost the work of finished items: its teardown failed or was "
+            "skipped, or its transaction was aborted or rolled back after an item had failed. A retry runs those items "
+            "again. Commit in each item; or if it holds no work of theirs, use @resource(buffered=False)"
+        )
 
     def after_stop(self, end_items: Callable[[], list[Future[None]]]) -> list[Future[None]]:
         """For the main thread. Nothing here waits; the futures are done when the items have ended and all is closed."""
@@ -75,7 +87,14 @@ class Closing:
                 _interrupt(thread, lambda thread=thread: thread in self._resources.threads())  # type: ignore[misc]
             self._close_own()
 
-        return [*ending, in_own_thread(close), *(self._pool.cancel() if self._pool else ())]
+        self._after_stop.set_result(closings := [in_own_thread(close), *(self._pool.cancel() if self._pool else ())])
+        return [*ending, *closings]
+
+    def flush_after_stop(self) -> Flush:
+        """For another thread than `after_stop`. It waits for the teardowns, for as long as they are given."""
+        if self._resources:
+            futures.wait(self._after_stop.result(), watch.time_left(self._parent.stop, 0.52))
+        return self._resources.flush()
 
     def _close_own(self) -> None:
         if (reader := self._reader) and not reader.closed.wait(self._source_patience()):

@@ -9,6 +9,7 @@ from typing import Any
 from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.parcels import Holder
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
@@ -27,6 +28,7 @@ _SUMMARIES_AT_ONCE = 64
 
 
 def collect(job: Job, across: int) -> conclude.Conclusion:
+    finals.begin(job.ti)
     join = Join(job.name, across)
     join.check_states(_states(job, join.shares_id))
     present = identity.of(job)
@@ -79,9 +81,9 @@ def _states(job: Job, shares_id: str) -> dict[int, str | None]:
 def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
     holder = Holder(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
-    for stored in _stored_summaries(holder, len(acrosses.numbers(across))):
+    found = [xcoms.load(stored) for stored in _stored_summaries(holder, len(acrosses.numbers(across)))]
+    for value in finals.latest_of_all(holder, KEY, found):
         job.stop.check()
-        value = xcoms.load(stored)
         try:
             summaries.append(read_summary(value, holder))
         except ValueError as error:

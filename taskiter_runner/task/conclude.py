@@ -17,7 +17,7 @@ from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.instance import will_retry
-from taskiter_runner.sdk.masking import describe
+from taskiter_runner.sdk.masking import ERROR_LENGTH, describe, masked
 from taskiter_runner.sdk.taken import keys_taken_by
 from taskiter_runner.storage.checkpoints import removal
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
@@ -49,6 +49,8 @@ class Conclusion:
     assets: AssetEvents = field(default_factory=AssetEvents)
     clean_up: Callable[[], None] = lambda: None
     """For when Airflow has stored the task's success."""
+    own_error: str | None = None
+    """In words, an error that belongs to no item."""
 
     @property
     def state(self) -> str:
@@ -66,7 +68,9 @@ def warn_of_long_expansion(job: Job, total: int) -> None:
 
 def without_items(job: Job) -> Conclusion:
     if job.ti.try_number > 1:
-        removal.discard_any(storage := state_store.CheckpointStorage(job.ti, job.context["task_state_store"]))
+        removal.discard_any(
+            storage := state_store.CheckpointStorage(job.ti, job.context["task_state_store"]), job.ti.try_number
+        )
         with suppress(Exception):
             Rerun(storage, start_of(job.context)).remove(job.ti)
     if job.share:
@@ -88,9 +92,10 @@ def after_items(
     """Takes the errors of the source and of a resource. Raises if the task fails for any other reason of its own."""
     job.stop.check()
     totals = recorder.totals
+    of_input = of_source or recorder.bookkeeper.doubt
     has_failed = of_teardown is not None or totals.failed > totals.allowed
-    if of_source is not None and not (isinstance(of_source, AirflowSkipException) and has_failed):
-        return _without_result(job, recorder, publisher, of_source)
+    if of_input is not None and not (isinstance(of_input, AirflowSkipException) and has_failed):
+        return _without_result(job, recorder, publisher, of_input)
     if of_teardown is not None and totals.failed <= totals.allowed:
         return _without_result(job, recorder, publisher, of_teardown)
     if not (indexes := totals.extent.indexes):
@@ -100,13 +105,15 @@ def after_items(
     if totals.failed > totals.allowed:
         recorder.save()
         recorder.finish_followups()
-        return Conclusion(_fail(job, recorder, publisher))
+        recorder.end_unfinished()
+        own_error = None if of_teardown is None else in_words(of_teardown)
+        return Conclusion(_fail(job, recorder, publisher, own_error), own_error=own_error)
     if totals.unfinished or not totals.extent.is_known:
         raise RuntimeError(f"{job.name} lost track of some of its items; this is a bug in airflow-taskiter")
     # Callbacks wait for a checkpoint, and the result for what they push.
     if recorder.followups.awaits_checkpoint and not (recorder.save() or recorder.save()):
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
-    recorder.followups.finish()
+    recorder.wait_for_followups()
     saving = in_background(recorder.save)
     handle = publisher.publish(Conclusion(_skip_if_all(totals.skipped, len(indexes))).state)
     saving.result()
@@ -114,7 +121,7 @@ def after_items(
     results = publish.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
     (job.share.hand_over if job.share else publish.push_handles)(job, results)
     job.stop.check()
-    recorder.checkpoint.mark_finished()
+    recorder.checkpoint.end(is_finished=True)
     conclusion = Conclusion() if job.share else with_results(job, results)
     _arrange_clean_up(job, conclusion, recorder.checkpoint)
     return conclusion
@@ -124,10 +131,20 @@ def _without_result(job: Job, recorder: Recorder, publisher: Publisher, error: B
     """The outcomes are sound, and are kept for the next try."""
     recorder.save()
     recorder.finish_followups()
-    publish_records(publisher, (conclusion := Conclusion(error)).state)
+    conclusion = Conclusion(error)
     if conclusion.state == "skipped":
+        recorder.checkpoint.end(is_finished=True)
         _arrange_clean_up(job, conclusion, recorder.checkpoint)
+    else:
+        recorder.end_unfinished()
+        conclusion.own_error = in_words(error)
+    publish_records(publisher, conclusion.state, conclusion.own_error)
     return conclusion
+
+
+def in_words(error: BaseException) -> str:
+    """Return it with the notes that say whose it is."""
+    return masked(". ".join([describe(error), *map(str, getattr(error, "__notes__", ()))]), 2 * ERROR_LENGTH)
 
 
 def with_results(job: Job, results: publish.Results) -> Conclusion:
@@ -179,13 +196,13 @@ def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) 
     job.node.on_skipped_callback = [lambda _: clean_up()]
 
 
-def _fail(job: Job, recorder: Recorder, publisher: Publisher) -> ItemsFailed:
+def _fail(job: Job, recorder: Recorder, publisher: Publisher, own_error: str | None) -> ItemsFailed:
     """Fire the failed items' callbacks in place of the task's, and return the task's error."""
     totals, decision, node = recorder.totals, recorder.followups.decision, job.node
     # Failures that a rerun leaves as they are would be there in each retry too.
     forbids_retry = totals.forbids_retry is not None or totals.held == totals.failed
     is_final = forbids_retry or (decision is not None and decision.action is RetryAction.FAIL)
-    publish_records(publisher, "failed")  # Before the callbacks, which may tell someone to look.
+    publish_records(publisher, "failed", own_error)  # Before the callbacks, which may tell someone to look.
     if decision is not None:
         node.retry_policy = followups.Decided(decision)
     if totals.held < totals.failed and (is_final or decision is None or decision.action.value != "reschedule"):
@@ -199,12 +216,12 @@ def _fail(job: Job, recorder: Recorder, publisher: Publisher) -> ItemsFailed:
     return error
 
 
-def publish_records(publisher: Publisher, state: str, *, outlasts_stop: bool = False) -> None:
+def publish_records(publisher: Publisher, state: str, error: str | None = None, *, outlasts_stop: bool = False) -> None:
     """For a try that fails anyway."""
     try:
-        publisher.publish(state, outlasts_stop=outlasts_stop)
-    except Exception as error:
-        log.error("The items' records could not be stored, so records() may lack the latest: %s", describe(error))
+        publisher.publish(state, error, outlasts_stop=outlasts_stop)
+    except Exception as failure:
+        log.error("The items' records could not be stored, so records() may lack the latest: %s", describe(failure))
 
 
 def _publish_callbacks_pushes(

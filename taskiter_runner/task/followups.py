@@ -6,6 +6,7 @@ import contextvars
 import logging
 import queue
 import threading
+import time
 from bisect import insort
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision, RetryPolicy
 
+from taskiter_runner import options
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items.parent import Parent
@@ -43,15 +45,19 @@ class Followups:
     One thread at a time calls `add`, and whichever has stored a checkpoint calls `release`.
 
     :param amend: Replaces an item's row with one that has what its callbacks pushed. Raises if it can't.
+    :param settle: Notes that an item's callbacks have run, so that the next try doesn't run them.
     """
 
-    def __init__(self, parent: Parent, amend: Callable[[Outcome, str], None]) -> None:
+    def __init__(
+        self, parent: Parent, amend: Callable[[Outcome, str], None], settle: Callable[[Outcome], None]
+    ) -> None:
         self.decision: RetryDecision | None = None
         """What their retry_policy makes of all the failed items. Final after `finish`."""
         self.pushed_keys: set[str] = set()
         """The XCom keys that callbacks have pushed."""
         self._parent = parent
         self._amend = amend
+        self._settle = settle
         self._first_failures: list[Outcome] = []
         self._holding = threading.Lock()
         self._waiting: deque[tuple[int, list[Outcome]]] = deque()
@@ -83,10 +89,14 @@ class Followups:
             for outcome in self._waiting.popleft()[1]:
                 self._due.put(outcome)
 
-    def finish(self) -> None:
-        """Wait for all that is due."""
+    def finish(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Wait for all that is due. After a stop, leave time to store which have run; the next try runs the others."""
         self._due.put(None)
-        self._thread.join()
+        while self._thread.is_alive():
+            self._thread.join(0.05)
+            if self._is_too_late():
+                return
+            meanwhile()
         with suppress(queue.Empty):
             while True:  # What has been released since an earlier call.
                 if (outcome := self._due.get_nowait()) is not None:
@@ -107,7 +117,13 @@ class Followups:
             self._follow(outcome)
             del outcome
 
+    def _is_too_late(self) -> bool:
+        stop = self._parent.stop
+        return bool(stop.cause) and time.monotonic() > stop.at + 0.55 * options.kill_grace_seconds()
+
     def _follow(self, outcome: Outcome) -> None:
+        if self._is_too_late():
+            return
         if outcome.row is not None:
             self._call_back_stored(outcome, outcome.row)
         elif not self._parent.stop.cause:
@@ -122,6 +138,8 @@ class Followups:
 
     def _call_back_stored(self, outcome: Outcome, row: str) -> None:
         xcoms = outcome.task.xcoms
+        if outcome.kept:
+            xcoms.update(rows.pushed_in(rows.extras_of(row)))
         if (value := rows.read(row)[2]) not in (rows.SKIPPED, rows.NO_VALUE):
             xcoms[RETURN_KEY] = value
         if keys := self._fire(outcome, outcome.state):
@@ -130,6 +148,7 @@ class Followups:
                 self.pushed_keys |= keys - {RETURN_KEY}
             except Exception as error:
                 log_undelivered(outcome.task.name, keys, describe(error))
+        self._settle(outcome)
         outcome.task.release()
 
     def _fire(self, outcome: Outcome, state: str) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core import current
@@ -25,15 +26,18 @@ from taskiter_runner.items.keys import Keys
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
 from taskiter_runner.sdk import execution, process
+from taskiter_runner.sdk.background import in_background
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.task import assembly, conclude, resuming, watch
+from taskiter_runner.task import assembly, conclude, resuming, upstream_runs, watch
 from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.remainder import Listing
 from taskiter_runner.task.totals import Totals
 
 _LAST_WORDS = (
@@ -75,6 +79,8 @@ class Iteration:
     def drive(self) -> None:
         job, stop = self._job, self._job.stop
         stop.check()
+        finals.begin(job.ti)
+        upstreams = in_background(upstream_runs.of, job)
         items, extent = self._open_input()
         if not extent.possible:
             self._close_report("empty")
@@ -82,9 +88,13 @@ class Iteration:
             return
         conclude.warn_of_long_expansion(job, extent.total)
         builder, ledger = Builder(job), Ledger(extent.possible)
-        earlier, this_try = Earlier(ledger, len(extent.indexes)), resuming.this_try(job, builder.fingerprints)
+        this_try = resuming.this_try(job, builder.fingerprints, upstreams.result())
+        is_batched = job.policy.batch_size is not None
+        earlier = Earlier(ledger, len(extent.indexes), is_batched=is_batched, has_outputs=job.node.multiple_outputs)
         checkpoint = resuming.resumed(job, this_try, ledger, earlier)
-        bookkeeper = Bookkeeper(job, builder.labels, ledger, earlier)
+        builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, earlier.restarts_of)
+        bookkeeper = Bookkeeper(builder, ledger, earlier)
+        listing = Listing(builder, earlier, checkpoint.header) if items.reader else None
         admission = self._admission(extent)
         retries = Retries(job.policy, admission)
         self._reporter = reporter = Reporter(
@@ -97,6 +107,7 @@ class Iteration:
             failed_notes=bookkeeper.failed_notes,
             running=lambda: len(self._running),
             longest_running=lambda count: self._running.oldest(count),
+            not_kept=lambda: checkpoint.not_kept or bookkeeper.not_kept,
             width=(lambda: admission.width) if job.policy.adaptive else None,
             batch_size=job.policy.batch_size,
         )
@@ -106,7 +117,7 @@ class Iteration:
         self._closing = closing = Closing(job, items.reader, pool)
         totals = Totals(extent, job.policy.tolerated_failures)
         check_trust = (pool or builder).check_shared_values
-        self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust)
+        self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust, listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
         self._publisher = Publisher(job, recorder, this_try, is_share=bool(job.share), has_names=has_names)
         self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling))
@@ -121,36 +132,45 @@ class Iteration:
             cost_of=assembly.cost_of(builder, admission),
             timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
             kept_state=earlier.kept_state if earlier else None,
+            owes_callback=earlier.owes_callback,
         )
         keys = Keys(job.shown_name, job.policy.key, builder.labels.shared, len(extent.indexes))
-        keyed = keys.given_to(extent.measured(items.read(extent.possible)), items.origin)
-        rules, feed = assembly.fed(rules, keyed, extent, builder, recorder.is_behind, closing.close_source)
+        keyed = keys.given_to(items.read(extent.possible), items.origin)
+        whole = extent.measured(listing.of(keyed) if listing else keyed)
+        rules, feed = assembly.fed(rules, whole, extent, builder, earlier, recorder.is_behind, closing.close_source)
         is_async = job.recipe.pattern.seems_async and not pool
         self._engine = Engine(rules, feed, prepares_on_loop=is_async, around=closing.on_loop)
         self._engine.run()
         stop.check()
         teardown_error = closing.after_items()
         recorder.close()
+        recorder.note_flush(job.resources.flush())
         self._conclusion = conclude.after_items(
             job, recorder, self._publisher, of_source=feed.error, of_teardown=teardown_error
         )
-        self._close_report(self._conclusion.state)
+        self._close_report(self._conclusion.state, self._conclusion.own_error)
 
     def interrupt(self) -> list[Future[None]]:
         return self._closing.after_stop(self._end_items) if self._closing else []
 
     def save_what_is_finished(self) -> None:
-        state = "stopped" if watch.was_told_to(self._job.stop) else "failed"
-        if self._recorder is None or (publisher := self._publisher) is None:
-            return self._close_report(state)
-        self._recorder.close()
+        stop, recorder, publisher = self._job.stop, self._recorder, self._publisher
+        assert stop.cause is not None
+        state, error = "stopped" if watch.was_told_to(stop) else "failed", conclude.in_words(stop.cause)
+        if recorder is None or publisher is None or self._closing is None:
+            return self._close_report(state, error)
+        recorder.close()
         # On a thread, as many records may take longer than there is, and the checkpoint matters more.
-        records = in_own_thread(lambda: conclude.publish_records(publisher, state, outlasts_stop=True))
+        publish = partial(in_own_thread, lambda: conclude.publish_records(publisher, state, error, outlasts_stop=True))
+        records = None if recorder.bookkeeper.awaits_flush else publish()
         with suppress(Exception):  # It refuses outcomes that can't be trusted.
-            self._recorder.save()
-        self._close_report(state)
+            recorder.save()
+        recorder.note_flush(flush := self._closing.flush_after_stop())
+        records = publish() if records is None or flush == "failed" else records
+        recorder.end_unfinished()
+        self._close_report(state, error)
         with suppress(Exception):
-            self._recorder.finish_followups()
+            recorder.finish_followups()
         records.result()
 
     def _end_items(self) -> list[Future[None]]:
@@ -176,10 +196,10 @@ class Iteration:
         # Such a limit also bounds how many shares run at once, so together they stay within it.
         return self._job.recipe.concurrency or (max(1, min(limits) // self._shares) if limits else usable_cpus())
 
-    def _close_report(self, state: str) -> None:
+    def _close_report(self, state: str, error: str | None = None) -> None:
         if not next(self._closings, False):
             return
         if self._reporter is None:
-            write_absence(self._job.ti, "empty" if state == "empty" else "early")
+            write_absence(self._job.ti, "empty" if state == "empty" else "early", error)
         else:
-            self._reporter.close(state)
+            self._reporter.close(state, error)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.parcels import Parcels
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, to_stored
 
@@ -36,7 +37,7 @@ class Results:
 def push_pushed_keys(parent: Parent, results: Results) -> None:
     for key, parts in results.pushed.items():
         parent.stop.check()
-        xcoms.push(parent.ti, key, _shrunk(parent, replace(results.handle, parts=parts)))
+        finals.push(parent.ti, key, _shrunk(parent, replace(results.handle, parts=parts)))
 
 
 def push_handles(parent: Parent, results: Results) -> None:
@@ -50,7 +51,7 @@ def push_handles(parent: Parent, results: Results) -> None:
         return
     parent.stop.check()
     try:
-        xcoms.push(parent.ti, xcoms.RETURN_KEY, _shrunk(parent, results.handle), length if expanding else None)
+        finals.push(parent.ti, xcoms.RETURN_KEY, _shrunk(parent, results.handle), length if expanding else None)
     except Exception as error:
         if expanding and length > longest_expansion():
             raise AirflowFailException(
@@ -61,6 +62,7 @@ def push_handles(parent: Parent, results: Results) -> None:
 
 
 def _shrunk(parent: Parent, handle: Handle) -> Any:
+    handle = replace(handle, try_number=parent.ti.try_number, map_index=parent.ti.map_index)
     return Parcels(parent.ti, parent.stop.check).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
 
 

@@ -12,9 +12,9 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
-from taskiter_runner.storage import leftovers, rows
-from taskiter_runner.storage.checkpoints.checkpoint import Try
+from taskiter_runner.storage import finals, leftovers, rows
 from taskiter_runner.storage.checkpoints.rerun import is_state_store_custom
+from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
@@ -63,14 +63,14 @@ class Publisher:
         self._outlasts_stop = False
         parent.stop.thread("records", self._update_now_and_then)
 
-    def publish(self, state: str, *, outlasts_stop: bool = False) -> Handle:
+    def publish(self, state: str, error: str | None = None, *, outlasts_stop: bool = False) -> Handle:
         """Store the account of a try that has ended, and return the handle in it."""
         self._closed.set()
         with self._lock:
             self._outlasts_stop = outlasts_stop
             if state in FINISHED_STATES and (keys := self._recorder.totals.keys):
                 self.pushed = self.write_pushed(self._recorder.ledger.in_order(), keys)
-            handle = self._store(state)
+            handle = self._store(state, error)
             if state not in FINISHED_STATES and (references := self._parcels.references):
                 leftovers.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
             return handle
@@ -84,7 +84,7 @@ class Publisher:
                     (writers.get(key) or writers.setdefault(key, PartWriter(parcels))).add([index], [text])
         return {key: writer.finish(may_inline=self._may_inline) for key, writer in writers.items()}
 
-    def _store(self, state: str) -> Handle:
+    def _store(self, state: str, error: str | None = None) -> Handle:
         ti, extent, places, shelves = (
             self._parent.ti,
             self._recorder.totals.extent,
@@ -100,6 +100,7 @@ class Publisher:
         handle = Handle(
             VERSION, ti.dag_id, ti.run_id, self._parent.name, total, values, [], notes, inputs, self._has_names
         )
+        header = self._recorder.checkpoint.header
         account = Account(
             version=VERSION,
             state=state,
@@ -110,14 +111,19 @@ class Publisher:
             is_total_known=is_known,
             result=handle,
             pushed=self.pushed,
-            inputs=self._try.inputs,
+            inputs=header.inputs,
             code=self._try.code,
             clear_number=self._parent.context["dag_run"].clear_number,
             has_source=self._parent.recipe.inputs.source is not None,
             has_custom_state_store=is_state_store_custom(),
+            basis=header.basis,
+            map_index=ti.map_index,
+            error=error,
         )
         stored = self._parcels.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
         self._check_stop()
+        if state != "running":
+            finals.keep(ti, RECORDS_KEY, stored)
         xcoms.put_stored(ti, RECORDS_KEY, stored)
         names = {part.name for parts in (values, *notes.values(), *inputs.values()) for part in parts}
         self._parcels.remove_all_but({*names, stored.get("packed", {}).get("name")})

@@ -3,29 +3,46 @@
 from __future__ import annotations
 
 import logging
-import secrets
 
+from airflow.sdk.configuration import conf
+
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import leftovers
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint, Try
+from taskiter_runner.storage.basis import Basis, bounded
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
+from taskiter_runner.storage.checkpoints.trust import REVISION, Try
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 log = logging.getLogger("taskiter")
 
 
-def this_try(parent: Parent, fingerprints: ItemFingerprints) -> Try:
+def this_try(parent: Parent, fingerprints: ItemFingerprints, upstreams: dict[str, str] | None) -> Try:
     ti, retries = parent.ti, parent.node.retries or 0
+    first = max(1, min(ti.try_number, ti.max_tries - retries + 1))
+    has_source = parent.recipe.inputs.source is not None
+    shared = dict(fingerprints.shared_digests)
+    shared[REVISION] = Fingerprinter("name").digest(parent.policy.revision)[:12]  # Also if the others have none.
     return Try(
         number=ti.try_number,
         # A clear moves max_tries, and a retry does not. Editing retries as well could move it back.
         round=f"{ti.max_tries}/{retries}",
-        is_retry=ti.try_number > ti.max_tries - retries + 1,
-        inputs=fingerprints.inputs_digest or secrets.token_hex(16),
+        is_retry=ti.try_number > first,
+        inputs=fingerprints.inputs_digest,
         code=fingerprints.code_digest(),
+        basis=Basis(
+            bounded(shared, "another argument or param") | {REVISION: shared[REVISION]},
+            upstreams,
+            parent.policy.key if has_source else None,
+            first,
+            first,
+        ),
+        has_source=has_source,
+        is_wiped_on_success=conf.getboolean("state_store", "clear_on_success", fallback=False),
     )
 
 
@@ -36,7 +53,7 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
         checkpoint.resume(parent.stop.check)
         return checkpoint
     checkpoint.resume(parent.stop.check, rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
-    if rerun.withdraw_overtaken(earlier):
+    if rerun.withdraw_overtaken(earlier, this.number):
         checkpoint.save(ledger.end)
     leftovers.purge(storage)
     if rerun:

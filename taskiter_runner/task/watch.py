@@ -38,7 +38,7 @@ class Watched(Protocol):
 
 def watch(run: Watched, stop: Stop) -> None:
     """Return when the run has ended by itself. Raise the flag's cause if it was stopped, or if it failed."""
-    grace = options.kill_grace_seconds()
+    options.kill_grace_seconds()  # A bad value is refused now, and not when the run is stopped.
     if is_main := threading.current_thread() is threading.main_thread() and execution.has_own_process():
         process.die_of_segfaults()
     others = set() if execution.has_own_process() else descendants()
@@ -57,9 +57,9 @@ def watch(run: Watched, stop: Stop) -> None:
         return
     saver = stop.thread("last-checkpoint", run.save_what_is_finished)
     children = descendants()  # Now, since on_kill() may end a process and orphan its children.
-    futures.wait(run.interrupt(), _left(stop, 0.5 * grace))
+    futures.wait(run.interrupt(), time_left(stop, 0.5))
     kill_all((children | descendants()) - others)
-    saver.join(_left(stop, 0.7 * grace))
+    saver.join(time_left(stop, 0.7))
     kill_all(descendants() - others)  # A thread may have started another meanwhile.
     raise stop.cause
 
@@ -69,5 +69,6 @@ def was_told_to(stop: Stop) -> bool:
     return isinstance(stop.cause, Killed | AirflowTaskTimeout | KeyboardInterrupt)
 
 
-def _left(stop: Stop, allowed: float) -> float:
-    return max(0, stop.at + allowed - time.monotonic())
+def time_left(stop: Stop, share: float) -> float:
+    """Return the seconds until a share of the grace has passed since the stop."""
+    return max(0, stop.at + share * options.kill_grace_seconds() - time.monotonic())

@@ -65,9 +65,9 @@ class _OneWriteAtATime(Proxy):
         super().__init__(rig.stack.url)
         self._writing = rig.writing
 
-    def _forward(self, exchange: Exchange, target: str) -> Response:
+    def forward(self, exchange: Exchange) -> Response:
         with nullcontext() if exchange.route.startswith(("GET", "HEAD")) else self._writing:
-            return super()._forward(exchange, target)
+            return super().forward(exchange)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class ProcessTask(IndexedTask):
         """Return the row that the worker made."""
         reply = self._pool.reply_of(self._hand_over())
         self._give_back()
-        self._label = reply.label
+        self._label, self.is_unflushed = reply.label, reply.is_unflushed
         self.xcoms.update(reply.pushed)
         if reply.state == "skipped":
             raise AirflowSkipException
@@ -95,7 +95,8 @@ class ProcessTask(IndexedTask):
     def _hand_over(self) -> WorkerProcess:
         item = self.item
         try:
-            request = wire.dumps((item.index, item.arguments, tuple(item.literals), None, item.key, item.label))
+            fields = item.index, item.arguments, tuple(item.literals), None, item.key, item.label
+            request = wire.dumps((*fields, None, self.state_name))
         except Exception as error:
             self._give_back()
             source = self.builder.parent.recipe.inputs.source

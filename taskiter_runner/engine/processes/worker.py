@@ -55,6 +55,7 @@ class WorkerReply(NamedTuple):
     pushed: Mapping[str, str] = {}
     label: str | None = None
     """Only if it comes from ``map_index_template``, which can read what the item put into its context."""
+    is_unflushed: bool = False
     secrets: Sequence[str] = ()
     """Those that the worker has come to mask since its last reply."""
     changed: str | None = None
@@ -152,7 +153,7 @@ class Worker:
         row: Any = outcome.row
         if row is not None and not isinstance(row, str):  # A batch's answers.
             row = row.with_errors(PackedError.of)
-        return WorkerReply(outcome.state, row, error, dict(task.xcoms), label)
+        return WorkerReply(outcome.state, row, error, dict(task.xcoms), label, task.is_unflushed)
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""

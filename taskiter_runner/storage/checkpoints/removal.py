@@ -9,16 +9,34 @@ from typing import Any
 
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage.checkpoints.slots import KEY, Header, Storage, read_header, read_slot, reference_in
+from taskiter_runner.storage.checkpoints.slots import (
+    KEY,
+    VERSION,
+    Header,
+    Storage,
+    ended_key,
+    read_header,
+    read_slot,
+    reference_in,
+    write_header,
+)
 
 log = logging.getLogger("taskiter")
 
 
-def discard_any(storage: Storage) -> None:
+def discard_any(storage: Storage, try_number: int) -> None:
     """For a try that has no items."""
     with suppress(Exception):  # What can't be read is of no use to a later try either.
-        if earlier := read_header(storage):
+        if earlier := read_header(storage, try_number):
+            write_header(storage, ended_key(try_number), Header(VERSION, "", "", "", finished="empty"))
             discard(storage, earlier)
+            delete_copies(storage, earlier)
+
+
+def delete_copies(storage: Storage, header: Header) -> None:
+    """Once a later copy is stored."""
+    for deletion in [in_background(storage.delete, key) for key in header.copies]:
+        deletion.exception()  # One that stays is never read again.
 
 
 def discard(storage: Storage, earlier: Header) -> None:

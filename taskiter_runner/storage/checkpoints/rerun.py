@@ -89,7 +89,7 @@ class Rerun:
                 some, size = [], 0
         yield "".join(some)
 
-    def withdraw_overtaken(self, earlier: Earlier) -> bool:
+    def withdraw_overtaken(self, earlier: Earlier, try_number: int) -> bool:
         """
         Have the items run that were promised to, by requests that another clear has overtaken. Say if there were any.
 
@@ -106,6 +106,7 @@ class Rerun:
                 (index for each in requests for first, count in each.indexes for index in range(first, first + count)),
                 (key for each in requests for key in each.keys),
                 lambda number: any(each.failed and number <= each.account.try_number for each in requests),
+                try_number,
             )
         return earlier.withdrawals > before
 
@@ -185,7 +186,7 @@ def pages_to_spare(context: Any, pages: set[str]) -> set[str]:
 def _row(entry: Entry, mark: str, entries: Entries, pushed: dict[str, Pages]) -> str:
     own = {key: text for key, pages in pushed.items() if (text := pages.find(entry.index)) is not None}
     row = rows.write(entry.index, int(entry.fingerprint, 16), entries.value_of(entry) or mark, own)
-    ending = [*notes.encode([entry.note]), *filter(None, [entries.input_of(entry)])]
+    ending = [*notes.encode([msgspec.structs.replace(entry.note, owes=None)]), *filter(None, [entries.input_of(entry)])]
     return rows.SEPARATOR.join([rows.with_assets(row, entry.assets), *ending]) + "\n"
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from taskiter_runner.core import packing
+from taskiter_runner.storage.basis import Basis
 
 T = TypeVar("T")
 
@@ -33,6 +34,24 @@ class Header(msgspec.Struct, frozen=True):
     """The keys of the requests that it has taken over."""
     withdrawals: int = 0
     """How many of its rows take an earlier outcome back."""
+    try_number: int = 0
+    round: str | None = None
+    """Those of the try that wrote it."""
+    basis: Basis | None = None
+    has_ended: bool = False
+    """Whether that try had the time to store all that it knew."""
+    copies: tuple[str, ...] = ()
+    """The keys of the copies of earlier headers, which the next copy makes needless."""
+    unflushed: tuple[int, ...] = ()
+    """The tries whose rows don't count if they wait for the flush of a resource."""
+    voided: tuple[int, ...] = ()
+    """The tries whose successes don't count, as a resource's teardown has failed."""
+    listed: int = 0
+    """How many items a source has given."""
+    is_listing: bool = False
+    """Whether it may have given some that have no row yet."""
+    has_gap: bool = False
+    """Whether an earlier try was cut off like that, since the last plain clear."""
 
 
 class Slot(msgspec.Struct):
@@ -58,9 +77,34 @@ class Storage(Protocol):
     def holds_data_elsewhere(self) -> bool: ...
 
 
-def read_header(storage: Storage) -> Header | None:
-    value = storage.get(KEY)
-    return None if value is None else _parsed(value, Header)
+def ended_key(try_number: int) -> str:
+    return f"taskiter.ended.{try_number}"
+
+
+def began_key(try_number: int) -> str:
+    return f"taskiter.began.{try_number}"
+
+
+def write_header(storage: Storage, key: str, header: Header) -> None:
+    storage.set(key, msgspec.json.decode(msgspec.json.encode(header)))  # A tuple is no JSON to Airflow.
+
+
+def read_header(storage: Storage, try_number: int) -> Header | None:
+    """
+    Return the latest that the tries before this one have written.
+
+    The server may carry out a write late or twice, so what is under `KEY` may be old, or back after its removal. A try
+    therefore copies its last header, and the first of a rerun, to a key that is written once. Such a copy wins.
+    """
+    header = None if (value := storage.get(KEY)) is None else _parsed(value, Header)
+    for number in range(try_number - 1, max(0, header.try_number - 1 if header else 0), -1):
+        for key in (ended_key(number), began_key(number)):
+            if (value := storage.get(key)) is not None:
+                copy = _parsed(value, Header)
+                # With no header beside it, a finished checkpoint has been removed, and its slots with it.
+                slots = 0 if copy.finished and header is None else copy.slots
+                return msgspec.structs.replace(copy, slots=slots, copies=(*copy.copies, key))
+    return header
 
 
 def read_slot(storage: Storage, header: Header, number: int) -> Slot:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.marks import HANDLE_MARK, RECORDS_KEY
 from taskiter_runner.storage.parcels import Holder
 from taskiter_runner.storage.results.format import (
@@ -19,8 +19,6 @@ from taskiter_runner.storage.results.format import (
     read_account,
 )
 from taskiter_runner.storage.results.pages import Fetch
-
-_ACCOUNTS_AT_ONCE = 64
 
 
 def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
@@ -46,17 +44,9 @@ def fetch_for(handle: Handle, previous_pass: bool | None = False) -> Fetch:
 
 def accounts_of(holder: Holder, map_index: int | None = None) -> list[Account]:
     """Return the account of one instance, or of all that have one."""
-    address = holder.dag_id, holder.run_id, holder.task_id, RECORDS_KEY
-    stored = _all_stored(*address) if map_index is None else filter(None, [xcoms.fetch_one_stored(*address, map_index)])
-    return [read_account(first, holder.whole) for first in stored]
-
-
-def _all_stored(dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[Any]:
-    start, some = 0, None
-    while some is None or len(some) == _ACCOUNTS_AT_ONCE:
-        yield from (
-            some := xcoms.fetch_stored(
-                dag_id, run_id, task_id, key, start, start + _ACCOUNTS_AT_ONCE, previous_pass=False
-            )
-        )
-        start += _ACCOUNTS_AT_ONCE
+    if map_index is None:
+        stored = finals.latest_of_all(holder, RECORDS_KEY, list(finals.all_stored(holder, RECORDS_KEY)))
+    else:
+        found = xcoms.fetch_one_stored(holder.dag_id, holder.run_id, holder.task_id, RECORDS_KEY, map_index)
+        stored = list(filter(None, [finals.latest(holder, RECORDS_KEY, found, map_index)]))
+    return [read_account(first, holder.whole) for first in finals.ended(holder, RECORDS_KEY, stored)]

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from taskiter_runner.core.outcome import State
+from taskiter_runner.storage.basis import Basis
 from taskiter_runner.storage.marks import HANDLE_MARK
 
 VERSION = 3
@@ -16,8 +17,8 @@ READABLE_VERSIONS = (1, 2, 3)
 
 FINISHED_STATES = ("success", "skipped")
 
-HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items")
-ACCOUNT_FIELDS = ("version", "state", "try_number", "ti_id", "start", "stop")
+HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items", "try_number", "map_index")
+ACCOUNT_FIELDS = ("version", "state", "try_number", "map_index", "ti_id", "start", "stop")
 PAGE_FIELDS = ("version", "name")
 """The fields that stay readable when the rest is packed."""
 
@@ -67,6 +68,9 @@ class Handle(msgspec.Struct, omit_defaults=True):
     inputs: dict[State, list[Part]] = {}
     has_names: bool = False
     """Whether a note may have a key or a label."""
+    try_number: int | None = None
+    map_index: int | None = None
+    """Those of the task instance that has pushed it."""
 
 
 class Account(msgspec.Struct, kw_only=True):
@@ -90,6 +94,15 @@ class Account(msgspec.Struct, kw_only=True):
     has_source: bool | None = None
     has_custom_state_store: bool = False
     """The worker's configuration names a ``[state_store] backend`` other than the database."""
+    basis: Basis | None = None
+    map_index: int | None = None
+    error: str | None = None
+    """Why the try failed or was stopped, if that is no item's doing."""
+
+    @property
+    def since(self) -> int:
+        """The try from which on the task has only been retried, or has rerun chosen items."""
+        return self.basis.since if self.basis else self.try_number
 
     @property
     def is_finished(self) -> bool:

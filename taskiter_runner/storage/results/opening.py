@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from taskiter_runner.storage.marks import HANDLE_MARK, Origin
@@ -9,11 +10,34 @@ from taskiter_runner.storage.marks import HANDLE_MARK, Origin
 
 def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
     """Return an XCom's value, or if it is the handle of a result, that result."""
-    if not has_mark(value) or not _is_handle(value, origin):
+    if value is None and may_be_deleted(origin):
+        value = _latest(None, origin)
+    elif not has_mark(value) or not _is_handle(value, origin):
         return value
+    elif value.get("try_number"):
+        value = _latest(value, origin._replace(run_id=value["run_id"], map_index=value["map_index"]))
+    if value is None:
+        return None
     from taskiter_runner.storage.results.iterable import open_result
 
     return open_result(value, previous_pass=previous_pass)
+
+
+def may_be_deleted(origin: Origin) -> bool:
+    """Say whether there should perhaps be a handle where none was found. It takes no request."""
+    if origin.run_id is None or "taskiter_runner.define.operator" not in sys.modules:
+        return False
+    from taskiter_runner.sdk import xcoms
+
+    return xcoms.is_iterated(origin.dag_id, origin.task_id) and not origin.key.startswith("taskiter.")
+
+
+def _latest(found: dict[str, Any] | None, origin: Origin) -> Any:
+    from taskiter_runner.storage import finals
+    from taskiter_runner.storage.parcels import Holder
+
+    holder = Holder(origin.dag_id, str(origin.run_id), origin.task_id)
+    return finals.latest(holder, origin.key, found, -1 if origin.map_index is None else origin.map_index)
 
 
 def opened_from(sequence: Any, value: Any) -> Any:

@@ -50,6 +50,8 @@ def _copied(handle: Handle, copy: Callable[[list[Part], bool], list[Part]]) -> H
     return replace(
         handle,
         version=VERSION,
+        try_number=None,
+        map_index=None,
         parts=copy(handle.parts, False),
         failures=copy(handle.failures, False),
         notes=handle.notes and {state: copy(parts, True) for state, parts in handle.notes.items()},

@@ -13,13 +13,16 @@ from taskiter_runner.core import current
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage import finals
+from taskiter_runner.storage.marks import ABSENCE_KEY, RECORDS_KEY
 from taskiter_runner.storage.parcels import Holder
 from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
-from taskiter_runner.storage.results.format import VERSION, Handle, joined
+from taskiter_runner.storage.results.format import VERSION, Account, Handle, joined
 from taskiter_runner.storage.results.iterable import XComIterable, handle_of, value_at_index
 from taskiter_runner.storage.results.records import Records
+
+_CUT_OFF = "the task is still running, or was killed before it could say how it ended"
 
 
 def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, Any]) -> Any:
@@ -73,7 +76,8 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
         return [] if value is None else value
     if value is None or (isinstance(value := _joined(value), LazyXComSequence) and not value):
         is_silent = reference.key == xcoms.RETURN_KEY and not node.do_xcom_push  # It still has its failures to tell.
-        handles = _handles_in_accounts(node, ti, only_whole=True) if is_silent else []
+        accounts = accounts_of(*_runners(node, ti)) if is_silent else []
+        handles = _handles_in(accounts, node) if all(account.is_finished for account in accounts) else []
         handles = handles or [Handle(VERSION, node.dag_id, ti.run_id, node.task_id, 0, [])]
         return XComIterable(handles, fetch_for(handles[0]))
     return value
@@ -81,24 +85,35 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
 
 def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]:
     ti = context["ti"]
-    passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in_accounts(node, ti)]
+    accounts = accounts_of(*_runners(node, ti))
+    passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in(accounts, node)]
+    errors = [_CUT_OFF if account.state == "running" else account.error for account in accounts]
     if not passes or (hasattr(type(node), "shares_id") and passes[0].count("unfinished")):
         # A task or a share that an earlier release ran has left no account, and may have left a result.
         found = node.output.resolve(context)
         handles = [handle_of(each) for each in ([found] if isinstance(found, XComIterable) else found)]
         passes = [Entries(handle, fetch_for(handle)) for handle in handles if handle.items] or passes
-    return Records(node.task_id, passes, state)
+        errors += _early_errors(*_runners(node, ti))
+    return Records(node.task_id, passes, state, next(filter(None, errors), None))
 
 
-def _handles_in_accounts(node: Any, ti: Any, *, only_whole: bool = False) -> list[Handle]:
-    shares_id = node.shares_id if hasattr(type(node), "shares_id") else None
+def _runners(node: Any, ti: Any) -> tuple[Holder, int | None]:
+    """Return the task that runs the node's items, and its map index if the reader is concerned with only one."""
+    task_id = node.shares_id if hasattr(type(node), "shares_id") else node.task_id
     is_sibling = node.get_closest_mapped_task_group() and not is_group_read_from_outside(node, ti.task)
-    accounts = accounts_of(
-        Holder(node.dag_id, ti.run_id, shares_id or node.task_id), ti.map_index if is_sibling else None
-    )
-    if only_whole and not all(account.is_finished for account in accounts):
-        return []
-    return [joined(accounts)] if shares_id and accounts else [account.result for account in accounts]
+    return Holder(node.dag_id, ti.run_id, task_id), ti.map_index if is_sibling else None
+
+
+def _handles_in(accounts: list[Account], node: Any) -> list[Handle]:
+    is_spread = hasattr(type(node), "shares_id")
+    return [joined(accounts)] if is_spread and accounts else [account.result for account in accounts]
+
+
+def _early_errors(holder: Holder, map_index: int | None) -> list[str | None]:
+    """Return those of the tries that ended before their first item."""
+    if map_index is None:
+        return [absence.get("error") for absence in finals.all_stored(holder, ABSENCE_KEY)]
+    return [(xcoms.fetch_one_stored(*holder[:3], ABSENCE_KEY, map_index) or {}).get("error")]
 
 
 def _of_each_instance(pulled: Any) -> Any:

@@ -51,7 +51,11 @@ class Records(StoredSequence[ItemRecord[T]]):
     :param passes: One, but for a task in a loop or in a mapped task group that is read from outside.
     """
 
-    def __init__(self, task_id: str, passes: Sequence[Entries], state: RecordState | None) -> None:
+    def __init__(
+        self, task_id: str, passes: Sequence[Entries], state: RecordState | None, error: str | None = None
+    ) -> None:
+        self.error = error
+        """Why the task failed or was stopped, if that is no item's doing: its source, a resource, its timeout."""
         self._task_id = task_id
         self._passes = passes
         self._state = state

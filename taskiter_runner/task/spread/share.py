@@ -12,6 +12,7 @@ from taskiter_runner.core.outcome import State
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.parcels import Holder, Parcels
 from taskiter_runner.storage.results.format import Handle, Part
 from taskiter_runner.task.publish import Results
@@ -40,7 +41,9 @@ class Summary(msgspec.Struct):
     notes: dict[State, list[Part]] | None = None
     inputs: dict[State, list[Part]] = {}
     has_names: bool = False
-    """These three, and ``failures``, are as in a `Handle`."""
+    try_number: int | None = None
+    map_index: int | None = None
+    """These five, and ``failures``, are as in a `Handle`."""
 
     def handle(self, like: Handle) -> Handle:
         own = {name: getattr(self, name) for name in ("failures", "notes", "inputs", "has_names")}
@@ -92,9 +95,13 @@ class Share:
             notes=results.handle.notes,
             inputs=results.handle.inputs,
             has_names=results.handle.has_names,
+            try_number=parent.ti.try_number,
+            map_index=parent.ti.map_index,
             assets=results.assets.to_stored(),
         )
         whole = msgspec.json.decode(msgspec.json.encode(summary))
-        stored = Parcels(parent.ti, parent.stop.check).shrunk(whole, keep=("version", "number"))
+        stored = Parcels(parent.ti, parent.stop.check).shrunk(
+            whole, keep=("version", "number", "try_number", "map_index")
+        )
         parent.stop.check()
-        xcoms.push(parent.ti, KEY, stored)
+        finals.push(parent.ti, KEY, stored)

@@ -7,7 +7,8 @@ import pytest
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.packing import TooLarge
 from taskiter_runner.storage import rows
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint, Try
+from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
@@ -25,7 +26,12 @@ class FakeStorage:
         self.holds_data_elsewhere = holds_data_elsewhere
         self.keys, self.objects, self.calls = {}, {}, Counter()
         self.bytes_written = 0
+        self.tries = itertools.count(1)
         self.heal()
+
+    @property
+    def checkpoint_keys(self):
+        return [key for key in self.keys if key.startswith("taskiter.checkpoint")]
 
     def heal(self):
         self.fault = lambda method, key: None
@@ -76,15 +82,14 @@ class OneTry:
         code="code",
         this_round="first",
         expected=False,
-        number=2,
         fingerprints=1,
         rerun=None,
+        **of_try,
     ):
         self.ledger = Ledger(range(items))
         self.earlier = Earlier(self.ledger)
-        self.checkpoint = Checkpoint(
-            storage, self.ledger, self.earlier, Try(number, this_round, expected, inputs, code)
-        )
+        this_try = Try(next(storage.tries), this_round, expected, inputs, code, **of_try)
+        self.checkpoint = Checkpoint(storage, self.ledger, self.earlier, this_try)
         self.checkpoint.resume(lambda: None, rerun)
         self.ledger.places = self.earlier.with_presumed(self.ledger.places, range(items))
         self.kept = {index for index in range(items) if self.kept_state(index, index + fingerprints)}

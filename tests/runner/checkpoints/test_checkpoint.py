@@ -9,8 +9,9 @@ from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.storage import codec, reruns, rows
 from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
-from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint, Try
+from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun
+from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results.format import Account, Handle, to_stored
@@ -53,22 +54,22 @@ def test_a_clear_after_failure_resumes(new_try):
 
 
 def test_once_all_have_finished_a_retry_runs_nothing_and_a_clear_everything(new_try, storage):
-    new_try().finish(range(100)).save().checkpoint.mark_finished()
+    new_try().finish(range(100)).save().checkpoint.end(is_finished=True)
     assert len(new_try().save().kept) == 100
     assert not new_try(this_round="second").kept
-    assert not storage.keys and not storage.objects
+    assert not storage.checkpoint_keys and not storage.objects
 
 
 def test_a_save_after_the_finish_does_not_undo_it(new_try):
     first = new_try().finish(range(50)).save().finish(range(50, 100))
-    first.checkpoint.mark_finished()
+    first.checkpoint.end(is_finished=True)
     first.save()
     assert not new_try(this_round="second").kept
 
 
 @pytest.mark.parametrize("failing", [(), ("delete",), ("delete", "get")])
 def test_a_crash_in_the_rerun_resumes_from_the_rerun_alone(new_try, storage, failing):
-    new_try().save_in_slots(80, 15, 5).checkpoint.mark_finished()
+    new_try().save_in_slots(80, 15, 5).checkpoint.end(is_finished=True)
     storage.fault = lambda method, key: "refused" if method in failing else None
     new_try(this_round="second").finish([0], '"again"').save()
     storage.heal()
@@ -76,7 +77,7 @@ def test_a_crash_in_the_rerun_resumes_from_the_rerun_alone(new_try, storage, fai
 
 
 def test_a_slot_of_another_generation_is_not_taken_for_one_that_never_landed(new_try, storage):
-    new_try().finish(range(100)).save().checkpoint.mark_finished()
+    new_try().finish(range(100)).save().checkpoint.end(is_finished=True)
     storage.fault = lambda method, key: (
         "refused" if method == "delete" or (method, key) == ("set", f"{KEY}.0") else None
     )
@@ -86,32 +87,29 @@ def test_a_slot_of_another_generation_is_not_taken_for_one_that_never_landed(new
     assert not new_try(this_round="second").kept
 
 
-def test_a_finish_that_cannot_be_noted_removes_the_checkpoint_or_fails_the_task(new_try, storage):
+def test_a_finish_that_cannot_be_noted_fails_the_task(new_try, storage):
     first = new_try().finish(range(100)).save()
     storage.fault = lambda method, key: "refused"
     with pytest.raises(ConnectionError):
-        first.checkpoint.mark_finished()
-    storage.fault = lambda method, key: "refused" if method == "set" else None
-    first.checkpoint.mark_finished()
-    assert not new_try(this_round="second").kept
+        first.checkpoint.end(is_finished=True)
 
 
 def test_a_finish_whose_replies_are_all_lost_leaves_a_checkpoint_that_the_retry_keeps_and_removes(new_try, storage):
     first = new_try().save_in_slots(80, 15, 5)
     storage.fault = lambda method, key: "reply lost"
     with pytest.raises(ConnectionError):
-        first.checkpoint.mark_finished()
+        first.checkpoint.end(is_finished=True)
     storage.heal()
     retry = new_try()
     assert len(retry.kept) == 100
     retry.checkpoint.discard()
-    assert not storage.keys and not storage.objects
+    assert not storage.checkpoint_keys and not storage.objects
 
 
 def test_other_inputs_discard_the_checkpoint(new_try, storage):
     new_try().save_in_slots(50, 10)
     assert not new_try(inputs="other").kept
-    assert not storage.keys and not storage.objects
+    assert not storage.checkpoint_keys and not storage.objects
 
 
 def test_a_stopped_try_discards_nothing(new_try, storage):
@@ -205,7 +203,7 @@ def test_a_failed_write_is_made_up_for_by_the_next(new_try, storage, fault):
     assert first.save().checkpoint.stored_up_to == first.ledger.end
     assert new_try().kept == {*range(60)}
     first.checkpoint.discard()
-    assert not storage.keys and not storage.objects
+    assert not storage.checkpoint_keys and not storage.objects
 
 
 @pytest.mark.parametrize("can_read", [True, False])
@@ -280,7 +278,7 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
     assert confirmed
     storage.heal()
     new_try(items=300).checkpoint.discard()
-    assert not storage.keys
+    assert not storage.checkpoint_keys
     assert seed % 2 or not storage.objects  # Only a kill may leave one.
 
 

@@ -70,7 +70,7 @@ def test_what_is_withdrawn_stays_so_in_a_try_that_resumes():
     ledger = Ledger(range(5))
     failures = [row(index, value=rows.FAILED, try_number=index) for index in (3, 4)]
     (earlier := Earlier(ledger)).restore("\n".join([row(0), row(1), row(2, key="c"), *failures, ""]))
-    earlier.withdraw([1, 99], ["c", "unknown"], lambda try_number: try_number == 3)
+    earlier.withdraw([1, 99], ["c", "unknown"], lambda try_number: try_number == 3, 5)
     for each in (earlier, restored(range(5), *ledger.read(0, ledger.end).splitlines())):
         each.holds_failures_up_to = 9
         found = [state(each, index, key="c" if index == 2 else None) for index in range(5)]

@@ -18,7 +18,10 @@ from taskiter_runner.task.recorder import Recorder
 
 def success(index, value):
     return Outcome(
-        SimpleNamespace(item=Item(index, {}, ())), index, "success", rows.write(index, index + 1, value, None)
+        SimpleNamespace(item=Item(index, {}, ()), has_followup=False),
+        index,
+        "success",
+        rows.write(index, index + 1, value, None),
     )
 
 
@@ -39,7 +42,9 @@ def start(new_try, monkeypatch):
         if not asks_about_signals:
             stop.was_signalled = lambda: False  # With a stack running, this process has children.
         job = SimpleNamespace(stop=stop, policy=ItemPolicy(), ti=SimpleNamespace(try_number=1))
-        bookkeeper = Bookkeeper(job, SimpleNamespace(are_own=False), current.ledger, current.earlier)
+        bookkeeper = Bookkeeper(
+            SimpleNamespace(parent=job, labels=SimpleNamespace(are_own=False)), current.ledger, current.earlier
+        )
         recorder = Recorder(job, bookkeeper, current.checkpoint, MagicMock(), MagicMock(), check_trust)
         recorder.finish = lambda index, value="1": recorder.add(success(index, value))
         started.append((recorder, stop))

@@ -31,6 +31,7 @@ class Scripted:
     """Each step takes the next entry of the script: an error to raise, a function to call or a value to return."""
 
     index, name, fingerprint, has_on_kill, after_step = 0, "work[0]", 7, False, None
+    buffers, is_unflushed = (), False
 
     def __init__(self, script, *, is_async=False, timeout=None, preparing=None):
         self.script, self.is_async, self.timeout = script, is_async, timeout

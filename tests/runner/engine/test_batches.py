@@ -41,6 +41,8 @@ class Call:
         True,
     )
 
+    buffers, is_unflushed = (), False
+
     def __init__(self, work, item):
         self.xcoms, self.execute = {}, lambda: work(item.arguments["x"])
         self.prepare = self.reserve = self.release = self.end = lambda *_, **__: None

@@ -43,7 +43,9 @@ def factory_for(target, **partial):
         options = {"task_id": "work"} if isinstance(target, type) else {}
         target.partial(**options, **partial).iterate(x=[0])
     node = dag.tasks[0].prepare_for_execution()
-    ti = RuntimeTaskInstance.model_construct(task_id=node.task_id, dag_id="d", run_id="run", map_index=-1, task=node)
+    ti = RuntimeTaskInstance.model_construct(
+        task_id=node.task_id, dag_id="d", run_id="run", map_index=-1, task=node, try_number=1
+    )
     context = {"ti": ti, "dag": dag, "run_id": "run", "params": {"seen": []}, "task_state_store": None}
     return TaskFactory(Builder(Parent(node, node.recipe, node._item_fields, context, Stop(), Lookups(0))))
 

@@ -17,9 +17,10 @@ def test_a_final_report_is_whole_in_small_pieces_and_a_live_one_is_cut_to_one(ri
     reporter.tick()
     [live] = rig.sent
     reporter.close("failed")
-    *others, first = rig.sent[1:]
+    *others, copy, first = rig.sent[1:]
     final = decode(first.value, *(message.value for message in others))
-    assert (live.key, first.key, others[0].key) == ("taskiter.report", "taskiter.report", "taskiter.report.1")
+    assert (live.key, first.key, copy.value) == ("taskiter.report", "taskiter.report", first.value)
+    assert others[0].key == f"{copy.key}.1"
     assert max(len(json.dumps(message.value)) for message in rig.sent) <= 200_000
     assert first.value["counts"]["failed"] == 60_000
     assert list(final.failed_indexes()) == failed

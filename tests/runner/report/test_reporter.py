@@ -251,7 +251,7 @@ def test_a_stopped_task_does_not_wait_for_the_server_and_its_final_report_lands_
             asked.set()
             answer.wait()
         rig.sent.append(message)
-        if len(rig.sent) == 2:
+        if len(rig.sent) == 3:
             both.set()
 
     rig.send = slow
@@ -265,7 +265,7 @@ def test_a_stopped_task_does_not_wait_for_the_server_and_its_final_report_lands_
     assert both.wait(30)
     rig.now = 100
     reporter.tick()
-    assert [message.value["state"] for message in rig.sent] == ["running", "stopped"]
+    assert [message.value["state"] for message in rig.sent] == ["running", "stopped", "stopped"]
 
 
 def test_an_empty_share_is_reported(rig):

@@ -100,5 +100,5 @@ def test_the_account_is_stored_while_items_run_even_if_there_are_always_pages_to
     is_stored, store = threading.Event(), Publisher._store
     monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", "0.05")
     monkeypatch.setattr("taskiter_runner.task.publisher.SECTION_BYTES", -8)
-    monkeypatch.setattr(Publisher, "_store", lambda self, state: (store(self, state), is_stored.set())[0])
+    monkeypatch.setattr(Publisher, "_store", lambda *args: (store(*args), is_stored.set())[0])
     assert list(run_task(task(lambda x: is_stored.wait(60), task_id="work"), {"x": [1]}).result) == [True]

@@ -1,0 +1,139 @@
+"""
+Whether a resource holds the items' work until its teardown, as a connection that commits there does.
+
+- An object may if it has a ``commit`` or a ``flush``, unless it says that no transaction is open.
+  ``@resource(buffered=...)`` settles it for any object.
+- That work is lost if the teardown is skipped, or if the transaction is aborted or a failed item has ended it.
+- A teardown that raises may have lost work in any object.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
+
+from taskiter_runner.core.outcome import Flush
+
+Status = Literal["idle", "pending", "aborted"]
+
+_PENDING, _FLUSHED, _LOST, _FAILED = b"+", b"-", b"!", b"x"
+_ACTIVE, _IN_ERROR = 1, 3
+"""Transaction states of libpq."""
+
+
+class Journal:
+    """What has become of the work in one try's resources. Any thread, and any process forked from here, may write."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile("ab+", buffering=0, prefix="taskiter-")  # noqa: SIM115 - It goes with this.
+
+    def write(self, event: bytes) -> None:
+        os.write(self._file.fileno(), event)
+
+    def verdict(self) -> Flush:
+        events = os.pread(number := self._file.fileno(), os.fstat(number).st_size, 0)
+        if _FAILED in events:
+            return "failed"
+        return "missed" if _LOST in events or events.count(_PENDING) != events.count(_FLUSHED) else "done"
+
+
+class Buffer:
+    """One open resource, as a context manager around its whole life. Any thread may use it."""
+
+    def __init__(self, journal: Journal, buffered: bool | None) -> None:
+        self._journal = journal
+        self._buffered = buffered
+        self._probes: list[Callable[[], Status]] = []
+        self._lock = threading.Lock()
+        self._is_used = self._is_pending = False
+        self._users: set[int] = set()
+        """The indexes of the items that have got it and not ended, as after a timeout or a stop."""
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def hold(self, value: Any) -> None:
+        """With what it has yielded."""
+        if self._buffered:
+            self._probes = [lambda: "pending"]
+        elif self._buffered is None:
+            self._probes = [partial(status_of, part) for part in _parts(value) if _may_buffer(part)]
+
+    def before_item(self, index: int) -> None:
+        self._is_used = True
+        self._users.add(index)
+
+    def after_item(self, index: int, *, has_failed: bool) -> bool:
+        """Say whether it may hold the work of an item that has just ended."""
+        self._users.discard(index)
+        if not self._probes:
+            return False
+        with self._lock:
+            status = self._status()
+            if self._is_pending and (status == "aborted" or (status == "idle" and has_failed)):
+                self._journal.write(_LOST)
+            if (is_pending := status != "idle") != self._is_pending and not (is_pending and has_failed):
+                self._journal.write(_PENDING if is_pending else _FLUSHED)
+                self._is_pending = is_pending
+            return is_pending
+
+    def before_teardown(self) -> None:
+        """The commit of an aborted transaction is a rollback, and raises nothing."""
+        if self._is_pending and self._status() in (("aborted", "idle") if self._users else ("aborted",)):
+            self._journal.write(_LOST)
+
+    def excuse(self) -> None:
+        """Its teardown may fail for being on another thread, which costs nothing if it is known to hold nothing."""
+        self._is_used = self._is_used and (self._is_pending or not self._probes)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._lock:
+            if kind is not None and self._is_used and self._buffered is not False:
+                self._journal.write(_FAILED)
+            elif self._is_pending:
+                self._journal.write(_FLUSHED)
+            # An item that a timeout has left behind may yet end.
+            self._probes, self._is_pending = self._probes and [lambda: "aborted"], False
+
+    def _status(self) -> Status:
+        found = {probe() for probe in self._probes}
+        return "aborted" if "aborted" in found else "pending" if "pending" in found else "idle"
+
+
+def status_of(connection: Any) -> Status:
+    """It makes no request. An object that says nothing, or raises, is taken to hold work."""
+    with suppress(Exception):
+        autocommits = getattr(connection, "autocommit", None) is True
+        if isinstance(state := getattr(getattr(connection, "info", None), "transaction_status", None), int):
+            is_idle = not state or (state == _ACTIVE and autocommits)  # psycopg
+            return "idle" if is_idle else "aborted" if state >= _IN_ERROR else "pending"
+        for name in ("in_transaction", "transaction_in_progress"):  # SQLite, SQLAlchemy, MySQL's connector; Oracle
+            found = getattr(connection, name, None)
+            if isinstance(found := found() if inspect.isroutine(found) else found, bool):
+                return "pending" if found else "idle"
+        if isinstance(flags := getattr(connection, "server_status", None), int):  # PyMySQL
+            return "pending" if flags & 1 else "idle"
+        if autocommits:
+            return "idle"
+    return "pending"
+
+
+def _parts(value: Any) -> list[Any]:
+    """A resource may yield a few things together, or a cursor."""
+    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    parts = [value, *(members if len(members) < 100 else ())]
+    return [
+        part.connection if hasattr(type(part), "fetchall") and hasattr(part, "connection") else part for part in parts
+    ]
+
+
+def _may_buffer(part: Any) -> bool:
+    with suppress(Exception):
+        return any(inspect.isroutine(getattr(part, name, None)) for name in ("commit", "flush"))
+    return False

@@ -1,0 +1,80 @@
+"""
+Whether a try may keep what earlier tries have stored, and if not, why. Plain logic. The rules:
+
+- Outcomes count only for the same partial arguments, params and revision.
+- After a plain clear they count only if some item was left, and no upstream task has run again since they were stored.
+  A retry and a rerun don't ask that. What an earlier release stored can't tell, so there any upstream is one too many.
+- A source may no longer give its finished items. So if a retry or a rerun can't keep those, it must still know of them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from taskiter_runner.storage.basis import Basis
+from taskiter_runner.storage.checkpoints.slots import Header
+from taskiter_runner.storage.results.format import Account
+
+REVISION = "the revision"
+_NAMED = 3
+
+
+class Try(NamedTuple):
+    number: int
+    round: str
+    """It changes with a clear, and not with a retry."""
+    is_retry: bool
+    inputs: str | None
+    """A digest of what all items share. None if some of that has no fingerprint."""
+    code: str
+    basis: Basis = Basis(upstreams={})
+    """That of a checkpoint which this try begins."""
+    has_source: bool = False
+    is_wiped_on_success: bool = False
+    """Whether Airflow removes all task state at a success, and with it the proof that every item had finished."""
+
+
+class Objection(NamedTuple):
+    reason: str
+    remembers_items: bool = False
+    """Whether the stored items are still owed a run, should the source not give them again."""
+
+
+def is_cleared(stored: Header, this: Try) -> bool:
+    """Say whether the task has been cleared since."""
+    return this.basis.since > 1 if stored.round is None else stored.round != this.round
+
+
+def objection(stored: Header | Account, this: Try, *, is_rerun: bool) -> Objection | None:
+    basis, is_plain_clear = stored.basis, False
+    if isinstance(stored, Header) and not is_rerun:
+        if stored.finished not in (None, this.round):
+            return Objection("every item had finished before this task was cleared")
+        if (is_plain_clear := is_cleared(stored, this)) and (reason := _after_a_clear(stored, this)):
+            return Objection(reason)
+    if basis and basis.key and basis.key != this.basis.key and this.has_source:
+        return Objection("ItemPolicy.key has changed")
+    if stored.inputs == this.inputs:
+        return None
+    changed = _differing(basis.shared, this.basis.shared) if basis else []
+    remembers = this.has_source and not is_plain_clear and REVISION not in changed
+    if this.inputs is None:
+        return Objection("a partial argument or a param has no fingerprint", remembers)
+    return Objection(f"{_listed(changed) or 'a partial argument, a param or the revision'} changed", remembers)
+
+
+def _after_a_clear(stored: Header, this: Try) -> str | None:
+    then, now = stored.basis and stored.basis.upstreams, this.basis.upstreams
+    if this.is_wiped_on_success and not (stored.has_ended and stored.try_number == this.number - 1):
+        return "with [state_store] clear_on_success, nothing shows that the last try left items unfinished"
+    if now is None or (then is None and now):
+        return "the checkpoint can't tell whether an upstream task has run again"
+    return f"{_listed(changed)} since the outcomes were stored" if (changed := _differing(then or {}, now)) else None
+
+
+def _differing(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name in {**now, **then} if then.get(name) != now.get(name)]
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(names[:_NAMED] + ([f"{len(names) - _NAMED:,} more"] if len(names) > _NAMED else []))

@@ -1,0 +1,56 @@
+"""An overloaded server carries out a request long after its client has sent it again and moved on."""
+
+import json
+
+from taskiter_conformance.proxy import Proxy
+from taskiter_runner.report.overview import fetch
+from taskiter_runner.report.rest import Task
+
+DAGS = "dags/late_writes.py"
+OFTEN = {"AIRFLOW__TASKITER__CHECKPOINT_SECONDS": "0.2"}
+STATES = ["failed" if index in (8, 9) else "success" for index in range(20)]
+
+
+def read(run):
+    run.execute("read").wait()
+    return run.xcom("read")
+
+
+def firsts(proxy, route):
+    """Return the first request to each address."""
+    found = {exchange.route: exchange for exchange in reversed(proxy.exchanges(route))}
+    assert found
+    return list(found.values())
+
+
+def test_late_writes_bring_back_no_running_account_no_checkpoint_and_no_old_result(dags, stored):
+    run = dags.trigger("late_writes", held=True)
+    with Proxy(dags.url) as first, Proxy(dags.url) as second:
+        run.execute("work", api_url=first.url, env=OFTEN).wait()
+        for exchange in firsts(first, "POST */taskiter.re*") + firsts(first, "PUT */taskiter.checkpoint*"):
+            assert first.forward(exchange).status < 300
+        assert [run.xcom("work", f"taskiter.{key}")["state"] for key in ("records", "report")] == ["running"] * 2
+        assert len(stored(run)) >= 2
+        assert read(run) == {"values": [1] * 18, "states": STATES}
+        report = fetch(dags.url, dags.login("admin"), Task(run.dag_id, run.run_id, "work")).report
+        assert (report.state, report.counts.done) == ("success", 20)
+
+        run.clear().execute("work", api_url=second.url).wait()
+        for exchange in first.exchanges("POST */xcoms/*"):
+            first.forward(exchange)
+        assert read(run) == {"values": [2] * 18, "states": STATES}
+        for exchange in second.exchanges("DELETE */xcoms/*"):
+            second.forward(exchange)
+        assert read(run.clear("read")) == {"values": [2] * 18, "states": STATES}
+
+
+def test_a_header_that_lands_late_costs_a_clear_no_finished_item(dags, stored):
+    run = dags.trigger("late_writes", {"failing": [17, 18, 19]}, held=True)
+    with Proxy(dags.url) as proxy:
+        run.execute("work", api_url=proxy.url, env=OFTEN).wait()
+        (header,) = firsts(proxy, "PUT */taskiter.checkpoint")
+        old = json.loads(header.body)
+        header.body = json.dumps({**old, "value": {**old["value"], "slots": 0}}).encode()
+        assert proxy.forward(header).status < 300
+    run.clear().execute("work").wait()
+    assert read(run)["values"] == [1] * 17 + [2] * 3
