@@ -1,8 +1,11 @@
 """Installing as a user does, into new environments. These tests download packages; `make test-install` runs them."""
 
+import io
 import os
+import re
 import subprocess
 import sys
+import tarfile
 from importlib.metadata import version
 
 import pytest
@@ -57,24 +60,40 @@ def call(tmp_path):
     return lambda *command: subprocess.run(command, **options)
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_installed_package_is_complete_and_runs_the_demo(kind, install, call, dist, checkout):
-    sources = {
-        "wheel": next(dist.glob("*.whl")).as_uri(),
-        "sdist": next(dist.glob("*.tar.gz")).as_uri(),
-        "git": f"git+{checkout.as_uri()}",
-    }
-    programs = install(sources[kind], version("apache-airflow-core"))
-
+def check_install(programs, call):
+    """Return the contents of the installed packages' files, by path."""
     [packages] = programs.parent.glob("lib/python*/site-packages")
     assert [name for name in PACKAGES if not (packages / name / "py.typed").exists()] == []
     [licence] = packages.glob("airflow_taskiter-*.dist-info/licenses/LICENSE")
     assert "Apache License" in licence.read_text()
-
     assert call(programs / "taskiter", "--version").stdout == f"airflow-taskiter {version('airflow-taskiter')}\n"
+    doctor = call(programs / "taskiter", "doctor")
+    assert doctor.returncode == 0, doctor.stdout
+    files = [path for name in PACKAGES for path in (packages / name).rglob("*") if "__pycache__" not in path.parts]
+    return {str(path.relative_to(packages)): path.read_bytes() for path in files if path.is_file()}
+
+
+def test_the_wheel_runs_the_demo_and_the_sdist_installs_the_same_files(install, call, dist):
+    programs = install(next(dist.glob("*.whl")).as_uri(), version("apache-airflow-core"))
+    of_wheel = check_install(programs, call)
     demo = call(programs / "taskiter", "demo", "--items", "200")
     assert demo.returncode == 0, demo.stdout
     assert "199 rows in the table customers" in demo.stdout
+
+    programs = install(next(dist.glob("*.tar.gz")).as_uri(), version("apache-airflow-core"))
+    assert check_install(programs, call) == of_wheel
+
+
+def test_the_git_url_installs_every_committed_file_of_the_packages(install, call, checkout):
+    archive = subprocess.run(["git", "archive", "HEAD"], cwd=checkout, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        committed = {
+            found[1]: tar.extractfile(file).read()
+            for file in tar
+            if file.isfile() and (found := re.fullmatch(r"(?:\w+/)??(taskiter_\w+/.+)", file.name))
+        }
+    programs = install(f"git+{checkout.as_uri()}", version("apache-airflow-core"))
+    assert check_install(programs, call) == committed
 
 
 def test_on_airflow_3_2_plain_dags_run_and_iterate_says_what_it_needs(install, call, dist, tmp_path):
