@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from hashlib import blake2b
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException
@@ -13,9 +12,7 @@ from taskiter_runner.core.errors import message_of
 from taskiter_runner.core.item import Item, Origin, is_policy_key
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.inputs.feed import CutShort
-from taskiter_runner.sdk.masking import masked
-
-LONGEST_KEY = 200
+from taskiter_runner.sdk.masking import fit_to_store
 
 
 class DuplicateKey(AirflowFailException):
@@ -72,10 +69,3 @@ class Keys:
             cause = f"{type(error).__name__}: {message_of(error)}"
             item.error = ValueError(f"ItemPolicy.key {text!r} can't be made from this item ({cause})")
             return None
-
-
-def fit_to_store(key: str) -> str:
-    """A key that has to be masked or cut ends in a digest, so that it stays unique."""
-    if (shown := masked(key, LONGEST_KEY)) == key:
-        return key
-    return f"{shown[: LONGEST_KEY - 17]}~{blake2b(key.encode(errors='backslashreplace'), digest_size=8).hexdigest()}"

@@ -23,7 +23,7 @@ from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
 from taskiter_runner.report.format import MAX_SLOWEST, VERSION, Report, RunningItem, State, encode
 from taskiter_runner.report.metrics import Metrics
 from taskiter_runner.report.statistics import Statistics
-from taskiter_runner.sdk.masking import masked, one_line
+from taskiter_runner.sdk.masking import masked, one_line, without_secrets
 
 PROGRESS_SECONDS = 10.0
 METRICS_SECONDS = 5.0
@@ -203,6 +203,7 @@ class Reporter:
                 failed_bitmap=b"",
                 cut=["causes"] if failures.has_ungrouped else [],
             )
+        _mask_again(report)
         if len(report.failures) < report.counts.failed:
             report.cut.append("failures")
         report.failed_bitmap = zlib.compress(bitmap)
@@ -234,3 +235,11 @@ class Reporter:
 
 def _text_key(key: object) -> str | None:
     return key if is_policy_key(key) else None
+
+
+def _mask_again(report: Report) -> None:
+    """The task may have come to know a secret since these were noted."""
+    for each in (*report.failures, *report.slowest, *report.causes):
+        for field in ("label", "message", "traceback"):
+            if text := getattr(each, field, None):
+                setattr(each, field, without_secrets(text))

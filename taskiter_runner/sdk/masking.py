@@ -8,6 +8,7 @@ from functools import lru_cache
 from airflow.sdk.log import redact
 
 from taskiter_runner.core.errors import message_of
+from taskiter_runner.core.item import LONGEST_KEY, digest_of, is_altered
 
 LABEL_LENGTH = 120
 ERROR_LENGTH = 500
@@ -22,6 +23,17 @@ def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
     if len(text) > limit:
         text = "…" + text[1 - limit :] if keep_end else text[: limit - 1] + "…"
     return _UNFIT.sub("\ufffd", text)
+
+
+def fit_to_store(key: str) -> str:
+    """A key that has to be masked or cut ends in a digest, so that it stays unique."""
+    shown = masked(key, LONGEST_KEY)
+    return key if shown == key and not is_altered(key) else f"{shown[: LONGEST_KEY - 17]}~{digest_of(key)}"
+
+
+def masked_key(key: str) -> str:
+    """For one that `fit_to_store` has returned, before more secrets were known."""
+    return without_secrets(key[:-17]) + key[-17:] if is_altered(key) else fit_to_store(key)
 
 
 def one_line(label: str | None) -> str | None:

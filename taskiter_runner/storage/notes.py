@@ -25,13 +25,14 @@ class Note(msgspec.Struct, array_like=True, gc=False):
     label: str | None = None
     fault: Fault | None = None
     secret_in: list[str] | None = None
-    """Which of its ``value`` and its ``input`` hold a secret that the task knew. Only the task can tell."""
+    """Has ``value`` if that holds a secret, which only the task can tell. From release 0.2.0, also ``input``."""
     ran_at: int | None = None
     """The index that it had in that try, if it has moved since. The try's log knows it by that."""
     call: tuple[int, int] | None = None
     """If its batch's call pushed XComs or has callbacks: the index of the item that holds those, and its size."""
     owes: list[str] | None = None
     """What had yet to happen when this was written: its ``callback``, or the ``flush`` of a resource that it used."""
+    input_is_masked: bool | None = None
 
     @property
     def seconds(self) -> float | None:

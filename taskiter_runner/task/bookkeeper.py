@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import re
 from array import array
 from collections.abc import Sequence
 from itertools import islice, repeat
-from typing import Any
 
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.errors import with_causes
-from taskiter_runner.core.item import Item, is_policy_key
+from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Flush, Outcome, State
 from taskiter_runner.items import inputs
 from taskiter_runner.items.builder import Builder
-from taskiter_runner.items.keys import fit_to_store
 from taskiter_runner.report import history
 from taskiter_runner.report.text import plural
 from taskiter_runner.sdk.faults import fault_of
-from taskiter_runner.sdk.masking import describe, holds_a_secret
-from taskiter_runner.storage import codec, notes, rows
+from taskiter_runner.sdk.masking import describe
+from taskiter_runner.storage import notes, rows
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import CODES, Ledger, Places
+from taskiter_runner.storage.masking import masked_rows
 from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.format import ResultUnavailable
 
 _FINISHED: tuple[State, ...] = ("success", "skipped")
 _OF_A_LOOKUP = (AirflowRuntimeError, AirflowNotFoundException, OSError, ResultUnavailable)
-_ESCAPES = re.compile(r'(?:\\u[0-9a-f]{4}|\\["\\bfnrt])+')
 
 
 class Bookkeeper:
@@ -85,7 +82,6 @@ class Bookkeeper:
     def enter_unfinished(self, items: Sequence[Item], *, with_inputs: bool) -> None:
         """Add rows that only say that these items were given. They get no place."""
         taken = [Note(self._try_number, key=item.key, label=item.label) for item in items]
-        _mask_keys(taken)
         for item, note in zip(items, notes.encode(taken), strict=True):
             parts = [rows.write(item.index, self._of_arguments(item), rows.UNFINISHED, None), note]
             parts += [inputs.encoded_input(item.arguments)] if with_inputs and self._keep_inputs != "none" else []
@@ -116,7 +112,7 @@ class Bookkeeper:
     def failed_notes(self) -> str:
         """For any thread."""
         failed = islice(self.ledger.in_order("failed"), history.MOST_FAILURES)
-        return "".join(f"{index} {rows.columns_of([row], [index]).notes[0]}\n" for index, row in failed)
+        return "".join(f"{index} {rows.columns_of(masked_rows([row]), [index]).notes[0]}\n" for index, row in failed)
 
     def _of_arguments(self, item: Item) -> int:
         return fingerprint.joined(self._builder.fingerprints.of_arguments(item), fingerprint.NONE)
@@ -154,7 +150,6 @@ class Bookkeeper:
         for note, outcome in zip(taken, ran, strict=True):
             if outcome.call or outcome.is_unflushed or outcome.task.has_followup:
                 self._note_what_is_owed(note, outcome)
-        _mask_keys(taken)
         bodies, endings = [outcome.row for outcome in ran], [""] * len(ran)
         if self._keep_inputs == "all" or states.count("success") < len(ran):
             for at, outcome in enumerate(ran):
@@ -164,7 +159,6 @@ class Bookkeeper:
                     bodies[at] = rows.write(outcome.index, own, rows.FAILED, None)
                 if self._keep_inputs == "all" or (self._keep_inputs == "failed" and outcome.state != "success"):
                     endings[at] = rows.SEPARATOR + inputs.encoded_input(items[at].arguments)
-        _mark_secrets(taken, bodies, endings)
         parts = zip(bodies, notes.encode(taken), endings, strict=True)
         whole = [f"{body}{rows.SEPARATOR}{note}{ending}" for body, note, ending in parts]
         self.ledger.append([outcome.index for outcome in ran], states, whole)
@@ -191,24 +185,3 @@ class Bookkeeper:
                 self.ledger.append([outcome.index], [outcome.state], [row])
         if in_place:
             self.ledger.places.set(*zip(*in_place, strict=True))
-
-
-def _mask_keys(taken: list[Note]) -> None:
-    """An item may have come to know a secret since its key was made."""
-    keyed = [note for note in taken if is_policy_key(note.key)]
-    if keyed and holds_a_secret("\n".join([str(note.key) for note in keyed])):
-        for note in keyed:
-            note.key = fit_to_store(str(note.key))
-
-
-def _mark_secrets(taken: list[Note], bodies: Sequence[Any], endings: Sequence[str]) -> None:
-    most = notes.MOST_SHOWN_BYTES + 40  # A row begins with an index and a fingerprint.
-    if not _shows_a_secret("\n".join([text[:most] for text in (*bodies, *filter(None, endings))])):
-        return
-    for note, body, ending in zip(taken, bodies, endings, strict=True):
-        texts = {"value": rows.read(body)[2], "input": ending}
-        note.secret_in = [name for name, text in texts.items() if _shows_a_secret(text[:most])] or None
-
-
-def _shows_a_secret(json: str) -> bool:
-    return holds_a_secret(_ESCAPES.sub(lambda match: codec.decode(f'"{match[0]}"'), json) if "\\" in json else json)

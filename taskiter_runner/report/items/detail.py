@@ -104,6 +104,8 @@ def _add_outcome(detail: Detail, entry: Entry, entries: Entries, *, is_whole: bo
         return
     shown = partial(_shown, detail, entry)
     detail.input, detail.result = shown("input", entries.input_of), shown("value", entries.value_of)
+    if detail.input and entry.note.input_is_masked:
+        detail.notes.append("A secret in its input is masked.")
 
 
 def _shown(detail: Detail, entry: Entry, part: str, read: Callable[[Entry], str | None]) -> str | None:

@@ -54,6 +54,7 @@ from taskiter_runner.storage.checkpoints.slots import (
 from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.masking import masked_rows
 from taskiter_runner.storage.reruns import PENDING_KEY
 
 log = logging.getLogger("taskiter")
@@ -238,7 +239,8 @@ class Checkpoint:
     def _next_write(self, up_to: int) -> _Write:
         while True:
             number, start = self._merge_point(up_to)
-            text = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
+            whole = self._ledger.read(start, min(SLOT_BYTES, up_to - start))
+            text = "\n".join(masked_rows(whole.split("\n")))
             pieces = stored_slots.store_rows(self._storage, text, self._most_bytes)
             if len(pieces) == 1 or number == len(self._slots):
                 break
@@ -247,7 +249,7 @@ class Checkpoint:
         self._serial += 1
         replaces = [held.reference for held in self._slots[number:] if held.reference is not None]
         common = VERSION, self._header.generation, self._serial, stored_slots.checksum(text)
-        return _Write(number, range(start, start + len(text)), [Slot(*common, piece, replaces) for piece in pieces])
+        return _Write(number, range(start, start + len(whole)), [Slot(*common, piece, replaces) for piece in pieces])
 
     def _merge_point(self, up_to: int) -> tuple[int, int]:
         """Return the number of the slot to write next, and where its rows start."""

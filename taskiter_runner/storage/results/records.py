@@ -42,6 +42,8 @@ class ItemRecord(Generic[T]):
     """How long its last attempt took."""
     try_number: int | None
     """The try of the task in which it ran."""
+    input_is_masked: bool = False
+    """Whether `input` has ``***`` in place of a secret, and so is not what the item was given."""
 
 
 class Records(StoredSequence[ItemRecord[T]]):
@@ -99,6 +101,7 @@ def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
         attempts=note.attempts,
         seconds=note.seconds,
         try_number=note.try_number,
+        input_is_masked=bool(note.input_is_masked),
     )
 
 

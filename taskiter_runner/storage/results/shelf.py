@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple, get_args
 from taskiter_runner.core.outcome import State
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.ledger import Ledger, Places
+from taskiter_runner.storage.masking import masked_rows
 from taskiter_runner.storage.parcels import Parcels
 from taskiter_runner.storage.results.format import Part
 from taskiter_runner.storage.results.writer import PartWriter
@@ -97,7 +98,7 @@ class Shelf:
 
     def _columns(self, found: list[str], indexes: list[int]) -> dict[Column, Sequence[str]]:
         """A row that has nothing for a column has an empty text there."""
-        columns = rows.columns_of(found, indexes)
+        columns = rows.columns_of(masked_rows(found), indexes)
         notes = list(map(" ".join, zip(columns.fingerprints, columns.notes, strict=True)))
         for at in compress(range(len(notes)), columns.extras):
             if assets := rows.assets_in(columns.extras[at]):

@@ -57,6 +57,14 @@ def test_an_error_of_no_item_is_in_the_records(run, command):
     assert error in command("report", run, "work") and f'"error":"{error}"' in command("report", run, "work", "--json")
 
 
+def test_no_secret_is_stored(run):
+    lost, early, late = (f"sftp://me:***@files.invalid/{name}" for name in ("lost", "early", "late"))
+    assert run.xcom("describe") == [[lost, None, {"link": lost}, True], [early, 1, None, False], [late, 2, None, False]]
+    for table in ("xcom", "task_state_store"):
+        stored = str(run.stack.sql(f"SELECT value FROM {table} WHERE run_id = :run", run=run.run_id))
+        assert "me:***@" in stored and "made-up" not in stored
+
+
 def test_a_clear_keeps_outcomes_only_until_an_upstream_runs_again(dags, diary, keeping_state):
     run = dags.trigger("truncate_then_load").wait()
     assert "2 kept" in run.clear("load", **keeping_state).wait().log("load", 2)

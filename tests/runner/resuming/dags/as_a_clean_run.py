@@ -8,6 +8,7 @@ from contextlib import closing
 
 import diary
 from airflow.sdk import dag, task
+from airflow.sdk.log import mask_secret
 
 from taskiter_runner import ItemPolicy, records, resource, source
 
@@ -189,6 +190,31 @@ def an_error_of_no_item_is_in_the_records():
     read_records(records(work.iterate(x=pages())))
 
 
+@dag
+def no_secret_is_stored():
+    secret = "".join(["made-up", '"', "passwört"])
+
+    @source
+    def links():
+        yield from [f"sftp://me:{secret}@files.invalid/{name}" for name in ("lost", "early", "late")]
+
+    def get(link, ti):
+        if link.endswith("lost"):  # Before anything has told the task that it is a secret.
+            raise ConnectionError(link)
+        mask_secret(secret)
+        assert link.endswith("early") or (ti.try_number == 2 and ti.task_id == "retried")
+        return ti.try_number
+
+    @task(trigger_rule="all_done")
+    def describe(found):
+        return [[each.key.partition("~")[0], each.value, each.input, each.input_is_masked] for each in found]
+
+    policy = ItemPolicy(key="{link}", label="{link}", tolerated_failures=1)
+    describe(records(task(get, task_id="retried", item_policy=policy, **RETRIED).iterate(link=links())))
+    task(get, task_id="failed", item_policy=policy, task_concurrency=1).iterate(link=links())
+
+
+no_secret_is_stored()
 truncate_then_load()
 upstream_reruns_an_item()
 an_item_keeps_its_own_remote_job()
