@@ -163,6 +163,13 @@ class Run:
         self.stack.api("PATCH", address, json={"new_state": state})
         return self
 
+    def change_xcom(self, task: str, value: Any) -> Self:
+        """Give a task another result, without running it again."""
+        task_id, map_index = _split(task)
+        address = f"{self.path}/taskInstances/{task_id}/xcomEntries/return_value"
+        self.stack.api("PATCH", address, json={"value": value, "map_index": map_index})
+        return self
+
     def process(self, task: str) -> psutil.Process:
         """Wait until a task is running and return its process. That process's parent is the supervisor."""
         return psutil.Process(self.wait_for(task, "running").instances[task]["pid"])

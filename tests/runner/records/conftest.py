@@ -35,7 +35,8 @@ def calls(stack):
 def leftovers(stack):
     """The keys in a run's task state store, but for what is kept of its earlier tries."""
     statement = "SELECT stored.key FROM task_state_store AS stored WHERE run_id = :run_id"
-    return lambda run: [key for (key,) in stack.sql(statement, run_id=run.run_id) if not key.startswith("taskiter.try")]
+    kept = "taskiter.try", "taskiter.live-try", "taskiter.ended"
+    return lambda run: [key for (key,) in stack.sql(statement, run_id=run.run_id) if not key.startswith(kept)]
 
 
 @pytest.fixture

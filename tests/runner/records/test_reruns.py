@@ -150,7 +150,7 @@ def test_keyed_items_that_are_added_removed_or_moved_cost_only_themselves(dags, 
     calls(run)
     order = [20, 9, 3, 8, 0, 1, 2, 5, 4]
     steer("shuffled", items=order, count=[3], wait=[20])
-    run.clear("items", "work", "read", **KEEPING_STATE)
+    run.change_xcom("items", order).clear("work", "read", **KEEPING_STATE)
     dags.wait_until(lambda: calls(run) == [20])
     dags.wait_until(lambda: "taskiter.report" in run.xcom_keys("work"))
     assert run.xcom("work", "taskiter.report")["counts"]["kept"] >= 7  # None of them has been reached.
@@ -170,8 +170,8 @@ def test_an_item_shows_the_log_lines_of_its_own_batch_wherever_it_has_moved(dags
     monkeypatch.setenv("AIRFLOW_CLI_TOKEN", dags.login("admin"))
     steer("batched", fail=[1, 5, 6])
     run = dags.trigger("batched").wait()
-    steer("batched", items=list(range(9, -1, -1)))
-    run.clear("items", "plain", "labelled", **KEEPING_STATE)
+    steer("batched")
+    run.change_xcom("items", list(range(9, -1, -1))).clear("plain", "labelled", **KEEPING_STATE)
     assert "plain[3] (batch of 3) has the items 3-4,8" in run.wait().log("plain", 2)
     assert "labelled[3] (batch of 3, from 3): loading [6, 5, 1]" in run.log("labelled", 2)
     assert rerun(run, "plain", "--key", "k0")[0] == 0  # The notes now pass through the copy of a finished try.

@@ -50,7 +50,7 @@ def test_a_lazy_upstream_counts_by_its_values(dags, values, keeping_state):
     run = dags.trigger("lazy_upstreams").wait()
     run.clear("as_shared", "as_items", **keeping_state).wait()
     assert "2 kept" in run.log("as_shared", 2)
-    run.clear().wait()
+    run.change_xcom("source[1]", 2).clear("as_shared", "as_items", **keeping_state).wait()
     assert values(run, "as_shared") == [3, 3, 3]
     assert values(run, "as_items") == [1, 3, 3, 3]
 

@@ -78,10 +78,11 @@ def test_a_resource_that_cannot_be_opened_fails_the_task_once_with_its_error(fai
     assert "refuses could not be opened: ConnectionError: too many clients" in fails.log(task)
 
 
-@pytest.mark.parametrize("task", ["unclosed", "process_unclosed"])
-def test_a_failing_teardown_fails_the_try_and_the_retry_runs_and_opens_nothing(fails, book, task):
+@pytest.mark.parametrize(("task", "tries"), [("unclosed", {1, 2}), ("process_unclosed", {1, 2}), ("unbuffered", {1})])
+def test_a_failing_teardown_fails_the_try_and_its_items_run_again_unless_it_holds_nothing(fails, book, task, tries):
     assert (fails.tries[task], fails.xcom("seen")[task]) == (2, list(range(6)))
-    assert {each.try_number for each in book(fails, task, "opened", "used")} == {1}
+    assert sorted(each.try_number for each in book(fails, task, "used")) == sorted([*tries] * 6)
+    assert {each.try_number for each in book(fails, task, "opened")} == tries
     assert "The resource sticks could not be closed: OSError: can't flush" in fails.log(task, 1)
 
 

@@ -43,7 +43,7 @@ def first_hangs_once():
 def lazy_upstreams():
     @task
     def source(x):
-        return x + (x == 1 and diary.try_number() > 1)
+        return x
 
     @task
     def work(x, ti, shared=None):

@@ -141,9 +141,10 @@ def resources_that_fail():
         raise ConnectionError("too many clients")
         yield
 
-    def sticks():
+    def sticks(ti):
         yield from thing()
-        raise OSError("can't flush")
+        if ti.try_number == 1:
+            raise OSError("can't flush")
 
     def never():
         yield from ()
@@ -174,6 +175,7 @@ def resources_that_fail():
     show(
         over("unclosed", plain, resource(sticks)(), retries=1),
         over("process_unclosed", plain, resource(sticks)(), retries=1, run_in="process"),
+        over("unbuffered", plain, resource(buffered=False)(sticks)(), retries=1),
     )
 
 
