@@ -246,5 +246,6 @@ def _dag(plan: Plan) -> DAG:
             work = task(**options)(on_loop if plan.kind == "async" else in_thread).partial(shared=shared, client=client)
         given = {None: items, "sync": listed(items), "async": awaited(items)}[plan.source]
         work = (work.spread(across=SHARES) if plan.spread else work).iterate(item=given)
+        task(task_id="prepare")(lambda: None)() >> items
         task(read)(getattr(work, "output", work))
     return dag

@@ -15,6 +15,7 @@ import msgspec
 import psutil
 
 from taskiter_conformance.chaos.journal import Journal
+from taskiter_conformance.chaos.late import LateWrites
 from taskiter_conformance.chaos.order import Order
 from taskiter_conformance.chaos.plan import API_FAULTS, Plan, Strike
 from taskiter_conformance.chaos.rig import Rig
@@ -73,9 +74,10 @@ class Try:
         """When the task was told to end. Infinite if it never was."""
         return min([self._signalled_at, *(entry.at for entry in self.journal("sigterm"))])
 
-    def run(self, workload: str, broken: list[int], steer: Callable[[Try], None]) -> None:
+    def run(self, workload: str, broken: list[int], steer: Callable[[Try], None], late: LateWrites | None) -> None:
         """``steer`` does what the strike needs done through REST."""
         with self._rig.proxy() as proxy:
+            proxy.add(Fault(edit=late.after if late else None))
             proxy.add(Fault(answer=self.saboteur.before, edit=self.saboteur.after))
             self.number = json.loads(workload)["ti"]["try_number"]
             order = Order(proxy.url, workload, self.plan, self.strike is not None, self.held, broken, self.number)

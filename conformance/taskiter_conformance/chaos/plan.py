@@ -121,6 +121,10 @@ class Plan(msgspec.Struct, frozen=True):
     rerun: Rerun | None
     """If any, the last strike is on a try that runs `chosen` items again."""
     chosen: list[int]
+    has_late_writes: bool
+    """Whether the server carries out some of the task's writes and deletes again, in that try or after it."""
+    upstream_runs_again: bool
+    """Whether the task is cleared with an upstream task after the last struck try, if that has failed."""
 
     @classmethod
     def of(cls, seed: int) -> Self:
@@ -162,6 +166,8 @@ class Plan(msgspec.Struct, frozen=True):
             batch_size=batch_size if batch_size > 1 else None,
             rerun=rerun,
             chosen=draw.sample(window, len(window) * 2 // 3) if rerun else [],
+            has_late_writes=draw.random() < 0.4,
+            upstream_runs_again=draw.random() < 0.25,
         )
 
     @property
@@ -191,6 +197,8 @@ class Plan(msgspec.Struct, frozen=True):
             "resources": self.resources,
             f"batches of {self.batch_size}": self.batch_size,
             f"rerun {self.rerun}": self.rerun,
+            "late writes": self.has_late_writes,
+            "an upstream that runs again": self.upstream_runs_again,
         }
         shown = ", ".join(name for name, applies in traits.items() if applies)
         return f"{', then '.join(map(str, self.strikes))}; {self.items} items, {shown}"

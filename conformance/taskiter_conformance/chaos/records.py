@@ -15,7 +15,7 @@ from taskiter_runner.core import packing
 from taskiter_runner.report.rerun.asking import carry_out
 from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, RestError, Task
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.marks import RECORDS_KEY, final_key
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.format import ResultUnavailable, read_account
 
@@ -24,12 +24,11 @@ def of_try(run: Run, task: str, try_number: int) -> TryRecords | None:
     def stored(key: str) -> Any:
         return run.xcom(task, key)
 
-    try:
-        first = stored(RECORDS_KEY)
-    except KeyError:
+    keys = run.xcom_keys(task)
+    if not (found := [key for key in (final_key(RECORDS_KEY, try_number), RECORDS_KEY) if key in keys]):
         return None
     try:
-        account = read_account(first, lambda value: packing.whole(value, stored))
+        account = read_account(stored(found[0]), lambda value: packing.whole(value, stored))
         if account.try_number != try_number:
             return None
         entries = Entries(account.result, lambda _, key: packing.whole(stored(key), stored))

@@ -19,6 +19,7 @@ from taskiter_runner.core import packing
 
 _HEADER = r".*/taskiter\.checkpoint"
 _SLOT = rf"{_HEADER}\.\d+"
+_LAST_HEADER = r".*/taskiter\.ended\.\d+"
 _CHECKPOINT = rf"{_HEADER}(\.\d+)?"
 _REQUESTS = {
     "input": r"GET .*/xcoms/.*/items/.*",
@@ -145,7 +146,7 @@ class Saboteur:
         if step == "success":
             return _reports_success(exchange)
         if step == "finished":
-            return bool(re.fullmatch(f"PUT {_HEADER}", exchange.route) and _value(exchange).get("finished"))
+            return bool(re.fullmatch(f"PUT {_LAST_HEADER}", exchange.route) and _value(exchange).get("finished"))
         if step == "mid-item" or not re.fullmatch(_REQUESTS[step], exchange.route):
             return False
         if step in _CHUNKS and strike.fault == "upstream-cleared":
@@ -180,10 +181,10 @@ class Saboteur:
         self.unanswered.discard(id(exchange))
 
     def _note_landing(self, exchange: Exchange) -> None:
-        if re.fullmatch(f"PUT {_HEADER}", exchange.route):
+        if re.fullmatch(f"PUT ({_HEADER}|{_LAST_HEADER})", exchange.route):
             self.traffic.finished = bool(_value(exchange).get("finished"))
         elif re.fullmatch(f"DELETE {_HEADER}", exchange.route):
-            self.traffic.finished, self.traffic.removed = False, bool(self.traffic.failed_routes)
+            self.traffic.removed = bool(self.traffic.failed_routes)
         elif re.fullmatch(f"PUT {_SLOT}", exchange.route):
             stored = _value(exchange)["stored"]
             if isinstance(stored, str):

@@ -22,6 +22,8 @@ _AT_ONCE = 6  # A trial mostly waits for its items.
 class Result:
     plan: Plan
     struck: list[Strike]
+    late_writes: int
+    has_upstream_run_again: bool
     failure: str | None = None
     log: str = ""
 
@@ -52,17 +54,21 @@ def main(trials: int, first_seed: int | None) -> int:
                 else f"{'':17}Replay: taskiter conformance --chaos 1 --seed {result.plan.seed}"
             )
     broken = sum(result.failure is not None for result in results)
-    print(f"\n{_table(results)}\n\n{broken} of {trials} trials broke an invariant.")
+    late, again = sum(each.late_writes for each in results), sum(each.has_upstream_run_again for each in results)
+    print(f"\n{_table(results)}\n\n{late} writes landed late, and {again} upstream tasks ran again.")
+    print(f"{broken} of {trials} trials broke an invariant.")
     return int(broken > 0)
 
 
 def _result(started: rig.Rig, plan: Plan) -> Result:
     trial = Trial(started, plan)
+    failure, log = None, ""
     try:
         trial.run()
     except Broken as broken:
-        return Result(plan, trial.struck, str(broken), trial.log())
-    return Result(plan, trial.struck)
+        failure, log = str(broken), trial.log()
+    late_writes = trial.late.landed if trial.late else 0
+    return Result(plan, trial.struck, late_writes, trial.has_upstream_run_again, failure, log)
 
 
 def _table(results: list[Result]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from taskiter_conformance.chaos import records, verdict
+from taskiter_conformance.chaos.late import LateWrites
 from taskiter_conformance.chaos.one_try import Broken, Try
 from taskiter_conformance.chaos.order import Found
 from taskiter_conformance.chaos.plan import API_FAULTS, SHARES, Plan, Strike
@@ -27,6 +28,8 @@ class Trial:
     def __init__(self, rig: Rig, plan: Plan) -> None:
         self.struck: list[Strike] = []
         """The strikes whose moment came."""
+        self.late = LateWrites(plan.seed, rig.proxy().forward) if plan.has_late_writes else None
+        self.has_upstream_run_again = False
         self._rig = rig
         self._plan = plan
         self._task = "work__shares[0]" if plan.spread else "work"
@@ -38,6 +41,7 @@ class Trial:
         self._executions: dict[str, int] = {}
         self._ever_finished: set[tuple[int, int]] = set()
         self._failed_last: set[int] = set()
+        self._stored_last: set[int] = set()
         self._shuffler = random.Random(plan.seed)
         self._have_others_run = False
         self._is_finished = False
@@ -54,6 +58,8 @@ class Trial:
     def run(self) -> None:
         """Raises `Broken`."""
         plan, state = self._plan, None
+        if plan.upstream_runs_again:
+            self._run_to_success("prepare")
         for number, strike in enumerate(plan.strikes):
             if plan.rerun and strike is plan.strikes[-1]:
                 self._prepare_rerun(state)
@@ -63,14 +69,18 @@ class Trial:
             if state != "success" and not self._have_others_run:
                 self._change_input(strike)
         if state != "success":
+            if plan.upstream_runs_again:
+                self._run_upstream_again()
             self._try_cleanly()
         if plan.clears_success:
             self._clear_success()
             self._try_cleanly()
         self._check_nothing_is_kept_twice()
         self._run_other_shares()
+        self._land_late_writes()
         if plan.spread:
             self._run_to_success("work")
+            self._land_late_writes()
         found = msgspec.json.decode((self._run_to_success("read").folder / "results").read_bytes(), type=list[Found])
         verdict.check_results(found, plan, self._items, self._shared, self._executions)
 
@@ -83,7 +93,7 @@ class Trial:
         remaining = [number for number, _ in self._items[: len(self._window)] if number not in done]
         tried = Try(self._rig, self._plan, strike, remaining)
         self._was_cleared = False
-        tried.run(self._workload(self._task), broken, self._steer)
+        tried.run(self._workload(self._task), broken, self._steer, self.late)
         self._finish_upstream()
         state = self._run.states[self._task]
         log = self._run.log(self._task, tried.number)
@@ -136,10 +146,13 @@ class Trial:
             log = ""  # Nothing excuses these warnings.
         if any(warning in log for warning in (*_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
             self._promises, self._may_leave_keys = [], True
+        if has_lost_rows := self.late is not None and self.late.has_removed_rows:
+            self._promises = []
         verdict.check_stop(tried)
         verdict.check_closing(tried)
         verdict.check_repeats(tried, self._promises)
-        if traffic.removed:
+        self._stored_last = traffic.stored
+        if traffic.removed or has_lost_rows:
             self._promises = []
         elif not any(warning in log for warning in _INPUT_UNREAD):
             self._promises += verdict.promises_of(tried)
@@ -158,7 +171,7 @@ class Trial:
 
     def _run_to_success(self, task: str) -> Try:
         tried = Try(self._rig, self._plan, None, [])
-        tried.run(self._workload(task), [], self._steer)
+        tried.run(self._workload(task), [], self._steer, self.late)
         if not tried.saboteur.traffic.reported_success:
             raise Broken(f"{task} ended as {self._run.states[task]}:\n{self._run.log(task)[-2000:]}")
         verdict.check_closing(tried)
@@ -166,7 +179,7 @@ class Trial:
         return tried
 
     def _check_nothing_is_kept_twice(self) -> None:
-        if self._may_leave_keys:
+        if self._may_leave_keys or self.late:
             return
         stored = self._rig.stack.sql("SELECT key FROM task_state_store WHERE run_id = :run", run=self._run.run_id)
         if keys := [key for (key,) in stored if key.startswith(_TEMPORARY_KEYS)]:
@@ -177,6 +190,10 @@ class Trial:
         orphans = [path.name for path in files if path.read_bytes().startswith(b'{"rows"')]
         if orphans and not self._may_leave_objects:
             raise Broken(f"objects of a checkpoint were orphaned: {orphans}")
+
+    def _land_late_writes(self) -> None:
+        if self.late:
+            self.late.land()
 
     # -- As the scheduler
 
@@ -227,6 +244,16 @@ class Trial:
             task_id, position = self._cleared_upstream.pop()
             self._write("POST", task_id, (self._items if task_id == "items" else self._shared)[position], position)
 
+    def _run_upstream_again(self) -> None:
+        """Its duration is the only sign of that, and SQLite keeps it to the millisecond, so two may be equal."""
+        before = self._run.instances["prepare"]["duration"]
+        while self._run.instances["prepare"]["duration"] == before:
+            with self._rig.writing:
+                self._run.clear("prepare")
+            self._run_to_success("prepare")
+        self._clear_success()
+        self.has_upstream_run_again = True
+
     def _clear_success(self) -> None:
         self._clear(keeps_state=True)
         self._expect_all_to_run()
@@ -241,8 +268,7 @@ class Trial:
             self._shared[1] += "+"
             self._write("PATCH", "shared", self._shared[1], 1)
             self._promises, self._executions = [], {}
-        elif strike.then_changes == "item":
-            changed = min(self._executions.values(), default=0)
+        elif strike.then_changes == "item" and (changed := self._to_change()) is not None:
             self._items = [[number, text + "+" * (number == changed)] for number, text in self._items]
             self._executions = {name: number for name, number in self._executions.items() if number != changed}
             for promise in self._promises:
@@ -256,6 +282,13 @@ class Trial:
                 self._write("PATCH", "items", self._items[position], position)
         elif self._items != before:
             self._write("PATCH", "items", self._items)
+
+    def _to_change(self) -> int | None:
+        """Without keys, a source's value counts as changed only beside a finished one that has not."""
+        if self._plan.source and not self._plan.keyed:
+            is_settled = len(self._stored_last) > 1 and not (self.late and self.late.has_removed_rows)
+            return min(self._stored_last) if is_settled else None
+        return min(self._executions.values(), default=0)
 
     def _write(self, method: str, task_id: str, value: Any, map_index: int = -1) -> None:
         address = f"{self._run.path}/taskInstances/{task_id}/xcomEntries"

@@ -16,3 +16,4 @@ def test_a_fixed_set_of_trials_breaks_no_invariant():
     assert {each.plan.rerun for each in results} == {None, "of a success", "of a failure"}
     for trait in ("spread", "object_storage", "keyed", "resources", "batch_size", "lost"):
         assert any(getattr(each.plan, trait) for each in results), trait
+    assert any(each.late_writes for each in results) and any(each.has_upstream_run_again for each in results)
