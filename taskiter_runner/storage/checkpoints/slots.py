@@ -103,6 +103,8 @@ def read_header(storage: Storage, try_number: int) -> Header | None:
                 copy = _parsed(value, Header)
                 # With no header beside it, a finished checkpoint has been removed, and its slots with it.
                 slots = 0 if copy.finished and header is None else copy.slots
+                if header and header.generation == copy.generation:  # It has grown since a rerun's first copy.
+                    slots = max(slots, header.slots)
                 return msgspec.structs.replace(copy, slots=slots, copies=(*copy.copies, key))
     return header
 
