@@ -1,21 +1,23 @@
 """
 Digests of values that are the same in every process.
 
-A value's canonical text tells types apart, also in keys, and ignores the order of sets and dicts. Objects are described
-by what pickle would ask them for; nothing is pickled. Stored checkpoints depend on these texts.
+A value's canonical text tells types apart, also in keys, and ignores order where the type's equality does. Objects are
+described by what pickle would ask them for; nothing is pickled. Stored checkpoints depend on these texts.
 """
 
 from __future__ import annotations
 
+import copy
 import copyreg
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any, Literal
 
+from taskiter_runner.core import callables
 from taskiter_runner.core.outlines import Outline, text_of
 
 SCALARS = frozenset({int, str, float, bool, bytes, type(None)})
@@ -27,6 +29,8 @@ _SHORT = 200
 _FEW = 8
 """A longer list of scalars gets an outline with no members, so that it is written once however often it occurs."""
 
+_BLIND_TO_ORDER: tuple[Any, ...] = (dict.__eq__, Mapping.__eq__, set.__eq__, frozenset.__eq__, object.__eq__)
+
 _new_digest = blake2b(digest_size=8).copy
 
 
@@ -34,14 +38,23 @@ class _NoTree(Exception):
     pass
 
 
+class _ClassOfObject:
+    """A class that pickle names in order to make an object. It is no callable that someone has passed."""
+
+    def __init__(self, kind: type) -> None:
+        self.outline = Outline(name_of(kind), [([], None, None)])
+
+
 class PlainFingerprinter:
     """
     Writes canonical texts of Python's own values. Any thread may use one.
 
-    :param callables: What counts of a callable: nothing, its name, or its code.
-    :param lenient: Stand in a type's name for a value that can't be described, instead of raising.
+    :param counted: What counts of a callable: nothing; its name and the data that it carries; those and its code, as
+        for an item; or only its code.
+    :param lenient: Stand in a type's name for a value that can't be described, instead of raising. Different values
+        may then share a text, so no outcome may rest on it.
+    :param takes_clients: Describe a client by its settings wherever it stands, and not only inside a callable.
     :param on_read: Called before each value of a lazy upstream is read.
-    :param on_unreadable: Called with the error when such a value can't be read. A marker stands in for it.
     """
 
     lazy_types: tuple[type[Sequence[Any]], ...] = ()
@@ -49,18 +62,19 @@ class PlainFingerprinter:
 
     def __init__(
         self,
-        callables: Literal["ignored", "name", "code"],
+        counted: Literal["ignored", "name", "item", "code"],
         *,
         lenient: bool = False,
+        takes_clients: bool = False,
         on_read: Callable[[], None] = lambda: None,
-        on_unreadable: Callable[[BaseException], None] = lambda error: None,
     ) -> None:
         self._is_remembering = False
         self._known: dict[int, tuple[str, Any]] = {}
-        self._callables = callables
+        self._counted = counted
         self._lenient = lenient
+        self._takes_clients = takes_clients
+        self._is_inside_callable = False
         self._on_read = on_read
-        self._on_unreadable = on_unreadable
 
     def digest(self, value: Any) -> str:
         return blake2b(self.text(value).encode(), digest_size=16).hexdigest()
@@ -71,7 +85,7 @@ class PlainFingerprinter:
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
-        """Meanwhile, each lazy upstream that is met is remembered, so that it is read only once."""
+        """Meanwhile, each lazy upstream or callable that is met is remembered as it is now, and read only once."""
         self._is_remembering = True
         try:
             yield
@@ -169,27 +183,58 @@ class PlainFingerprinter:
             raise
 
     def _other(self, value: Any) -> Outline | str:
+        kind = type(value)
+        if kind is _ClassOfObject:
+            return value.outline  # type: ignore[no-any-return]
         if isinstance(value, set | frozenset):
-            return Outline(f"{name_of(type(value))}(", list(value), ")", is_ordered=False)
+            is_ordered = kind.__eq__ not in _BLIND_TO_ORDER and inspect.isfunction(kind.__iter__)
+            return Outline(f"{name_of(kind)}(", list(value), ")", is_ordered=is_ordered)
+        if self._takes_clients:
+            if callables.holds_no_data(value):
+                return name_of(kind)
+            if (settings := callables.settings_of(value)) is not None:
+                return Outline(name_of(kind), [settings])
         if callable(value):
             return self._callable(value)
-        reduce = copyreg.dispatch_table.get(type(value))
-        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-        if isinstance(reduced, str):
+        if (contents := _contents_of(value)) is not None:
+            return Outline(name_of(kind), [contents])
+        if isinstance(reduced := self._reduced(value), str):
             return f"global({reduced!a})"
-        _, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
-        return Outline(name_of(type(value)), [(arguments, state, list(members or ()), dict(pairs or ()))])
+        _, arguments, *rest = reduced
+        if not self._is_inside_callable:
+            arguments = tuple([_ClassOfObject(each) if isinstance(each, type) else each for each in arguments])
+        return Outline(name_of(kind), [(arguments, *rest)])
+
+    def _reduced(self, value: Any) -> tuple[Any, ...] | str:
+        """Return a global's name; or what makes the object, the arguments of that, its state, members and pairs."""
+        reduce = copyreg.dispatch_table.get(type(value))
+        try:
+            reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:
+            if not (self._takes_clients and callables.refuses_pickling(value)):
+                raise
+            reduced = type(value), (), object.__getstate__(value)
+        if isinstance(reduced, str):
+            return reduced
+        make, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
+        pairs = list(pairs or ())
+        is_ordered = len(pairs) > 1 and type(value).__eq__ not in _BLIND_TO_ORDER
+        return make, arguments, state, list(members or ()), pairs if is_ordered else dict(pairs)
 
     def _callable(self, value: Any) -> Outline | str:
-        if self._callables == "ignored" and not isinstance(value, type):
-            return "code"
-        if self._callables == "code":
+        if self._counted == "ignored":
+            return _ClassOfObject(value).outline if isinstance(value, type) else "code"
+        if self._counted == "code":
             return self._code(value)
-        if hasattr(value, "__qualname__"):
-            cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-            bound = getattr(value, "__self__", None) if inspect.ismethod(value) else None
-            return Outline(name_of(value), [(cells, getattr(value, "__defaults__", None), bound)])
-        return Outline(name_of(type(value)), [value.__reduce_ex__(4)[1:3]])
+        if not self._is_inside_callable:
+            inside = copy.copy(self)
+            inside._is_inside_callable = inside._takes_clients = True
+            return self._noted(value, f"callable({inside.digest(value)})")
+        if (data := callables.carried_by(value)) is None:
+            data = callables.full_name(type(value)), self._reduced(value), getattr(value, "__wrapped__", None)
+        functions = callables.functions_of(value) if self._counted == "item" else []
+        code = [_compiled(function.__code__) for function in functions]
+        return Outline(ascii(callables.full_name(value)), [(data, code)])
 
     def _code(self, value: Any) -> Outline | str:
         if isinstance(value, type):
@@ -198,31 +243,44 @@ class PlainFingerprinter:
         if isinstance(value, functools.partial):
             return Outline("", [(value.func, value.args, value.keywords)])
         function = inspect.unwrap(value)
-        return self._compiled(function.__code__) if hasattr(function, "__code__") else name_of(type(value))
-
-    def _compiled(self, code: CodeType) -> str:
-        constants = [self._compiled(each) if isinstance(each, CodeType) else self.text(each) for each in code.co_consts]
-        return self.text((code.co_code, code.co_names, constants))
+        return _compiled(function.__code__) if hasattr(function, "__code__") else name_of(type(value))
 
     def _lazy(self, sequence: Sequence[Any]) -> str:
         digest = blake2b(digest_size=16)
-        for text in self._read(sequence):
-            digest.update(f"{text},".encode())
-        text = f"sequence({digest.hexdigest()})"
-        if self._is_remembering:
-            self._known[id(sequence)] = text, sequence
-        return text
-
-    def _read(self, sequence: Sequence[Any]) -> Iterable[str]:
         for position in range(len(sequence)):
             self._on_read()
-            try:
-                value = sequence[position]
-            except Exception as error:
-                self._on_unreadable(error)
-                yield "unreadable"
-            else:
-                yield self.text(value)
+            digest.update(f"{self.text(sequence[position])},".encode())
+        return self._noted(sequence, f"sequence({digest.hexdigest()})")
+
+    def _noted(self, value: Any, text: str) -> str:
+        if self._is_remembering:
+            self._known[id(value)] = text, value
+        return text
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(code: CodeType) -> str:
+    text = PlainFingerprinter("code").text
+    constants = [_compiled(each) if isinstance(each, CodeType) else text(each) for each in code.co_consts]
+    return text((code.co_code, code.co_names, constants))
+
+
+def _contents_of(value: Any) -> tuple[Any, ...] | None:
+    """Return the data of a view or of a database driver's row, if pickle can't give it. Otherwise None."""
+    kind = type(value)
+    if kind is memoryview:  # As psycopg2 gives for a binary column.
+        return value.format, value.shape, value.tobytes()
+    if kind is MappingProxyType:
+        return (value.copy(),)
+    if not hasattr(kind, "__getitem__"):
+        return None
+    if callables.is_a(value, "sqlite3.Row", "asyncpg.protocol.record.Record", "asyncpg.Record"):
+        return list(value.keys()), list(value)
+    is_sqlalchemys = callables.is_a(value, "sqlalchemy.engine.row.Row", "sqlalchemy.engine.row.RowMapping")
+    # It files a column that has no label, such as count(*), under a name that holds an address.
+    if is_sqlalchemys and any(isinstance(key, str) and "%(" in key for key in value._parent._keymap):
+        return list(value._parent.keys), list(value._data)
+    return None
 
 
 def of_text(text: str) -> int:
@@ -244,5 +302,5 @@ def parts_of(fingerprint: int) -> tuple[int, int]:
 
 
 def name_of(named: Any) -> str:
-    """Leave out the module: that of a Dag file holds a hash of its path, which differs between workers."""
+    """Return a class's name as the texts of its objects have it, without the module."""
     return ascii(named.__qualname__)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow.sdk import DAG, XComArg
+from airflow.sdk import DAG
 
 from taskiter_runner.core.fingerprint import PlainFingerprinter, name_of
 from taskiter_runner.core.outlines import Outline
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.resources import Supply
-from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
+from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference, callables_under
 from taskiter_runner.storage.results.sequence import StoredSequence
 
 
@@ -22,8 +22,6 @@ class Fingerprinter(PlainFingerprinter):
             return Outline(ascii(value.of), [tuple(value.arguments)])
         if isinstance(value, Supply):
             return f"resource({value.digest()})"
-        if isinstance(value, XComArg):
-            return f"reference({value!r})" if self._callables != "ignored" else self._references(value)
         if isinstance(value, Reference):
             return self._references(value)
         if isinstance(value, DAG):
@@ -34,4 +32,7 @@ class Fingerprinter(PlainFingerprinter):
 
     def _references(self, value: Reference) -> Outline:
         tasks = [(operator.task_id, key) for operator, key in value.iter_references()]
-        return Outline(name_of(type(value)), [(tasks, getattr(value, "value", None))])
+        maps = [] if self._counted == "ignored" else callables_under(value)
+        if maps and self._counted == "item":  # They make the items, and are not the items.
+            maps = [Fingerprinter("name", lenient=self._lenient, on_read=self._on_read).digest(maps)]
+        return Outline(name_of(type(value)), [(tasks, getattr(value, "value", None), *maps)])

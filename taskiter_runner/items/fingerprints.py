@@ -6,8 +6,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from airflow.sdk import XComArg
+
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
+from taskiter_runner.core.outlines import Outline
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.shared import SharedArguments
@@ -16,6 +19,12 @@ from taskiter_runner.sdk.masking import describe
 log = logging.getLogger("taskiter")
 
 _KINDS = ("argument", "argument", "param", "default argument")
+
+
+class _OfItems(Fingerprinter):
+    def _other(self, value: Any) -> Outline | str:
+        """The value of a task's output among an item's arguments counts once it is rendered."""
+        return f"reference({value!r})" if isinstance(value, XComArg) else super()._other(value)
 
 
 class ItemFingerprints:
@@ -29,10 +38,8 @@ class ItemFingerprints:
         self._parent = parent
         self._shared = shared
         self._warned: set[str] = set()
-        self._of_items, self._of_shared = (
-            Fingerprinter(callables, on_read=parent.stop.check, on_unreadable=self._warn_unreadable)
-            for callables in ("name", "ignored")
-        )
+        self._of_items = _OfItems("item", on_read=parent.stop.check)
+        self._of_shared = Fingerprinter("name", on_read=parent.stop.check)
         self._is_off = False
         self.shared_digests: dict[str, str] = {}
         """Those of the parts of `inputs_digest`, by what a message calls them."""
@@ -73,38 +80,29 @@ class ItemFingerprints:
     def _digest_shared_inputs(self) -> str | None:
         fingerprinter, node = self._of_shared, self._parent.node
         try:
-            with fingerprinter.remembering():  # A lazy or large value may also be part of each item's rendered fields.
+            with fingerprinter.remembering():  # These values may also be part of each item's rendered fields.
                 for guard in (guard for shared in self._shared for guard in shared.guards):
                     fingerprinter.remember(guard.value)
-                values = [_without_code(shared.values) for shared in self._shared]
-                stored = (node.do_xcom_push, node.multiple_outputs)
-                revision = self._parent.policy.revision
-                parts = {
-                    f"the {kind} {name!r}": each[name]
-                    for kind, each in zip(_KINDS, values, strict=True)
-                    for name in each
-                }
-                parts |= {"do_xcom_push or multiple_outputs": stored, "the revision": revision}
+                values = [shared.values for shared in self._shared]
+                stored, revision = (node.do_xcom_push, node.multiple_outputs), self._parent.policy.revision
+                parts = named_parts(values, node) | {"the revision": revision}
                 self.shared_digests = {name: fingerprinter.digest(part)[:12] for name, part in parts.items()}
                 return fingerprinter.digest([values, stored, revision])
         except Exception as error:
             self._warn_of_none("shared", f"The partial arguments of {self._parent.name}", error)
             return None
 
-    def _warn_unreadable(self, error: BaseException) -> None:
-        self._warn_once(
-            "unreadable", "An upstream value can't be read, so checkpoints won't notice its change: %s", error
-        )
-
     def _warn_of_none(self, topic: str, subject: str, error: BaseException) -> None:
-        self._warn_once(topic, f"{subject} can't be fingerprinted (%s), so a retry runs them again", error)
-
-    def _warn_once(self, topic: str, message: str, error: BaseException) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            log.warning(message, describe(error))
+            log.warning("%s can't be fingerprinted (%s), so a retry runs them again", subject, describe(error))
 
 
-def _without_code(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Adding a callable argument is a change of code, like editing one."""
-    return {name: value for name, value in arguments.items() if isinstance(value, type) or not callable(value)}
+def named_parts(shared: Sequence[dict[str, Any]], node: Any) -> dict[str, Any]:
+    """
+    Return all that the items share, by what a message calls each part.
+
+    :param shared: As for `ItemFingerprints`.
+    """
+    parts = {f"the {kind} {name!r}": each[name] for kind, each in zip(_KINDS, shared, strict=True) for name in each}
+    return parts | {"do_xcom_push or multiple_outputs": (node.do_xcom_push, node.multiple_outputs)}

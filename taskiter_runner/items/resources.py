@@ -153,7 +153,7 @@ class _Supply(Supply):
 
     def digest(self) -> str:
         if self._digest is None:
-            self._digest = Fingerprinter("ignored", on_read=self._resources.stop.check).digest(tuple(self._arguments))
+            self._digest = Fingerprinter("name", on_read=self._resources.stop.check).digest(tuple(self._arguments))
         return self._digest
 
     @property

@@ -14,7 +14,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, ZipXComArg
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
-__all__ = ["LAZY_SEQUENCES", "Node", "Reference", "is_arg_set", "sequences_under"]
+__all__ = ["LAZY_SEQUENCES", "Node", "Reference", "callables_under", "is_arg_set", "sequences_under"]
 
 Node = BaseOperator | MappedOperator | TaskGroup
 
@@ -32,6 +32,14 @@ _MAPPED = _class_resolved_to(MapXComArg(_EMPTY, []))
 _JOINED = (_class_resolved_to(ZipXComArg([_EMPTY])), _class_resolved_to(ConcatXComArg([_EMPTY])))
 
 LAZY_SEQUENCES: tuple[type, ...] = (LazyXComSequence, _MAPPED, *_JOINED)
+
+
+def callables_under(reference: Any) -> list[Any]:
+    """Return those of every ``.map()`` in a reference."""
+    if isinstance(reference, MapXComArg):
+        return [*callables_under(reference.arg), *reference.callables]
+    joined = reference.args if isinstance(reference, ZipXComArg | ConcatXComArg) else ()
+    return [each for inner in joined for each in callables_under(inner)]
 
 
 def sequences_under(resolved: Any) -> Iterator[Any]:

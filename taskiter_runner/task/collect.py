@@ -33,12 +33,7 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     join.check_states(_states(job, join.shares_id))
     present = identity.of(job)
     shares = join.tiling(_summaries(job, join.shares_id, across), present.input)
-    if any(share.identity.arguments != present.arguments for share in shares):
-        log.warning(
-            "The partial arguments or params of %s are not those that every share ran with. "
-            "If that matters, clear %s with downstream tasks",
-            *(job.name, join.shares_id),
-        )
+    join.check_arguments(shares, present)
     results = join.results(shares, publish.Results.empty(job, shares[0].total), job.policy.tolerated_failures)
     if any(share.notes is None for share in shares):
         _leave_out_notes(results.handle, shares)

@@ -56,11 +56,11 @@ def objection(stored: Header | Account, this: Try, *, is_rerun: bool) -> Objecti
         return Objection("ItemPolicy.key has changed")
     if stored.inputs == this.inputs:
         return None
-    changed = _differing(basis.shared, this.basis.shared) if basis else []
+    changed = differing(basis.shared, this.basis.shared) if basis else []
     remembers = this.has_source and not is_plain_clear and REVISION not in changed
     if this.inputs is None:
         return Objection("a partial argument or a param has no fingerprint", remembers)
-    return Objection(f"{_listed(changed) or 'a partial argument, a param or the revision'} changed", remembers)
+    return Objection(f"{listed(changed) or 'a partial argument, a param or the revision'} changed", remembers)
 
 
 def _after_a_clear(stored: Header, this: Try) -> str | None:
@@ -69,12 +69,12 @@ def _after_a_clear(stored: Header, this: Try) -> str | None:
         return "with [state_store] clear_on_success, nothing shows that the last try left items unfinished"
     if now is None or (then is None and now):
         return "the checkpoint can't tell whether an upstream task has run again"
-    return f"{_listed(changed)} since the outcomes were stored" if (changed := _differing(then or {}, now)) else None
+    return f"{listed(changed)} since the outcomes were stored" if (changed := differing(then or {}, now)) else None
 
 
-def _differing(then: dict[str, str], now: dict[str, str]) -> list[str]:
+def differing(then: dict[str, str], now: dict[str, str]) -> list[str]:
     return [name for name in {**now, **then} if then.get(name) != now.get(name)]
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return " and ".join(names[:_NAMED] + ([f"{len(names) - _NAMED:,} more"] if len(names) > _NAMED else []))

@@ -1,19 +1,24 @@
-"""Digests by which the collector knows that every share ran over the input that is there now."""
+"""Digests by which the collector knows that every share ran over the present input, with the same arguments."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 from airflow.sdk import XComArg
-from airflow.sdk.exceptions import XComNotFound
+from airflow.sdk.exceptions import AirflowFailException, XComNotFound
 
 from taskiter_runner.inputs.chunks import chunks_of
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product, in_order
 from taskiter_runner.inputs.upstreams import resolve
+from taskiter_runner.items.fingerprints import named_parts
 from taskiter_runner.items.parent import Parent
+from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Reference
+from taskiter_runner.storage.basis import bounded
 from taskiter_runner.storage.results.format import to_stored
 from taskiter_runner.storage.results.iterable import XComIterable, handle_of
 
@@ -22,18 +27,40 @@ class Identity(msgspec.Struct, frozen=True):
     input: str
     """Literal items, every upstream value that the task takes, and the revision. Shares must agree on it."""
     arguments: str
-    """Literal partial arguments and params. They may differ, as some Dag files compute them from the clock."""
+    """Literal partial arguments and params. They must agree on that too."""
+    parts: dict[str, str] | None = None
+    """The same and the default arguments, by what a message calls each. None from an earlier release."""
 
 
 def of(parent: Parent) -> Identity:
     """It runs no ``.map()`` callable and reads no page of a result, so every share can afford it."""
-    recipe, canon = parent.recipe, Fingerprinter("ignored", lenient=True, on_read=parent.stop.check)
+    recipe, pattern = parent.recipe, parent.recipe.pattern
+    canon = Fingerprinter("name", takes_clients=True, on_read=parent.stop.check)
     given = recipe.inputs.value if isinstance(recipe.inputs, Product) else {"": recipe.inputs.value}
     literals = [(name, _literal(value, parent.context)) for name, value in given.items()]
     sources = {(task.task_id, key): XComArg(task, key) for task, key in XComArg.iter_xcom_references(parent.node.taken)}
     upstreams = {address: _upstream(source, parent, canon) for address, source in sources.items()}
-    arguments = [recipe.pattern.operator_arguments, recipe.pattern.function_arguments, dict(parent.context["params"])]
-    return Identity(canon.digest([literals, upstreams, parent.policy.revision]), canon.digest(arguments))
+    arguments = [pattern.operator_arguments, pattern.function_arguments, dict(parent.context["params"])]
+    of_items = Fingerprinter("item", takes_clients=True, on_read=parent.stop.check)
+    with _comparing("its input", parent):
+        whole = of_items.digest([literals, upstreams, parent.policy.revision])
+    parts = {}
+    with canon.remembering():
+        for name, part in named_parts([*arguments, pattern.defaults], parent.node).items():
+            with _comparing(name, parent):
+                parts[name] = canon.digest(part)[:12]
+    return Identity(whole, canon.digest(arguments), bounded(parts, "another argument or param"))
+
+
+@contextmanager
+def _comparing(subject: str, parent: Parent) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AirflowFailException(
+            f"{parent.name} can't be spread: {subject} can't be fingerprinted ({describe(error)}), so nothing would "
+            "show that every share had the same. Pass plain data, and make the object in a @resource or in the task"
+        ) from error
 
 
 def _literal(value: Any, context: Any) -> Any:
@@ -52,7 +79,8 @@ def _upstream(source: XComArg, parent: Parent, canon: Fingerprinter) -> Any:
         value = to_stored(handle_of(value))  # It names the try that wrote the pages.
     elif isinstance(value, LAZY_SEQUENCES):
         value = [_stored(value, position, parent, canon) for position in range(chunks_of(value).length())]
-    return canon.digest(in_order(value))
+    with _comparing(f"the value of {source}", parent):
+        return canon.digest(in_order(value))
 
 
 def _stored(mapped: Any, position: int, parent: Parent, canon: Fingerprinter) -> str:

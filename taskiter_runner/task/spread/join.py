@@ -8,9 +8,11 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.sdk.xcoms import RETURN_KEY
+from taskiter_runner.storage.checkpoints.trust import differing, listed
 from taskiter_runner.storage.results.format import add_pages
 from taskiter_runner.task.publish import Results
 from taskiter_runner.task.spread import across as acrosses
+from taskiter_runner.task.spread.identity import Identity
 from taskiter_runner.task.spread.share import Summary
 
 _SHARES_NAMED = 10
@@ -75,6 +77,23 @@ class Join:
                 f"the shares of {self._name} ran over inputs of different lengths. {self._remedy(self._numbers)}"
             )
         return shares
+
+    def check_arguments(self, shares: Sequence[Summary], present: Identity) -> None:
+        """They need only agree with each other: an edit after the last of them has run mixes nothing."""
+        has_parts = all(share.identity.parts is not None for share in shares)
+        found = [share.identity.parts if has_parts else share.identity.arguments for share in shares]
+        if all(each == found[0] for each in found):
+            return
+        now = present.parts if has_parts else present.arguments
+        stale = [share.number for share, each in zip(shares, found, strict=True) if each != now]
+        parts = [share.identity.parts or {} for share in shares if has_parts]
+        names = list(dict.fromkeys(name for each in parts for name in differing(parts[0], each)))
+        what = listed(names) or "a partial argument or a param"
+        raise SharesUnusable(
+            f"the shares of {self._name} ran with different values of {what}. "
+            f"{self._remedy(stale)}. If the Dag file computes another value each time it is parsed, "
+            "return it from a task, use a template, or make it in a @resource"
+        )
 
     def results(self, shares: Sequence[Summary], whole: Results, tolerated: int | str) -> Results:
         """Add the shares' results to an empty one."""

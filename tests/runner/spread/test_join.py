@@ -10,6 +10,7 @@ from taskiter_runner.storage.parcels import Holder
 from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.task.publish import Results
 from taskiter_runner.task.spread.across import window
+from taskiter_runner.task.spread.identity import Identity
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
 from taskiter_runner.task.spread.share import read_summary
 
@@ -86,6 +87,32 @@ def test_every_share_must_have_succeeded(states, kind, message):
     with pytest.raises(SharesUnusable, match=message) as raised:
         Join("t", 2).check_states(states)
     assert raised.type is kind
+
+
+def given_a(rate):
+    return Identity(INPUT, rate, {"the argument 'rate'": rate, "the param 'day'": "the same"})
+
+
+def ran_with(*identities):
+    return [replace(share, identity=each) for share, each in zip(summaries(3, 9), identities, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [
+        (ran_with(*map(given_a, "aab")), r"values of the argument 'rate'\. Clear t__shares\[0, 1\] with downstream"),
+        (ran_with(*map(given_a, "aac")), "Clear t__shares with downstream"),
+        (ran_with(Identity(INPUT, "a"), *map(given_a, "bb")), r"a partial argument or a param\. Clear t__shares\[0\]"),
+    ],
+)
+def test_shares_that_ran_with_different_arguments_are_refused(found, message):
+    with pytest.raises(SharesUnusable, match=message):
+        Join("t", 3).check_arguments(found, given_a("b"))
+
+
+def test_shares_that_agree_are_joined_whichever_release_ran_them_and_whatever_was_edited_since():
+    Join("t", 3).check_arguments(ran_with(*map(given_a, "aaa")), given_a("b"))
+    Join("t", 3).check_arguments(ran_with(SAMPLE.identity, *[given_a(SAMPLE.identity.arguments)] * 2), given_a("b"))
 
 
 def test_an_error_stays_small_with_many_shares():
