@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 from taskiter_runner import options
-from taskiter_runner.core import current
 from taskiter_runner.inputs.offsets import OffsetReader
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk.background import ReadingLock
@@ -91,9 +90,7 @@ _chunks: dict[int, Chunks] = {}
 def chunks_of(sequence: Any, chunk_size: int | None = None) -> Chunks:
     if (chunks := _chunks.get(id(sequence))) is None:
         features.require(features.MAPPED_VALUES)
-        # A checkpoint keeps what an item made of a value, so in an iteration no check may wait for the next read.
-        reader = OffsetReader(MappedUpstream(sequence), may_put_off=current.lookups is None)
-        made = Chunks(reader, chunk_size or options.xcom_sequence_chunk_size())
+        made = Chunks(OffsetReader(MappedUpstream(sequence)), chunk_size or options.xcom_sequence_chunk_size())
         if (chunks := _chunks.setdefault(id(sequence), made)) is made:
             weakref.finalize(sequence, _chunks.pop, id(sequence))
     return chunks

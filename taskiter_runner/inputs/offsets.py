@@ -6,8 +6,7 @@ missing, all later ones stand one offset lower. So every read is held to the num
 
 - A slice whose stop is given from the end makes the server count, and the length of the reply shows the result.
 - For a slice at either end that is one statement. For others the server counts just before it selects, so we count
-  again afterwards. A reader in a hurry is spared that, as its next slice does it. If that slice then comes late, the
-  one before is read again and compared.
+  again afterwards, before anyone sees the values.
 - The first read is not checked, so that one value costs one request. It is read again and compared if a second follows.
 - If some instances have no value, one may gain a value as another loses its own. Then none may have run again, and none
   that the reader waited for may be unfinished.
@@ -15,15 +14,11 @@ missing, all later ones stand one offset lower. So every read is held to the num
 
 from __future__ import annotations
 
-import time
 from typing import Any, NamedTuple
 
 import msgspec
 
 from taskiter_runner.sdk.upstreams import MappedUpstream, is_timeout
-
-_HURRY_SECONDS = 0.25
-_MOST_BYTES_READ_AGAIN = 250_000
 
 
 class UpstreamChanged(RuntimeError):
@@ -49,21 +44,14 @@ class _UncheckedRead(NamedTuple):
 
 
 class OffsetReader:
-    """
-    For one thread at a time. Once it has raised `UpstreamChanged`, it always does.
+    """For one thread at a time. Once it has raised `UpstreamChanged`, it always does."""
 
-    :param may_put_off: Whether the check after a read may be left to the next one.
-    """
-
-    def __init__(self, upstream: MappedUpstream, *, may_put_off: bool) -> None:
+    def __init__(self, upstream: MappedUpstream) -> None:
         self._upstream = upstream
-        self._may_put_off = may_put_off
         self._length: int | None = None
         self._has_gaps = False
         self._tries: set[tuple[int, float | None]] | None = None
         self._first: _UncheckedRead | None = None
-        self._put_off: _UncheckedRead | None = None
-        self._last_read_at = 0.0
         self._change: str | None = None
 
     def length(self) -> int:
@@ -85,7 +73,7 @@ class OffsetReader:
     def read(self, part: slice) -> Reply:
         if self._length is None and self._first is None:
             reply = Reply.of(self._upstream.fetch(part))
-            self._first, self._last_read_at = _unchecked(part, reply), time.monotonic()
+            self._first = _UncheckedRead(part, len(reply.values), reply.digest)
             if reply.values:
                 return reply
         everything = range(self.length())  # An empty first reply is checked at once, as no second read would follow.
@@ -98,22 +86,15 @@ class OffsetReader:
     def _check(self, part: slice, reply: Reply) -> None:
         everything = range(self.length())
         asked = everything[part]
-        is_in_a_hurry = time.monotonic() - self._last_read_at < _HURRY_SECONDS
         if self._first:
             self._compare(self._first, asked, reply)
-        if self._put_off and not (is_in_a_hurry and asked):
-            self._compare(self._put_off, asked, reply)
-        self._first = self._put_off = None
-        is_at_an_end = asked.step == 1 and (0 in asked or len(everything) - 1 in asked)
-        is_cheap_to_repeat = asked.step == 1 and reply.size < _MOST_BYTES_READ_AGAIN
-        if asked and self._may_put_off and is_in_a_hurry and is_cheap_to_repeat and not is_at_an_end:
-            self._put_off = _unchecked(part, reply)
-        elif asked:
-            if not is_at_an_end:
-                self._recount(len(everything))
-            if self._tries and (again := self._tries - self._upstream.finished_tries()):
-                raise self._changed(f"its instance {min(index for index, _ in again)} was cleared")
-        self._last_read_at = time.monotonic()
+            self._first = None
+        if not asked:
+            return
+        if not (asked.step == 1 and (0 in asked or len(everything) - 1 in asked)):
+            self._recount(len(everything))
+        if self._tries and (again := self._tries - self._upstream.finished_tries()):
+            raise self._changed(f"its instance {min(index for index, _ in again)} was cleared")
 
     def _compare(self, earlier: _UncheckedRead, asked: range, reply: Reply) -> None:
         """Raise unless an earlier read gives the same values now. ``reply`` may hold them."""
@@ -154,7 +135,3 @@ class OffsetReader:
             f"the values of {name} changed while this task read them ({how}), so one could be lost or read twice. "
             f"An instance of {name} was cleared or is still running; run this task again once all have finished"
         )
-
-
-def _unchecked(part: slice, reply: Reply) -> _UncheckedRead:
-    return _UncheckedRead(part, len(reply.values), reply.digest)

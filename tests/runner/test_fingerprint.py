@@ -15,7 +15,6 @@ import sys
 import threading
 from collections import OrderedDict, defaultdict
 from contextlib import closing
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -175,7 +174,8 @@ def test_the_short_cut_for_rows_gives_the_text_of_the_long_way(row):
 def test_a_digest_is_the_same_in_another_process_and_dict_order():
     script = (
         "import runpy, sys; from taskiter_runner.inputs.fingerprinter import Fingerprinter\n"
-        f"values = runpy.run_path({str(Path(__file__))!r}, run_name=f'unusual_prefix_{{sys.argv[1] * 40}}_dag')['DISTINCT']\n"
+        "module = f'unusual_prefix_{sys.argv[1] * 40}_dag'\n"
+        f"values = runpy.run_path({__file__!r}, run_name=module)['DISTINCT']\n"
         "keys = sorted('abcdefgh', reverse=sys.argv[1] == '1')\n"
         "print(Fingerprinter('item').digest([values, set(keys), {key: frozenset([key, 'z']) for key in keys}]))"
     )
@@ -219,7 +219,7 @@ def test_a_shared_callable_counts_as_it_was_before_the_items_used_it():
 
 def test_a_reference_counts_with_the_callables_that_map_it():
     with DAG("maps"):
-        names = task(list, task_id="names")()
+        names = task(scaled, task_id="names")(1)
     references = [names.map(opener).zip(names) for opener in (gzip.open, bz2.open)]
     assert len(set(map(Fingerprinter("name").text, references))) == 2
     assert len({Fingerprinter("item").text(names.map(each)) for each in (lambda x: 1, lambda x: 2)}) == 1

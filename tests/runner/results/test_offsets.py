@@ -1,11 +1,9 @@
 """An instance is cleared, and finishes again, at every point of a read. tests/runner/e2e/test_cleared.py is real."""
 
 from itertools import combinations_with_replacement, product
-from types import SimpleNamespace
 
 import pytest
 
-from taskiter_runner.inputs import offsets
 from taskiter_runner.inputs.chunks import Chunks
 from taskiter_runner.inputs.offsets import OffsetReader, UpstreamChanged
 
@@ -78,48 +76,41 @@ def in_slices(chunks):
     return values
 
 
-@pytest.fixture(params=[[0], [1], [0, 0, 0, 1]], ids=["in a hurry", "slowly", "with pauses"])
-def pace(request, monkeypatch):
-    seconds = []
-
-    def monotonic():
-        seconds.append(request.param[len(seconds) % len(request.param)])
-        return sum(seconds)
-
-    monkeypatch.setattr(offsets, "time", SimpleNamespace(monotonic=monotonic))
-    return seconds.clear
-
-
 def outcome(read, values, events):
     try:
-        return read(Chunks(OffsetReader(Upstream(values, events), may_put_off=True), 3))
+        return read(Chunks(OffsetReader(Upstream(values, events)), 3))
     except UpstreamChanged:
         return "failed"
 
 
 @pytest.mark.parametrize("read", [forwards, backwards, in_slices])
 @pytest.mark.parametrize("values", [DISTINCT, REPEATING], ids=["distinct", "repeating"])
-def test_a_read_is_exact_or_fails_whenever_an_instance_is_cleared(read, values, pace):
+def test_a_read_is_exact_or_fails_whenever_an_instance_is_cleared(read, values):
     assert outcome(read, values, []) == values
     for index, (gone, back) in product((0, 3, 8, 11), combinations_with_replacement(range(24), 2)):
         if back - gone != 1:  # No task is cleared and finishes within one statement of the server.
-            pace()
             events = [(gone, Upstream.clear, index), (back, Upstream.finish, index, values[index])]
             result = outcome(read, values, events)
             assert result == values or (result == "failed" and back > gone), (index, gone, back)
 
 
 @pytest.mark.parametrize("read", [forwards, backwards, in_slices])
-def test_one_instance_losing_its_value_as_another_gains_one_gives_no_mixture(read, pace):
+def test_one_instance_losing_its_value_as_another_gains_one_gives_no_mixture(read):
     for (loser, winner), at in product([(1, 9), (9, 1)], range(30)):
-        pace()
         before, after = ([None if each == without else each for each in DISTINCT] for without in (winner, loser))
         result = outcome(read, before, [(at, Upstream.finish, loser, None), (at, Upstream.finish, winner, winner)])
         assert result in ("failed", *([each for each in whole if each is not None] for whole in (before, after))), at
 
 
+@pytest.mark.parametrize("count", range(2, 12))
+def test_a_reader_that_stops_halfway_has_seen_no_wrong_value(count):
+    for at in range(24):
+        seen = outcome(lambda chunks: list(map(chunks.stored, range(count))), DISTINCT, [(at, Upstream.clear, 0)])
+        assert seen in ("failed", DISTINCT[:count]), at
+
+
 def test_a_sequence_that_has_changed_stays_unreadable():
-    chunks = Chunks(OffsetReader(upstream := Upstream(DISTINCT, []), may_put_off=False), 2)
+    chunks = Chunks(OffsetReader(upstream := Upstream(DISTINCT, [])), 2)
     assert [chunks.stored(0), chunks.stored(1)] == [0, 1]
     upstream.clear(0)
     for _ in range(2):
