@@ -10,7 +10,7 @@ import string
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 _UNITS = {
     **dict.fromkeys(["ms", "millisecond", "milliseconds"], 0.001),
@@ -127,6 +127,10 @@ def rate_unit(text: str) -> str | None:
 
 def is_template(value: object) -> bool:
     return isinstance(value, str) and ("{{" in value or "{%" in value)
+
+
+def is_percentage(tolerated: int | str) -> TypeGuard[str]:
+    return isinstance(tolerated, str) and _PERCENTAGE.fullmatch(tolerated.strip().lower()) is not None
 
 
 def failures_allowed(tolerated: int | str, total: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -30,11 +29,6 @@ if TYPE_CHECKING:
     from taskiter_runner.task.conclude import Conclusion
     from taskiter_runner.task.job import Job
 
-_SETUP_WARNING = (
-    "{} is a setup task that iterates. If one of its items fails, so does the task, and its teardown then runs only if "
-    'it takes records(output, "success") in place of the output'
-)
-
 
 class IteratedOperator(nodes.DisguisedOperator):
     """An ordinary task to the scheduler. On a worker it hands its recipe to an `Iteration`."""
@@ -50,7 +44,6 @@ class IteratedOperator(nodes.DisguisedOperator):
     _operator_fields: OperatorFields
     _assigned: dict[str, Any]
     _is_facing_policy = False
-    _is_made_on_a_worker = False
     _options_used: Sequence[str] = ("task_concurrency", "rate_limit", "revision")
     _item_fields: dict[str, Any]
     _conclusion: Conclusion
@@ -119,8 +112,6 @@ class IteratedOperator(nodes.DisguisedOperator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "is_setup" and value and not self.is_setup and not self._is_made_on_a_worker:
-            warnings.warn(_SETUP_WARNING.format(self.task_id), UserWarning, stacklevel=2)
         if "recipe" not in vars(self) or self._is_its_own(name):
             super().__setattr__(name, value)
             return

@@ -201,7 +201,6 @@ class ShareOperator(IteratedOperator):
     """What an instance of `Shares` becomes on its worker."""
 
     across: int | Reference
-    _is_made_on_a_worker = True
 
     def _run(self, job: Job) -> Conclusion:
         from taskiter_runner.task.spread.share import Share

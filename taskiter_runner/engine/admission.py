@@ -8,7 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from taskiter_runner.core.policy import Rate
+from taskiter_runner.core.policy import Rate, failures_allowed
+
+_FAILURES_TO_JUDGE = 500
+"""Fewer say too little about the rest of an input whose length is not known."""
 
 _MARGIN = 1.01
 """A request takes a varying time to reach the server that counts it."""
@@ -35,16 +38,22 @@ class Admission:
     One thread takes and frees slots, sits out and asks for permits. Any may call the rest.
 
     :param closes_after: With more failed items than this, nothing more starts. None for never.
+    :param tolerated: For an input of unknown length, the percentage that may fail. It also closes when many items
+        have failed, and more than that of those which have ended.
     """
 
-    def __init__(self, width: int, rate: Rate | None = None, *, closes_after: int | None = None) -> None:
+    def __init__(
+        self, width: int, rate: Rate | None = None, *, closes_after: int | None = None, tolerated: str | None = None
+    ) -> None:
         self.ceiling = width
         self.width = width
         self.on_widening: Callable[[], object] = lambda: None
         self.taken = 0
         self.is_closed = False
         self.rate = rate
-        self._failures_left = math.inf if closes_after is None else closes_after
+        self.tolerated = tolerated
+        self._closes_after = math.inf if closes_after is None else closes_after
+        self._failed = self._passed = 0
         self._paused_until = -math.inf
         self._lock = threading.Lock()
         self._next_start = -math.inf
@@ -127,5 +136,12 @@ class Admission:
 
     def count_failure(self) -> None:
         with self._lock:
-            self._failures_left -= 1
-            self.is_closed = self._failures_left < 0
+            self._failed = failed = self._failed + 1
+            self.is_closed |= failed > self._closes_after
+            if self.tolerated is not None and failed >= _FAILURES_TO_JUDGE:
+                self.is_closed |= failed > failures_allowed(self.tolerated, failed + self._passed)
+
+    def count_pass(self) -> None:
+        """For an item that has succeeded or was skipped, also in an earlier try. Only ``tolerated`` needs it."""
+        with self._lock:
+            self._passed += 1

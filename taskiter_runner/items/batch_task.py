@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.indexes import spell_indexes
+from taskiter_runner.items import tables
 from taskiter_runner.items.batch import Batch
 from taskiter_runner.items.function import FunctionTask
 from taskiter_runner.items.task import IndexedTask
@@ -77,20 +78,47 @@ class BatchTask(NamedAsBatch):
             result = self._xcoms.pull(RETURN_KEY, None)
         values: list[Any] | str
         outputs: dict[int, PushedXComs] = {}
-        if isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set):
+        if not operator.do_xcom_push:
+            values = self._errors_in(result)
+        elif _is_list(result := self._as_rows(result)):
             values = _texts(result, operator, outputs)
-        elif not operator.do_xcom_push:
-            values = rows.NO_VALUE
         elif result is None:
             values = "null"
         else:
             raise WrongAnswer(
-                f"{self.name} returned a {type(result).__name__}, but with batch_size a call returns a list with one "
-                "value for each item, or None; set do_xcom_push=False if its result is of no use"
+                f"{self.name} returned a {type(result).__name__}, but with batch_size a call returns a list, a "
+                "DataFrame or an array with one value or row for each item, or None; "
+                "set do_xcom_push=False if its result is of no use"
             )
         extras = rows.extras_of(super().row_for(result))
         assets = rows.assets_in(extras)
         return Answers(values, dict(rows.pushed_in(extras)), outputs, assets and json.loads(assets))
+
+    def _as_rows(self, result: Any) -> Any:
+        try:
+            return tables.rows_of(result) if tables.is_table(result) else result
+        except Exception as error:
+            raise WrongAnswer(
+                f"{self.name} returned a {type(result).__name__} that can't be cut into rows: {error}"
+            ) from error
+
+    def _errors_in(self, result: Any) -> list[Any] | str:
+        """For a result that is not stored. Only a generator is run to its end: a cursor, say, may have no rows."""
+        if tables.is_table(result):
+            result = self._as_rows(result) if tables.may_hold_objects(result) else None
+        elif isinstance(result, Generator | map | filter | zip):
+            result = list(result)
+        if isinstance(result, Collection) and _is_list(result):
+            errors = list(map(_error_in, result))
+            if all(error is None for error in errors):
+                return rows.NO_VALUE
+            return [rows.NO_VALUE if error is None else _ending(error) for error in errors]
+        if (error := _error_in(result)) is not None:
+            raise WrongAnswer(
+                f"{self.name} returned an exception, and nothing says which item's it is; raise it, or return a list "
+                "with one value for each item, and the exception in the place of the one that fails"
+            ) from error
+        return rows.NO_VALUE
 
     def _result_text(self, result: Any, operator: Any) -> str:
         if self._xcoms:
@@ -102,19 +130,33 @@ class BatchFunctionTask(BatchTask, FunctionTask):
     pass
 
 
+def _is_list(result: Any) -> bool:
+    return isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set)
+
+
+def _error_in(value: Any) -> BaseException | None:
+    """Return the value if it is an exception, or else one that is directly inside it, as in a row."""
+    inside = (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple | Set) else [value]
+    )
+    return next((each for each in inside if isinstance(each, BaseException)), None)
+
+
+def _ending(error: BaseException) -> Any:
+    return rows.SKIPPED if isinstance(error, AirflowSkipException) else error
+
+
 def _texts(values: Iterable[Any], operator: Any, outputs: dict[int, PushedXComs]) -> list[Any]:
-    is_stored, has_outputs = operator.do_xcom_push, operator.multiple_outputs
+    has_outputs = operator.multiple_outputs
     texts: list[Any] = []
     for value in values:
         if isinstance(value, BaseException):
-            texts.append(rows.SKIPPED if isinstance(value, AirflowSkipException) else value)
-        elif not is_stored:
-            texts.append(rows.NO_VALUE)
-        else:
-            try:
-                if has_outputs and value is not None:
-                    outputs.setdefault(len(texts), PushedXComs()).push_outputs(value)
-                texts.append(encoded(value))
-            except Exception as error:
-                texts.append(error)
+            texts.append(_ending(value))
+            continue
+        try:
+            if has_outputs and value is not None:
+                outputs.setdefault(len(texts), PushedXComs()).push_outputs(value)
+            texts.append(encoded(value))
+        except Exception as error:
+            texts.append(error)
     return texts

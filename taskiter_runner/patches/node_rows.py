@@ -20,11 +20,19 @@ POLICIES = tuple(
 
 TEARDOWNS = (
     Patch(
-        "teardown-with-records",
+        "teardown-after-failure",
         "airflow.sdk.definitions.dag:DAG.validate_setup_teardown",
         f"{_OURS}.teardowns:validate",
-        "A teardown that takes the records of its iterated setup runs even if that has failed.",
+        "The teardown of an iterated setup starts even if that has failed, as some items may have succeeded.",
         "self",
+        needed_for=features.TEARDOWNS,
+    ),
+    Patch(
+        "teardown-without-setup",
+        "airflow.sdk.execution_time.task_runner:_prepare",
+        f"{_OURS}.teardowns:prepare",
+        "It goes no further if none has.",
+        "ti log context",
         needed_for=features.TEARDOWNS,
     ),
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from taskiter_runner.storage.marks import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
-from taskiter_runner.storage.results.opening import has_mark, may_be_deleted, opened
+from taskiter_runner.storage.results.opening import has_mark, may_be_elsewhere, opened
 
 
 def get_one(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -61,11 +61,14 @@ def resolve_zip(wrapped: Callable[..., Any], zipped: Any, args: Any, kwargs: Any
 
 
 def _origin(request: dict[str, Any]) -> Origin:
-    return Origin(request["dag_id"], request["task_id"], request["key"], request["run_id"], request.get("map_index"))
+    address = (request[name] for name in ("dag_id", "task_id", "key", "run_id"))
+    return Origin(*address)._replace(
+        map_index=request.get("map_index"), prior_dates=request.get("include_prior_dates", False)
+    )
 
 
 def _may_open(value: Any, request: dict[str, Any]) -> bool:
-    return may_be_deleted(_origin(request)) if value is None else has_mark(value)
+    return may_be_elsewhere(_origin(request)) if value is None else has_mark(value)
 
 
 def _one_opened(value: Any, request: dict[str, Any]) -> Any:

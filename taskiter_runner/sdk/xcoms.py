@@ -113,9 +113,12 @@ def fetch_stored(
     return reply.root
 
 
-def fetch_one_stored(dag_id: str, run_id: str, task_id: str, key: str, map_index: int) -> Any:
+def fetch_one_stored(
+    dag_id: str, run_id: str, task_id: str, key: str, map_index: int, *, prior_dates: bool = False
+) -> Any:
     """None if that instance has stored nothing under the key."""
-    return send(comms.GetXCom(dag_id=dag_id, run_id=run_id, task_id=task_id, key=key, map_index=map_index)).value
+    address: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "key": key}
+    return send(comms.GetXCom(map_index=map_index, include_prior_dates=prior_dates, **address)).value
 
 
 def slice_reader(sequence: Any) -> Callable[[int, int], list[Any]]:

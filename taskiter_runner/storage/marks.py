@@ -14,6 +14,8 @@ The XCom with a try's `Account`. All whose keys begin like this go past the XCom
 What ``records()`` refers to is this, a colon and a state. Nothing is stored there.
 """
 PAGE_KEY = "taskiter.page"
+COMBINED_KEY = "taskiter.keys"
+"""The handle of all that the items have pushed, if that has too many keys for each to have an XCom."""
 REPORT_KEY = "taskiter.report"
 ABSENCE_KEY = f"{REPORT_KEY}.absence"
 FINAL_KEY = "taskiter.final"
@@ -33,6 +35,7 @@ class Origin(NamedTuple):
     key: str
     run_id: str | None = None
     map_index: int | None = None
+    prior_dates: bool = False
 
 
 def final_key(key: str, try_number: int) -> str:

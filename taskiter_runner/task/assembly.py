@@ -8,6 +8,7 @@ from functools import partial
 
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.item import Item
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.engine.cost import Cost, warn_of_uncounted_unit
@@ -28,6 +29,17 @@ def task_maker(factory: TaskFactory, pool: Pool | None) -> Callable[[Item], Inde
     from taskiter_runner.engine.processes.batch import BatchProcessTask
 
     return partial(BatchProcessTask, factory, pool)
+
+
+def counting(record: Callable[[Outcome], None], admission: Admission) -> Callable[[Outcome], None]:
+    """Return what records an outcome, and tells an admission that weighs the failures against the others."""
+
+    def count_and_record(outcome: Outcome) -> None:
+        if outcome.state != "failed":
+            admission.count_pass()
+        record(outcome)
+
+    return record if admission.tolerated is None else count_and_record
 
 
 def cost_of(builder: Builder, admission: Admission) -> Callable[[Item], float] | None:

@@ -10,7 +10,9 @@ from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.marks import COMBINED_KEY
+from taskiter_runner.storage.parcels import Holder, Parcels
+from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import Handle
@@ -34,6 +36,7 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     present = identity.of(job)
     shares = join.tiling(_summaries(job, join.shares_id, across), present.input)
     join.check_arguments(shares, present)
+    _combine_keys(job, shares)
     results = join.results(shares, publish.Results.empty(job, shares[0].total), job.policy.tolerated_failures)
     if any(share.notes is None for share in shares):
         _leave_out_notes(results.handle, shares)
@@ -48,6 +51,15 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     publish.push_handles(job, results)
     job.stop.check()
     return conclude.with_results(job, results)
+
+
+def _combine_keys(job: Job, shares: list[Summary]) -> None:
+    """If one share has all its keys in one column, a reader will look only there."""
+    if any(COMBINED_KEY in share.parts for share in shares):
+        parcels, fetch = Parcels(job.ti, job.stop.check), fetch_for(publish.Results.empty(job).handle)
+        for share in shares:
+            values = share.parts.pop(xcoms.RETURN_KEY, [])
+            share.parts = {**keyed.as_combined(parcels, share.parts, fetch), xcoms.RETURN_KEY: values}
 
 
 def _leave_out_notes(whole: Handle, shares: list[Summary]) -> None:

@@ -93,16 +93,16 @@ def after_items(
     job.stop.check()
     totals = recorder.totals
     of_input = of_source or recorder.bookkeeper.doubt
-    has_failed = of_teardown is not None or totals.failed > totals.allowed
+    has_failed = of_teardown is not None or totals.has_too_many_failures
     if of_input is not None and not (isinstance(of_input, AirflowSkipException) and has_failed):
         return _without_result(job, recorder, publisher, of_input)
-    if of_teardown is not None and totals.failed <= totals.allowed:
+    if of_teardown is not None and not totals.has_too_many_failures:
         return _without_result(job, recorder, publisher, of_teardown)
     if not (indexes := totals.extent.indexes):
         recorder.followups.finish()
         publish_records(publisher, "skipped")
         return without_items(job)
-    if totals.failed > totals.allowed:
+    if totals.has_too_many_failures:
         recorder.save()
         recorder.finish_followups()
         recorder.end_unfinished()
@@ -243,7 +243,9 @@ def _publish_callbacks_pushes(
 def failure_message(totals: Totals) -> str:
     so_far = "" if totals.extent.is_known else " so far"
     summary = f"{totals.failed:,} of {len(totals.extent.indexes):,} items{so_far} failed"
-    if totals.allowed:
+    if totals.failed <= totals.allowed:
+        summary += f", which is more than {totals.tolerated} of the {totals.finished:,} that have ended"
+    elif totals.allowed:
         summary += f", and {totals.allowed:,} may"
     if totals.unfinished:
         summary += f"; fail_fast left {totals.unfinished:,} unstarted"

@@ -10,7 +10,7 @@ from functools import partial
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core import current
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.policy import failures_allowed, parse_rate, seconds
+from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_rate, seconds
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.engine.loop import Engine
@@ -115,7 +115,7 @@ class Iteration:
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = Pool(factory) if job.policy.run_in == "process" else None
         self._closing = closing = Closing(job, items.reader, pool)
-        totals = Totals(extent, job.policy.tolerated_failures)
+        totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed)
         check_trust = (pool or builder).check_shared_values
         self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust, listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
@@ -123,7 +123,7 @@ class Iteration:
         self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling))
         rules = Rules(
             task_for=assembly.task_maker(factory, pool),
-            record=recorder.add,
+            record=assembly.counting(recorder.add, admission),
             admission=admission,
             running=self._running,
             stop=stop,
@@ -187,8 +187,13 @@ class Iteration:
     def _admission(self, extent: Extent) -> Admission:
         policy = self._job.policy
         rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
-        closes_after = failures_allowed(policy.tolerated_failures, extent.most) if policy.fail_fast else None
-        return Admission(self._concurrency(), rate and rate.share(self._shares), closes_after=closes_after)
+        tolerated = policy.tolerated_failures
+        return Admission(
+            self._concurrency(),
+            rate and rate.share(self._shares),
+            closes_after=failures_allowed(tolerated, extent.most) if policy.fail_fast else None,
+            tolerated=tolerated if policy.fail_fast and not extent.is_known and is_percentage(tolerated) else None,
+        )
 
     def _concurrency(self) -> int:
         node = self._job.node

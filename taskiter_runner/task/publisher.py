@@ -5,19 +5,21 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 
 from taskiter_runner import options
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
+from taskiter_runner.sdk.upstreams import is_in_loop
 from taskiter_runner.storage import finals, leftovers, rows
 from taskiter_runner.storage.checkpoints.rerun import is_state_store_custom
 from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.marks import RECORDS_KEY
 from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.format import (
     ACCOUNT_FIELDS,
     FINISHED_STATES,
@@ -28,7 +30,7 @@ from taskiter_runner.storage.results.format import (
     to_stored,
 )
 from taskiter_runner.storage.results.shelf import SECTION_BYTES, Shelf
-from taskiter_runner.storage.results.writer import PartWriter
+from taskiter_runner.task import publish
 from taskiter_runner.task.recorder import Recorder
 
 log = logging.getLogger("taskiter")
@@ -50,14 +52,16 @@ class Publisher:
         self._parent = parent
         self._recorder = recorder
         self._try = this_try
-        self._may_inline = not is_share
+        self._is_share = is_share
+        self._node = parent.node.dag.get_task(parent.name)
+        """For a share, its collector."""
         self._has_names = has_names
         self._parcels = Parcels(parent.ti, self._check_stop)
         self._shelves = {
             state: Shelf(state, recorder.ledger, self._parcels, may_inline=not is_share) for state in CODES
         }
         self.pushed: dict[str, list[Part]] = {}
-        """By XCom key, once the account of a finished try is stored."""
+        """By XCom key, once the account of a finished try, or of a setup's, is stored."""
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._outlasts_stop = False
@@ -68,21 +72,30 @@ class Publisher:
         self._closed.set()
         with self._lock:
             self._outlasts_stop = outlasts_stop
-            if state in FINISHED_STATES and (keys := self._recorder.totals.keys):
+            is_setup = self._node.is_setup  # However it ends, its teardown reads what there is.
+            if (state in FINISHED_STATES or is_setup) and (keys := self._recorder.totals.keys):
                 self.pushed = self.write_pushed(self._recorder.ledger.in_order(), keys)
             handle = self._store(state, error)
             if state not in FINISHED_STATES and (references := self._parcels.references):
                 leftovers.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
+            if is_setup and state == "failed" and not (self._is_share or outlasts_stop):
+                publish.push_handles(self._parent, publish.Results(handle, self.pushed))
             return handle
 
-    def write_pushed(self, in_order: Iterable[tuple[int, str]], keys: Container[str]) -> dict[str, list[Part]]:
-        """Store what some rows have under some XCom keys, and return the parts by key."""
-        parcels, writers = Parcels(self._parent.ti, self._parent.stop.check), dict[str, PartWriter]()
-        for index, row in in_order:
-            for key, text in rows.pushed_in(rows.extras_of(row)):
-                if key in keys and key != xcoms.RETURN_KEY:
-                    (writers.get(key) or writers.setdefault(key, PartWriter(parcels))).add([index], [text])
-        return {key: writer.finish(may_inline=self._may_inline) for key, writer in writers.items()}
+    def write_pushed(self, in_order: Iterable[tuple[int, str]], keys: Collection[str]) -> dict[str, list[Part]]:
+        """Store what some rows have under some XCom keys, or under any if those are many. Return the parts by key."""
+        parent, is_all = self._parent, len(keys) > keyed.MOST_SEPARATE
+
+        def pushed_in(row: str) -> dict[str, str]:
+            pairs = rows.pushed_in(rows.extras_of(row))
+            return {key: text for key, text in pairs if (is_all or key in keys) and key != xcoms.RETURN_KEY}
+
+        # Airflow gathers a key from the instances of a group or the passes of a loop, so there each needs an XCom.
+        combines = is_all and not (parent.is_in_mapped_group or is_in_loop(self._node))
+        pushes = ((index, pushed_in(row)) for index, row in in_order)
+        return keyed.write(
+            Parcels(parent.ti, self._check_stop), pushes, combines=combines, may_inline=not self._is_share
+        )
 
     def _store(self, state: str, error: str | None = None) -> Handle:
         ti, extent, places, shelves = (

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from bisect import insort
-
-from airflow.sdk.exceptions import AirflowFailException
+from collections.abc import Callable
 
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import Outcome
@@ -12,26 +11,31 @@ from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.engine.retries import FORBID_A_RETRY
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.storage import rows
+from taskiter_runner.storage.results.keyed import MOST_SEPARATE
 
-MOST_KEYS = 100
 FAILURES_NAMED = 5
 
 
 class Totals:
-    """For one thread at a time."""
+    """
+    For one thread at a time.
 
-    def __init__(self, extent: Extent, tolerated: int | str) -> None:
+    :param is_closed: Says whether ``fail_fast`` lets no more items start.
+    """
+
+    def __init__(self, extent: Extent, tolerated: int | str, is_closed: Callable[[], bool] = lambda: False) -> None:
         self.skipped = self.failed = 0
         self.held = 0
         """How many of the failures are an earlier try's, which a rerun of other items leaves as they are."""
         self.keys: set[str] = set()
-        """The XCom keys that items pushed."""
+        """The XCom keys that items pushed, until there are too many for each to have a column."""
         self.assets = AssetEvents()
         self.first_failures: list[Outcome] = []
         """Those with the lowest indexes, in order."""
         self.forbids_retry: Outcome | None = None
         self.extent = extent
-        self._tolerated = tolerated
+        self.tolerated = tolerated
+        self._is_closed = is_closed
 
     @property
     def succeeded(self) -> int:
@@ -48,7 +52,12 @@ class Totals:
     @property
     def allowed(self) -> int:
         """How many items may fail. A percentage of an input of unknown length is final only at its end."""
-        return failures_allowed(self._tolerated, self.extent.total)
+        return failures_allowed(self.tolerated, self.extent.total)
+
+    @property
+    def has_too_many_failures(self) -> bool:
+        """Once the items have ended. Over a source, ``fail_fast`` may have judged by a part of them."""
+        return self.failed > self.allowed or (self._is_closed() and (self.unfinished > 0 or not self.extent.is_known))
 
     def add(self, batch: list[Outcome]) -> None:
         """Raises if the items have passed a limit."""
@@ -61,14 +70,8 @@ class Totals:
             self._add_extras(rows.extras_of(row))
 
     def add_keys(self, extras: str) -> None:
-        """Raises, and counts none of them, if they are too many."""
-        if new := {key for key, _ in rows.pushed_in(extras)} - self.keys:
-            if len(self.keys) + len(new) > MOST_KEYS:
-                raise AirflowFailException(
-                    f"the items push more than {MOST_KEYS} distinct XCom keys, the limit for an iterated task; "
-                    "set multiple_outputs=False if they return dicts with keys of their own, or push fewer keys"
-                )
-            self.keys |= new
+        if len(self.keys) <= MOST_SEPARATE:
+            self.keys.update(key for key, _ in rows.pushed_in(extras))
 
     def _add_failures(self, failed: list[Outcome]) -> None:
         self.failed += len(failed)

@@ -23,6 +23,7 @@ from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.marks import PAGE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account
+from taskiter_runner.storage.results.keyed import pushed_by
 from taskiter_runner.storage.results.pages import Pages
 
 log = logging.getLogger("taskiter")
@@ -184,7 +185,7 @@ def pages_to_spare(context: Any, pages: set[str]) -> set[str]:
 
 
 def _row(entry: Entry, mark: str, entries: Entries, pushed: dict[str, Pages]) -> str:
-    own = {key: text for key, pages in pushed.items() if (text := pages.find(entry.index)) is not None}
+    own = pushed_by(entry.index, pushed)
     row = rows.write(entry.index, int(entry.fingerprint, 16), entries.value_of(entry) or mark, own)
     ending = [*notes.encode([msgspec.structs.replace(entry.note, owes=None)]), *filter(None, [entries.input_of(entry)])]
     return rows.SEPARATOR.join([rows.with_assets(row, entry.assets), *ending]) + "\n"

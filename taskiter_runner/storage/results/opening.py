@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+from taskiter_runner.sdk import features
 from taskiter_runner.storage.marks import HANDLE_MARK, Origin
 
 
 def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
     """Return an XCom's value, or if it is the handle of a result, that result."""
-    if value is None and may_be_deleted(origin):
-        value = _latest(None, origin)
+    if value is None and may_be_elsewhere(origin):
+        node = _iterated_task(origin)
+        if node is None or (value := _latest(None, origin)) is None:
+            from taskiter_runner.storage.results import unlisted
+
+            return None if previous_pass else unlisted.find(origin, node)
     elif not has_mark(value) or not _is_handle(value, origin):
         return value
     elif value.get("try_number"):
@@ -23,13 +27,29 @@ def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
     return open_result(value, previous_pass=previous_pass)
 
 
-def may_be_deleted(origin: Origin) -> bool:
-    """Say whether there should perhaps be a handle where none was found. It takes no request."""
-    if origin.run_id is None or "taskiter_runner.define.operator" not in sys.modules:
+def may_be_elsewhere(origin: Origin) -> bool:
+    """Say whether there is perhaps a result where no handle was found. It takes no request."""
+    if origin.run_id is None or origin.key.startswith("taskiter."):
         return False
-    from taskiter_runner.sdk import xcoms
+    if _running_dag(origin) is None:
+        return origin.key != "return_value" and features.ITERATION.misfit is None
+    return _iterated_task(origin) is not None
 
-    return xcoms.is_iterated(origin.dag_id, origin.task_id) and not origin.key.startswith("taskiter.")
+
+def _iterated_task(origin: Origin) -> Any:
+    node = None if (dag := _running_dag(origin)) is None else dag.task_dict.get(origin.task_id)
+    return node if getattr(type(node), "is_taskiter_node", False) else None
+
+
+def _running_dag(origin: Origin) -> Any:
+    """None unless it is the one that was asked."""
+    from airflow.sdk import get_current_context
+
+    try:
+        dag = get_current_context()["dag"]
+    except (RuntimeError, KeyError):
+        return None
+    return dag if dag.dag_id == origin.dag_id else None
 
 
 def _latest(found: dict[str, Any] | None, origin: Origin) -> Any:

@@ -76,7 +76,7 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
         return [] if value is None else value
     if value is None or (isinstance(value := _joined(value), LazyXComSequence) and not value):
         is_silent = reference.key == xcoms.RETURN_KEY and not node.do_xcom_push  # It still has its failures to tell.
-        accounts = accounts_of(*_runners(node, ti)) if is_silent else []
+        accounts = accounts_of(*runners_of(node, ti)) if is_silent else []
         handles = _handles_in(accounts, node) if all(account.is_finished for account in accounts) else []
         handles = handles or [Handle(VERSION, node.dag_id, ti.run_id, node.task_id, 0, [])]
         return XComIterable(handles, fetch_for(handles[0]))
@@ -85,7 +85,7 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
 
 def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]:
     ti = context["ti"]
-    accounts = accounts_of(*_runners(node, ti))
+    accounts = accounts_of(*runners_of(node, ti))
     passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in(accounts, node)]
     errors = [_CUT_OFF if account.state == "running" else account.error for account in accounts]
     if not passes or (hasattr(type(node), "shares_id") and passes[0].count("unfinished")):
@@ -93,11 +93,11 @@ def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]
         found = node.output.resolve(context)
         handles = [handle_of(each) for each in ([found] if isinstance(found, XComIterable) else found)]
         passes = [Entries(handle, fetch_for(handle)) for handle in handles if handle.items] or passes
-        errors += _early_errors(*_runners(node, ti))
+        errors += _early_errors(*runners_of(node, ti))
     return Records(node.task_id, passes, state, next(filter(None, errors), None))
 
 
-def _runners(node: Any, ti: Any) -> tuple[Holder, int | None]:
+def runners_of(node: Any, ti: Any) -> tuple[Holder, int | None]:
     """Return the task that runs the node's items, and its map index if the reader is concerned with only one."""
     task_id = node.shares_id if hasattr(type(node), "shares_id") else node.task_id
     is_sibling = node.get_closest_mapped_task_group() and not is_group_read_from_outside(node, ti.task)

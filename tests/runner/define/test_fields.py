@@ -1,6 +1,5 @@
 import copy
 import json
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.sdk import DAG, BaseOperator, setup, task, task_group
 from airflow.serialization.serialized_objects import DagSerialization
 
-from taskiter_runner import ItemPolicy, iterate, records
+from taskiter_runner import ItemPolicy, iterate
 from taskiter_runner.testing import run_task
 
 
@@ -106,25 +105,18 @@ def test_what_a_policy_sets_changes_the_serialized_dag_by_its_digest_alone(acros
     "define",
     [
         lambda: setup(echo).iterate(x=[1]),
-        lambda: task(echo).iterate(x=[1]).as_setup().as_setup(),
+        lambda: task(echo).iterate(x=[1]).as_setup(),
         lambda: task(echo).spread(2).iterate(x=[1]).as_setup(),
-        lambda: task(echo, task_id="down")(1).as_teardown(setups=task(echo).iterate_kwargs([{"x": 1}])),
+        lambda: task(echo).iterate_kwargs([{"x": 1}]),
     ],
 )
-def test_an_iterated_setup_task_gets_one_warning(dag, define):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        define()
-    assert ["echo is a setup task that iterates" in str(each.message) for each in caught] == [True]
-
-
-def test_the_advice_for_a_setup_task_can_be_followed(dag):
-    made = task(echo).iterate(x=[1])
-    clean_up = task(echo, task_id="clean_up")(records(made, "success"))
-    with pytest.warns(UserWarning, match=r'its teardown then runs only if it takes records\(output, "success"\)'):
-        clean_up.as_teardown(setups=made)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_teardown_of_an_iterated_setup_starts_however_that_has_ended(dag, define):
+    clean_up, other = (task(echo, task_id=name)(1) for name in ("clean_up", "other"))
+    clean_up.as_teardown(setups=define())
+    other.as_teardown(setups=task(echo, task_id="plain")(1))
     dag.validate()
-    assert clean_up.operator.trigger_rule == "all_done"
+    assert (clean_up.operator.trigger_rule, other.operator.trigger_rule) == ("all_done", "all_done_setup_success")
 
 
 @pytest.mark.parametrize("across", [None, 2])

@@ -40,7 +40,7 @@ def test_records_can_be_read_however_the_task_has_ended(run):
 
 def test_a_teardown_learns_what_a_partly_failed_setup_made(run):
     assert (run.states["acquire"], run.xcom("release")) == ("failed", [["A"], ["C"]])
-    assert (run.states["of_result"], run.xcom("released")) == ("upstream_failed", [["A"], ["C"]])
+    assert (run.states["of_result"], run.xcom("released")) == ("success", [["A"], ["C"]])
 
 
 def test_a_skipped_item_skips_no_task_that_takes_only_records(run):

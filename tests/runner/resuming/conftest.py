@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from taskiter_runner.cli import main
+
 
 @pytest.fixture
 def values():
@@ -12,6 +14,16 @@ def values():
         return [json.loads(text) for text in part["inline"][0]["values"].split("\n")]
 
     return values
+
+
+@pytest.fixture
+def command(stack, monkeypatch, capsys):
+    def command(name, run, *arguments):
+        monkeypatch.setenv("AIRFLOW_CLI_TOKEN", stack.login("admin"))
+        main([name, run.dag_id, run.run_id, *arguments, "--url", stack.url])
+        return capsys.readouterr().out
+
+    return command
 
 
 @pytest.fixture

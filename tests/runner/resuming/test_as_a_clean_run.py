@@ -1,21 +1,7 @@
 import sqlite3
 from contextlib import closing
 
-import pytest
-
-from taskiter_runner.cli import main
-
 DAGS = ["dags/diary.py", "dags/as_a_clean_run.py"]
-
-
-@pytest.fixture
-def command(stack, monkeypatch, capsys):
-    def command(name, run, *arguments):
-        monkeypatch.setenv("AIRFLOW_CLI_TOKEN", stack.login("admin"))
-        main([name, run.dag_id, run.run_id, *arguments, "--url", stack.url])
-        return capsys.readouterr().out
-
-    return command
 
 
 def test_an_item_keeps_its_own_remote_job(run, values):

@@ -119,7 +119,6 @@ def test_a_setup_context_encloses_the_shares(dag):
     assert edges(dag) == {"up down", "up beside", "beside down", "up t__shares", "t__shares t", "t down"}
 
 
-@pytest.mark.filterwarnings("ignore:t is a setup task")
 def test_the_shares_of_a_setup_are_setups_with_the_same_teardown(dag):
     result = spread()
     result >> empty("work") >> empty("down").as_teardown(setups=result)

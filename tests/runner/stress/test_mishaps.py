@@ -91,9 +91,5 @@ def test_retry_on_and_retry_after_see_the_error_that_a_providers_trigger_turned_
 
 def test_a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log(run):
     assert run.xcom("notes") == [[1, 2]] * 3
-    for task, reason in (
-        ("thread", "more than 100 distinct XCom keys"),
-        ("spread__shares[0]", "only when it succeeds"),
-    ):
-        (error,) = (each for each in run.log_records(task) if each["event"].startswith("What a callback of"))
-        assert (error["level"], reason in error["event"]) == ("error", True)
+    (error,) = (each for each in run.log_records("spread__shares[0]") if each["event"].startswith("What a callback of"))
+    assert (error["level"], "only when it succeeds" in error["event"]) == ("error", True)

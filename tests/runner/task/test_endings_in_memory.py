@@ -6,7 +6,8 @@ import pytest
 from airflow.sdk import task
 from airflow.sdk.exceptions import AirflowSkipException
 
-from taskiter_runner import resource, source
+from taskiter_runner import ItemPolicy, resource, source
+from taskiter_runner.storage import finals
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
@@ -102,3 +103,25 @@ def test_the_account_is_stored_while_items_run_even_if_there_are_always_pages_to
     monkeypatch.setattr("taskiter_runner.task.publisher.SECTION_BYTES", -8)
     monkeypatch.setattr(Publisher, "_store", lambda *args: (store(*args), is_stored.set())[0])
     assert list(run_task(task(lambda x: is_stored.wait(60), task_id="work"), {"x": [1]}).result) == [True]
+
+
+@pytest.mark.parametrize(("first_bad", "state"), [(0, "failed"), (1500, "success")])
+def test_fail_fast_judges_a_source_by_the_items_that_have_ended(first_bad, state):
+    @source
+    def numbers():
+        yield from range(2500)
+
+    @task(task_concurrency=1, item_policy=ItemPolicy(fail_fast=True, tolerated_failures="90%"))
+    def work(x):
+        assert not first_bad <= x < first_bad + 600
+
+    ran = run_task(work, {"x": numbers()})
+    assert (ran.state, len(ran.records("failed"))) == (state, 500 if state == "failed" else 600)
+    assert state == "success" or "fail_fast left" in str(ran.error)
+
+
+def test_a_key_for_each_item_costs_no_xcom_for_each(monkeypatch):
+    keys, push = [], finals.push
+    monkeypatch.setattr(finals, "push", lambda ti, key, *rest: keys.append(key) or push(ti, key, *rest))
+    ran = run_task(task(lambda x: {f"of {x}": x}, task_id="work", multiple_outputs=True), {"x": range(3000)})
+    assert (len(ran.result), keys) == (3000, ["taskiter.keys", "return_value"])

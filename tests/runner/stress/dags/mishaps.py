@@ -187,8 +187,7 @@ def an_item_in_a_mapped_group_is_named_with_its_instance():
 def a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log():
     def push(context):
         ti = context["ti"]
-        for key in ["note"] if ti.index < 2 else map(str, range(101)):
-            ti.xcom_push(key, ti.try_number)
+        ti.xcom_push("note", ti.try_number)
 
     def work(x, ti):
         assert (x, ti.try_number) != (1, 1)
@@ -200,7 +199,7 @@ def a_callbacks_push_is_kept_for_the_retry_or_is_an_error_in_the_log():
     options = {"retries": 1, "on_success_callback": push}
     in_process = ItemPolicy(run_in="process")
     [
-        task(work, task_id="thread", **options).iterate(x=range(3)),
+        task(work, task_id="thread", **options).iterate(x=range(2)),
         task(work, task_id="process", item_policy=in_process, **options).iterate(x=range(2)),
         task(work, task_id="spread", on_retry_callback=push, **options).spread(across=1).iterate(x=range(2)),
     ] >> notes()
