@@ -5,6 +5,7 @@ History number N is always the same, so processes that start at different seeds 
 """
 
 import argparse
+import faulthandler
 import os
 import random
 import sys
@@ -79,6 +80,7 @@ def violation_in(history, goes=1):
 
     try:
         for _ in range(goes):
+            faulthandler.dump_traceback_later(120, file=sys.__stderr__)  # Ctrl-C then names the history that hangs.
             play(history)
     except Violation as violation:
         return violation

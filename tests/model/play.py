@@ -111,7 +111,7 @@ class Run:
         records = self._shown or []
         index = rerun.index if rerun.index is None or rerun.upstream else rerun.index % (len(records) or 1)
         options = ["--failed"] if index is None else ["--index", str(index)]
-        rest = Rest(self._server, self._world.parse(), rerun.mishap)
+        rest = Rest(self._server, self._world.parsed, rerun.mishap)
         code, printed = rest.rerun("fetch" if rerun.upstream else "work", *options)
         self.story.append(f"{rerun}: exit {code}, cleared {[*map(str, rest.cleared)]}; {' '.join(printed.split())}")
         require(code != 2 or not rest.cleared, "a rerun cleared the task and said that it had not", printed)
@@ -196,10 +196,11 @@ class Run:
         require(facts.state in GREEN or may_be_red, "the collector is red for no reason", repr(facts.error))
 
     def _try(self, instance, step, facts, on_late=None):
-        process = Process(self._server, instance, step, facts, self._delayed[instance], on_late)
-        process.world = self._world
+        process = Process(self._server, self._world, instance, step, facts, self._delayed[instance], on_late)
         facts.instance_id, facts.upstream_id = instance.id, self._fetch and self._fetch.id
-        contextvars.copy_context().run(process.run, self._world.parse().get_task(instance.task_id))
+        if instance not in self._readers:
+            self._world.parse(anew=any(each.kill for each in self._last.values()))
+        contextvars.copy_context().run(process.run, self._world.parsed.get_task(instance.task_id))
         self._last[instance] = facts
         if instance in self._own:
             self.story.append(_told(instance, facts))
@@ -214,8 +215,8 @@ class Run:
         if facts.seen is None:
             self.story.append(f"{reader} failed: {facts.error!r}")
             is_contradicted = any("XCom" in kind for each in tries for kind in each.late_writes)
-            may_fail = is_contradicted or not (is_green or all(each.is_calm for each in tries) and not self._dag.shares)
-            require(may_fail, "a reader fails for no reason", repr(facts.error))
+            is_due = is_green or (all(each.is_calm for each in tries) and not self._dag.shares)
+            require(is_contradicted or not is_due, "a reader fails for no reason", repr(facts.error))
             return
         records = facts.seen.records
         self.story.append(f"{reader} got {[each.value or each.state for each in records]}, pushed {facts.seen.pushed}")

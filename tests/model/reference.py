@@ -192,10 +192,7 @@ class Reference:
     def _follow_listing(self, this, last):
         now, before = this.listing, last.listing
         in_place = {row for row, old in zip(now, before, strict=False) if row == old}
-        if self.dag.shares and now != before:
-            same = set()
-        else:
-            same = set(now) if self.dag.keyed else in_place
+        same = set() if self.dag.shares and now != before else set(now) if self.dag.keyed else in_place
         whole = in_place if self._pushes_in_batches else None
         self.stored = {
             row: call

@@ -123,8 +123,14 @@ _MISSING = 404, {"detail": "Not found"}
 def _described(ti):
     return {
         **{name: ti[name] for name in _OWN_FIELDS},
-        **{"dag_id": DAG_ID, "dag_run_id": RUN_ID, "logical_date": RUN_AFTER, "run_after": RUN_AFTER},
-        **{"task_display_name": ti["task_id"], "operator": "@task", "note": None, "rendered_map_index": None},
+        "dag_id": DAG_ID,
+        "dag_run_id": RUN_ID,
+        "logical_date": RUN_AFTER,
+        "run_after": RUN_AFTER,
+        "task_display_name": ti["task_id"],
+        "operator": "@task",
+        "note": None,
+        "rendered_map_index": None,
         **({"in_loop": False} if HAS_ATTEMPTS else {}),
     }
 

@@ -63,11 +63,12 @@ class Process:
     :param delayed: This instance's writes that are still on their way. ``on_late`` hears of each as it lands.
     """
 
-    def __init__(self, server, instance, step, facts, delayed, on_late):
-        self.step, self.facts = step, facts
+    def __init__(self, server, world, instance, step, facts, delayed, on_late):
+        self.world, self.step, self.facts = world, step, facts
         self._server, self._instance = server, instance
         self._delayed, self._on_late = delayed, on_late
         self._lock = threading.RLock()
+        self.polls = Counter()
         self._sent = Counter()
         self._is_gone = False
         self._ending = self._unknown = None
@@ -124,10 +125,17 @@ class Process:
     def be_slow(self):
         """Let enough time pass for all that the task does now and then."""
         global _skipped_seconds
-        time.sleep(0.003)
+        self._await_polls()
         with self.alive():
             _skipped_seconds += 0 if self.facts.kill else _SLOW_ITEM_SECONDS
-        time.sleep(0.008)
+        self._await_polls()
+
+    def _await_polls(self):
+        """Return once each thread that polls has looked again and done what it found, or after a while."""
+        before, deadline = dict(self.polls), time.monotonic() + 0.05
+        time.sleep(0.002)
+        while time.monotonic() < deadline and any(t.is_alive() and self.polls[t] == n for t, n in before.items()):
+            time.sleep(0.002)
 
     def send(self, request):
         kind = type(request).__name__
@@ -196,7 +204,10 @@ class _Like:
 
 class _HastyEvent(threading.Event):
     def wait(self, timeout=None):
-        return super().wait(timeout / _HASTE if timeout and timeout <= 0.1 else timeout)
+        if not timeout or timeout > 0.1:
+            return super().wait(timeout)
+        current_process().polls[threading.current_thread()] += 1
+        return super().wait(timeout / _HASTE)
 
 
 _HASTY = {
@@ -228,6 +239,8 @@ def as_worker():
             for real, hasty in _HASTY.items():
                 if vars(module).get(real.__name__) is real:
                     undo.enter_context(mock.patch.object(module, real.__name__, hasty))
+            for name in [name for name, each in vars(module).items() if type(each).__module__.startswith("structlog")]:
+                undo.enter_context(mock.patch.object(module, name, _SILENT))
         gc.freeze()
         undo.callback(gc.unfreeze)
         undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
@@ -239,6 +252,7 @@ def as_worker():
             mock.patch.object(taskiter_comms, "switch_on", lambda *_, **__: None),  # `_Comms` is safe as it is.
             mock.patch.object(threading.Thread, "start", lambda thread: start(thread)),
             mock.patch.object(psutil.Process, "children", lambda *_, **__: []),
+            mock.patch.object(task_runner, "_serialize_rendered_fields", lambda _: {}),  # Only for the UI, and slow.
             mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None),
         ):
             undo.enter_context(patch)

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from functools import partial
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, BaseOperator, chain, task
 
 from taskiter_runner import ItemPolicy, records, resource, source
 
@@ -15,6 +15,7 @@ from .reference import Call, Row, Seen
 from .server import DAG_ID
 from .worker import current_process
 
+ANCESTORS = ("truncate", "check")
 SECRET = "model-made-up-password"
 PASSWORDS = (f"{SECRET}-one", f"{SECRET}-two")
 """Both are known to the masker, so they look alike once they are masked."""
@@ -29,6 +30,7 @@ class World:
         self.listing = [Row(next(self._names), 0) for _ in range(dag.items)]
         self.edits = Counter()
         self.numbers = itertools.count(1)
+        self.parsed = self._file = None
 
     def edit(self, edit):
         rows = self.listing
@@ -53,8 +55,13 @@ class World:
     def as_input(self, row):
         return {**row._asdict(), "link": f"{row.name}:{PASSWORDS[0] if self.dag.secrets else 'public'}"}
 
-    def parse(self):
-        """Return the Dag as its file is now. It has the tasks that `play` runs, or pretends to."""
+    def parse(self, *, anew):
+        """Bring `parsed` up to date. It is slow, so tries share a Dag where they may, as under ``dag.test()``."""
+        file = dict(self.edits), list(self.listing) if self.dag.input == "list" else None
+        if anew or file != self._file:
+            self.parsed, self._file = self._define(), file
+
+    def _define(self):
         spec, now = self.dag, self.arguments
         policy = ItemPolicy(
             key="{row[link]}" if spec.keyed else None,
@@ -69,15 +76,14 @@ class World:
             "password": PASSWORDS[now["password"]],
             **({"connection": _CONNECTIONS[spec.resource]()} if spec.resource else {}),
         }
-        with DAG(DAG_ID, params={"param": now["param"]}, auto_register=False) as dag:
+        with DAG(DAG_ID, params={"param": now["param"]} if now["param"] else None, auto_register=False) as dag:
             defined = task(work, on_success_callback=called_back if spec.callbacks else None, **options)
             defined = defined.partial(**shared)
             output = (defined.spread(across=spec.shares) if spec.shares else defined).iterate(row=self._input())
-            last = output
-            for task_id in reversed(ANCESTORS[: spec.ancestors]):
-                last = _before(task_id, last)
-            task(read)(output, records(output))
-            task(read_records, trigger_rule="all_done")(records(output))
+            chain(*(BaseOperator(task_id=task_id) for task_id in ANCESTORS[: spec.ancestors]), output)
+            items = records(output)
+            Reader(task_id="read", result=output, items=items)
+            Reader(task_id="read_records", result=None, items=items, trigger_rule="all_done")
         return dag
 
     def _input(self):
@@ -85,25 +91,14 @@ class World:
             return [self.as_input(row) for row in self.listing]
         if self.dag.input in SOURCES:
             return rows_in(self.edits["folder"])
-        listed = task(nothing, task_id="listing")()
+        listed = BaseOperator(task_id="listing").output
         if self.dag.input == "plain":
             return listed
         return task(fetch).expand(row=listed) if self.dag.input == "mapped" else task(fetch).iterate(row=listed)
 
 
-ANCESTORS = ("truncate", "check")
-
-
-def _before(task_id, later):
-    (earlier := task(nothing, task_id=task_id)()) >> later
-    return earlier
-
-
 def _adder(amount):
     return lambda number: number + amount
-
-
-def nothing(): ...
 
 
 def fetch(row):
@@ -193,11 +188,17 @@ def called_back(context):
         process.facts.callbacks += [(each["name"], number) for each in (given if isinstance(given, list) else [given])]
 
 
-def read(result, items, ti=None):
-    process = current_process()
-    pushed = ti.xcom_pull("work", key="pushed") if process.world.dag.pushes else None
-    process.facts.seen = Seen(list(items), list(result or ()), list(pushed or ()))
+class Reader(BaseOperator):
+    template_fields = ("result", "items")
 
+    def __init__(self, result, items, **kwargs):
+        super().__init__(**kwargs)
+        self.result, self.items = result, items
 
-def read_records(items):
-    current_process().facts.seen = Seen(list(items))
+    def execute(self, context):
+        process = current_process()
+        seen = Seen(list(self.items))
+        if self.task_id == "read":
+            pushed = context["ti"].xcom_pull("work", key="pushed") if process.world.dag.pushes else None
+            seen = Seen(seen.records, list(self.result or ()), list(pushed or ()))
+        process.facts.seen = seen

@@ -1,0 +1,64 @@
+"""The quick, fixed set. ``python -m tests.model`` plays as many more as you like, and replays what fails here."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+
+from .histories import Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories
+from .play import play, stage
+
+FAILS = Step(fails="b")
+
+KNOWN = {
+    "a_cleared_run_loads_every_row_again": (Dag(ancestors=1, retries=0), FAILS, Step(actions=(Clear("run"),))),
+    "an_item_that_moves_keeps_off_a_siblings_job": (Dag("source", jobs=True), FAILS, Step(edits=(Edit("prepend"),))),
+    "an_outbox_keeps_its_finished_items": (Dag("outbox", keyed=True), FAILS),
+    "a_queue_keeps_its_failed_items": (Dag("queue", keyed=True), FAILS),
+    "a_failed_commit_loses_no_row": (Dag(resource="task"), Step(breaks="teardown")),
+    "a_commit_skipped_by_a_kill_loses_no_row": (Dag(resource="task"), Step(slow="c", kill=Kill(hard=True, at="c"))),
+    "another_function_runs_every_item": (Dag(), FAILS, Step(edits=(Edit("function"),))),
+    "a_rerun_keeps_a_batchs_push": (Dag(batch=3, pushes=True), Step(), Step(actions=(Rerun(0),))),
+    "a_rerun_does_not_double_a_batchs_push": (Dag(batch=3, pushes=True), Step(), Step(actions=(Rerun(1),))),
+    "a_clear_overrules_a_rerun": (Dag(), Step(), Step(actions=(Rerun(0), Clear("run")))),
+    "an_abandoned_rerun_counts_for_nothing": (Dag(), Step(), Step(actions=(Rerun(0, "killed"), Clear()))),
+    "a_rerun_survives_a_lost_reply": (Dag(), Step(), Step(actions=(Rerun(0, "reply"),))),
+    "a_late_account_hides_no_failure": (Dag(tolerated=1), Step(fails="c", slow="b", writes=(Writes("SetXCom"),))),
+    "a_late_checkpoint_does_not_outlive_a_clear": (
+        Dag(),
+        Step(slow="c", writes=(Writes("SetTaskStateStore", count=2),)),
+        Step(actions=(Clear(),)),
+    ),
+    "an_earlier_trys_result_does_not_come_back": (
+        Dag(),
+        Step(writes=(Writes("SetXCom", count=9, tries_later=1),)),
+        Step(actions=(Clear(),)),
+    ),
+    "a_late_delete_does_not_empty_the_result": (
+        Dag(),
+        Step(),
+        Step(actions=(Clear(),), writes=(Writes("DeleteXCom", count=9),)),
+    ),
+    "a_failed_items_password_is_not_stored": (Dag(secrets=True), FAILS),
+    "a_rerun_of_an_upstreams_item_repeats_nothing": (
+        Dag("iterated", retries=0),
+        FAILS,
+        Step(actions=(Rerun(0, upstream=True),)),
+    ),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stage():
+    with stage():
+        yield
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_known_history_ends_as_the_reference_allows(name):
+    dag, *steps = KNOWN[name]
+    play(History(dag, tuple(steps)))
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(histories())
+def test_any_history_ends_as_the_reference_allows(history):
+    play(history)
