@@ -68,7 +68,7 @@ class Run:
     def take(self, step):
         for edit in step.edits:
             self._world.edit(edit)
-        if step.impatient or not any(each.is_due for each in self._own):
+        if (step.impatient and self._last) or not any(each.is_due for each in self._own):
             for action in step.actions:
                 {Clear: self._clear, Mark: self._mark, Rerun: self._rerun}[type(action)](action, step)
                 self._must_take_rerun = False
