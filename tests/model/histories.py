@@ -74,7 +74,9 @@ class Rerun(Data):
     index: int | None = None
     """None for the failed items."""
     mishap: str | None = None
-    """The command is "killed" before its clear, or that clear's "request" or "reply" is lost."""
+    """The command is "killed" before its clear or "dies" after it, or that clear's "request" or "reply" is lost."""
+    scheduler_lags: bool = False
+    """Otherwise the task is scheduled while the command still runs."""
     upstream: bool = False
     """It is for the iterated upstream."""
 
@@ -200,7 +202,7 @@ def _actions(pick, dag):
         return Clear(pick(["task", "task", "run", "run", *["share"] * 2 * bool(dag.shares)]), not _one_in(pick, 4))
 
     def rerun(mishap=None):
-        return Rerun(pick([None, *range(dag.items)]), mishap)
+        return Rerun(pick([None, *range(dag.items)]), mishap, _one_in(pick, 4))
 
     def mark():
         return Mark(pick(["success", "failed"]))
@@ -211,7 +213,7 @@ def _actions(pick, dag):
         lambda: [rerun(), rerun()],
         lambda: [rerun(), clear()],
         lambda: [rerun(), mark(), pick([clear, rerun])()],
-        lambda: [rerun("reply")],
+        lambda: [rerun(pick(["reply", "reply", "dies"]))],
         lambda: [rerun(pick(["killed", "killed", "request"])), pick([clear, clear, rerun])()],
         lambda: [mark(), pick([clear, rerun])()],
         *[lambda: [Clear("ancestor"), pick([clear, rerun])()]] * 2 * bool(dag.ancestors),

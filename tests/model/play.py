@@ -111,13 +111,17 @@ class Run:
         records = self._shown or []
         index = rerun.index if rerun.index is None or rerun.upstream else rerun.index % (len(records) or 1)
         options = ["--failed"] if index is None else ["--index", str(index)]
-        rest = Rest(self._server, self._world.parsed, rerun.mishap)
+        must_wait = rerun.scheduler_lags or any(each.is_due for each in self._ancestors)
+        schedulable = [] if must_wait else [self._fetch] if rerun.upstream else list(self._references)
+        rest = Rest(self._server, self._world.parsed, rerun.mishap, schedulable)
         code, printed = rest.rerun("fetch" if rerun.upstream else "work", *options)
         self.story.append(f"{rerun}: exit {code}, cleared {[*map(str, rest.cleared)]}; {' '.join(printed.split())}")
-        require(code != 2 or not rest.cleared, "a rerun cleared the task and said that it had not", printed)
+        require(not code or not rest.cleared, "a rerun cleared the task and then gave up", printed)
+        # On Airflow 3.4, a task that is yet to be scheduled shows no trace of a second clear.
+        may_be_plain = code is None or (HAS_ATTEMPTS and must_wait)
         if rerun.upstream:
             for each in self._references.keys() & rest.cleared:
-                self._references[each].cleared(keeps_state=True)
+                self._references[each].cleared(keeps_state=not may_be_plain)
             return
         require(code == 0 or rerun.mishap or not self._must_take_rerun, "a rerun is refused for no reason", printed)
         chosen = [each for each in records if (each.state == "failed" if index is None else each.index == index)]
@@ -126,8 +130,11 @@ class Run:
             require(any(each.is_due for each in self._references), "a rerun has cleared nothing", printed)
         for instance, reference in self._references.items():
             if instance in rest.cleared or (code == 0 and instance.is_due):
-                is_known = self._shown is not None and None not in names
-                reference.asked(names - {None}, has_cleared=instance in rest.cleared, is_known=is_known)
+                promised = names - {None} if code == 0 or reference.is_finished else set()
+                is_known = self._shown is not None and promised == names
+                reference.asked(promised, has_cleared=instance in rest.cleared, is_known=is_known)
+                if may_be_plain:
+                    reference.excuse()
 
     # -- The scheduler
 

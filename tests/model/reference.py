@@ -130,7 +130,7 @@ class Reference:
         self.marked()
         self.due_to = "clear"
         if not keeps_state:
-            self._excuse()
+            self.excuse()
 
     def marked(self):
         """A request counts for nothing now, though the items that it chose may run."""
@@ -139,13 +139,19 @@ class Reference:
     def asked(self, names, *, has_cleared, is_known):
         """Unless ``is_known``, the rerun may have chosen more than these."""
         if has_cleared and self.due_to == "clear":  # It was marked in between, so either may count.
-            self._excuse()
+            self.excuse()
         self.due_to = "rerun" if has_cleared else self.due_to
         self.chosen |= dict.fromkeys(names, max((call.number for call in self._calls()), default=0))
         self.stored = {row: call for row, call in self.stored.items() if is_known and row.name not in names}
         self.jobs = {}
         for debt in self.debts.values():
             debt.is_done &= is_known and debt.row.name not in names
+
+    def excuse(self):
+        """The task may start afresh."""
+        self.stored, self.jobs = {}, {}
+        for debt in self.debts.values():
+            debt.is_waived = True
 
     def landed_late(self, kind):
         self.tries[-1].late_writes.add(kind)
@@ -179,7 +185,7 @@ class Reference:
             self._forbid("a clear of a finished task", lambda call, row: True)
         self._forbid("a clear with a new upstream", lambda call, row: call.during.ancestry != this.ancestry)
         if self.is_finished or self.may_seem_finished or any(t.ancestry != this.ancestry for t in self.since_clear):
-            self._excuse()
+            self.excuse()
         self.debts = {
             name: debt
             for name, debt in self.debts.items()
@@ -193,7 +199,7 @@ class Reference:
         now, before = this.listing, last.listing
         in_place = {row for row, old in zip(now, before, strict=False) if row == old}
         same = set() if self.dag.shares and now != before else set(now) if self.dag.keyed else in_place
-        whole = in_place if self._pushes_in_batches else None
+        whole = in_place if self._has_whole_calls else None
         self.stored = {
             row: call
             for row, call in self.stored.items()
@@ -238,7 +244,7 @@ class Reference:
         require(call.is_intact, "an item ran with a masked input", call.rows)
         for row in call.rows:
             require(row not in self.stored or this.late_writes, "a stored success ran again", row)
-            may_be_owed = self.dag.input in SOURCES and (not self.follows_clear or self._pushes_in_batches)
+            may_be_owed = self.dag.input in SOURCES and (not self.follows_clear or self._has_whole_calls)
             require(row in this.listing or may_be_owed, "an item ran that is not in the input", row)
         if (job := self.jobs.get(call.rows)) and call.job and not this.late_writes:
             require(call.found_job == job, "an item did not find its job", call.rows)
@@ -274,7 +280,7 @@ class Reference:
         return failed | {
             debt.row.name
             for debt in self._no_longer_given(this)
-            if self._pushes_in_batches or not (self.follows_clear or (debt.is_done and debt.is_sure))
+            if self._has_whole_calls or not (self.follows_clear or (debt.is_done and debt.is_sure))
         }
 
     def objection(self, call, row):
@@ -312,19 +318,13 @@ class Reference:
     def _forbid_chosen(self):
         self._forbid("a rerun that chose it", lambda call, row: call.number <= self.chosen.get(row.name, 0))
 
-    def _excuse(self):
-        """The task may start afresh."""
-        self.stored, self.jobs = {}, {}
-        for debt in self.debts.values():
-            debt.is_waived = True
-
     def _calls(self):
         return [call for each in self.tries for call in each.calls]
 
     @property
-    def _pushes_in_batches(self):
-        """Then the items of a call stand and fall together."""
-        return bool(self.dag.batch and self.dag.pushes)
+    def _has_whole_calls(self):
+        """What a batch pushes, and its callback, are the whole call's. So its items stand and fall together."""
+        return bool(self.dag.batch and (self.dag.pushes or self.dag.callbacks))
 
 
 def _index(during, row):

@@ -24,9 +24,10 @@ class CommandKilled(BaseException):
 
 
 class Rest:
-    """Serves one command. ``mishap`` is that of a `Rerun`."""
+    """Serves one command. The scheduler takes up the instances in ``schedulable`` soon after they are cleared."""
 
-    def __init__(self, server, dag, mishap=None):
+    def __init__(self, server, dag, mishap, schedulable):
+        self._schedulable = schedulable
         self.cleared = []
         self._server = server
         self._dag = dag
@@ -59,16 +60,27 @@ class Rest:
             raise CommandKilled
         if mishap == "request":
             raise httpx.ConnectError("refused")
+        if not request.url.path.startswith("/api/v2/"):  # The server has no plugin.
+            return httpx.Response(404, text="Not found")
         path = [unquote(part) for part in request.url.raw_path.decode().partition("?")[0].split("/")[3:]]
         status, answer = self._answer(request.method, path, request.url.params, body)
+        content = b"" if status == 204 else to_json(answer)
+        for each in self.cleared:
+            if each in self._schedulable and each.state is None:
+                self._server.schedule(each)
+        self._is_killed = mishap == "dies"
         if mishap == "reply":
             raise httpx.ReadTimeout("timed out")
-        return httpx.Response(status, content=b"" if status == 204 else to_json(answer))
+        return httpx.Response(status, content=content)
 
     def _answer(self, method, path, query, body):
         match method, path:
             case "GET", ["version"]:
                 return 200, {"version": VERSION, "git_version": None}
+            case "GET", ["dags", _]:
+                return 200, {"dag_id": DAG_ID, "is_paused": False}
+            case "GET", ["dags", _, "dagRuns", _]:
+                return 200, {"dag_run_id": RUN_ID, "state": "running", "queued_at": self._server.queued_at}
             case "POST", ["dags", _, "clearTaskInstances"]:
                 return 200, _page("task_instances", [_described(vars(each)) for each in self._clear(body)], {})
             case "GET", ["dags", _, "dagRuns", _, "taskInstances", task_id, "listMapped"]:

@@ -49,7 +49,7 @@ class Instance:
 
     @property
     def is_due(self):
-        return self.state in (None, "up_for_retry")
+        return self.state in (None, "up_for_retry", "scheduled")
 
 
 def refusal(**detail):
@@ -61,7 +61,7 @@ class Server:
 
     def __init__(self):
         self.instances = {}
-        self.clear_number = 0
+        self.clear_number, self.queued_at = 0, RUN_AFTER
         self.written = []
         """Each instance, key and value that has come through either API."""
         self._ticks = itertools.count(1)
@@ -80,9 +80,13 @@ class Server:
         self.instances[task_id, map_index] = made = Instance(task_id, map_index, retries, retries, self._new_id())
         return made
 
-    def start(self, ti):
-        if not HAS_ATTEMPTS or not ti.try_number:
+    def schedule(self, ti):
+        if ti.state != "scheduled" and not (HAS_ATTEMPTS and ti.try_number):
             ti.try_number += 1
+        ti.state = "scheduled"
+
+    def start(self, ti):
+        self.schedule(ti)
         ti.state, ti.start_date, ti.end_date, ti.duration = "running", self.now(), None, None
         return TIRunContext(
             dag_run=self.dag_run(),
@@ -103,9 +107,9 @@ class Server:
         self.end(ti, "up_for_retry" if self._may_retry(ti) else "failed")
 
     def clear(self, instances, *, keep_state):
-        self.clear_number += 1
+        self.clear_number, self.queued_at = self.clear_number + 1, self.now()
         for ti in instances:
-            if not (HAS_ATTEMPTS and ti.is_due):
+            if not (HAS_ATTEMPTS and ti.state in (None, "up_for_retry")):
                 self._next_try(ti)
             ti.max_tries = max(0, ti.try_number - HAS_ATTEMPTS) + ti.retries
             ti.state = None

@@ -210,11 +210,26 @@ class _HastyEvent(threading.Event):
         return super().wait(timeout / _HASTE)
 
 
+def _monotonic():
+    return time.monotonic() + _skipped_seconds
+
+
+def _shortened(nap):
+    """A long nap is part of a wait for a deadline, so it moves the clock, and by more than its own length."""
+    global _skipped_seconds
+    if nap <= 0.1:
+        return nap / _HASTE
+    _skipped_seconds += 3 * nap
+    return 0
+
+
 _HASTY = {
-    time: _Like(time, monotonic=lambda: time.monotonic() + _skipped_seconds, sleep=lambda s: time.sleep(s / _HASTE)),
+    time: _Like(time, monotonic=_monotonic, sleep=lambda nap: time.sleep(_shortened(nap))),
+    time.monotonic: _monotonic,
     threading: _Like(threading, Event=_HastyEvent),
-    asyncio: _Like(asyncio, sleep=lambda seconds, *more: asyncio.sleep(seconds / _HASTE, *more)),
+    asyncio: _Like(asyncio, sleep=lambda nap, *more: asyncio.sleep(_shortened(nap), *more)),
 }
+"""What the product's modules get in place of what they have imported."""
 
 
 def _start_thread(start, thread):
