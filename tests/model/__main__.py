@@ -49,7 +49,7 @@ def replay(text):
 
     history = numbered(int(text)) if text.isdecimal() else eval(text, vars(histories))
     violation = violation_in(history, goes=20)
-    print(told(violation) if violation else "\n".join([str(history), *play(history)]))
+    print(told(shrunk(history, violation)) if violation else "\n".join([str(history), *play(history)]))
     return int(violation is not None)
 
 

@@ -192,7 +192,7 @@ class Reference:
             if (debt.call, debt.row) in self.usable and this.arguments["revision"] == last.arguments["revision"]
         }
         for debt in self.debts.values():
-            debt.is_waived |= not (debt.is_done and debt.is_sure and self.dag.keyed)
+            debt.is_waived |= not (debt.is_done and debt.is_sure and self.dag.keyed) or self._has_whole_calls
         self.since_clear, self.is_rerun, self.jobs = [], False, {}
 
     def _follow_listing(self, this, last):

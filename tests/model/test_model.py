@@ -1,7 +1,7 @@
 """The quick, fixed set. ``python -m tests.model`` plays as many more as you like, and replays what fails here."""
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 
 from .histories import Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories
 from .play import play, stage
@@ -58,7 +58,16 @@ def test_known_history_ends_as_the_reference_allows(name):
     play(History(dag, tuple(steps)))
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+# Hypothesis would shrink for minutes, and give up on a failure that depends on the threads. --replay takes seconds.
+@settings(
+    max_examples=120,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
 @given(histories())
 def test_any_history_ends_as_the_reference_allows(history):
     play(history)

@@ -32,7 +32,7 @@ import taskiter_runner
 from .histories import WRITES
 from .server import DAG_ID, RUN_ID, NotModelled, refusal
 
-_HASTE = 10
+_HASTE = 5
 """The product's polls and naps are so many times shorter."""
 _SLOW_ITEM_SECONDS = 3
 _OPTIONS = {"AIRFLOW__TASKITER__KILL_GRACE_SECONDS": "150"}
@@ -69,6 +69,7 @@ class Process:
         self._delayed, self._on_late = delayed, on_late
         self._lock = threading.RLock()
         self.polls = Counter()
+        """By thread, how often it has begun a short wait."""
         self._sent = Counter()
         self._is_gone = False
         self._ending = self._unknown = None
@@ -184,7 +185,7 @@ class Process:
 
 def current_process():
     """A thread that outlives its try stays with it."""
-    return _PROCESS.get(None) or threading.current_thread().model_process
+    return _PROCESS.get(None) or getattr(threading.current_thread(), "model_process", None)
 
 
 class _Comms:
@@ -206,7 +207,8 @@ class _HastyEvent(threading.Event):
     def wait(self, timeout=None):
         if not timeout or timeout > 0.1:
             return super().wait(timeout)
-        current_process().polls[threading.current_thread()] += 1
+        if process := current_process():
+            process.polls[threading.current_thread()] += 1
         return super().wait(timeout / _HASTE)
 
 
@@ -233,7 +235,7 @@ _HASTY = {
 
 
 def _start_thread(start, thread):
-    thread.model_process = _PROCESS.get(None) or getattr(threading.current_thread(), "model_process", None)
+    thread.model_process = current_process()
     start(thread)
 
 
