@@ -7,7 +7,6 @@ History number N is always the same, so processes that start at different seeds 
 import argparse
 import faulthandler
 import os
-import random
 import sys
 import tempfile
 import time
@@ -39,15 +38,11 @@ def main():
             return replay(arguments.replay) if arguments.replay else survey(arguments)
 
 
-def numbered(seed):
-    return histories.generate(random.Random(seed).choice)
-
-
 def replay(text):
     """Threads interleave differently each time, so it has several goes."""
     from .play import play
 
-    history = numbered(int(text)) if text.isdecimal() else eval(text, vars(histories))
+    history = histories.numbered(int(text)) if text.isdecimal() else eval(text, vars(histories))
     violation = violation_in(history, goes=20)
     print(told(shrunk(history, violation)) if violation else "\n".join([str(history), *play(history)]))
     return int(violation is not None)
@@ -57,7 +52,7 @@ def survey(arguments):
     counts, first, played = Counter(), {}, 0
     began, cpu = time.monotonic(), time.process_time()
     for seed in range(arguments.seed, arguments.seed + arguments.count):
-        history = numbered(seed)
+        history = histories.numbered(seed)
         if arguments.only and not eval(arguments.only, dict(vars(history))):
             continue
         played += 1

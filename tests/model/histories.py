@@ -1,5 +1,6 @@
 """What a history is, and how one is generated. A history is plain data, and prints as the code that makes it."""
 
+import random
 from dataclasses import dataclass, fields
 
 from hypothesis import strategies as st
@@ -139,6 +140,10 @@ def generate(pick):
     """``pick`` chooses one of a sequence. The simplest choice comes first, so that histories shrink."""
     dag = _dag(pick)
     return History(dag, tuple(_step(pick, dag, is_first=not number) for number in range(pick([1, 2, 2, 3, 3, 4]))))
+
+
+def numbered(seed):
+    return generate(random.Random(seed).choice)
 
 
 @st.composite

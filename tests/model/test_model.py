@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from .histories import Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories
+from .histories import Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories, numbered
 from .play import play, stage
 
 FAILS = Step(fails="b")
@@ -58,9 +58,15 @@ def test_known_history_ends_as_the_reference_allows(name):
     play(History(dag, tuple(steps)))
 
 
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_numbered_histories_end_as_the_reference_allows(first):
+    for seed in range(first, first + 20):
+        play(numbered(seed))
+
+
 # Hypothesis would shrink for minutes, and give up on a failure that depends on the threads. --replay takes seconds.
 @settings(
-    max_examples=120,
+    max_examples=40,
     derandomize=True,
     database=None,
     deadline=None,
