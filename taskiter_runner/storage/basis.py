@@ -17,9 +17,11 @@ class Basis(msgspec.Struct, frozen=True):
     key: str | None = None
     """For a task over a source, its ``ItemPolicy.key``."""
     began: int = 1
-    """The first try of the round in which the checkpoint began."""
+    """The first try of the round in which the checkpoint began, or the last that took over a rerun."""
     since: int = 1
     """The first try after the last clear that was no rerun."""
+    renewed: int = 0
+    """The last try that took back every outcome, though it went on with the checkpoint."""
 
 
 def bounded(digests: dict[str, str], others: str) -> dict[str, str]:

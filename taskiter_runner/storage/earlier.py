@@ -150,7 +150,7 @@ class Earlier:
             before = self.row_of(entry)
             note = notes.decode(rows.note_in(before))
             note.call, note.owes = None, None
-            if self._flags[entry] & _HAS_FINISHED:
+            if self._flags[entry] & _HAS_FINISHED and self._codes[entry]:  # One that a clear has dropped stays so.
                 note.try_number, note.attempts = try_number, 1
             row = rows.write(self._indexes[entry], rows.read(before)[1], rows.WITHDRAWN, None)
             self.restore(f"{rows.with_note(rows.with_ending_of(before, row), notes.encode([note])[0])}\n")
@@ -322,6 +322,8 @@ class Earlier:
             if (entry := self._by_index[at]) != _NO_ENTRY and self._of_arguments[entry] != of_arguments:
                 self._flags[entry] |= _IS_DISPLACED | _IS_SETTLED  # It is never kept, but a source still owes it.
                 self._lost.discard(entry)
+                if entry in self._restarts:  # The new item has run under that count.
+                    self._restarts[new] = self._restarts[entry]
                 entry = _NO_ENTRY
             if entry == _NO_ENTRY:
                 entry = self._by_index[at] = new

@@ -83,14 +83,18 @@ class Start(NamedTuple):
 
     def follows(self, account: Account, receipts: Collection[Receipt]) -> bool:
         """Say whether the task's latest clear is surely that of one of the receipts, which are for that account."""
-        is_retry = self.try_number > self.cleared_after + 1
         known_clears = sum(receipt.clears for receipt in receipts)
         had_no_other = account.clear_number is not None and self.clear_number <= account.clear_number + known_clears
         return any(
             had_no_other or receipt.was_scheduled or (receipt.clears_renew_id and receipt.ti_id == self.ti_id)
             for receipt in receipts
-            if receipt.ti_id == self.ti_id or (is_retry and receipt.max_tries == self.max_tries)
+            if self.may_follow(receipt)
         )
+
+    def may_follow(self, receipt: Receipt) -> bool:
+        """Say whether nothing shows that the task has been cleared again since the receipt's clear."""
+        is_retry = self.try_number > self.cleared_after + 1
+        return receipt.ti_id == self.ti_id or (is_retry and receipt.max_tries == self.max_tries)
 
 
 def pending_keys(cleared_after: int) -> tuple[str, str]:

@@ -8,6 +8,7 @@ The items of earlier tries that a source no longer gives, as an outbox leaves ou
   is no shorter, and some value that had finished by then stands where it stood. If not, and it had finished, the task
   fails. If nothing has finished, a listing that is no shorter is enough.
 - After a try that was cut off while it read a source that drains, nobody knows what it had been given. The task fails.
+- So it does if items are owed after a clear that may have been a plain one, which drops them, or a rerun's.
 """
 
 from __future__ import annotations
@@ -97,6 +98,12 @@ class Listing:
 
     def _remainder(self) -> list[Known]:
         missing = self._missing()
+        if self._stored.may_be_rerun and (owed := sum(not each.is_done for each in missing)):
+            raise CutShort from AirflowFailException(
+                f"the source of {self._name} no longer gives {plural(owed, 'item')} that a rerun would keep or run, "
+                "and a plain clear drop. A rerun was asked for, but the run has had other clears too, so nothing "
+                "tells which of the two this is. Have the source give them again, or clear the task to drop them"
+            )
         since = self._stored.basis.since if self._stored.basis else 1
         if dropped := sum(not each.is_done and each.try_number < since for each in missing):
             log.info(

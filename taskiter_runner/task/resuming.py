@@ -54,7 +54,7 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
         return checkpoint
     checkpoint.resume(parent.stop.check, rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
     if rerun.withdraw_overtaken(earlier, this.number):
-        checkpoint.save(ledger.end)
+        checkpoint.note_overtaken_rerun()
     leftovers.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)

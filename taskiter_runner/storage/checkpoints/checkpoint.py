@@ -27,6 +27,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -126,8 +127,12 @@ class Checkpoint:
         stored = self._read_header(is_rerun=bool(rerun))
         check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
         is_begun = rerun and stored and not rerun.requests.keys().isdisjoint(stored.reruns)
-        source = rerun.account if rerun and rerun.account.is_finished and not is_begun else stored
-        objection = trust.objection(source, self._try, is_rerun=bool(rerun)) if source else None
+        is_cleared = stored is None or trust.is_cleared(stored, self._try)
+        may_be_rerun = rerun is not None and rerun.is_unproven and self._try.has_source and is_cleared
+        account = rerun.account if rerun is not None and (rerun or may_be_rerun) and not is_begun else None
+        source = account if account and account.is_finished else stored
+        judge = trust.objection_to_either if may_be_rerun else partial(trust.objection, is_rerun=bool(rerun))
+        objection = judge(source, self._try) if source else None
         if objection:
             self.not_kept = objection.reason
             source = source if objection.remembers_items else None
@@ -137,8 +142,10 @@ class Checkpoint:
                 removal.discard(self._storage, stored)
         if isinstance(source, Header):
             self._load(source, check_stop, is_rerun=bool(rerun))
-        elif source and rerun:
+        elif source and rerun is not None:
             self._load_copy(rerun, check_stop)
+        if source and may_be_rerun:
+            self._change(may_be_rerun=True)
         if source and objection:
             self._withdraw_all(objection.reason)
         elif self._earlier.has_pushes_of_unknown_calls():
@@ -152,6 +159,12 @@ class Checkpoint:
         if self._try.has_source and self._earlier:  # Should this try be cut off, the next must know that it had begun.
             self.save(self._ledger.end)
             self._write_header()
+
+    def note_overtaken_rerun(self) -> None:
+        """After its items have been withdrawn. They must not find what they have left in the state store."""
+        self._change_basis(began=self._try.number)
+        self.save(self._ledger.end)
+        self._write_header()
 
     def outdate_requests(self) -> None:
         """Have the requests for a rerun removed before the next write, or a later try would go back to their copy."""
@@ -306,6 +319,9 @@ class Checkpoint:
     def _change(self, **changes: Any) -> None:
         self._header = msgspec.structs.replace(self._header, **changes)
 
+    def _change_basis(self, **changes: Any) -> None:
+        self._change(basis=msgspec.structs.replace(self._header.basis or self._try.basis, **changes))
+
     def _write_header(self, **changes: Any) -> None:
         self._change(**changes)
         self._remove_outdated_requests()
@@ -337,11 +353,13 @@ class Checkpoint:
             slots=count,
             holds=(this.round, this.number - 1) if earlier.finished == this.round else earlier.holds,
             has_gap=has_gap and this.has_source and not is_plain_clear,
+            may_be_rerun=earlier.may_be_rerun and not is_plain_clear,
             basis=msgspec.structs.replace(
                 this.basis,
                 upstreams=basis.upstreams,
                 began=basis.began,
                 since=this.number if is_plain_clear else basis.since,
+                renewed=basis.renewed,
             ),
         )
         self.stored_up_to = self._ledger.end
@@ -398,11 +416,13 @@ class Checkpoint:
         upstreams = account.basis and account.basis.upstreams
         basis = msgspec.structs.replace(self._try.basis, upstreams=upstreams, since=account.since)
         self._change(code=account.code, holds=(self._try.round, account.try_number), basis=basis)
+        self._change(listed=account.stop if self._try.has_source else 0)
 
     def _withdraw_all(self, reason: str) -> None:
         self._delete_unrestored()
         self._earlier.withdraw_all(self._try.number)
         self._change(withdrawals=self._earlier.withdrawals, code=self._try.code)
+        self._change_basis(upstreams=self._try.basis.upstreams, renewed=self._try.number)
         self.not_kept = reason
 
     def _delete_unrestored(self) -> None:
@@ -414,6 +434,7 @@ class Checkpoint:
         held, all_failed = self._header.holds[1] if self._header.holds else 0, any(request.failed for request in new)
         if new:
             self._delete_unrestored()
+            self._change_basis(began=self._try.number)  # A chosen item may have state, and no row to take back.
         self._earlier.withdraw(
             (index for request in new for first, count in request.indexes for index in range(first, first + count)),
             (key for request in new for key in request.keys),

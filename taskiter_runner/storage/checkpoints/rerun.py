@@ -56,10 +56,16 @@ class Rerun:
         is_due = any(start.follows(each.account, [receipts[key] for key in latest]) for each in latest.values())
         self.requests = latest if is_due else {}
         """By key."""
+        self.is_unproven = not is_due and any(start.may_follow(receipts[key]) for key in latest)
+        """The latest clear may have been made for a rerun, or may be a plain one that came right after that."""
+        self._latest = latest
+        is_plain_clear = not (is_due or self.is_unproven) and any(receipts[key].ti_id for key in latest)
         self._overtaken = [
             request
             for key, request in self._found.items()
             if key not in self.requests and (key in receipts or not request.gets_receipt)
+            # A source may not give a chosen item again, which would then be lost for a request that does not count.
+            if not (is_plain_clear and request.account.has_source)
         ]
 
     def __bool__(self) -> bool:
@@ -67,7 +73,8 @@ class Rerun:
 
     @property
     def account(self) -> Account:
-        return max((request.account for request in self.requests.values()), key=lambda account: account.try_number)
+        """The one in which the items were chosen, also if the rerun `is_unproven`."""
+        return next(iter(self._latest.values())).account
 
     @property
     def backend_pages(self) -> set[str]:
@@ -92,7 +99,7 @@ class Rerun:
 
     def withdraw_overtaken(self, earlier: Earlier, try_number: int) -> bool:
         """
-        Have the items run that were promised to, by requests that another clear has overtaken. Say if there were any.
+        Have the items run that were promised to, by requests that another clear has overtaken. Say if there are such.
 
         Such a request keeps nothing. But a plain clear resumes a task that failed, and would not run them.
         """
@@ -101,15 +108,14 @@ class Rerun:
                 "A rerun of chosen items was asked for, but the task's latest clear is not known to be the one made "
                 "for that, so it runs as after a plain clear"
             )
-        requests, before = self._overtaken, earlier.withdrawals
-        if requests:
+        if requests := self._overtaken:
             earlier.withdraw(
                 (index for each in requests for first, count in each.indexes for index in range(first, first + count)),
                 (key for each in requests for key in each.keys),
                 lambda number: any(each.failed and number <= each.account.try_number for each in requests),
                 try_number,
             )
-        return earlier.withdrawals > before
+        return bool(requests)
 
     def remove(self, ti: Any) -> bool:
         """Once the checkpoint holds all that matters of it. Say whether that worked."""

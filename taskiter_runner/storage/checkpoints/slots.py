@@ -52,6 +52,8 @@ class Header(msgspec.Struct, frozen=True):
     """Whether it may have given some that have no row yet."""
     has_gap: bool = False
     """Whether an earlier try was cut off like that, since the last plain clear."""
+    may_be_rerun: bool = False
+    """Whether the last clear, which was taken for a plain one, may have been made for a rerun over a source."""
 
 
 class Slot(msgspec.Struct):

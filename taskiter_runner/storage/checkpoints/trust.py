@@ -5,6 +5,7 @@ Whether a try may keep what earlier tries have stored, and if not, why. Plain lo
 - After a plain clear they count only if some item was left, and no upstream task has run again since they were stored.
   A retry and a rerun don't ask that. What an earlier release stored can't tell, so there any upstream is one too many.
 - A source may no longer give its finished items. So if a retry or a rerun can't keep those, it must still know of them.
+  So must a try that can't tell whether its clear was a plain one or a rerun's. It keeps only what both would.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from taskiter_runner.storage.results.format import Account
 
 REVISION = "the revision"
 _NAMED = 3
+_HAD_FINISHED = "every item had finished before this task was cleared"
 
 
 class Try(NamedTuple):
@@ -49,7 +51,7 @@ def objection(stored: Header | Account, this: Try, *, is_rerun: bool) -> Objecti
     basis, is_plain_clear = stored.basis, False
     if isinstance(stored, Header) and not is_rerun:
         if stored.finished not in (None, this.round):
-            return Objection("every item had finished before this task was cleared")
+            return Objection(_HAD_FINISHED)
         if (is_plain_clear := is_cleared(stored, this)) and (reason := _after_a_clear(stored, this)):
             return Objection(reason)
     if basis and basis.key and basis.key != this.basis.key and this.has_source:
@@ -61,6 +63,14 @@ def objection(stored: Header | Account, this: Try, *, is_rerun: bool) -> Objecti
     if this.inputs is None:
         return Objection("a partial argument or a param has no fingerprint", remembers)
     return Objection(f"{listed(changed) or 'a partial argument, a param or the revision'} changed", remembers)
+
+
+def objection_to_either(stored: Header | Account, this: Try) -> Objection | None:
+    """For a task over a source, after a clear that may have been a plain one or a rerun's."""
+    if of_rerun := objection(stored, this, is_rerun=True):
+        return of_rerun
+    of_clear = objection(stored, this, is_rerun=False) if isinstance(stored, Header) else Objection(_HAD_FINISHED)
+    return of_clear and Objection(of_clear.reason, remembers_items=True)
 
 
 def _after_a_clear(stored: Header, this: Try) -> str | None:

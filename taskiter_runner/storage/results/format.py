@@ -102,7 +102,7 @@ class Account(msgspec.Struct, kw_only=True):
     @property
     def since(self) -> int:
         """The try from which on the task has only been retried, or has rerun chosen items."""
-        return self.basis.since if self.basis else self.try_number
+        return max(self.basis.since, self.basis.renewed) if self.basis else self.try_number
 
     @property
     def is_finished(self) -> bool:
