@@ -61,6 +61,8 @@ def survey(arguments):
             if violation.kind not in first:
                 print(f"seed {seed}: {violation}", flush=True)
             first.setdefault(violation.kind, (seed, history, violation))
+        if played % 500 == 0:
+            print(f"{counts.total()} of {played} failed so far, in {time.monotonic() - began:.0f} s", flush=True)
     each = [1000 * spent / max(played, 1) for spent in (time.monotonic() - began, time.process_time() - cpu)]
     for kind, (seed, history, violation) in first.items():
         shown = violation if arguments.no_shrink else shrunk(history, violation)

@@ -48,6 +48,8 @@ class Dag(Data):
     callbacks: bool = False
     secrets: bool = False
     """Inputs, keys and errors hold a password."""
+    templates: bool = False
+    """An argument is a template that looks a variable up."""
 
 
 @data
@@ -120,7 +122,7 @@ class Step(Data):
     kill: Kill | None = None
     writes: tuple = ()
     breaks: str | None = None
-    """The resource's "teardown", the "source" halfway, or the "report" of the task's success."""
+    """The resource's "teardown", the "source" halfway, each "lookup", or the "report" of the task's success."""
     share: int = 0
     """The one that the kill and the writes are for, or after the last the collector. `Clear` means it too."""
 
@@ -172,6 +174,7 @@ def _dag(pick):
         resource=pick([None, None, None, None, None, None, "task", "thread"]),
         callbacks=_one_in(pick, 4),
         secrets=_one_in(pick, 6),
+        templates=_one_in(pick, 8),
     )
 
 
@@ -183,6 +186,8 @@ def _step(pick, dag, is_first):
 
     trouble = pick([None, None, None, None, "kill", "kill", "writes", "writes", "writes", "both", "breaks"])
     breakable = ["report", *["teardown"] * 3 * bool(dag.resource), *["source"] * (dag.input in SOURCES)]
+    if dag.templates and _one_in(pick, 3):
+        trouble, breakable = "breaks", ["lookup"]
     return Step(
         edits=() if is_first else tuple(_edit(pick, dag) for _ in range(pick([0, 0, 0, 1, 1, 2]))),
         actions=() if is_first else _actions(pick, dag),

@@ -131,10 +131,12 @@ class Run:
         for instance, reference in self._references.items():
             if instance in rest.cleared or (code == 0 and instance.is_due):
                 promised = names - {None} if code == 0 or reference.is_finished else set()
-                is_known = self._shown is not None and promised == names
+                is_known = bool(records) and promised == names
                 reference.asked(promised, has_cleared=instance in rest.cleared, is_known=is_known)
-                if may_be_plain:
+                if code is None:
                     reference.excuse()
+                elif must_wait:
+                    reference.doubt_rerun(is_untraceable=HAS_ATTEMPTS)
 
     # -- The scheduler
 

@@ -123,6 +123,9 @@ class Reference:
         self.is_finished = self.may_seem_finished = False
         self.since_clear = []
         self.follows_clear = self.is_rerun = False
+        self.is_rerun_unproven = False
+        self._taken_back = []
+        """The debts that were done until a rerun, which no try has seen yet, chose them."""
 
     # -- What the user and the network do
 
@@ -145,13 +148,21 @@ class Reference:
         self.stored = {row: call for row, call in self.stored.items() if is_known and row.name not in names}
         self.jobs = {}
         for debt in self.debts.values():
-            debt.is_done &= is_known and debt.row.name not in names
+            if debt.is_done and (not is_known or debt.row.name in names):
+                debt.is_done = False
+                self._taken_back.append(debt)
 
     def excuse(self):
         """The task may start afresh."""
         self.stored, self.jobs = {}, {}
         for debt in self.debts.values():
             debt.is_waived = True
+
+    def doubt_rerun(self, *, is_untraceable):
+        """Nobody saw the task scheduled, so a try may be unable to tell this clear from a later one."""
+        self.is_rerun_unproven = True
+        if is_untraceable:
+            self.stored, self.jobs = {}, {}
 
     def landed_late(self, kind):
         self.tries[-1].late_writes.add(kind)
@@ -163,6 +174,10 @@ class Reference:
 
     def begin(self, this):
         last = self.tries[-1] if self.tries else this
+        if self.due_to == "clear" and not self.chosen and not self.is_rerun_unproven:
+            for debt in self._taken_back:
+                debt.is_done = True
+        self._taken_back = []
         if this.arguments != last.arguments:
             self.stored, self.jobs = {}, {}
             for debt in self.debts.values():
@@ -228,17 +243,32 @@ class Reference:
             self.stored |= dict.fromkeys(call.succeeded, call)
             self.jobs = {rows: job for rows, job in self.jobs.items() if not set(rows) & set(call.rows)}
             self.jobs[call.rows] = call.job
+        for row in this.listing if self.dag.keyed and not this.is_calm else ():  # Reading it may have consumed it.
+            self.debts.setdefault(row.name, Debt(row, Call(0, this, (row,), True), False, False, is_waived=True))
         self.is_finished = this.state in GREEN
+        self.is_rerun_unproven &= not (self.is_finished and this.is_reliable)
         if not self.is_finished:
             require(self._may_be_red(this), "red for no reason", repr(this.error))
         if this.is_calm and not self.has_lost_items(this):
             self._forbid_chosen()
             self.may_seem_finished = False
         elif not this.is_calm:
-            self.stored, self.jobs = {}, {}
+            self.stored = {row: call for row, call in self.stored.items() if self._survives(this, call)}
+            self.jobs = {}
             self.may_seem_finished |= sum(len(c.rows) - len(c.succeeded) for c in this.calls) <= self.dag.tolerated
         elif not self.is_finished and not (self.dag.keyed and all(each.is_reliable for each in self.since_clear)):
             self.stored, self.jobs = {}, {}  # It may have refused to go on.
+
+    def _survives(self, this, call):
+        """Say whether a stored success is still one after a try in which more than items has failed."""
+        if this.late_writes or self.has_lost_items(this):
+            return False
+        if call.during is not this:
+            return True
+        if not this.is_reliable or this.broken == "teardown" or not call.is_committed:
+            return False
+        # A stop takes the calls that are under way with it.
+        return not this.kill or (self.dag.concurrency == 1 and call in this.calls[:-1])
 
     def _check_call(self, this, call):
         require(call.is_intact, "an item ran with a masked input", call.rows)
@@ -261,13 +291,19 @@ class Reference:
             return True
         if not self.has_lost_items(this):
             return False
+        if self._can_not_tell_its_clear(this):
+            return True
         is_in_doubt = not all(each.is_reliable for each in self.since_clear)
         return is_in_doubt or (not self.dag.keyed and "key" in str(this.error))
+
+    def _can_not_tell_its_clear(self, this):
+        has_gone = any(row not in this.listing for each in self.tries for row in each.listing)
+        return self.is_rerun_unproven and has_gone and "which of the two" in str(this.error)
 
     # -- Its outcomes
 
     def has_lost_items(self, this):
-        return bool(self._no_longer_given(this))
+        return bool(self._no_longer_given(this)) or self._can_not_tell_its_clear(this)
 
     def may_have_failed(self, this):
         """Return the names. A rerun leaves failures as they are, and so may the retry of a try that had finished."""
@@ -277,6 +313,8 @@ class Reference:
             for call, row in self.usable
             if row not in call.succeeded and not self.objection(call, row) and (may_hold or call.during is this)
         }
+        if any(each.broken == "lookup" for each in self.since_clear):
+            failed |= {row.name for row in this.listing if row not in self.stored}
         return failed | {
             debt.row.name
             for debt in self._no_longer_given(this)

@@ -190,6 +190,8 @@ class Server:
             case "GetTaskBreadcrumbs":
                 ended = [each for _, each in sorted(self.instances.items()) if each.state in ENDED]
                 return comms.TaskBreadcrumbsResult(breadcrumbs=[_breadcrumb(each) for each in ended])
+            case "GetVariable":
+                return comms.VariableResult(key=request.key, value="north")
             case "GetDagRun":
                 return comms.DagRunResult(**self.dag_run().model_dump())
             case "ValidateInletsAndOutlets":

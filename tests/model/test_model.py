@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from .histories import Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories, numbered
+from .histories import END, Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories, numbered
 from .play import play, stage
 
 FAILS = Step(fails="b")
@@ -42,6 +42,42 @@ KNOWN = {
         Dag("iterated", retries=0),
         FAILS,
         Step(actions=(Rerun(0, upstream=True),)),
+    ),
+    "a_failed_lookup_replaces_no_success": (Dag(templates=True, retries=2), FAILS, Step(breaks="lookup")),
+    "a_chosen_item_whose_row_was_lost_starts_a_new_job": (
+        Dag(retries=0, jobs=True),
+        Step(fails="c", writes=(Writes(fate="unanswered", first=6, count=END),)),
+        Step(actions=(Rerun(),)),
+    ),
+    "a_chosen_item_with_a_new_input_finds_its_job_in_a_retry": (
+        Dag(jobs=True),
+        Step(),
+        Step(edits=(Edit("change", at=1),), actions=(Rerun(1),), fails="b"),
+    ),
+    "a_rerun_that_may_be_a_plain_clear_does_not_empty_an_outboxs_result": (
+        Dag("outbox", keyed=True, ancestors=1),
+        Step(),
+        Step(actions=(Clear("ancestor"), Rerun(0)), kill=Kill()),
+    ),
+    "an_overruled_rerun_drops_no_item_of_an_outbox": (
+        Dag("outbox", keyed=True, retries=0),
+        FAILS,
+        Step(actions=(Rerun(0), Clear())),
+    ),
+    "a_rerun_sees_that_a_listing_is_shorter": (
+        Dag("source", items=6),
+        Step(),
+        Step(edits=(Edit("remove", at=3),), actions=(Rerun(5),)),
+    ),
+    "a_rerun_runs_a_failed_item_that_has_left_the_listing": (
+        Dag("source", items=6, tolerated=2),
+        Step(fails="c"),
+        Step(edits=(Edit("remove", at=2),), actions=(Rerun(),)),
+    ),
+    "a_lost_slot_brings_back_no_item_that_a_clear_drops": (
+        Dag("outbox", ancestors=1),
+        Step(writes=(Writes(first=1, tries_later=1),)),
+        Step(actions=(Clear("ancestor"), Rerun(0))),
     ),
 }
 

@@ -18,10 +18,11 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
+import httpx
 import psutil
 import structlog
 from airflow.sdk.execution_time import task_runner
@@ -157,6 +158,9 @@ class Process:
         if kind == "SucceedTask" and self.step.breaks == "report":
             self.facts.broken = "report"
             raise refusal(exception_type="ReadTimeout")
+        if kind == "GetVariable" and self.step.breaks == "lookup":
+            self.facts.broken = "lookup"
+            raise refusal(exception_type="ReadTimeout")
         try:
             return self._server.answer(self._instance, self._id, request)
         except NotModelled as unknown:
@@ -270,6 +274,7 @@ def as_worker():
             mock.patch.object(threading.Thread, "start", lambda thread: start(thread)),
             mock.patch.object(psutil.Process, "children", lambda *_, **__: []),
             mock.patch.object(task_runner, "_serialize_rendered_fields", lambda _: {}),  # Only for the UI, and slow.
+            mock.patch.object(httpx._urls, "urlparse", cache(httpx._urls.urlparse)),
             mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None),
         ):
             undo.enter_context(patch)

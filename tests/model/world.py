@@ -74,6 +74,7 @@ class World:
             "literal": now["literal"],
             "helpers": [(gzip.open, bz2.open)[now["function"]], _adder(now["closure"]), partial(max, now["bound"])],
             "password": PASSWORDS[now["password"]],
+            "region": "{{ var.value.region }}" if spec.templates else "north",
             **({"connection": _CONNECTIONS[spec.resource]()} if spec.resource else {}),
         }
         with DAG(DAG_ID, params={"param": now["param"]} if now["param"] else None, auto_register=False) as dag:
@@ -140,7 +141,7 @@ def connect():
 _CONNECTIONS = {"task": resource(connect), "thread": resource(per="thread")(connect)}
 
 
-def work(row, literal, helpers, password, connection=None, ti=None, task_state_store=None):
+def work(row, literal, helpers, password, region, connection=None, ti=None, task_state_store=None):
     """An item's result names its call, so the reference can tell which run of it the task has kept."""
     process = current_process()
     world, step = process.world, process.step
