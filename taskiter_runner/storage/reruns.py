@@ -49,7 +49,7 @@ class Request(msgspec.Struct, kw_only=True):
     copied: list[str]
     """The keys of the XComs that hold its notes, and if it `is_finished`, all its other pages."""
     gets_receipt: bool = False
-    """False from a release that wrote none, and so left no way to tell which clear was made for it."""
+    """False from release 0.2.0."""
 
 
 class Receipt(msgspec.Struct, kw_only=True):
@@ -90,6 +90,10 @@ class Start(NamedTuple):
             for receipt in receipts
             if self.may_follow(receipt)
         )
+
+    def presumed_receipt(self) -> Receipt | None:
+        """For a request of release 0.2.0, which wrote none: the run's only clear is taken for the request's own."""
+        return Receipt(ti_id=self.ti_id, was_scheduled=True) if self.clear_number <= 1 else None
 
     def may_follow(self, receipt: Receipt) -> bool:
         """Say whether nothing shows that the task has been cleared again since the receipt's clear."""

@@ -49,6 +49,8 @@ class Rerun:
             with suppress(LookupError):  # Whoever asked has withdrawn it.
                 self._found[key] = _parsed(self._whole(key), reruns.Request)
         receipts = self._receipts(check_stop)
+        if presumed := start.presumed_receipt():
+            receipts |= {key: presumed for key, request in self._found.items() if not request.gets_receipt}
         by_try: dict[int, dict[str, reruns.Request]] = {}
         for key in receipts:
             by_try.setdefault(self._found[key].account.try_number, {})[key] = self._found[key]
