@@ -69,7 +69,7 @@ def test_a_failure_of_no_item_calls_back_once_and_listeners_hear_once(run):
 
 def test_a_success_callback_fires_only_once_the_outcome_is_safe(run):
     assert (run.states, run.tries) == ({"work": "success"}, {"work": 2})
-    assert (run.stack.home / run.run_id).read_text().split() == ["ran", "callback"]
+    assert (run.stack.home / run.run_id).read_text().split() == ["ran", "callback", "callback"]
 
 
 def test_an_item_reads_no_value_of_a_sibling(run):

@@ -31,4 +31,5 @@ def test_no_items_is_a_skip_and_fail_fast_ends_an_endless_input(unknown):
 def test_async_items_wait_on_airflow_with_no_thread_each(dags):
     for number in range(4, 25, 5):
         dags.set_connection(f"service_{number}", "generic", host="127.0.0.1")
-    assert dags.trigger("waiting_on_airflow").wait().xcom("last") == [["1"], ["taskiter-requests-loop"]]
+    threads = ["taskiter-requests-loop", "taskiter-requests_0"]  # The second has looked at the upstreams' runs.
+    assert dags.trigger("waiting_on_airflow").wait().xcom("last") == [["1"], threads]

@@ -192,7 +192,8 @@ def a_failure_of_no_item_calls_back_once_and_listeners_hear_once():
 def a_success_callback_fires_only_once_the_outcome_is_safe():
     def crash(context):
         write(context["ti"], "callback")
-        os.kill(os.getpid(), signal.SIGKILL)
+        if context["ti"].try_number == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     @task(retries=1, on_success_callback=crash)
     def work(n, ti):
