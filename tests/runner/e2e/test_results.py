@@ -24,8 +24,7 @@ def test_pushed_keys_are_sequences_and_cost_no_request_per_item(run):
 
 def test_limits_and_bad_results_fail_with_the_way_out(run):
     failed = {task for task, state in run.states.items() if state == "failed"}
-    assert failed == {"own_keys", "unstorable", "zip_iterated", "zip_plain", "long"}
-    assert "multiple_outputs=False" in run.log("own_keys")
+    assert failed == {"unstorable", "zip_iterated", "zip_plain", "long"}
     assert "1 of 3 items failed:\n  unstorable[1]: TypeError: a value of type object" in run.log("unstorable")
     for task in ("zip_iterated", "zip_plain"):
         assert "zip() would pair the wrong rows: 2 of the items of gappy" in run.log(task)

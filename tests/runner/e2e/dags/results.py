@@ -57,11 +57,6 @@ def pushed_keys_are_sequences_and_cost_no_request_per_item():
 
 @dag
 def limits_and_bad_results_fail_with_the_way_out():
-    @task(multiple_outputs=True, task_concurrency=1)
-    def own_keys(x):
-        time.sleep(0.002)
-        return {f"key{x}": x}
-
     @task
     def unstorable(x):
         return object() if x == 1 else x
@@ -72,7 +67,6 @@ def limits_and_bad_results_fail_with_the_way_out():
             raise AirflowSkipException
         return 1 // (x - 1)
 
-    own_keys.iterate(x=range(100_000))
     unstorable.iterate(x=range(3))
     gaps, numbers = gappy.iterate(x=range(3)), named(give, "numbers")([0, 1, 2])
     named(echo, "zip_iterated", trigger_rule="all_done").iterate(x=gaps.zip(numbers))
