@@ -18,7 +18,7 @@ from taskiter_conformance.chaos.rig import Rig
 
 _ENDS = "success", "failed"
 _TEMPORARY_KEYS = "taskiter.checkpoint", "taskiter.rerun", "taskiter.copy"
-_INPUT_UNREAD = "An upstream value can't be read", "can't be fingerprinted"
+_INPUT_UNREAD = "can't be fingerprinted"
 _CHECKPOINT_UNREAD = "The checkpoint can't be read", "Part of the checkpoint can't be restored"
 
 
@@ -144,7 +144,7 @@ class Trial:
         traffic, strike = tried.saboteur.traffic, tried.strike
         if not traffic.failed_routes and not (strike and strike.fault == "upstream-cleared"):
             log = ""  # Nothing excuses these warnings.
-        if any(warning in log for warning in (*_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
+        if any(warning in log for warning in (_INPUT_UNREAD, *_CHECKPOINT_UNREAD)):
             self._promises, self._may_leave_keys = [], True
         if has_lost_rows := self.late is not None and self.late.has_removed_rows:
             self._promises = []
@@ -154,7 +154,7 @@ class Trial:
         self._stored_last = traffic.stored
         if traffic.removed or has_lost_rows:
             self._promises = []
-        elif not any(warning in log for warning in _INPUT_UNREAD):
+        elif _INPUT_UNREAD not in log:
             self._promises += verdict.promises_of(tried)
         self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
         self._ever_finished |= {(entry.item, tried.number) for entry in tried.journal("finish")}
