@@ -58,8 +58,7 @@ def survey(arguments):
         played += 1
         if violation := violation_in(history):
             counts[violation.kind] += 1
-            if violation.kind not in first:
-                print(f"seed {seed}: {violation}", flush=True)
+            print(f"seed {seed}: {violation}", flush=True)
             first.setdefault(violation.kind, (seed, history, violation))
         if played % 500 == 0:
             print(f"{counts.total()} of {played} failed so far, in {time.monotonic() - began:.0f} s", flush=True)

@@ -287,7 +287,10 @@ class Reference:
             require(is_new, "a chosen item found its old job", detail)
 
     def _may_be_red(self, this):
-        if not this.is_calm or len(self.may_have_failed(this)) > self.dag.tolerated:
+        failed = self.may_have_failed(this)
+        # Without keys, a value that has changed may be there twice: as it is, and as it was when it failed.
+        rows = {*this.listing, *(debt.row for debt in self._no_longer_given(this))}
+        if not this.is_calm or max(len(failed), sum(row.name in failed for row in rows)) > self.dag.tolerated:
             return True
         if not self.has_lost_items(this):
             return False
@@ -334,8 +337,8 @@ class Reference:
         this = self.tries[-1]
         debts = self._no_longer_given(this)
         for name in rows:
-            is_due = any(debt.row.name == name for debt in debts) and all(row.name != name for row in this.listing)
-            require(is_due and rows.count(name) == 1, "an item is in the records that should not be", name)
+            due = sum(debt.row.name == name for debt in debts)
+            require(rows.count(name) <= due, "an item is in the records that should not be", name)
         for debt in debts:
             # The task has seen that its source drains, so it knows that a try which stored too little has lost items.
             is_warned = self.dag.input in DRAINING and any(call.number < debt.call.number for call in calls)
