@@ -51,10 +51,11 @@ class Listing:
         self.count = 0
         self.is_whole = False
         self.unrecorded: dict[int, Item] = {}
-        """By index, the items with a key that have no row from any try. The recorder takes out those that get one."""
+        """By index, the items with a key that no stored row stands for. The recorder takes out those that get one."""
         self._builder = builder
         self._earlier = earlier
         self._stored = stored
+        self._since = stored.basis.since if stored.basis else 1
         self._name = builder.parent.shown_name
         self._has_come = bytearray(len(earlier))
         self._others = array("Q")
@@ -82,19 +83,28 @@ class Listing:
             yield self._item(index, known)
 
     def _comes_again(self, item: Item) -> bool:
-        """Say whether its key is known."""
+        """Say whether it has a row, by its key, that would keep it owed or done if the source did not give it again."""
         entry = self._earlier.entry_of(item)
         known = None if entry is None else self._earlier.known(entry)
         if known and known.is_keyed:
             self._has_come[known.entry] = True
-            return True
+            return (known.is_done or known.try_number >= self._since) and not self._has_changed(item, known)
         of_arguments = self._builder.fingerprints.of_arguments(item)
-        if known and known.of_arguments == of_arguments and (of_arguments or not known.has_finished):
+        is_same = known and known.of_arguments == of_arguments and (of_arguments or not known.has_finished)
+        if known and (is_same or self._may_cover_templates(item, known)):
+            known and self._may_cover_templates(item, known)
+        ):
             self._has_come[known.entry] = True
-        elif known and known.is_plain and (self._builder.has_templates or self._builder.has_template(item)):
-            self._has_come[known.entry] = True  # Release 0.2.0 did not keep its arguments apart from its templates.
         self._others.append(of_arguments)
         return False
+
+    def _has_changed(self, item: Item, known: Known) -> bool:
+        of_arguments = self._builder.fingerprints.of_arguments(item)
+        return of_arguments not in (known.of_arguments, fingerprint.NONE) and not self._may_cover_templates(item, known)
+
+    def _may_cover_templates(self, item: Item, known: Known) -> bool:
+        """Release 0.2.0 did not keep an item's arguments apart from its templates."""
+        return known.is_plain and (self._builder.has_templates or self._builder.has_template(item))
 
     def _remainder(self) -> list[Known]:
         missing = self._missing()
@@ -104,13 +114,12 @@ class Listing:
                 "and a plain clear drop. A rerun was asked for, but the run has had other clears too, so nothing "
                 "tells which of the two this is. Have the source give them again, or clear the task to drop them"
             )
-        since = self._stored.basis.since if self._stored.basis else 1
-        if dropped := sum(not each.is_done and each.try_number < since for each in missing):
+        if dropped := sum(not each.is_done and each.try_number < self._since for each in missing):
             log.info(
                 "The clear drops %s that had not succeeded and that the source no longer gives",
                 plural(dropped, "item"),
             )
-            missing = [each for each in missing if each.is_done or each.try_number >= since]
+            missing = [each for each in missing if each.is_done or each.try_number >= self._since]
         if any(not each.is_keyed for each in missing):
             missing = [each for each in missing if each.is_keyed] + self._not_changed(missing)
         if self._stored.has_gap and missing:

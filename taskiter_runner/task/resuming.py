@@ -53,8 +53,8 @@ def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Chec
         checkpoint.resume(parent.stop.check)
         return checkpoint
     checkpoint.resume(parent.stop.check, rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
-    if rerun.withdraw_overtaken(earlier, this.number):
-        checkpoint.note_overtaken_rerun()
+    if rerun.withdraw_overtaken(earlier, this.number, checkpoint.header.reruns):
+        checkpoint.note_overtaken(rerun)
     leftovers.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)

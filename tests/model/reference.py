@@ -124,6 +124,8 @@ class Reference:
         self.since_clear = []
         self.follows_clear = self.is_rerun = False
         self.is_rerun_unproven = False
+        self._was_damaged = False
+        """Whether writes were lost or late before the last clear. Those may have taken any success back."""
         self._taken_back = []
         """The debts that were done until a rerun, which no try has seen yet, chose them."""
 
@@ -208,6 +210,7 @@ class Reference:
         }
         for debt in self.debts.values():
             debt.is_waived |= not (debt.is_done and debt.is_sure and self.dag.keyed) or self._has_whole_calls
+        self._was_damaged = any(each.lost_writes or each.late_writes for each in self.since_clear)
         self.since_clear, self.is_rerun, self.jobs = [], False, {}
 
     def _follow_listing(self, this, last):
@@ -321,7 +324,9 @@ class Reference:
         return failed | {
             debt.row.name
             for debt in self._no_longer_given(this)
-            if self._has_whole_calls or not (self.follows_clear or (debt.is_done and debt.is_sure))
+            if self._has_whole_calls
+            or (self._was_damaged and debt.call.succeeded)
+            or not (self.follows_clear or (debt.is_done and debt.is_sure))
         }
 
     def objection(self, call, row):
@@ -345,6 +350,9 @@ class Reference:
             if not debt.is_waived and (debt.is_sure or is_warned):
                 kind = "a finished item" if debt.is_done else "an owed item"
                 require(debt.row.name in rows, f"{kind} is lost that the source no longer gives", debt.row)
+                kept = {row for call in calls for row in call.succeeded if row.name == debt.row.name}
+                is_stale = self.dag.keyed and debt.is_sure and kept and debt.row not in kept
+                require(not is_stale, "a result is kept for an input that had changed", debt.row)
         gone = [debt for debt in debts if debt.row.name not in rows]
         self.debts = {name: debt for name, debt in self.debts.items() if debt not in gone}
 

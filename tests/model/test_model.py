@@ -59,6 +59,23 @@ KNOWN = {
         Step(),
         Step(actions=(Clear("ancestor"), Rerun(0)), kill=Kill()),
     ),
+    "a_rerun_whose_first_write_fails_does_not_empty_an_outboxs_result": (
+        Dag("outbox", keyed=True, ancestors=1),
+        Step(),
+        Step(actions=(Clear("ancestor"), Rerun(0)), writes=(Writes(fate="unanswered"),)),
+    ),
+    "an_item_that_is_given_again_after_a_clear_is_owed_again": (
+        Dag("queue", keyed=True, retries=0, templates=True),
+        Step(breaks="lookup"),
+        Step(actions=(Clear(),), kill=Kill(at="c")),
+        Step(actions=(Rerun(),)),
+    ),
+    "a_changed_item_that_is_cut_off_does_not_keep_its_old_result": (
+        Dag("source", keyed=True, retries=2),
+        FAILS,
+        Step(edits=(Edit("change", at=0),), kill=Kill(at="a")),
+        Step(edits=(Edit("remove", at=0),)),
+    ),
     "an_overruled_rerun_drops_no_item_of_an_outbox": (
         Dag("outbox", keyed=True, retries=0),
         FAILS,

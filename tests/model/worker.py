@@ -243,6 +243,11 @@ def _start_thread(start, thread):
     start(thread)
 
 
+def _keeping_sigterm(install):
+    """The SDK's handler would take a signal that is meant to end the test for a kill of the try."""
+    return lambda number, handler: None if number == signal.SIGTERM else install(number, handler)
+
+
 def _product_modules():
     for layer in ("core", "engine", "inputs", "items", "report", "sdk", "storage", "task"):
         package = importlib.import_module(f"{taskiter_runner.__name__}.{layer}")
@@ -264,7 +269,6 @@ def as_worker():
                 undo.enter_context(mock.patch.object(module, name, _SILENT))
         gc.freeze()
         undo.callback(gc.unfreeze)
-        undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         for patch in (
@@ -275,6 +279,7 @@ def as_worker():
             mock.patch.object(psutil.Process, "children", lambda *_, **__: []),
             mock.patch.object(task_runner, "_serialize_rendered_fields", lambda _: {}),  # Only for the UI, and slow.
             mock.patch.object(httpx._urls, "urlparse", cache(httpx._urls.urlparse)),
+            mock.patch.object(signal, "signal", _keeping_sigterm(signal.signal)),
             mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None),
         ):
             undo.enter_context(patch)

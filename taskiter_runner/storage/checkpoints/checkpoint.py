@@ -126,9 +126,8 @@ class Checkpoint:
         """Fill `Earlier` from an earlier try's checkpoint, or from the copy that comes with a rerun."""
         stored = self._read_header(is_rerun=bool(rerun))
         check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
-        is_begun = rerun and stored and not rerun.requests.keys().isdisjoint(stored.reruns)
-        is_cleared = stored is None or trust.is_cleared(stored, self._try)
-        may_be_rerun = rerun is not None and rerun.is_unproven and self._try.has_source and is_cleared
+        is_begun = rerun is not None and stored and not rerun.latest.keys().isdisjoint(stored.reruns)
+        may_be_rerun = rerun is not None and rerun.is_unproven and self._try.has_source and not is_begun
         account = rerun.account if rerun is not None and (rerun or may_be_rerun) and not is_begun else None
         source = account if account and account.is_finished else stored
         judge = trust.objection_to_either if may_be_rerun else partial(trust.objection, is_rerun=bool(rerun))
@@ -160,11 +159,11 @@ class Checkpoint:
             self.save(self._ledger.end)
             self._write_header()
 
-    def note_overtaken_rerun(self) -> None:
+    def note_overtaken(self, rerun: Rerun) -> None:
         """After its items have been withdrawn. They must not find what they have left in the state store."""
         self._change_basis(began=self._try.number)
         self.save(self._ledger.end)
-        self._write_header()
+        self._write_header(reruns=tuple(rerun.latest) if rerun.is_unproven else self._header.reruns)
 
     def outdate_requests(self) -> None:
         """Have the requests for a rerun removed before the next write, or a later try would go back to their copy."""

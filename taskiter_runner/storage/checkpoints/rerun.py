@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -60,15 +60,16 @@ class Rerun:
         """By key."""
         self.is_unproven = not is_due and any(start.may_follow(receipts[key]) for key in latest)
         """The latest clear may have been made for a rerun, or may be a plain one that came right after that."""
-        self._latest = latest
+        self.latest = latest
+        """The requests that are due, or would be if that were proven."""
         is_plain_clear = not (is_due or self.is_unproven) and any(receipts[key].ti_id for key in latest)
-        self._overtaken = [
-            request
+        self._overtaken = {
+            key: request
             for key, request in self._found.items()
             if key not in self.requests and (key in receipts or not request.gets_receipt)
             # A source may not give a chosen item again, which would then be lost for a request that does not count.
             if not (is_plain_clear and request.account.has_source)
-        ]
+        }
 
     def __bool__(self) -> bool:
         return bool(self.requests)
@@ -76,7 +77,7 @@ class Rerun:
     @property
     def account(self) -> Account:
         """The one in which the items were chosen, also if the rerun `is_unproven`."""
-        return next(iter(self._latest.values())).account
+        return next(iter(self.latest.values())).account
 
     @property
     def backend_pages(self) -> set[str]:
@@ -99,7 +100,7 @@ class Rerun:
                 some, size = [], 0
         yield "".join(some)
 
-    def withdraw_overtaken(self, earlier: Earlier, try_number: int) -> bool:
+    def withdraw_overtaken(self, earlier: Earlier, try_number: int, taken_over: Container[str]) -> bool:
         """
         Have the items run that were promised to, by requests that another clear has overtaken. Say if there are such.
 
@@ -110,7 +111,7 @@ class Rerun:
                 "A rerun of chosen items was asked for, but the task's latest clear is not known to be the one made "
                 "for that, so it runs as after a plain clear"
             )
-        if requests := self._overtaken:
+        if requests := [request for key, request in self._overtaken.items() if key not in taken_over]:
             earlier.withdraw(
                 (index for each in requests for first, count in each.indexes for index in range(first, first + count)),
                 (key for each in requests for key in each.keys),

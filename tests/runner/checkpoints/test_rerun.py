@@ -84,7 +84,7 @@ def test_a_request_that_does_not_count_still_runs_what_was_promised(storage, new
         storage.keys[KEY] = json.dumps(RELEASED_REQUEST)
     rerun = Rerun(storage, FIRST._replace(clear_number=6))
     assert not rerun
-    rerun.withdraw_overtaken((second := new_try(rerun=rerun)).earlier, 2)
+    rerun.withdraw_overtaken((second := new_try(rerun=rerun)).earlier, 2, ())
     second.save()
     assert {*range(10)} - new_try().kept == runs
 
