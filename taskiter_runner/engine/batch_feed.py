@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from taskiter_runner.core import fingerprint
+from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.attempt import Rules
@@ -145,6 +147,9 @@ class BatchFeed(Feed):
                 yield Batch.of([member])
             elif rules.kept_state:
                 standing, to_run = self._reunion.add(member, rules.kept_outcome(item, member))
+                if not self._link_owed_callback(standing):
+                    to_run = [each.task for each in standing]
+                    standing = ()
                 for outcome in standing:
                     rules.record(outcome)
                     if (kept := kept + 1) % 256 == 0:
@@ -157,6 +162,23 @@ class BatchFeed(Feed):
             if stop.cause or self.is_halted:
                 return
         yield from self._gathered(self._reunion.rest())
+
+    def _link_owed_callback(self, kept: Sequence[Outcome]) -> bool:
+        """If an earlier try did not reach their call's callback, make the call's task for that. False if that fails."""
+        rules = self._rules
+        if (holder := next((each for each in kept if rules.owes_callback(each.task.item)), None)) is None:
+            return True
+        without_input = [each.task for each in kept if each.task.item.error is not None]
+        task = rules.task_for(Batch.of(without_input[:1] or [each.task for each in kept]))
+        (variables := contextvars.copy_context()).run(CURRENT.set, task)
+        try:
+            if not without_input:
+                variables.run(task.prepare)
+        except Exception:
+            return False
+        variables.run(task.end, holder.state)
+        holder.task = holder.task.with_call(task, has_followup=task.has_followup)
+        return True
 
     def _gathered(self, members: Sequence[Member]) -> Iterator[Item]:
         gathering = self._gathering

@@ -8,6 +8,7 @@ import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -152,6 +153,7 @@ class SourceReader:
             id(each): map(each.source.mapped, self._opened(each, stack)) if isinstance(each, _Plan) else each.get()
             for each in plan.inner
         }
+        stack.push(partial(_look_for_rollback, plan))
         return stack.enter_context(closing(self._started(plan, inner)))
 
     # -- An async source
@@ -212,7 +214,15 @@ class SourceReader:
                 inner[id(each)] = await stack.enter_async_context(aclosing(values))
             else:
                 inner[id(each)] = await each.aget()
+        stack.push(partial(_look_for_rollback, plan))
         return await stack.enter_async_context(aclosing(self._started(plan, inner)))
+
+
+def _look_for_rollback(plan: _Plan, kind: type[BaseException] | None, *_: object) -> None:
+    """A source that raises or is closed early may roll back a transaction that it shares with the items."""
+    for supply in plan.inner if kind else ():
+        for buffer in () if isinstance(supply, _Plan) else supply.buffers():
+            buffer.look(has_failed=True)
 
 
 def _snapshot(value: Any) -> Any:

@@ -117,7 +117,7 @@ class Supply:
         raise NotImplementedError
 
     def digest(self) -> str:
-        """That of its arguments, which are all of it that counts as input."""
+        """That of its function and its arguments, which are all of it that counts as input."""
         raise NotImplementedError
 
 

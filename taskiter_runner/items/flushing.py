@@ -1,14 +1,15 @@
 """
 Whether a resource holds the items' work until its teardown, as a connection that commits there does.
 
-- An object may if it has a ``commit`` or a ``flush``, unless it says that no transaction is open.
-  ``@resource(buffered=...)`` settles it for any object.
-- That work is lost if the teardown is skipped, or if the transaction is aborted or a failed item has ended it.
+- An object may if it has a ``commit``, a ``flush`` or asyncpg's transactions, unless it says that none is open.
+  So may a CSV writer. ``@resource(buffered=...)`` settles it for any object.
+- That work is lost if the teardown is skipped, the transaction is aborted, or a failed item or source has ended it.
 - A teardown that raises may have lost work in any object.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 import tempfile
@@ -16,8 +17,10 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal
 
+from taskiter_runner.core.callables import is_a
 from taskiter_runner.core.outcome import Flush
 
 Status = Literal["idle", "pending", "aborted"]
@@ -72,6 +75,10 @@ class Buffer:
     def after_item(self, index: int, *, has_failed: bool) -> bool:
         """Say whether it may hold the work of an item that has just ended."""
         self._users.discard(index)
+        return self.look(has_failed=has_failed)
+
+    def look(self, *, has_failed: bool) -> bool:
+        """After an item or a source has used it. Say whether it may hold work."""
         if not self._probes:
             return False
         with self._lock:
@@ -113,7 +120,8 @@ def status_of(connection: Any) -> Status:
         if isinstance(state := getattr(getattr(connection, "info", None), "transaction_status", None), int):
             is_idle = not state or (state == _ACTIVE and autocommits)  # psycopg
             return "idle" if is_idle else "aborted" if state >= _IN_ERROR else "pending"
-        for name in ("in_transaction", "transaction_in_progress"):  # SQLite, SQLAlchemy, MySQL's connector; Oracle
+        # SQLite, SQLAlchemy and MySQL's connector; Oracle; asyncpg
+        for name in ("in_transaction", "transaction_in_progress", "is_in_transaction"):
             found = getattr(connection, name, None)
             if isinstance(found := found() if inspect.isroutine(found) else found, bool):
                 return "pending" if found else "idle"
@@ -127,6 +135,10 @@ def status_of(connection: Any) -> Status:
 def _parts(value: Any) -> list[Any]:
     """A resource may yield a few things together, or a cursor."""
     members = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    if isinstance(value, SimpleNamespace):
+        members = vars(value).values()
+    elif dataclasses.is_dataclass(value):
+        members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     parts = [value, *(members if len(members) < 100 else ())]
     return [
         part.connection if hasattr(type(part), "fetchall") and hasattr(part, "connection") else part for part in parts
@@ -135,5 +147,7 @@ def _parts(value: Any) -> list[Any]:
 
 def _may_buffer(part: Any) -> bool:
     with suppress(Exception):
-        return any(inspect.isroutine(getattr(part, name, None)) for name in ("commit", "flush"))
+        if is_a(part, "_csv.writer", "csv.DictWriter"):  # It hides its file.
+            return True
+        return any(inspect.isroutine(getattr(part, name, None)) for name in ("commit", "flush", "is_in_transaction"))
     return False

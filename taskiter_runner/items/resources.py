@@ -153,7 +153,8 @@ class _Supply(Supply):
 
     def digest(self) -> str:
         if self._digest is None:
-            self._digest = Fingerprinter("name", on_read=self._resources.stop.check).digest(tuple(self._arguments))
+            fingerprinter = Fingerprinter("name", on_read=self._resources.stop.check)
+            self._digest = fingerprinter.digest((self.resource.of.function, *self._arguments))
         return self._digest
 
     @property

@@ -54,6 +54,7 @@ class Known(NamedTuple):
     """Whether it has succeeded or skipped, even if that no longer counts."""
     is_done: bool
     """Whether it counts."""
+    is_skipped: bool
 
 
 class Earlier:
@@ -265,6 +266,7 @@ class Earlier:
             is_keyed=self._keys[entry] == _TEXT_KEY,
             has_finished=bool(self._flags[entry] & _HAS_FINISHED),
             is_done=self._codes[entry] not in (0, _FAILED),
+            is_skipped=self._codes[entry] == CODES["skipped"],
         )
 
     def offset_of(self, entry: int) -> int:

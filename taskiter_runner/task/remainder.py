@@ -6,7 +6,8 @@ The items of earlier tries that a source no longer gives, as an outbox leaves ou
   if that is whole, and else fails. A plain clear drops those that are owed.
 - Without a key, a value that does not come again may have been changed or consumed. It counts as changed if the listing
   is no shorter, and some value that had finished by then stands where it stood. If not, and it had finished, the task
-  fails. If nothing has finished, a listing that is no shorter is enough.
+  fails. If nothing has finished, a listing that is no shorter is enough. A skip may consume nothing, so a skipped value
+  that stands says nothing of one that has succeeded.
 - After a try that was cut off while it read a source that drains, nobody knows what it had been given. The task fails.
 - So it does if items are owed after a clear that may have been a plain one, which drops them, or a rerun's.
 """
@@ -165,7 +166,9 @@ class Listing:
         unkeyed = [each for each in missing if not each.is_keyed]
         finished = [each for each in unkeyed if each.has_finished]
         is_shorter = self.count < max(self._stored.listed, *(each.index + 1 for each in unkeyed))
-        oldest = min((each.try_number for each in self._standing() if each.has_finished), default=math.inf)
+        counts_skips = all(each.is_skipped for each in finished)
+        standing = (each for each in self._standing() if each.has_finished and (counts_skips or not each.is_skipped))
+        oldest = min((each.try_number for each in standing), default=math.inf)
         if finished and (is_shorter or oldest > min(each.try_number for each in finished)):
             raise CutShort from AirflowFailException(
                 f"the source of {self._name} no longer gives {plural(len(finished), 'value')} that had finished, such "

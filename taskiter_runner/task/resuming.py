@@ -9,6 +9,7 @@ from airflow.sdk.configuration import conf
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.parent import Parent
+from taskiter_runner.sdk.features import airflow_version
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import leftovers
 from taskiter_runner.storage.basis import Basis, bounded
@@ -43,6 +44,8 @@ def this_try(parent: Parent, fingerprints: ItemFingerprints, upstreams: dict[str
         ),
         has_source=has_source,
         is_wiped_on_success=conf.getboolean("state_store", "clear_on_success", fallback=False),
+        clear_number=parent.context["dag_run"].clear_number,
+        may_hide_clear=airflow_version() == "3.3",
     )
 
 

@@ -92,6 +92,8 @@ class Run:
     def _clear(self, clear, step):
         self.story.append(f"{clear}")
         if clear.what == "ancestor":
+            for reference in self._references.values():
+                reference.may_doubt_retry = not HAS_ATTEMPTS
             return self._server.clear(self._ancestors[:1], keep_state=True)
         own = self._own if clear.what != "share" else [self._own[step.share % len(self._references)], self._task]
         keeps_state = clear.keep_state or clear.what == "run" or not HAS_ATTEMPTS

@@ -126,6 +126,8 @@ class Reference:
         self.is_rerun_unproven = False
         self._was_damaged = False
         """Whether writes were lost or late before the last clear. Those may have taken any success back."""
+        self.may_doubt_retry = False
+        """Whether an ancestor has been cleared alone, on an Airflow where a clear while it runs may look the same."""
         self._taken_back = []
         """The debts that were done until a rerun, which no try has seen yet, chose them."""
 
@@ -185,6 +187,11 @@ class Reference:
             for debt in self.debts.values():
                 debt.is_done = False
                 debt.is_waived |= this.arguments["revision"] != last.arguments["revision"]
+        is_in_doubt = self.may_doubt_retry and not self.due_to and not all(each.is_calm for each in self.since_clear)
+        if is_in_doubt and any(each.ancestry != this.ancestry for each in self.tries):
+            self.stored, self.jobs = {}, {}
+            for debt in self.debts.values():
+                debt.is_done = False
         self.follows_clear = self.due_to == "clear"
         if self.follows_clear:
             self._begin_after_clear(this, last)

@@ -228,7 +228,9 @@ class Checkpoint:
     def _new_header(self) -> Header:
         this = self._try
         header = Header(VERSION, secrets.token_hex(8), this.inputs or secrets.token_hex(16), this.code)
-        return msgspec.structs.replace(header, try_number=this.number, round=this.round, basis=this.basis)
+        return msgspec.structs.replace(
+            header, try_number=this.number, round=this.round, basis=this.basis, clear_number=this.clear_number
+        )
 
     def _read_header(self, *, is_rerun: bool) -> Header | None:
         try:
@@ -421,7 +423,7 @@ class Checkpoint:
         self._delete_unrestored()
         self._earlier.withdraw_all(self._try.number)
         self._change(withdrawals=self._earlier.withdrawals, code=self._try.code)
-        self._change_basis(upstreams=self._try.basis.upstreams, renewed=self._try.number)
+        self._change_basis(upstreams=self._try.basis.upstreams, began=self._try.number, renewed=self._try.number)
         self.not_kept = reason
 
     def _delete_unrestored(self) -> None:

@@ -54,6 +54,8 @@ class Header(msgspec.Struct, frozen=True):
     """Whether an earlier try was cut off like that, since the last plain clear."""
     may_be_rerun: bool = False
     """Whether the last clear, which was taken for a plain one, may have been made for a rerun over a source."""
+    clear_number: int = 0
+    """That of the Dag run, as the try that wrote it began."""
 
 
 class Slot(msgspec.Struct):

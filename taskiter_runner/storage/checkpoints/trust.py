@@ -6,6 +6,7 @@ Whether a try may keep what earlier tries have stored, and if not, why. Plain lo
   A retry and a rerun don't ask that. What an earlier release stored can't tell, so there any upstream is one too many.
 - A source may no longer give its finished items. So if a retry or a rerun can't keep those, it must still know of them.
   So must a try that can't tell whether its clear was a plain one or a rerun's. It keeps only what both would.
+- The same goes for a retry that may be a clear: the last try was cut off, and the Dag run has had a clear since.
 """
 
 from __future__ import annotations
@@ -34,6 +35,10 @@ class Try(NamedTuple):
     has_source: bool = False
     is_wiped_on_success: bool = False
     """Whether Airflow removes all task state at a success, and with it the proof that every item had finished."""
+    clear_number: int = 0
+    """That of the Dag run, which a clear of any of its tasks raises."""
+    may_hide_clear: bool = False
+    """Whether Airflow keeps the round if a running task is cleared, and its worker then fails or is lost."""
 
 
 class Objection(NamedTuple):
@@ -57,7 +62,9 @@ def objection(stored: Header | Account, this: Try, *, is_rerun: bool) -> Objecti
     if basis and basis.key and basis.key != this.basis.key and this.has_source:
         return Objection("ItemPolicy.key has changed")
     if stored.inputs == this.inputs:
-        return None
+        may_be_cleared = isinstance(stored, Header) and not is_rerun and _may_be_cleared(stored, this)
+        reason = _change_before(stored, this) if may_be_cleared else None
+        return Objection(reason, remembers_items=True) if reason else None
     changed = differing(basis.shared, this.basis.shared) if basis else []
     remembers = this.has_source and not is_plain_clear and REVISION not in changed
     if this.inputs is None:
@@ -73,10 +80,23 @@ def objection_to_either(stored: Header | Account, this: Try) -> Objection | None
     return of_clear and Objection(of_clear.reason, remembers_items=True)
 
 
+def _last_try_has_ended(stored: Header, this: Try) -> bool:
+    return stored.has_ended and stored.try_number == this.number - 1
+
+
+def _may_be_cleared(stored: Header, this: Try) -> bool:
+    """A try that has been cleared can write no more, so it can't have ended."""
+    return this.may_hide_clear and stored.clear_number != this.clear_number and not _last_try_has_ended(stored, this)
+
+
 def _after_a_clear(stored: Header, this: Try) -> str | None:
-    then, now = stored.basis and stored.basis.upstreams, this.basis.upstreams
-    if this.is_wiped_on_success and not (stored.has_ended and stored.try_number == this.number - 1):
+    if this.is_wiped_on_success and not _last_try_has_ended(stored, this):
         return "with [state_store] clear_on_success, nothing shows that the last try left items unfinished"
+    return _change_before(stored, this)
+
+
+def _change_before(stored: Header | Account, this: Try) -> str | None:
+    then, now = stored.basis and stored.basis.upstreams, this.basis.upstreams
     if now is None or (then is None and now):
         return "the checkpoint can't tell whether an upstream task has run again"
     return f"{listed(changed)} since the outcomes were stored" if (changed := differing(then or {}, now)) else None

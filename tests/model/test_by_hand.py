@@ -1,0 +1,211 @@
+"""Dags and events that no generated history has, on the same stand-ins."""
+
+import contextvars
+import csv
+import sqlite3
+from contextlib import closing
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk import DAG, BaseOperator, task
+from airflow.sdk.exceptions import AirflowSkipException
+
+from taskiter_runner import ItemPolicy, resource, source
+
+from .histories import Kill, Step
+from .play import stage
+from .reference import Try
+from .server import DAG_ID, HAS_ATTEMPTS, Server
+from .worker import Process, current_process
+
+KILLED = Step(kill=Kill(hard=True, at="by hand"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stage():
+    with stage():
+        yield
+
+
+class Tries:
+    """Those of the task ``work``, which comes after ``truncate``."""
+
+    def __init__(self):
+        self.server = Server()
+        self.upstream, self.instance = self.server.add("truncate"), self.server.add("work", retries=3)
+        self.run_upstream()
+
+    def run_upstream(self):
+        self.server.start(self.upstream)
+        self.server.end(self.upstream, "success")
+
+    def run(self, define, step=None):
+        with DAG(DAG_ID, auto_register=False) as dag:
+            BaseOperator(task_id="truncate") >> define()
+        process = Process(self.server, None, self.instance, step or Step(), facts := Try(), [], None)
+        contextvars.copy_context().run(process.run, dag.get_task("work"))
+        return facts
+
+    @property
+    def number(self):
+        return self.instance.try_number
+
+
+@pytest.fixture
+def tries():
+    return Tries()
+
+
+def iterated(function, policy=None, **options):
+    return task(function, task_id="work", retries=3, task_concurrency=1, item_policy=policy or ItemPolicy(), **options)
+
+
+def die():
+    """Once all that has finished is stored."""
+    current_process().be_slow()
+    current_process().be_slow()
+    current_process().kill()
+
+
+@pytest.mark.skipif(HAS_ATTEMPTS, reason="Airflow 3.4 starts a new round of tries")
+@pytest.mark.parametrize("is_upstream_cleared", [True, False])
+def test_a_clear_while_the_worker_is_lost_counts_though_it_looks_like_a_retry(tries, is_upstream_cleared):
+    loaded = []
+
+    def load(row, task_state_store):
+        if task_state_store.get("job") is None:
+            task_state_store.set("job", row)
+            loaded.append(row)
+        if (row, tries.number) == ("c", 1):
+            die()
+
+    def define():
+        return iterated(load).iterate(row=["a", "b", "c", "d"])
+
+    tries.run(define, KILLED)
+    loaded.clear()
+    tries.server.clear([tries.upstream] * is_upstream_cleared, keep_state=True)
+    if is_upstream_cleared:
+        tries.run_upstream()
+    assert tries.run(define).state == "success"
+    assert loaded == (["a", "b", "c", "d"] if is_upstream_cleared else ["d"])
+
+
+def test_a_kept_batch_gets_the_callback_that_it_missed(tries):
+    calls, called_back = [], []
+
+    def load(row):
+        calls.append(row)
+
+    def note(context):
+        if tries.number == 1:
+            die()
+        with current_process().alive():
+            called_back.append(context["task"].op_kwargs["row"])
+
+    def define():
+        return iterated(load, ItemPolicy(batch_size=2), on_success_callback=note).iterate(row=[1, 2, 3, 4])
+
+    tries.run(define, KILLED)
+    assert tries.run(define).state == "success"
+    assert sorted(called_back) == calls == [[1, 2], [3, 4]]
+
+
+def test_another_resource_runs_every_item(tries):
+    written = {}
+
+    @resource
+    def staging():
+        yield "staging"
+
+    @resource
+    def production():
+        yield "production"
+
+    def load(row, database):
+        assert (row, tries.number) != ("b", 1)
+        written[row] = database
+
+    tries.run(lambda: iterated(load).partial(database=staging()).iterate(row=["a", "b"]))
+    tries.run(lambda: iterated(load).partial(database=production()).iterate(row=["a", "b"]))
+    assert written == {"a": "production", "b": "production"}
+
+
+def test_a_skipped_value_that_stays_does_not_show_that_the_others_were_changed(tries):
+    inbox = ["README", "a", "b"]
+
+    @source
+    def files():
+        yield from list(inbox)
+
+    def move(name):
+        if name == "README":
+            raise AirflowSkipException
+        assert (name, tries.number) != ("b", 1)
+        inbox.remove(name)
+
+    tries.run(define := lambda: iterated(move).iterate(name=files()))
+    inbox.append("c")
+    assert "ItemPolicy(key=" in str(tries.run(define).error)
+
+
+def test_a_source_that_rolls_back_the_items_connection_loses_no_row(tries, tmp_path):
+    @resource
+    def connection():
+        with closing(sqlite3.connect(tmp_path / "db", check_same_thread=False)) as db, db:
+            db.execute("CREATE TABLE IF NOT EXISTS loaded (row)")
+            yield db
+
+    @source
+    def rows(db):
+        with db:
+            yield from "ab"
+            if tries.number == 1:
+                for _ in range(5):
+                    current_process().be_slow()
+                raise ConnectionError
+            yield "c"
+
+    def load(row, db):
+        db.execute("INSERT INTO loaded VALUES (?)", [row])
+
+    tries.run(define := lambda: iterated(load).partial(db=connection()).iterate(row=rows(connection())))
+    assert tries.run(define).state == "success"
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert {row for (row,) in db.execute("SELECT row FROM loaded")} == {"a", "b", "c"}
+
+
+class File:
+    def write(self, text):
+        pass
+
+    def flush(self):
+        pass
+
+
+HOLDERS = {
+    "asyncpg": SimpleNamespace(is_in_transaction=lambda: True),
+    "csv": csv.writer(File()),
+    "csv with names": csv.DictWriter(File(), ["row"]),
+    "namespace": SimpleNamespace(file=File()),
+    "dataclass": make_dataclass("Files", ["file"], slots=True)(File()),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_work_held_without_a_commit_method_runs_again_after_a_kill(tries, kind):
+    ran = []
+
+    @resource
+    def holder(name):
+        yield HOLDERS[name]
+
+    def load(row, out):
+        ran.append(row)
+        if (row, tries.number) == ("c", 1):
+            die()
+
+    tries.run(define := lambda: iterated(load).partial(out=holder(kind)).iterate(row=["a", "b", "c"]), KILLED)
+    assert tries.run(define).state == "success"
+    assert ran == ["a", "b", "c"] * 2
