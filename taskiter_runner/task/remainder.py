@@ -93,8 +93,6 @@ class Listing:
         of_arguments = self._builder.fingerprints.of_arguments(item)
         is_same = known and known.of_arguments == of_arguments and (of_arguments or not known.has_finished)
         if known and (is_same or self._may_cover_templates(item, known)):
-            known and self._may_cover_templates(item, known)
-        ):
             self._has_come[known.entry] = True
         self._others.append(of_arguments)
         return False
