@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from taskiter_comms.adapter import last_words
-from taskiter_runner.core import current
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_rate, seconds
 from taskiter_runner.engine.admission import Admission
@@ -21,11 +19,10 @@ from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
-from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
-from taskiter_runner.sdk import execution, process
+from taskiter_runner.sdk import execution
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.earlier import Earlier
@@ -35,6 +32,7 @@ from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.job import Job
+from taskiter_runner.task.process_setup import set_up_for_items
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.remainder import Listing
@@ -63,16 +61,8 @@ class Iteration:
 
     def run(self) -> conclude.Conclusion:
         """Raises if the task fails for a reason that belongs to no item."""
-        stop = self._job.stop
-        current.lookups = self._job.lookups
-        gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
-        process.log_any_text()
-        try:
-            with process.guarded_forks(), hooks_reused(self._job.policy):
-                watch.watch(self, stop)
-        finally:
-            gc.unfreeze()
-            current.lookups = None
+        with set_up_for_items(self._job):
+            watch.watch(self, self._job.stop)
         assert self._conclusion is not None
         return self._conclusion
 

@@ -1,0 +1,26 @@
+"""What a process changes about itself for as long as it runs a task's items."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from taskiter_runner.core import current
+from taskiter_runner.items.hooks.start import hooks_reused
+from taskiter_runner.sdk import process
+from taskiter_runner.task.job import Job
+
+
+@contextmanager
+def set_up_for_items(job: Job) -> Iterator[None]:
+    """For the main thread of the task, and of a worker that is not forked from it."""
+    current.lookups = job.lookups
+    gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
+    process.log_any_text()
+    try:
+        with process.guarded_forks(), hooks_reused(job.policy):
+            yield
+    finally:
+        gc.unfreeze()
+        current.lookups = None
