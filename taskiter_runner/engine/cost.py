@@ -11,7 +11,7 @@ from taskiter_runner.core.errors import message_of
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.policy import ItemPolicy, Rate, rate_unit
 from taskiter_runner.core.signature import Signature
-from taskiter_runner.sdk.isolation import private_copy
+from taskiter_runner.sdk.isolation import own_copy
 
 log = logging.getLogger("taskiter")
 
@@ -39,7 +39,7 @@ class Cost:
 
     def of(self, item: Item) -> float:
         try:
-            cost = self._signature.call(self._function, private_copy(item.arguments), self._shared)
+            cost = self._signature.call(self._function, own_copy(item.arguments), self._shared)
         except Exception as error:
             raise BadCost(f"ItemPolicy.cost raised {type(error).__name__}: {message_of(error)}") from error
         try:

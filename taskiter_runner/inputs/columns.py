@@ -23,8 +23,9 @@ from taskiter_runner.core.item import Origin
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.calls import refuse_uncalled
 from taskiter_runner.inputs.chunks import chunks_of
+from taskiter_runner.inputs.snapshots import Snapshots
 from taskiter_runner.sdk import xcoms
-from taskiter_runner.sdk.isolation import private_copy
+from taskiter_runner.sdk.isolation import own_copy
 from taskiter_runner.sdk.xcom_args import is_arg_set, sequences_under
 from taskiter_runner.storage.results.format import ResultUnavailable
 from taskiter_runner.storage.results.iterable import XComIterable, refuse_gaps
@@ -175,11 +176,13 @@ def _no_room(what: str, error: OSError) -> InputError:
 
 
 def _mapped(column: Column, callables: Sequence[Callable[[Any], Any]]) -> Column:
+    snapshots = Snapshots(".map()")
+
     def get(position: int) -> Any:
-        value = private_copy(column.get(position))  # A callable may change it, and it may be wanted again.
+        value = own_copy(column.get(position))  # A callable may change it, and it may be wanted again.
         for function in callables:
             value = function(value)
-        return value
+        return snapshots.of(value)
 
     return column._replace(get=get)
 

@@ -16,13 +16,12 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from taskiter_runner.core import thread_life
 from taskiter_runner.core.extent import MOST_ITEMS
-from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.core.stop import Stop, Stopped
 from taskiter_runner.inputs.calls import Arguments, blame
 from taskiter_runner.inputs.feed import CutShort
 from taskiter_runner.inputs.resources import Resource, Supply
+from taskiter_runner.inputs.snapshots import Snapshots
 from taskiter_runner.inputs.sources import Mapped, Source
-from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.masking import describe
 
 log = logging.getLogger("taskiter")
@@ -72,7 +71,7 @@ class SourceReader:
 
     def values(self) -> Iterator[Mapped]:
         """Raises `CutShort` if the source fails."""
-        source = self._source
+        source, snapshots = self._source, Snapshots(f".map() of {self._source.of}")
         self.closed.clear()
         try:
             self._stop.check()
@@ -85,7 +84,7 @@ class SourceReader:
                         "See that it ends, or have it yield lists"
                     )
                 self._count += 1
-                yield _mapped(source, value) if source.callables else (value, None)
+                yield _mapped(source, value, snapshots) if source.callables else (value, None)
         except (Stopped, GeneratorExit):
             raise
         except BaseException as error:
@@ -145,8 +144,7 @@ class SourceReader:
         self.thread = threading.get_ident()
         with ExitStack() as stack:
             self._generator = self._opened(plan, stack)
-            for value in self._generator:
-                yield _snapshot(value)
+            yield from map(Snapshots(plan.source.of).of, self._generator)
 
     def _opened(self, plan: _Plan, stack: ExitStack) -> Any:
         inner = {
@@ -189,12 +187,12 @@ class SourceReader:
             self._loop.call_soon_threadsafe(function)
 
     async def _hand_over(self, plan: _Plan, arrived: SimpleQueue[Any], credits: asyncio.Semaphore) -> None:
-        count = 0
+        count, snapshot = 0, Snapshots(plan.source.of).of
         try:
             async with AsyncExitStack() as stack:
                 self._generator = await self._aopened(plan, stack)
                 async for value in self._generator:
-                    arrived.put(_snapshot(value))
+                    arrived.put(snapshot(value))
                     if not (count := count + 1) % _VALUES_PER_CREDIT:
                         await credits.acquire()
                     if self._is_unwanted:  # It has swallowed its cancellation.
@@ -225,15 +223,9 @@ def _look_for_rollback(plan: _Plan, kind: type[BaseException] | None, *_: object
             buffer.look(has_failed=True)
 
 
-def _snapshot(value: Any) -> Any:
-    """The source runs ahead of the items, and may meanwhile change what it has yielded, as when it refills a list."""
-    is_flat = type(value) in (tuple, list) and SCALARS.issuperset(map(type, value))
-    return value[:] if is_flat else private_copy(value)
-
-
-def _mapped(source: Source[Any], value: Any) -> Mapped:
+def _mapped(source: Source[Any], value: Any, snapshots: Snapshots) -> Mapped:
     try:
-        return source.mapped(value), None
+        return snapshots.of(source.mapped(value)), None
     except Stopped:
         raise
     except BaseException as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from typing import Any
 
 from airflow.sdk.execution_time.context import OutletEventAccessors
@@ -16,11 +17,8 @@ from taskiter_runner.items.state import IndexedStateStore, StateNames
 from taskiter_runner.items.templates import Templates, settle
 from taskiter_runner.sdk import pattern as patterns
 from taskiter_runner.sdk.instance import InstanceOwner, instance_maker
-from taskiter_runner.sdk.isolation import MOST_COPIED, private_copy
-
-
-class SharedValueChanged(RuntimeError):
-    pass
+from taskiter_runner.sdk.isolation import COPY, Copier, Copies, is_data, named, private_copy
+from taskiter_runner.sdk.isolation.sharing import SharedValueChanged, Sharing
 
 
 class Builder:
@@ -33,6 +31,11 @@ class Builder:
         self._make_instance = instance_maker(parent.ti, keeps_map_index=parent.is_in_mapped_group)
         self._templates = Templates(parent.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
+        named.find_in(pattern.function, pattern.operator_class)
+        self.sharing = Sharing(parent.name, self._on_refusal)
+        self.refusal: SharedValueChanged | None = None
+        """Set once an item has tried to change what all share. A worker process passes it on to the task."""
+        self._pid = os.getpid()
         self._operator_arguments = self._share(pattern.operator_arguments, pattern.mapped.template_fields)
         # Not an operator's own arguments: its constructor expects to see the template.
         ahead = {
@@ -43,7 +46,8 @@ class Builder:
         self._params = self._share(parent.context["params"], ())
         self._defaults = self._share(pattern.defaults, ())
         self._shared = (self._operator_arguments, self.function_arguments, self._params, self._defaults)
-        self._guards = [guard for shared in self._shared for guard in shared.guards]
+        self._as_given = [large for shared in self._shared for large in shared.large] + self.sharing.holders
+        self._templates.settled.update(self.sharing.originals)
         self.supplies = list(dict.fromkeys(supply for shared in self._shared for supply in shared.supplies))
         """The resources that every item takes."""
         self._label_template = pattern.base_arguments.get("map_index_template")
@@ -66,10 +70,10 @@ class Builder:
         arguments = item.arguments
         return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in item.literals)
 
-    def make_context(self, task: InstanceOwner, item: Item, opened: Opened | None = None) -> Any:
+    def make_context(self, task: InstanceOwner, item: Item, opened: Opened | None, copies: Copies) -> Any:
         """Make a new operator, and the context around it."""
-        arguments = private_copy(item.arguments)
-        operator = self.make_operator(arguments, opened)
+        arguments = self.sharing.copy_of_item(item.arguments, copies)
+        operator = self.make_operator(arguments, opened, copies)
         context = self.context_around(task, operator)
         if "params" in arguments and not self._pattern.is_decorated:
             context["params"] = private_copy(patterns.params_of(operator, context))
@@ -93,7 +97,7 @@ class Builder:
         context["map_index_template"] = self._label_template
         return context
 
-    def render(self, item: Item, context: Any, opened: Opened | None = None) -> list[Any]:
+    def render(self, item: Item, context: Any, opened: Opened | None, copies: Copies) -> list[Any]:
         """Render the context's operator, and return the values of the fields that had anything to render."""
         operator, templates = context["task"], self._templates
         settled: set[int] = set(map(id, opened.values())) if opened else set()
@@ -116,25 +120,38 @@ class Builder:
                 start.trigger_kwargs[field] = operator.render_template(
                     start.trigger_kwargs[field], context, templates.environment, settled
                 )
-        return [getattr(operator, field) for field in fields]
+        rendered = [getattr(operator, field) for field in fields]
+        return self._with_originals(rendered, copies) if self._as_given or self.sharing.originals else rendered
+
+    def _with_originals(self, rendered: list[Any], copies: Copies) -> Any:
+        """A fingerprint is of what was given, and knows a large value by its id."""
+        originals = {id(copies[id(each)]): each for each in self._as_given if id(each) in copies}
+
+        def original(part: Any) -> Any:
+            found = originals.get(id(part), self.sharing.originals.get(id(part), COPY))
+            return found if found is not COPY or is_data(part.__class__) else part
+
+        return Copier(original).copy(rendered)
 
     def check_shared_values(self) -> None:
-        for guard in self._guards:
-            if guard.has_changed():
-                raise SharedValueChanged(
-                    f"an item of {self.parent.name} changed {guard.name}, which all items share because it holds more "
-                    f"than {MOST_COPIED} values; change a copy of it. No result of this try is kept"
-                )
+        self.sharing.check()
+
+    def _on_refusal(self, error: SharedValueChanged) -> None:
+        self.refusal = self.refusal or error
+        if os.getpid() == self._pid:
+            self.parent.stop.set(error)
 
     def _share(self, values: Any, templated: Any) -> SharedArguments:
         context, supply_of = self.parent.context, self.parent.resources.supply_of
-        return SharedArguments(values, templated, self._templates, self._extensions, context, supply_of)
+        return SharedArguments(values, templated, self._templates, self._extensions, context, supply_of, self.sharing)
 
-    def make_operator(self, arguments: dict[str, Any], opened: Opened | None = None) -> Any:
-        shared = self._operator_arguments.fresh(opened)
+    def make_operator(
+        self, arguments: dict[str, Any], opened: Opened | None = None, copies: Copies | None = None
+    ) -> Any:
+        shared = self._operator_arguments.fresh(opened, copies)
         if self._defaults.values:
-            shared["default_args"] = self._defaults.fresh(opened)
-        return self._factory.make(shared, self.function_arguments.fresh(opened), arguments)
+            shared["default_args"] = self._defaults.fresh(opened, copies)
+        return self._factory.make(shared, self.function_arguments.fresh(opened, copies), arguments)
 
 
 def _is_code(value: Any, opened: Opened | None) -> bool:

@@ -81,8 +81,8 @@ class ItemFingerprints:
         fingerprinter, node = self._of_shared, self._parent.node
         try:
             with fingerprinter.remembering():  # These values may also be part of each item's rendered fields.
-                for guard in (guard for shared in self._shared for guard in shared.guards):
-                    fingerprinter.remember(guard.value)
+                for large in (large for shared in self._shared for large in shared.large):
+                    fingerprinter.remember(large)
                 values = [shared.values for shared in self._shared]
                 stored, revision = (node.do_xcom_push, node.multiple_outputs), self._parent.policy.revision
                 parts = named_parts(values, node) | {"the revision": revision}

@@ -13,7 +13,7 @@ from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.core.outcome import State
 from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.sdk import execution, lineage, pattern
-from taskiter_runner.sdk.isolation import private_copy
+from taskiter_runner.sdk.isolation import Copies
 from taskiter_runner.storage import rows
 
 
@@ -94,11 +94,12 @@ class FunctionTask(IndexedTask):
         """The values are its own. The dict may be the item's, and so is only to be read."""
         if (arguments := self._arguments) is None:
             shared, arguments = self.builder.function_arguments, self.item.arguments
+            copies: Copies | None = None
             for value in arguments.values():
                 if type(value) not in SCALARS:
-                    arguments = private_copy(arguments)
+                    arguments = self.builder.sharing.copy_of_item(arguments, copies := {})
                     break
-            self._arguments = arguments = shared.fresh(self._opened) | arguments if shared.values else arguments
+            self._arguments = arguments = shared.fresh(self._opened, copies) | arguments if shared.values else arguments
         return arguments
 
 

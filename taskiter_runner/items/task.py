@@ -21,6 +21,7 @@ from taskiter_runner.items.shared import Opened
 from taskiter_runner.items.xcoms import PushedXComs, encoded
 from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.assets import emitted_by
+from taskiter_runner.sdk.isolation import Copies
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage import rows
 
@@ -250,11 +251,12 @@ class IndexedTask:
 
     def _make_operator(self) -> list[Any]:
         """Return the values of the fields that had anything to render."""
-        self._context = context = self.builder.make_context(self, self.item, self._opened)
+        copies: Copies = {}
+        self._context = context = self.builder.make_context(self, self.item, self._opened, copies)
         pods.label(context["task"], self.index, lambda: self.state_name)
         self._is_rendering = True
         try:
-            return self.builder.render(self.item, context, self._opened)
+            return self.builder.render(self.item, context, self._opened, copies)
         finally:
             self._is_rendering = False
 

@@ -19,9 +19,9 @@ from taskiter_runner.engine.processes.server import ForkServer, WorkerPipes
 from taskiter_runner.engine.processes.worker import CLOSE, EQUIP, Worker, WorkerReply
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.calls import blame
-from taskiter_runner.items.builder import SharedValueChanged
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.sdk import forked
+from taskiter_runner.sdk.isolation.sharing import SharedValueChanged
 
 _SECONDS_TO_DIE = 1
 
@@ -136,6 +136,8 @@ class Pool:
         reply = process.receive()
         forked.mask_here(reply.secrets)
         self._changed = self._changed or reply.changed
+        if reply.refusal:
+            self._builder.parent.stop.set(SharedValueChanged(reply.refusal))
         return reply
 
     def check_shared_values(self) -> None:

@@ -31,10 +31,10 @@ from taskiter_runner.engine.forks import flush_output, leave
 from taskiter_runner.engine.processes.server import WorkerPipes
 from taskiter_runner.engine.processes.wire import PackedError
 from taskiter_runner.engine.running import Running
-from taskiter_runner.items.builder import SharedValueChanged
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.resources import patience
 from taskiter_runner.sdk import forked, process
+from taskiter_runner.sdk.isolation.sharing import SharedValueChanged
 from taskiter_runner.sdk.lookups import Lookups
 
 EQUIP = b"equip"
@@ -60,6 +60,8 @@ class WorkerReply(NamedTuple):
     """Those that the worker has come to mask since its last reply."""
     changed: str | None = None
     """The complaint, if an item has changed a value that all items share."""
+    refusal: str | None = None
+    """The complaint, if one has tried to."""
 
 
 class Worker:
@@ -119,7 +121,8 @@ class Worker:
         except BaseException as error:
             reply = WorkerReply("failed", error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
-        return reply._replace(secrets=self._secrets.take(), changed=changed)
+        refusal = str(self._builder.refusal) if self._builder.refusal else None
+        return reply._replace(secrets=self._secrets.take(), changed=changed, refusal=refusal)
 
     def _share_lookups(self) -> None:
         if (last_write := self._last_write[:]) != self._seen_write:

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
-from taskiter_runner.sdk.isolation import Guarded, private_copy
+from taskiter_runner.sdk.isolation import private_copy
+from taskiter_runner.sdk.isolation.sharing import SharedValueChanged, Sharing
 
 DAGS = "dags/graphs.py"
 FILE = str(Path(__file__).parent / DAGS)
@@ -92,8 +93,8 @@ def test_a_copy_has_the_shape_of_its_original_and_none_of_its_parts(make):
 
 
 @pytest.mark.parametrize("kind", ["diamonds", "nested"])
-def test_a_change_at_the_bottom_of_a_shared_graph_is_noticed(make, kind):
-    guard = Guarded("x", getattr(make, kind)(bottom=(bottom := [0])))
-    assert not guard.has_changed()
-    bottom.append(1)
-    assert guard.has_changed()
+def test_a_change_at_the_bottom_of_a_shared_graph_is_refused(make, kind):
+    sharing = Sharing("work", lambda error: None)
+    sharing.add("x", getattr(make, kind)(bottom=(bottom := [0])))
+    with pytest.raises(SharedValueChanged):
+        sharing.stand_in(bottom).append(1)

@@ -1,15 +1,19 @@
 """From an item to an indexed task that is ready to run, with no Airflow running."""
 
+from types import SimpleNamespace
+
+import numpy
 import pytest
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.stop import Stop
-from taskiter_runner.items.builder import Builder, SharedValueChanged
+from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.function import FunctionTask
 from taskiter_runner.items.parent import Parent
+from taskiter_runner.sdk.isolation.sharing import SharedValueChanged
 from taskiter_runner.sdk.lookups import Lookups
 
 
@@ -101,14 +105,26 @@ def test_each_task_has_its_own_operator_context_and_copies(target):
 
 
 @EITHER
-def test_a_large_value_is_shared_and_its_change_is_noticed(target):
+def test_a_large_value_is_shared_and_its_change_stops_the_task(target):
     factory = factory_for(target, shared=list(range(1000)))
     (_, first), (_, second) = (prepared(factory, x).execute() for x in (1, 2))
     assert first is second
-    factory.builder.check_shared_values()
-    first.append(0)
-    with pytest.raises(SharedValueChanged, match="changed shared, which all items share"):
-        factory.builder.check_shared_values()
+    with pytest.raises(SharedValueChanged, match=r"change the argument 'shared', .* @resource"):
+        first.append(0)
+    assert isinstance(factory.builder.parent.stop.cause, SharedValueChanged)
+    assert second == list(range(1000))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [list(range(1000)), {"a": [[n] for n in range(300)]}, numpy.arange(50_000), SimpleNamespace(a=list(range(300)))],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_fingerprint_of_rendered_fields_is_of_what_was_given_and_not_of_its_twin(value):
+    factory = factory_for(task(pair), shared=value)
+    value = factory.builder.function_arguments.values["shared"]
+    as_given = factory.builder.fingerprints.of(Item(3, {"x": "{{ ti.index }}"}, ["x"]), [{"shared": value, "x": "3"}])
+    assert prepared(factory, "{{ ti.index }}", 3).fingerprint == as_given
 
 
 @EITHER

@@ -1,0 +1,63 @@
+"""
+The objects that a task's code knows by name, and that are equal only to themselves.
+
+In ``if region == EUROPE``, a copy would silently be another region. So these are globals, and are not copied.
+"""
+
+from __future__ import annotations
+
+import gc
+import site
+import sysconfig
+from collections.abc import Iterator
+from itertools import chain, islice
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from taskiter_runner.sdk.isolation.kinds import is_told_by_identity
+
+objects: dict[int, Any] = {}
+"""By id. Those of the task that this process runs."""
+
+_MOST_SEEN = 5000
+_MOST_MEMBERS = 1000
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+def find_in(*code: Any) -> None:
+    """Follow the names in these functions and classes. Those in installed packages are left out."""
+    objects.clear()
+    waiting: list[tuple[Any, frozenset[str]]] = [(each, frozenset()) for each in code]
+    seen = set()
+    for value, names in waiting:  # It grows meanwhile.
+        if (key := (id(value), names if isinstance(value, ModuleType) else None)) in seen:
+            continue
+        seen.add(key)
+        found: Any = ()
+        if type(value) is FunctionType:
+            found = [getattr(value, "__wrapped__", None)]
+            if not value.__code__.co_filename.startswith(_INSTALLED):
+                names = frozenset(_names_in(value.__code__))
+                found += [*map(value.__globals__.get, names), *gc.get_referents(*value.__closure__ or ())]
+        elif issubclass(type(value), ModuleType):
+            found = map(vars(value).get, names)
+        elif issubclass(type(value), type):
+            found = [*vars(value).values(), *value.__bases__] if _has_own_code(value) else ()
+        elif type(value) in (dict, list, tuple, set, frozenset):
+            found = islice(chain.from_iterable(value.items()) if type(value) is dict else value, _MOST_MEMBERS)
+        elif is_told_by_identity(value):
+            objects[id(value)] = value
+        if len(seen) < _MOST_SEEN:
+            waiting += [(each, names) for each in found if each is not None and type(each) not in (str, int, float)]
+
+
+def _has_own_code(cls: Any) -> bool:
+    files = [each.__code__.co_filename for each in vars(cls).values() if type(each) is FunctionType]
+    return not any(file.startswith(_INSTALLED) for file in files)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
