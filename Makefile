@@ -58,6 +58,7 @@ providers:
 	$(MAKE) install VENV=$(VENV)-providers MORE="-r tests/providers/requirements.txt"
 
 test-providers: providers
+	$(UV) pip install --quiet --python $(VENV)-providers --no-deps -r tests/providers/requirements-lean.txt
 	$(VENV)-providers/bin/python -m pytest tests/providers $(ARGS)
 
 # And so has the FAB auth manager.

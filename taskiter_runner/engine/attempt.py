@@ -26,6 +26,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, DownstreamTasksSkipped, TaskAwaitingInput
 
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import release_frames
 from taskiter_runner.core.item import Item
@@ -124,6 +125,9 @@ class Attempt:
             task.prepare()
         except BaseException as error:
             return self._end_with(error, now)
+        finally:
+            if task.own is not None:
+                turns.leave(task, goes_on=True)
         if rules.kept_state and self._keep():
             return
         if rules.cost_of is not None:
@@ -172,6 +176,7 @@ class Attempt:
     def call(self) -> None:
         task, depth = self.task, forks.depth
         try:
+            turns.enter(task)
             self._row = task.row_for(task.execute() if self._next_call is None else self._next_call())
         except BaseException as error:
             self._error = error
@@ -179,11 +184,14 @@ class Attempt:
             forks.leave_as_a_program(self._error)
         if task.after_step is not None:
             task.leave_thread(self._error)
+        turns.leave(task)
 
     async def wait(self) -> None:
         task, depth = self.task, forks.depth
         try:
             if self._request is None:
+                if not turns.try_to_enter(task):
+                    await turns.finish_entering(task)
                 self._row = task.row_for(await task.aexecute())
             else:
                 self._next_call = await wait_out(task, self._request)
@@ -191,13 +199,15 @@ class Attempt:
             self._error = error
         if forks.depth != depth:
             forks.leave_as_a_program(self._error)
+        turns.leave(task)
 
     def end_step(self, now: float) -> None:
         rules, task, error = self._rules, self.task, self._error
         if self._row is None and (error is None or isinstance(error, WAITS)):
             if error is not None:
                 release_frames(error)
-            self._spent += now - self._step_began
+            self._spent += now - self._step_began - turns.seconds_waited(task)
+            task.own = None
             self._step_began, self._request, self._error = _NEVER, error, None
             self.phase, self.awaits, self.has_waited = BETWEEN_STEPS, error is not None, True
         elif rules.stop.cause or not rules.running.remove(task):
@@ -210,10 +220,11 @@ class Attempt:
     def time_left(self, now: float) -> float:
         """Only for an attempt with a `timeout`."""
         assert self.timeout is not None
-        return self.timeout - self._spent - max(0, now - self._step_began)
+        return self.timeout - self._spent - max(0, now - self._step_began - turns.seconds_waited(self.task))
 
     def time_out(self, now: float) -> None:
         """In place of `end_step`, once the driver has done what it can to end the step."""
+        turns.abandon(self.task)
         message = f"{self.task.name} timed out after {self.timeout:g} s"
         if self.timeout == self.task.timeout:
             error: TimeoutError = ItemExecutionTimeout(f"{message}, the execution_timeout that its operator set")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.engine.attempt import Attempt
 from taskiter_runner.engine.interrupts import interrupt
 from taskiter_runner.engine.running import Running
@@ -35,6 +36,7 @@ class Timeouts:
 
     async def _wait(self, attempt: Attempt) -> bool:
         """Say whether the time ran out."""
+        await turns.until_uncontended()
         if not attempt.begin_step(now := monotonic()):
             return False
         async with asyncio.timeout(attempt.time_left(now)) as limit:

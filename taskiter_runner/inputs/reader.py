@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from taskiter_runner.core import thread_life
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.extent import MOST_ITEMS
 from taskiter_runner.core.stop import Stop, Stopped
 from taskiter_runner.inputs.calls import Arguments, blame
@@ -144,7 +145,7 @@ class SourceReader:
         self.thread = threading.get_ident()
         with ExitStack() as stack:
             self._generator = self._opened(plan, stack)
-            yield from map(Snapshots(plan.source.of).of, self._generator)
+            yield from map(Snapshots(plan.source.of).of, turns.of_source(self._generator))
 
     def _opened(self, plan: _Plan, stack: ExitStack) -> Any:
         inner = {
@@ -191,7 +192,7 @@ class SourceReader:
         try:
             async with AsyncExitStack() as stack:
                 self._generator = await self._aopened(plan, stack)
-                async for value in self._generator:
+                async for value in turns.of_async_source(self._generator):
                     arrived.put(snapshot(value))
                     if not (count := count + 1) % _VALUES_PER_CREDIT:
                         await credits.acquire()

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from functools import partial
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
+from taskiter_runner.core.ambient import turns
+from taskiter_runner.core.ambient.owners import Owner
 from taskiter_runner.inputs.calls import Arguments, GeneratorCall, GeneratorFunction, Yielding
 
 P = ParamSpec("P")
@@ -125,7 +127,9 @@ class Supply:
 def opened(of: GeneratorFunction, arguments: Arguments, context: Any) -> Iterator[Any]:
     """As with a pytest fixture, the code after the yield runs whatever has happened, and sees no error."""
     generator = of.start(arguments, context)
-    if (value := next(generator, _ENDED)) is _ENDED:
+    with turns.take(Owner()):  # It would keep what it finds in the environment of an item that is alone.
+        value = next(generator, _ENDED)
+    if value is _ENDED:
         raise _never_yielded(of)
     try:
         yield value
@@ -142,7 +146,9 @@ async def aopened(of: GeneratorFunction, arguments: Arguments, context: Any) -> 
             yield value
         return
     generator = of.start(arguments, context)
-    if (value := await anext(generator, _ENDED)) is _ENDED:
+    async with turns.atake(Owner()):
+        value = await anext(generator, _ENDED)
+    if value is _ENDED:
         raise _never_yielded(of)
     try:
         yield value

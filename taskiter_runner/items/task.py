@@ -13,6 +13,7 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import TaskDeferred
 
 from taskiter_runner.core import fingerprint
+from taskiter_runner.core.ambient.owners import Owner
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import State
 from taskiter_runner.items.builder import Builder
@@ -28,7 +29,7 @@ from taskiter_runner.storage import rows
 _SETTING = threading.RLock()
 
 
-class IndexedTask:
+class IndexedTask(Owner):
     """
     Runs an operator of its own, the way Airflow would. Each step gets a new operator, as it does in Airflow.
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import cache
 from typing import Any
 
-from taskiter_runner.core.current import CURRENT
-
-_NOT_AN_ITEMS = ("MainThread", "taskiter-")
+from taskiter_runner.core import current
 
 
 def export_context_to_env(self: Any) -> None:
@@ -26,13 +21,16 @@ def enforces_execution_timeout(self: Any) -> bool:
 
 
 def current_context(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    task = CURRENT.get()
-    if task is not None:
-        return task.context
-    context = wrapped(*args, **kwargs)
-    if _is_iterated(context.get("task")) and not threading.current_thread().name.startswith(_NOT_AN_ITEMS):
-        _warn_of_foreign_thread()
-    return context
+    if current.is_iterating:
+        from taskiter_runner.core.ambient.owners import is_shared_thread
+
+        if is_shared_thread():
+            raise RuntimeError(
+                "get_current_context() can't tell which item is meant: this thread or process is shared by items, or "
+                "has outlived its own. Pass it what it needs from the context, or submit to a ThreadPoolExecutor"
+            )
+    task = current.CURRENT.get()
+    return wrapped(*args, **kwargs) if task is None else task.context
 
 
 def execute_task(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -66,11 +64,3 @@ def report_success(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) 
 
 def _is_iterated(operator: Any) -> bool:
     return getattr(type(operator), "is_taskiter_node", False)
-
-
-@cache
-def _warn_of_foreign_thread() -> None:
-    logging.getLogger("taskiter").warning(
-        "get_current_context() was called in a thread that an item started, so it gives the whole task's context, "
-        "with no index. Pass the item's context to the thread, or start it with contextvars.copy_context().run"
-    )

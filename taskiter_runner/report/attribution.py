@@ -12,7 +12,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.ambient.owners import current_item
 from taskiter_runner.sdk.masking import one_line
 from taskiter_runner.sdk.process import log_chains
 
@@ -39,7 +39,7 @@ def attribute_output(task: str) -> Callable[[], None]:
         return f"{task}[{item.index}] ({label}): " if label else f"{task}[{item.index}]: "
 
     def processor(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        if (item := CURRENT.get()) is not None:
+        if (item := current_item()) is not None:
             # With arguments, the message is still a format string.
             text = prefix(item).replace("%", "%%") if event.get("positional_args") else prefix(item)
             event["event"] = f"{text}{event.get('event', '')}"
@@ -75,7 +75,7 @@ class _PrefixedStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        if (item := CURRENT.get()) is None or not isinstance(text, str):  # Libraries probe a stream with bytes.
+        if (item := current_item()) is None or not isinstance(text, str):  # Libraries probe a stream with bytes.
             return self._stream.write(text)
         thread = threading.get_ident()
         owner, begun = self._partial.pop(thread, (item, ""))

@@ -18,6 +18,7 @@ from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision, RetryPolicy
 
 from taskiter_runner import options
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items.parent import Parent
@@ -208,4 +209,5 @@ class Decided(RetryPolicy):
 def _as_item(outcome: Outcome, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     variables = contextvars.copy_context()
     variables.run(CURRENT.set, outcome.task)
-    return variables.run(function, *args, **kwargs)
+    with turns.take(outcome.task):
+        return variables.run(function, *args, **kwargs)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from taskiter_runner.core import current
+from taskiter_runner.core.ambient import changes, threads
+from taskiter_runner.items import libraries
 from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.sdk import process
 from taskiter_runner.task.job import Job
@@ -18,8 +20,10 @@ def set_up_for_items(job: Job) -> Iterator[None]:
     current.lookups = job.lookups
     gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
     process.log_any_text()
+    threads.install()
+    libraries.install()
     try:
-        with process.guarded_forks(), hooks_reused(job.policy):
+        with process.guarded_forks(), changes.guarded(job.stop), hooks_reused(job.policy):
             yield
     finally:
         gc.unfreeze()

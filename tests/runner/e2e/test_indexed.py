@@ -8,11 +8,10 @@ def test_items_share_nothing_that_they_change(run):
         "decorated": repr([([None], {"inner": [1]}, {index}, [1], None, index, None) for index in range(3)]),
         "classic": "[([1], [1], [1], [1]), ([2], [2], [2], [2])]",
         "in_executor": "[0, 1]",
-        "native": "[(datetime.date(2020, 1, 2), -1)]",
+        "native": "[(datetime.date(2020, 1, 2), 0)]",
         "beside_large": "[(1000, [1]), (1000, [2])]",
     }
     assert run.xcom("group.shown[1]") == {"inner": "[('b', 1, 0), ('b', 1, 1)]"}
-    assert "in a thread that an item started" in run.log("native")
     assert run.states["changes_large"] == "failed"
     assert "an item of changes_large changed rows" in run.log("changes_large")
     left = "SELECT key FROM task_state_store WHERE run_id = :run_id AND task_id = 'changes_large' AND key LIKE :key"
