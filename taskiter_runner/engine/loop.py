@@ -21,6 +21,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attempt, Rules
@@ -205,6 +206,7 @@ class Engine:
         if attempt.permit is not None:  # A pause has begun since it was given.
             attempt.permit.used_at = came_at
         async with self._permit_queue:
+            await turns.until_uncontended()  # Or all who got a permit meanwhile would start together.
             await self._sleep_until(partial(self._admission.opens_at, attempt.cost))
             attempt.permit = self._admission.permit(monotonic(), attempt.cost, came_at=came_at)
 

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import importlib
 import io
+import itertools
 import locale
 import multiprocessing
 import os
@@ -310,6 +311,20 @@ def test_the_wait_does_not_count_towards_the_timeout():
         return in_c()
 
     assert run_task(deploy, {"profile": list("abcdefgh")}).result == list("abcdefgh")
+
+
+def test_items_that_have_waited_still_keep_to_the_rate_limit():
+    starts = itertools.count()
+
+    @task(task_concurrency=8, item_policy=ItemPolicy(rate_limit="10/s"))
+    def work(x):
+        if next(starts) == 0:
+            os.environ[NAME] = "first"
+            time.sleep(0.9)
+        return time.monotonic()
+
+    moments = list(run_task(work, {"x": range(8)}).result)
+    assert max(moments) - min(moments) > 0.2
 
 
 @pytest.mark.parametrize("make", [threading.Lock, threading.Semaphore])

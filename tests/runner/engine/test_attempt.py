@@ -15,6 +15,7 @@ from airflow.sdk.exceptions import (
 )
 
 from taskiter_runner import ItemPolicy
+from taskiter_runner.core.ambient.owners import Owner
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.core.stop import Stop
@@ -27,7 +28,7 @@ from taskiter_runner.engine.running import Running
 DEFERRAL = TaskDeferred(trigger=None, method_name="finish")
 
 
-class Scripted:
+class Scripted(Owner):
     """Each step takes the next entry of the script: an error to raise, a function to call or a value to return."""
 
     index, name, fingerprint, has_on_kill, after_step = 0, "work[0]", 7, False, None

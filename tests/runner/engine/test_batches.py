@@ -7,6 +7,7 @@ import pytest
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy
+from taskiter_runner.core.ambient.owners import Owner
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine.admission import Admission
@@ -30,7 +31,7 @@ def member(index, name="x", literals=()):
     return Member(Item(index, {name: index}, literals), index, 100 + index, LABELS)
 
 
-class Call:
+class Call(Owner):
     name, fingerprint, after_step, is_async, timeout, has_followup, is_equipped = (
         "work[0]",
         0,
