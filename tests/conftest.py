@@ -22,6 +22,7 @@ _LONG = (
     *("runner/define/test_lineage.py", "runner/e2e/test_cleared.py", "runner/sources/test_with_an_api.py"),
     *("runner/records/test_example.py", "runner/records/test_reruns.py", "differential/test_generated.py"),
     *("runner/sources/test_combined.py", "runner/sources/test_resources.py", "comms/test_starts.py"),
+    "differential/test_own_threads.py",
     *("differential/test_policies.py", "differential/test_services_and_waits.py", "differential/test_subprocesses.py"),
 )
 

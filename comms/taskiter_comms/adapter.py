@@ -19,6 +19,7 @@ from taskiter_comms.calls import Calls, Reply
 from taskiter_comms.channel import Channel
 from taskiter_comms.errors import ChannelClosed, LookupAborted
 from taskiter_comms.last_words import LastWords
+from taskiter_comms.pulse import Limits, Pulse
 from taskiter_comms.relay import Address, Relay
 
 # A stock supervisor serves one request at a time, so whatever is sent ahead only delays a last checkpoint.
@@ -63,14 +64,13 @@ class Link:
         with _lookups_abort(msg):
             return self._decode(await self.channel.acall(id, frame, is_read=_is_read(msg)))
 
-    def last_words(self, heading: str, lines: int) -> LastWords | None:
-        """None if the supervisor does not keep any."""
+    def shared_memory(self, body: dict[str, Any]) -> int | None:
+        """Ask the supervisor for some, and return its descriptor. None if the supervisor is not patched."""
         if not self.is_supervisor_patched:
             return None
         id = next(self._codec.id_counter)
-        request = frames.encode(id, {"type": handshake.LAST_WORDS, "heading": heading, "lines": lines})
-        descriptors = self.channel.call(id, request, is_read=False).descriptors
-        return LastWords(descriptors[0]) if descriptors else None
+        descriptors = self.channel.call(id, frames.encode(id, body), is_read=False).descriptors
+        return descriptors[0] if descriptors else None
 
     def close_relay(self) -> None:
         if self._relay is not None:
@@ -128,7 +128,19 @@ def switch_on(comms: Any, on_lost: Callable[[], object] | None) -> None:
 
 
 def last_words(comms: Any, heading: str, lines: int) -> LastWords | None:
-    return link.last_words(heading, lines) if (link := _link_of(comms)) else None
+    """None if the supervisor does not keep any."""
+    descriptor = _shared_memory(comms, type=handshake.LAST_WORDS, heading=heading, lines=lines)
+    return None if descriptor is None else LastWords(descriptor)
+
+
+def pulse(comms: Any, limits: Limits) -> Pulse | None:
+    """None if the supervisor does not watch one."""
+    descriptor = _shared_memory(comms, type=handshake.PULSE, limits=limits)
+    return None if descriptor is None else Pulse(descriptor)
+
+
+def _shared_memory(comms: Any, **body: Any) -> int | None:
+    return link.shared_memory(body) if (link := _link_of(comms)) else None
 
 
 def connect_child(address: Address) -> None:

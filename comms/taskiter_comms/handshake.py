@@ -11,6 +11,9 @@ HELLO = "TaskiterHello"
 LAST_WORDS = "TaskiterLastWords"
 """The type of the request for the memory that `taskiter_comms.last_words` describes. It has `heading` and `lines`."""
 
+PULSE = "TaskiterPulse"
+"""The type of the request for the memory that `taskiter_comms.pulse` describes. It has `limits`."""
+
 MAX_READS = 32
 MAX_REQUESTS = 40
 """How many reads, and requests of any kind, a task may have in flight. The gap keeps room for writes."""

@@ -10,8 +10,9 @@ from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse, _RequestFrame
 from pydantic import ValidationError
 
-from taskiter_comms import frames, handshake, last_words
+from taskiter_comms import frames, handshake, last_words, pulse
 from taskiter_supervisor.outbox import Outbox
+from taskiter_supervisor.watchdog import Watchdog
 
 _MOST_LINES_LOGGED = 200
 
@@ -28,6 +29,7 @@ class Answers:
         self._new_handler = new_handler
         self._outbox = outbox
         self._last_words: tuple[str, BinaryIO] | None = None
+        self._watchdog: Watchdog | None = None
 
     def decode(self, payload: bytes) -> _RequestFrame | None:
         """Return the request, or refuse it and return None."""
@@ -42,6 +44,8 @@ class Answers:
         try:
             if request.body and request.body.get("type") == handshake.LAST_WORDS:
                 return self._keep_last_words(request.id, request.body["heading"], request.body["lines"])
+            if request.body and request.body.get("type") == handshake.PULSE:
+                return self._keep_pulse(request.id, pulse.Limits(*request.body["limits"]))
             handler = self._new_handler()
             next(handler)
             handler.send(request)
@@ -52,8 +56,16 @@ class Answers:
         if self._outbox.sent_by_this_thread == sent:
             self.refuse(request.id, reason or self.objection(request) or "the supervisor gave no answer")
 
+    def watch_pulse(self) -> None:
+        """For the supervisor's own thread, while the task lives."""
+        if (watchdog := self._watchdog) and (complaint := watchdog.complaint(self._read_last_words)):
+            self._process.process_log.error(complaint)
+            watchdog.kill()
+            self._end_watch()
+
     def log_last_words(self) -> None:
         """For when the task has gone."""
+        self._end_watch()
         if self._last_words is None:
             return
         (heading, file), self._last_words = self._last_words, None
@@ -67,6 +79,18 @@ class Answers:
         file = last_words.new_file(min(lines, last_words.MOST_LINES))
         self._last_words = heading, file
         self._outbox.sendall(frames.encode(request_id, None), [file.fileno()])
+
+    def _read_last_words(self) -> list[str]:
+        return last_words.read(self._last_words[1]) if self._last_words else []
+
+    def _keep_pulse(self, request_id: int, limits: pulse.Limits) -> None:
+        self._watchdog = Watchdog(self._process.pid, last_words.new_file(pulse.LINES), limits)
+        self._outbox.sendall(frames.encode(request_id, None), [self._watchdog.file.fileno()])
+
+    def _end_watch(self) -> None:
+        if self._watchdog:
+            self._watchdog.file.close()
+        self._watchdog = None
 
     def objection(self, request: _RequestFrame) -> str | None:
         """Say why the SDK cannot decode a request, if it cannot. The values are left out: they may be secrets."""

@@ -55,7 +55,7 @@ _ROWS: tuple[tuple[Kind, str, str, str], ...] = (
     (Kind.READ, "read-only", "", "GetAssetByName GetAssetByUri GetAssetsByAlias"),
     (Kind.READ, "read-only", "", "GetAssetEventByAsset GetAssetEventByAssetAlias"),
     (Kind.ENDING, "", "", "SucceedTask TaskState RetryTask DeferTask RescheduleTask AwaitInputTask"),
-    (Kind.LOCAL, "", "", f"MaskSecret ResendLoggingFD SetExecutionTimeout {handshake.LAST_WORDS}"),
+    (Kind.LOCAL, "", "", f"MaskSecret ResendLoggingFD SetExecutionTimeout {handshake.LAST_WORDS} {handshake.PULSE}"),
 )
 _RULES = {
     name: (kind, [root] if root else [], fields.split())

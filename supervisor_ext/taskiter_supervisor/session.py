@@ -52,7 +52,9 @@ class Session:
         """Take one turn of the SDK's loop. The task's exit is reported only once its writes are done."""
         exit_code = stock(min(max_wait_time, _POLL_SECONDS), *args, **kwargs)
         self._dispatcher.tick()
-        if exit_code is not None:
+        if exit_code is None:
+            self._answers.watch_pulse()
+        else:
             if self._exited_at is None:
                 self._exited_at = time.monotonic()
                 self._finish()

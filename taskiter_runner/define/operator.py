@@ -170,20 +170,22 @@ class IteratedOperator(nodes.DisguisedOperator):
         return running
 
     def execute(self, context: Any) -> None:
-        from taskiter_runner.sdk.lookups import Lookups
-        from taskiter_runner.task.job import Job
-
         nodes.check_runnable(self, self._item_fields)
         vars(self.dag.get_task(self.task_id))["_stop"] = Stop()  # For the next try, under dag.test().
-        lookups = Lookups(options.lookup_cache_seconds())
         # Before any request: on the stock socket, a timeout during one would give the later ones the wrong replies.
         switch_channel_on(self._stop)
-        recipe = templated.rendered(self.recipe, self._options_used, context)
-        job = Job(self, recipe, self._item_fields, context, self._stop, lookups)
-        self._conclusion = self._run(job)
+        self._conclusion = self._run(self.job_for(context))
         self.on_success_callback = [self._clean_up]
         if self._conclusion.error is not None:
             raise self._conclusion.error
+
+    def job_for(self, context: Any) -> Job:
+        """Also for a worker process that has parsed the Dag file itself."""
+        from taskiter_runner.sdk.lookups import Lookups
+        from taskiter_runner.task.job import Job
+
+        recipe = templated.rendered(self.recipe, self._options_used, context)
+        return Job(self, recipe, self._item_fields, context, self._stop, Lookups(options.lookup_cache_seconds()))
 
     def on_kill(self) -> None:
         """Airflow calls this from its SIGTERM handler, and after execution_timeout has ended `execute`."""

@@ -202,13 +202,14 @@ class ShareOperator(IteratedOperator):
 
     across: int | Reference
 
-    def _run(self, job: Job) -> Conclusion:
+    def job_for(self, context: Any) -> Job:
         from taskiter_runner.task.spread.share import Share
 
+        job = super().job_for(context)
         if outlets := job.item_fields.get("outlets"):
             sdk.offer_asset_state(job.context, self.inlets, outlets)
         share = Share(job.ti.map_index, acrosses.resolved(self.across, job.name, job.context))
-        return super()._run(replace(job, share=share))
+        return replace(job, share=share)
 
 
 class AcrossOperator(BaseOperator):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from taskiter_comms.last_words import LastWords
+from taskiter_comms.pulse import Pulse
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.items.task import IndexedTask
@@ -22,12 +23,14 @@ class Running:
     Any thread may call any method. A task is removed once: by its end, or by what kills it.
 
     :param last_words: Gets a line for each, and must have one for every slot.
+    :param pulse: Hears of each that is killed, as its thread may run on.
     """
 
-    def __init__(self, last_words: LastWords | None = None) -> None:
+    def __init__(self, last_words: LastWords | None = None, pulse: Pulse | None = None) -> None:
         self._lines: dict[IndexedTask, tuple[_Line, float]] = {}
         """With when each began, and in that order."""
         self._last_words = last_words
+        self._pulse = pulse
         self._free_lines: list[_Line] = []
         self._new_lines = itertools.count()
 
@@ -61,6 +64,8 @@ class Running:
 
     def kill(self, task: IndexedTask) -> Future[None] | None:
         """Return the call of its ``on_kill()``, if it has one and this is the first to ask."""
+        if self._pulse is not None and not task.is_remote:
+            self._pulse.note_abandoned_work()
         return in_own_thread(lambda: _call_on_kill(task)) if self.remove(task) and task.has_on_kill else None
 
 

@@ -35,13 +35,22 @@ class NewSecrets:
             return []
         new = patterns - self._known
         self._known |= new
-        return [re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL) for pattern in new]
+        return _unescaped(new)
+
+
+def secrets() -> list[str]:
+    """Return all that this process masks."""
+    return _unescaped(_masker().patterns)
 
 
 def mask_here(secrets: Sequence[str]) -> None:
-    """The supervisor has heard of them from the worker."""
+    """The supervisor has heard of them from the other process."""
     if secrets:
         _masker().add_mask([*secrets])
+
+
+def _unescaped(patterns: set[str]) -> list[str]:
+    return [re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL) for pattern in patterns]
 
 
 def _masker() -> Any:

@@ -12,7 +12,6 @@ from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_r
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.engine.loop import Engine
-from taskiter_runner.engine.processes.pool import Pool
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
@@ -27,7 +26,7 @@ from taskiter_runner.sdk.background import in_background
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.task import assembly, conclude, resuming, upstream_runs, watch
+from taskiter_runner.task import assembly, conclude, gil, resuming, upstream_runs, watch, workers
 from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
@@ -103,14 +102,15 @@ class Iteration:
         )
         factory = TaskFactory(builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
-        pool = Pool(factory) if job.policy.run_in == "process" else None
+        pool = workers.start_pool(factory) if job.policy.run_in == "process" else None
         self._closing = closing = Closing(job, items.reader, pool)
         totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed)
         check_trust = (pool or builder).check_shared_values
         self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust, listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
         self._publisher = Publisher(job, recorder, this_try, is_share=bool(job.share), has_names=has_names)
-        self._running = Running(None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling))
+        words = None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling)
+        self._running = Running(words, pulse := gil.have_watched(job))
         rules = Rules(
             task_for=assembly.task_maker(factory, pool),
             record=assembly.counting(recorder.add, admission),
@@ -139,6 +139,8 @@ class Iteration:
             job, recorder, self._publisher, of_source=feed.error, of_teardown=teardown_error
         )
         self._close_report(self._conclusion.state, self._conclusion.own_error)
+        if pulse:  # After a stop it beats on, as an item may still be running.
+            pulse.end()
 
     def interrupt(self) -> list[Future[None]]:
         return self._closing.after_stop(self._end_items) if self._closing else []

@@ -14,12 +14,11 @@ import psutil
 
 from taskiter_runner import options
 from taskiter_runner.engine.children import kill_all
-from taskiter_runner.engine.processes import wire
 from taskiter_runner.engine.processes.server import ForkServer, WorkerPipes
-from taskiter_runner.engine.processes.worker import CLOSE, EQUIP, Worker, WorkerReply
+from taskiter_runner.engine.processes.worker import CLOSE, EQUIP, WorkerReply
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.calls import blame
-from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk import forked
 from taskiter_runner.sdk.isolation.sharing import SharedValueChanged
 
@@ -42,9 +41,12 @@ class WorkerProcess:
         return self._pipes.control.poll()
 
     def wait_until_up(self) -> None:
-        """If it ends instead, `send` will say so."""
+        """Raises its reason if it refuses to serve. If it ends instead, `send` will say so."""
+        refusal = b""
         with suppress(EOFError, OSError):
-            self._pipes.work.recv_bytes()
+            refusal = self._pipes.work.recv_bytes()
+        if refusal:
+            raise pickle.loads(refusal).unpack()
 
     def send(self, request: bytes) -> bool:
         """False if the process has ended."""
@@ -91,10 +93,9 @@ class WorkerProcess:
 class Pool:
     """It starts a worker whenever none is idle, so the slots bound their number. Any thread may use it."""
 
-    def __init__(self, factory: TaskFactory) -> None:
-        wire.note_classes()
-        self._builder = builder = factory.builder
-        self._server = ForkServer(Worker(factory).serve)
+    def __init__(self, builder: Builder, server: ForkServer) -> None:
+        self._builder = builder
+        self._server = server
         self._idle: deque[WorkerProcess] = deque()
         self._equipped: set[WorkerProcess] = set()
         self._equipping = threading.Lock()

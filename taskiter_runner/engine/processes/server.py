@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import gc
 import os
+import pickle
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from taskiter_comms import child_address
 from taskiter_runner.engine.children import descendants, kill_all
 from taskiter_runner.engine.forks import flush_output, leave, leave_as_a_program
 from taskiter_runner.sdk import execution
 
 _POLL_SECONDS = 0.02
 _HARMLESS_THREADS = ("taskiter-channel", "taskiter-relay", "taskiter-requests")
+_FRESH_START = """
+import os, pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+sys.stdout.reconfigure(line_buffering=True)
+import taskiter_comms
+taskiter_comms.connect_child(pickle.load(sys.stdin.buffer))
+del os.environ["PYTHON_OPERATORS_VIRTUAL_ENV_MODE"]
+pickle.load(sys.stdin.buffer)()
+"""
 
 
 class WorkerPipes(NamedTuple):
@@ -30,26 +44,47 @@ class WorkerPipes(NamedTuple):
     """The server sends the worker's pid, or why there is none, and later its exit code. The task sends a kill."""
 
 
+Work = Callable[[WorkerPipes], None]
+
+
 class ForkServer:
-    """
-    Any thread may use it, once it is made.
+    """Any thread may use it, once it is made."""
 
-    A lock that another thread holds at the fork stays held in every worker. So it refuses to be made once a thread of
-    the run has started that calls user code or makes requests, and `sdk.process` frees the locks of the logs.
-    """
+    def __init__(self, requests: socket.socket, wait: Callable[[], object]) -> None:
+        requests.setblocking(True)
+        self._requests = requests
+        self._wait = wait
 
-    def __init__(self, work: Callable[[WorkerPipes], None]) -> None:
+    @classmethod
+    def forked(cls, work: Work) -> ForkServer:
+        """
+        A lock that another thread holds at the fork stays held in every worker. So this refuses once a thread of the
+        run has started that calls user code or makes requests, and `sdk.process` frees the locks of the logs.
+        """
         if busy := [each.name for each in threading.enumerate() if _may_hold_locks(each)]:
             raise RuntimeError(f"worker processes can't be forked beside {busy}; this is a bug in airflow-taskiter")
-        self._requests, theirs = socket.socketpair()
-        self._requests.setblocking(True)
+        requests, theirs = socket.socketpair()
 
         def serve() -> None:
-            self._requests.close()
+            requests.close()
             _serve(theirs, work)
 
         with theirs:
-            self._pid = _fork(serve)
+            return cls(requests, partial(os.waitpid, _fork(serve), 0))
+
+    @classmethod
+    def fresh(cls, make_work: Callable[[], Work]) -> ForkServer:
+        """Start a new interpreter that can call Airflow. ``make_work`` is pickled, and called there once."""
+        requests, theirs = socket.socketpair()
+        with theirs:
+            parts = sys.path, child_address(), partial(_serve_afresh, theirs.fileno(), make_work)
+            pickles = b"".join(map(pickle.dumps, parts))
+            command = [sys.executable, "-P", "-c", _FRESH_START]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0)
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin:  # If it has died, `wait` says so.
+            process.stdin.write(pickles)
+        return cls(requests, process.wait)
 
     def start_worker(self) -> tuple[int, WorkerPipes]:
         (work, their_work), (control, their_control) = Pipe(), Pipe()
@@ -65,7 +100,7 @@ class ForkServer:
 
     def wait(self) -> None:
         with suppress(ChildProcessError):  # Something else in the task has reaped it.
-            os.waitpid(self._pid, 0)
+            self._wait()
 
 
 def _may_hold_locks(thread: threading.Thread) -> bool:
@@ -88,7 +123,13 @@ def _fork(main: Callable[[], None]) -> int:
     leave(0)
 
 
-def _serve(requests: socket.socket, work: Callable[[WorkerPipes], None]) -> None:
+def _serve_afresh(descriptor: int, make_work: Callable[[], Work]) -> None:
+    os.set_inheritable(descriptor, False)
+    _serve(socket.socket(fileno=descriptor), make_work())
+    leave(0)
+
+
+def _serve(requests: socket.socket, work: Work) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.freeze()  # A collection in a worker would copy every page that it looks at.
     requests.settimeout(_POLL_SECONDS)

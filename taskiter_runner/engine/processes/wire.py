@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,17 +16,86 @@ from taskiter_runner.core.errors import MOST_LINKED, Line, lines_of, message_of,
 
 _subclasses: Callable[[type], list[type]] = type.__subclasses__
 
-_inherited: dict[int, type] = {}
+ClassNames = dict[str, list[int]]
+"""By their name, the numbers of the classes that can't be imported, in the order in which they were made."""
+
+_classes: dict[int, type] = {}
+"""Those that both sides have, by a number that they agree on."""
+_numbers: dict[int, int] = {}
+"""By the id of each of these."""
 
 
 def note_classes() -> None:
     """Call it before the fork. Both sides then mean the same by a class, even one that is defined in a function."""
+    _agree_on(_all_classes())
+
+
+def name_classes(dag: object) -> ClassNames:
+    """The same for workers that make their own classes, and then call `match_classes` with this."""
+    local = _local_classes(dag)
+    _agree_on({id(kind): kind for kinds in local.values() for kind in kinds})
+    return {name: list(map(id, kinds)) for name, kinds in local.items()}
+
+
+def match_classes(names: ClassNames, dag: object) -> None:
+    local = _local_classes(dag)
+    alike = [(names[name], kinds) for name, kinds in local.items() if len(names.get(name, ())) == len(kinds)]
+    _agree_on({number: kind for each in alike for number, kind in zip(*each, strict=True)})
+
+
+def _agree_on(classes: dict[int, type]) -> None:
+    global _classes, _numbers
+    _classes, _numbers = classes, {id(kind): number for number, kind in classes.items()}
+
+
+def _all_classes() -> dict[int, type]:
     waiting: list[type] = [object]
-    _inherited.clear()
+    found: dict[int, type] = {}
     while waiting:
-        new = [kind for kind in _subclasses(waiting.pop()) if id(kind) not in _inherited]
-        _inherited.update((id(kind), kind) for kind in new)
+        new = [kind for kind in _subclasses(waiting.pop()) if id(kind) not in found]
+        found.update((id(kind), kind) for kind in new)
         waiting += new
+    return found
+
+
+def _local_classes(dag: object) -> dict[str, list[type]]:
+    """
+    Those that pickling would copy, so that the other side would not know them for its own.
+
+    A factory of Dags makes several of one name. Only this Dag's count, as one side may have freed the others.
+    """
+    found: dict[str, list[type]] = {}
+    for kind in _all_classes().values():
+        if name := _local_name(kind):
+            found.setdefault(name, []).append(kind)
+    used = _reachable_from(dag)
+    return {name: [kind for kind in kinds if id(kind) in used] or kinds for name, kinds in found.items()}
+
+
+def _local_name(kind: type) -> str | None:
+    module = vars(kind).get("__module__")
+    is_local = isinstance(module, str) and not _is_found_in(sys.modules.get(module), kind)
+    return f"{module}.{kind.__qualname__}" if is_local else None
+
+
+def _reachable_from(root: object) -> set[int]:
+    """Return ids, leaving out what is reached only through a module or an importable class."""
+    modules = [*sys.modules.values()]
+    seen = {id(sys.modules), *map(id, modules), *(id(getattr(each, "__dict__", None)) for each in modules)}
+    waiting = [root]
+    while waiting:
+        for part in filter(gc.is_tracked, gc.get_referents(waiting.pop())):
+            if id(part) not in seen:
+                seen.add(id(part))
+                if not issubclass(type(part), type) or _local_name(part):
+                    waiting.append(part)
+    return seen
+
+
+def _is_found_in(holder: object, kind: type) -> bool:
+    for part in kind.__qualname__.split("."):
+        holder = getattr(holder, "__dict__", {}).get(part)  # Asking a lazy module would import more.
+    return holder is kind
 
 
 def dumps(value: Any) -> bytes:
@@ -34,17 +105,19 @@ def dumps(value: Any) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in _inherited:
-            return _inherited_class, (id(value),)
-        if value is _inherited_class:
+        if id(value) in _numbers:
+            return _agreed_class, (_numbers[id(value)], value.__qualname__)
+        if value is _agreed_class:
             return NotImplemented
         if type(value).__name__ in ("CIMultiDictProxy", "MultiDictProxy"):  # aiohttp's headers.
             return type(value), (value.copy(),)
         return super().reducer_override(value)
 
 
-def _inherited_class(identity: int) -> type:
-    return _inherited[identity]
+def _agreed_class(number: int, name: str) -> type:
+    if number not in _classes:
+        raise TypeError(f"parsing the Dag file gave this worker no class {name}; define it at the top of a module")
+    return _classes[number]
 
 
 class PackedError(NamedTuple):

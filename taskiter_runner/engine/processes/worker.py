@@ -66,12 +66,12 @@ class WorkerReply(NamedTuple):
 
 class Worker:
     """
-    Made in the task, and copied into each worker by the fork.
+    Made in the task and copied into each worker by the fork, or made in a worker that has parsed the Dag file.
 
     Each worker shares lookups between its own items, and starts afresh once any worker has written a variable.
     """
 
-    def __init__(self, factory: TaskFactory) -> None:
+    def __init__(self, factory: TaskFactory, last_write: mmap.mmap) -> None:
         self._builder = builder = factory.builder
         self._stop = builder.parent.stop
         self._resources = builder.parent.resources
@@ -85,7 +85,7 @@ class Worker:
         self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
         self._secrets = forked.NewSecrets()
         self._next_check = 0.0
-        self._last_write = mmap.mmap(-1, 8)
+        self._last_write = last_write
         self._seen_write: bytes | None = None
 
     def serve(self, pipes: WorkerPipes) -> None:
@@ -209,6 +209,17 @@ class Worker:
             return str(error)
         self._next_check = began + _WORK_PER_CHECK * (time.monotonic() - began)
         return None
+
+
+def new_last_write() -> mmap.mmap:
+    """Return the memory in which the workers that are forked from here announce that they have written a variable."""
+    return mmap.mmap(-1, 8)
+
+
+def refuse_to_serve(pipes: WorkerPipes, reason: BaseException) -> None:
+    """In place of `Worker.serve`. The task fails with the reason."""
+    with suppress(OSError):
+        pipes.work.send_bytes(pickle.dumps(PackedError.of(reason)))
 
 
 def _leave_with_children(seen_earlier: Iterable[psutil.Process] = ()) -> NoReturn:

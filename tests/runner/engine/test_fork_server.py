@@ -14,7 +14,7 @@ def test_no_worker_is_forked_beside_a_thread_that_may_hold_a_lock(monkeypatch):
     thread = Stop().thread("feed", over.wait)
     try:
         with pytest.raises(RuntimeError, match=r"can't be forked beside .*taskiter-feed"):
-            ForkServer(print)
+            ForkServer.forked(print)
     finally:
         over.set()
         thread.join()

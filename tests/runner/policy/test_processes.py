@@ -5,7 +5,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-DAGS = ["dags/kit.py", "dags/clock.py", "dags/processes.py"]
+DAGS = ["dags/kit.py", "dags/clock.py", "dags/processes.py", "dags/parsed_once.py", "dags/gil.py"]
 
 
 def is_alive(pid):
@@ -29,6 +29,10 @@ def test_items_run_in_as_many_processes_as_the_concurrency_and_none_is_left(cont
     assert len(pids) == 2
     assert contexts.instances["work"]["pid"] not in pids
     assert not any(map(is_alive, pids))
+
+
+def test_workers_are_forked_from_a_task_that_has_no_other_threads(contexts):
+    assert contexts.log("work").count("Filling up the DagBag") == 1
 
 
 def test_an_item_has_its_index_params_state_store_and_variables(contexts):
@@ -202,3 +206,22 @@ def test_a_stop_cancels_the_trigger_in_a_worker(dags, notes):
     run.process("work").terminate()
     assert run.wait().states == {"work": "failed"}
     assert len(notes(run, "work", "trigger killed")) == 1
+
+
+def test_a_dag_file_that_a_worker_cannot_parse_fails_the_task_with_the_cause(run):
+    assert run.states == {"work": "failed"}
+    assert "has to parse the Dag file again, as the task has threads (listener)" in run.log("work")
+
+
+def test_an_item_that_holds_the_gil_past_its_timeout_ends_the_try(run, notes):
+    assert (run.states, run.tries) == ({"work": "success"}, {"work": 2})
+    assert [(each["try"], each["index"]) for each in notes(run, "work", "start")] == [(1, 0), (1, 1), (2, 1)]
+    complaint = run.log("work", 1).partition("held the GIL past ItemPolicy.timeout (0.5 s)")[2]
+    assert 'run_in="process"' in complaint
+    assert "work[1]" in complaint
+    assert not is_alive(notes(run, "work", "stuck")[0]["child"])
+
+
+def test_an_item_that_holds_the_gil_past_the_execution_timeout_ends_the_task(run):
+    assert run.states == {"work": "failed"}
+    assert 'run_in="process"' in run.log("work").partition("held the GIL past the task's execution_timeout (600 s)")[2]

@@ -1,0 +1,68 @@
+"""
+Finding the threads that make a fork unsafe.
+
+A fork copies a library's pool without its threads, so the child waits for ever for them. Native threads don't show in
+`threading`, so the system is asked.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_THREADS = Path("/proc/self/task")
+_UNNAMED = "unnamed"
+_SECONDS_TO_END = 0.25
+"""The system still lists a thread for a moment after it has been joined."""
+_NEVER_WAITED_FOR = ("jemalloc_bg_thd", "polars-ooc-clea")
+"""Importing pyarrow or polars starts these, and a child does without them."""
+_FORK_AWARE = ("taskiter-", "Otel", "sentry", "raven-sentry")
+"""A child starts its own, if it needs them."""
+
+
+def of_python() -> set[str]:
+    """Return the names of the threads that other code than ours has started with `threading`."""
+    others = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return {each.name for each in others if not each.name.startswith(_FORK_AWARE) and not _is_only_a_monitor(each)}
+
+
+def native() -> set[str]:
+    """Return the names of the others. A pool that ends its threads before a fork, as numpy's BLAS does, is left out."""
+    if (names := _native()) == {_UNNAMED}:  # Not beside others, whose handlers may not bear a fork.
+        _fork_once()
+        until = time.monotonic() + _SECONDS_TO_END
+        while (names := _native()) and time.monotonic() < until:
+            time.sleep(0.005)
+    return names
+
+
+def _is_only_a_monitor(thread: threading.Thread) -> bool:
+    return type(thread).__module__.startswith("tqdm.")
+
+
+def _native() -> set[str]:
+    if not _THREADS.is_dir():
+        return {_UNNAMED} if psutil.Process().num_threads() > threading.active_count() else set()
+    names = {}
+    for folder in _THREADS.iterdir():
+        with suppress(OSError):  # It has ended.
+            names[int(folder.name)] = (folder / "comm").read_text(errors="replace").strip()
+    known = [os.getpid(), *(each.native_id or 0 for each in threading.enumerate())]  # A fork leaves the main id stale.
+    inherited = {names.pop(thread, None) for thread in known}
+    return {_UNNAMED if name in inherited else name for name in names.values() if name not in _NEVER_WAITED_FOR}
+
+
+def _fork_once() -> None:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if not (pid := os.fork()):
+            os._exit(0)
+    os.kill(pid, signal.SIGKILL)  # It may be stuck in a library's handler.
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
