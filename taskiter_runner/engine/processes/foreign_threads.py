@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -28,9 +29,10 @@ _FORK_AWARE = ("taskiter-", "Otel", "sentry", "raven-sentry")
 
 
 def of_python() -> set[str]:
-    """Return the names of the threads that other code than ours has started with `threading`."""
+    """Return the names of the threads that other code than ours has started from Python."""
     others = [each for each in threading.enumerate() if each is not threading.main_thread()]
-    return {each.name for each in others if not each.name.startswith(_FORK_AWARE) and not _is_only_a_monitor(each)}
+    names = {each.name for each in others if not each.name.startswith(_FORK_AWARE) and not _is_only_a_monitor(each)}
+    return names | {_UNNAMED} if _unlisted() else names
 
 
 def native() -> set[str]:
@@ -47,16 +49,22 @@ def _is_only_a_monitor(thread: threading.Thread) -> bool:
     return type(thread).__module__.startswith("tqdm.")
 
 
+def _unlisted() -> int:
+    """Count the threads of Python that `threading` doesn't know, such as that of a pytest-xdist worker."""
+    return len(sys._current_frames().keys() - {each.ident for each in threading.enumerate()})
+
+
 def _native() -> set[str]:
     if not _THREADS.is_dir():
-        return {_UNNAMED} if psutil.Process().num_threads() > threading.active_count() else set()
+        return {_UNNAMED} if psutil.Process().num_threads() > threading.active_count() + _unlisted() else set()
     names = {}
     for folder in _THREADS.iterdir():
         with suppress(OSError):  # It has ended.
             names[int(folder.name)] = (folder / "comm").read_text(errors="replace").strip()
     known = [os.getpid(), *(each.native_id or 0 for each in threading.enumerate())]  # A fork leaves the main id stale.
     inherited = {names.pop(thread, None) for thread in known}
-    return {_UNNAMED if name in inherited else name for name in names.values() if name not in _NEVER_WAITED_FOR}
+    named = {name for name in names.values() if name not in inherited and name not in _NEVER_WAITED_FOR}
+    return named | {_UNNAMED} if sum(name in inherited for name in names.values()) > _unlisted() else named
 
 
 def _fork_once() -> None:
