@@ -49,6 +49,7 @@ class IndexedTask(Owner):
         self.builder = builder
         self.item = item
         self.index = item.index
+        self.own = None
         self.fingerprint = fingerprint.NONE
         self.is_async = False
         self.timeout: float | None = None

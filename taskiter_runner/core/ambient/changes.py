@@ -30,6 +30,8 @@ _PLACE_OF_CWD = 8
 """Among the positional arguments of `subprocess.Popen`."""
 
 _is_guarding = False
+_has_views = False
+"""Whether any owner has set a variable. Until then, a read need not ask who reads."""
 _umask, _setlocale = os.umask, locale.setlocale
 
 
@@ -69,7 +71,7 @@ def guarded(stop: Stop) -> Iterator[None]:
 
 def owner_of_change() -> Owner | None:
     """What a module sets as it is imported is for all, as it is imported only once."""
-    owner = caller() if _is_guarding else None
+    owner = caller()
     frame: FrameType | None = sys._getframe()
     while owner and frame:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
@@ -93,7 +95,7 @@ def _own_variables() -> dict[bytes, bytes | None]:
 class _Environ(os._Environ):  # type: ignore[type-arg]
     @property
     def _data(self) -> dict[bytes, bytes]:
-        if not (own := _own_variables()):
+        if not (_has_views and (own := _own_variables())):
             return turns.variables
         view: dict[bytes, Any] = turns.variables | own
         for name in [name for name, value in own.copy().items() if value is None]:
@@ -110,10 +112,11 @@ class _Environ(os._Environ):  # type: ignore[type-arg]
 
 
 def _set_variable(name: bytes, value: bytes | None) -> None:
+    global _has_views
     if not name or b"=" in name or b"\0" in name + (value or b""):
         return turns.put(name, value)  # It raises.
     owner = caller() if name in _own_variables() else owner_of_change()
-    if owner is None:
+    if owner is None or not _is_guarding:
         return _set_for_all(name, value)
     own = owner.owned().variables
     if own.get(name, turns.variables.get(name)) == value:
@@ -122,7 +125,7 @@ def _set_variable(name: bytes, value: bytes | None) -> None:
     goes_alone = turns.is_in_step(owner) and threading.current_thread().name != "taskiter-kill"
     is_real = goes_alone and turns.needs_the_process(name)
     with turns.changing(owner, f"the variable {os.fsdecode(name)}") if is_real else turns.changed:
-        own[name] = value
+        own[name], _has_views = value, True
         if value == turns.variables.get(name):
             del own[name]
         if turns.alone is owner:
@@ -137,7 +140,7 @@ def _set_for_all(name: bytes, value: bytes | None) -> None:
 
 
 def _putenv(stock: Any, name: Any, value: Any = None, /) -> None:
-    if owner_of_change() is None:
+    if not _is_guarding or owner_of_change() is None:
         stock(name) if value is None else stock(name, value)
     else:
         _set_variable(os.fsencode(name), None if value is None else os.fsencode(value))
@@ -147,7 +150,7 @@ def _putenv(stock: Any, name: Any, value: Any = None, /) -> None:
 
 
 def _set(setting: Setting, is_same: Callable[..., bool] | None, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (owner := owner_of_change()) is None:
+    if not _is_guarding or (owner := owner_of_change()) is None:
         return stock(*args, **kwargs)
     if turns.is_in_step(owner) and is_same and is_same(*args, **kwargs):
         return stock(*args, **kwargs)

@@ -6,6 +6,7 @@ Before Python 3.12 a lock in `cached_property` hid that from users of ``api_clie
 
 import asyncio
 import json
+import multiprocessing
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -76,6 +77,12 @@ def test_each_async_item_calls_its_own_cluster(config_of):
     assert run_task(ask, {"name": ["a", "b"]}).result == [["a", "a"], ["b", "b"]]
 
 
+def default_cluster():
+    from kubernetes import client
+
+    return client.Configuration.get_default_copy().host.rpartition("/")[2]
+
+
 def test_items_start_from_the_cluster_that_a_resource_has_loaded(config_of):
     from kubernetes import client, config
 
@@ -88,9 +95,10 @@ def test_items_start_from_the_cluster_that_a_resource_has_loaded(config_of):
     def host(name, given):
         if name:
             config.load_kube_config_from_dict(config_of(name))
-        return client.Configuration.get_default_copy().host.rpartition("/")[2]
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return [default_cluster(), pool.apply(default_cluster)]
 
-    assert run_task(host.partial(given=cluster()), {"name": ["own", ""]}).result == ["own", "shared"]
+    assert run_task(host.partial(given=cluster()), {"name": ["own", ""]}).result == [["own"] * 2, ["shared"] * 2]
 
 
 def test_a_certificates_file_is_whole_before_a_sibling_gets_its_name(monkeypatch, tmp_path):
