@@ -14,7 +14,7 @@ from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.inputs.calls import calls_in
 from taskiter_runner.inputs.resources import Resource, Supply
 from taskiter_runner.items.templates import Templates, settle
-from taskiter_runner.sdk.isolation import COPY, Copier, Copies, members
+from taskiter_runner.sdk.isolation import COPY, Copier, Copies, copy_of_tree, members
 from taskiter_runner.sdk.isolation.kinds import is_array
 from taskiter_runner.sdk.isolation.sharing import Sharing
 from taskiter_runner.sdk.xcom_args import Reference
@@ -64,6 +64,7 @@ class SharedArguments:
         self._same: dict[str, Any] = {}
         """In the order of `values`, with what every item gets, unless it is one of the following."""
         self._flat: list[str] = []
+        self._trees: list[str] = []
         self._nested: list[str] = []
         self._supplied = [name for name in supplied if isinstance(self.values[name], Supply)]
         for name, value in self.values.items():
@@ -89,6 +90,8 @@ class SharedArguments:
         values = self._same.copy()
         for name in self._flat:
             values[name] = values[name].copy()
+        for name in self._trees:
+            values[name] = copy_of_tree(values[name], set())
         if self._nested:
             copies = {} if copies is None else copies
             if opened:
@@ -111,8 +114,8 @@ class SharedArguments:
             )
         if not is_supplied and (one is value or id(one) in self._sharing.originals):
             self._same[name] = one
-        elif type(value) in (dict, list) and SCALARS.issuperset(map(type, (*value, *members(value)))):
-            (self._flat if len(value) <= _MOST_IN_FULL else self._nested).append(name)
+        elif type(value) in (dict, list) and not _is_large(value) and copy_of_tree(value, set()) is not None:
+            (self._flat if SCALARS.issuperset(map(type, members(value))) else self._trees).append(name)
         else:
             self._nested.append(name)
 

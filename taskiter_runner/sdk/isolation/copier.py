@@ -9,6 +9,8 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+from airflow.sdk.bases.hook import BaseHook
+
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.sdk.isolation.clients import Clients
 from taskiter_runner.sdk.isolation.kinds import (
@@ -40,11 +42,10 @@ def own_copy(value: Any, stand_in: Callable[[Any], Any] | None = None, copies: C
     cls = type(value)
     if cls in SCALARS:
         return value
-    if cls is dict:
-        if _are_scalars(map(type, value.values())) and _are_scalars(map(type, value)):
-            return value.copy()
-    elif (cls is tuple or cls is list) and _are_scalars(map(type, value)):
-        return value[:]
+    if cls is tuple and _are_scalars(map(type, value)):
+        return value
+    if (cls is dict or cls is list) and (clone := copy_of_tree(value, set())) is not None:
+        return clone
     clients = None
 
     def unless_shared(part: Any) -> Any:
@@ -59,6 +60,25 @@ def own_copy(value: Any, stand_in: Callable[[Any], Any] | None = None, copies: C
         return part if clients.is_shared(part) else COPY
 
     return Copier(unless_shared, copies).copy(value)
+
+
+def copy_of_tree(value: Any, seen: set[int], depth: int = 20) -> Any:
+    """A short cut for plain lists and dicts, none of which occurs twice. None if there is more to it."""
+    if not depth or id(value) in seen:
+        return None
+    seen.add(id(value))
+    clone = value.copy()
+    if type(value) is list and _are_scalars(map(type, value)):
+        return clone
+    for key, member in value.items() if type(value) is dict else enumerate(value):
+        if type(key) not in SCALARS:
+            return None
+        if (cls := type(member)) in SCALARS or (cls is tuple and _are_scalars(map(type, member))):
+            continue
+        if (cls is not dict and cls is not list) or (member := copy_of_tree(member, seen, depth - 1)) is None:
+            return None
+        clone[key] = member
+    return clone
 
 
 def private_copy(value: Any) -> Any:
@@ -126,7 +146,7 @@ class Copier:
             case Kind.CONTAINER:
                 return copy.copy(value)
             case Kind.RECORD:
-                return copy.copy(value) if is_data(value.__class__) else object.__new__(type(value))
+                return copy.copy(value) if is_data(value.__class__) else BaseHook.__new__(type(value))
             case Kind.OBJECT:
                 if type(value) is SimpleNamespace:
                     return copy.copy(value)
