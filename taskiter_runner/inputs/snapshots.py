@@ -16,6 +16,8 @@ MOST_READ_AHEAD = 1_000_000
 _LAZY = ("builtins", "itertools", "_csv", "csv")
 """The modules of iterators that are nothing more than their values."""
 
+_AGAIN = "a second time, and it can't be copied"
+
 
 class Snapshots:
     """For the values of one source, on one thread."""
@@ -25,13 +27,20 @@ class Snapshots:
         self._streams: dict[int, Any] = {}
         """Those in the last value."""
         self._earlier: dict[int, Any] = {}
+        self._last: Any = None
+        """The last value that was not copied. Beside other values a client is harmless, but alone it is refilled."""
 
     def of(self, value: Any) -> Any:
         if type(value) in SCALARS:
             return value
         if self._streams or self._earlier:
             self._earlier, self._streams = self._streams, {}
-        return own_copy(value, self._read_now)
+        snapshot = own_copy(value, self._read_now)
+        if snapshot is value and type(value) is not tuple:
+            if value is self._last and Clients().is_client(value):
+                raise self._refusal(value, _AGAIN)
+            self._last = value
+        return snapshot
 
     def _read_now(self, part: Any) -> Any:
         """An iterator, such as a group of ``groupby``, reads from something that the source is about to move on."""
@@ -48,7 +57,7 @@ class Snapshots:
         is_output = isinstance(part, io.IOBase) and (part.closed or not part.readable())
         if not is_output and Clients().is_client(part):
             if id(part) in self._earlier:
-                raise self._refusal(part, "a second time, and it can't be copied")
+                raise self._refusal(part, _AGAIN)
             self._streams[id(part)] = part
         return COPY
 

@@ -40,6 +40,8 @@ class Clients:
             kind = kind_of(type(each))
             if kind is Kind.CLIENT or (kind is Kind.OPAQUE and not can_copy_itself(each)):
                 return True
+            if kind is Kind.OPAQUE and hasattr(type(each), "__array__"):  # Such as a table of polars.
+                continue
             for part in getattr(each, "__dict__", {}).values() if kind is Kind.OPAQUE else parts(each):
                 if type(part) not in SCALARS and id(part) not in seen and id(part) not in self._without:
                     seen[id(part)] = part

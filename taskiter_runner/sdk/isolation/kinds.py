@@ -53,7 +53,9 @@ _FIXED = frozenset(
     | {"enum.Enum", "decimal.Decimal", "fractions.Fraction", "uuid.UUID", "re.Pattern", "re.Match"}
     | {"logging.Logger", "logging.LoggerAdapter", "structlog._base.BoundLoggerBase"}
     | {"structlog._config.BoundLoggerLazyProxy", "functools._lru_cache_wrapper", "numpy.number", "numpy.dtype"}
-    | {"numpy.bool", "numpy.datetime64", "numpy.ufunc", "ipaddress._IPAddressBase"}
+    | {"numpy.bool", "numpy.datetime64", "numpy.ufunc", "numpy._ArrayFunctionDispatcher", "ipaddress._IPAddressBase"}
+    | {"sqlalchemy.engine.row.Row", "sqlalchemy.engine.row.RowMapping", "sqlite3.Row", "asyncpg.protocol.record.Record"}
+    | {"asyncpg.Record", "pandas._libs.missing.C_NAType", "types.UnionType", "jinja2.environment.Template"}
     | {f"pyarrow.lib.{name}" for name in ("_Tabular", "Array", "ChunkedArray", "Schema", "DataType", "Scalar")}
     | {f"kubernetes{flavor}.client.configuration.Configuration" for flavor in ("", "_asyncio")}
 )
@@ -120,7 +122,7 @@ def kind_of(cls: Any) -> Kind:
     names = {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
     is_airflows = issubclass(cls, (Reference, DAG, Node, *LAZY_SEQUENCES))
     is_ours = cls.__module__.startswith("taskiter_") and not is_data(cls)
-    if cls is object or is_airflows or is_ours or names & _FIXED or _is_path(cls):
+    if cls is object or is_airflows or is_ours or names & _FIXED or hasattr(cls, "joinpath"):
         return Kind.FIXED
     if names & _CLIENTS:
         return Kind.CLIENT
@@ -227,10 +229,6 @@ def _changeable_cells(array: Any) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _assigns_outside(code: CodeType) -> bool:
     return any(each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in dis.get_instructions(code))
-
-
-def _is_path(cls: Any) -> bool:
-    return hasattr(cls, "__fspath__") and hasattr(cls, "joinpath")
 
 
 def _is_only_attributes(cls: Any) -> bool:

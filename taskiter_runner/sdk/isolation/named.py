@@ -6,6 +6,7 @@ In ``if region == EUROPE``, a copy would silently be another region. So these ar
 
 from __future__ import annotations
 
+import dis
 import gc
 import site
 import sysconfig
@@ -37,8 +38,10 @@ def find_in(*code: Any) -> None:
         if type(value) is FunctionType:
             found = [getattr(value, "__wrapped__", None)]
             if not value.__code__.co_filename.startswith(_INSTALLED):
-                names = frozenset(_names_in(value.__code__))
-                found += [*map(value.__globals__.get, names), *gc.get_referents(*value.__closure__ or ())]
+                used = list(_names_in(value.__code__))
+                names = frozenset(name for name, _ in used)
+                found += [value.__globals__.get(name) for name, is_global in used if is_global]
+                found += gc.get_referents(*value.__closure__ or ())
         elif issubclass(type(value), ModuleType):
             found = map(vars(value).get, names)
         elif issubclass(type(value), type):
@@ -56,8 +59,11 @@ def _has_own_code(cls: Any) -> bool:
     return not any(file.startswith(_INSTALLED) for file in files)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a global's. Any other may be that of a module's attribute."""
+    for each in dis.get_instructions(code):
+        if each.opcode in dis.hasname:
+            yield each.argval, each.opname == "LOAD_GLOBAL"
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)

@@ -69,6 +69,18 @@ class Slotted:
         self.value = value
 
 
+class Table(Plain):
+    """Like one of polars, it copies itself, and holds something that nothing else can."""
+
+    def __array__(self): ...
+
+    def __deepcopy__(self, memo):
+        return Table(self.value[:])
+
+    def __init__(self, value):
+        self.value, self.native = value, (each for each in ())
+
+
 def closure(value):
     return lambda: value
 
@@ -126,6 +138,7 @@ OWN = {
     "large frame": (pandas.DataFrame({"a": numpy.zeros(100_000)}), lambda value: _Column(value)),
     "cell of a frame": (pandas.DataFrame({"n": [1], "a": [[0]]}), lambda value: value["a"][0]),
     "cell of a series": (pandas.Series([[0], [1]]), lambda value: value[0]),
+    "table": (Table([0]), its_value),
     "element": (Element("a", {0: 0}), lambda value: value.attrib),
 }
 

@@ -2,6 +2,7 @@ import array
 import io
 import itertools
 import sqlite3
+import threading
 from xml.etree.ElementTree import iterparse
 
 import numpy
@@ -120,6 +121,12 @@ def test_a_cursor_that_is_yielded_again_is_refused_and_a_connection_is_not():
     snapshot(cursor := connection.execute("SELECT 1"))
     with pytest.raises(TypeError, match="the source gave an object of type Cursor a second time"):
         snapshot(cursor.execute("SELECT 2"))
+
+
+def test_a_refilled_object_that_cannot_be_copied_is_refused():
+    (holder := Holder()).lock = threading.Lock()
+    with pytest.raises(TypeError, match="type Holder a second time"):
+        list(map(Snapshots("the source").of, refilled(holder)))
 
 
 def test_an_endless_iterator_is_refused(monkeypatch):
