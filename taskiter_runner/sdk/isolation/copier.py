@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
@@ -137,21 +137,22 @@ class Copier:
             clone = self._copies[id(value)] = self._whole(value, kind)
             return clone
         self._copies[id(value)] = clone
-        self._unfilled.append((value, clone))
+        if clone is not value:  # Its own code may say that it needs no copy.
+            self._unfilled.append((value, clone))
         return clone
 
     def _shallow(self, value: Any, kind: Kind) -> Any:
         """`COPY` for what can't be filled later."""
         match kind:
             case Kind.CONTAINER:
-                return copy.copy(value)
+                return _copy_of_container(value)
             case Kind.RECORD:
                 return copy.copy(value) if is_data(value.__class__) else BaseHook.__new__(type(value))
             case Kind.OBJECT:
                 if type(value) is SimpleNamespace:
                     return copy.copy(value)
                 clone = object.__new__(type(value))
-                set_attributes(clone, attributes(value))  # Its hash may be asked for before it is filled.
+                _set_attributes(clone, attributes(value))  # Its hash may be asked for before it is filled.
                 return clone
             case Kind.ARRAY | Kind.FRAME:
                 return value.copy()
@@ -183,13 +184,14 @@ class Copier:
     def _fill(self, original: Any, clone: Any) -> None:
         begin, cls = self._begin, type(original)
         if isinstance(original, dict | list | deque):
-            for key, member in original.items() if isinstance(original, dict) else enumerate(original):
+            base = _base_of(original)  # A subclass may refuse to be written to, or change what it is given.
+            for key, member in base.items(original) if isinstance(original, dict) else enumerate(original):
                 if type(member) not in SCALARS:
-                    clone[key] = begin(member)
+                    base.__setitem__(clone, key, begin(member))
             if cls is list:
                 return
             if isinstance(original, dict) and not _are_scalars(map(type, original)):
-                self._replace_keys(clone)
+                self._replace_keys(clone, base)
             if cls is dict:
                 return
         elif isinstance(original, set):
@@ -202,15 +204,13 @@ class Copier:
             return
         elif kind_of(cls) in (Kind.ARRAY, Kind.FRAME):
             return self._fill_cells(original, clone)
-        set_attributes(clone, {name: begin(member) for name, member in attributes(original).items()})
+        _set_attributes(clone, {name: begin(member) for name, member in attributes(original).items()})
 
-    def _replace_keys(self, clone: Any) -> None:
-        keys = list(map(self._begin, clone))
-        if list(map(id, keys)) != list(map(id, clone)):
-            pairs = list(zip(keys, clone.values(), strict=True))
-            clone.clear()
-            for key, member in pairs:
-                clone[key] = member
+    def _replace_keys(self, clone: Any, base: Any) -> None:
+        pairs = [(self._begin(key), member) for key, member in base.items(clone)]
+        base.clear(clone)
+        for key, member in pairs:
+            base.__setitem__(clone, key, member)
 
     def _fill_cells(self, original: Any, clone: Any) -> None:
         if kind_of(type(original)) is Kind.ARRAY:
@@ -251,7 +251,29 @@ class Copier:
         return self._stand_in(value) is COPY
 
 
-def set_attributes(clone: Any, values: dict[str, Any]) -> None:
+def _base_of(container: Any) -> Any:
+    if isinstance(container, dict):
+        return OrderedDict if isinstance(container, OrderedDict) else dict
+    return list if isinstance(container, list) else deque
+
+
+def _copy_of_container(value: Any) -> Any:
+    try:
+        return copy.copy(value)
+    except Exception:  # It is filled through its own methods, and they may refuse.
+        if not isinstance(value, dict | list):
+            raise
+    base = _base_of(value)
+    clone = base.__new__(type(value))
+    if base is list:
+        list.extend(clone, value)
+    else:
+        for key, member in base.items(value):
+            base.__setitem__(clone, key, member)
+    return clone
+
+
+def _set_attributes(clone: Any, values: dict[str, Any]) -> None:
     """No code of the object's own runs."""
     for name, member in values.items():
         if type(slot := getattr(type(clone), name, None)) is MemberDescriptorType:

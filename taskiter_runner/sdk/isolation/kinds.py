@@ -56,6 +56,7 @@ _FIXED = frozenset(
     | {"numpy.bool", "numpy.datetime64", "numpy.ufunc", "numpy._ArrayFunctionDispatcher", "ipaddress._IPAddressBase"}
     | {"sqlalchemy.engine.row.Row", "sqlalchemy.engine.row.RowMapping", "sqlite3.Row", "asyncpg.protocol.record.Record"}
     | {"asyncpg.Record", "pandas._libs.missing.C_NAType", "types.UnionType", "jinja2.environment.Template"}
+    | {"sqlalchemy.sql.visitors.Visitable"}
     | {f"pyarrow.lib.{name}" for name in ("_Tabular", "Array", "ChunkedArray", "Schema", "DataType", "Scalar")}
     | {f"kubernetes{flavor}.client.configuration.Configuration" for flavor in ("", "_asyncio")}
 )

@@ -13,7 +13,7 @@ def test_items_share_nothing_that_they_change(run):
     }
     assert run.xcom("group.shown[1]") == {"inner": "[('b', 1, 0), ('b', 1, 1)]"}
     assert run.states["changes_large"] == "failed"
-    assert "an item of changes_large changed rows" in run.log("changes_large")
+    assert "an item of changes_large tried to change the argument 'rows'" in run.log("changes_large")
     left = "SELECT key FROM task_state_store WHERE run_id = :run_id AND task_id = 'changes_large' AND key LIKE :key"
     assert run.stack.sql(left, run_id=run.run_id, key="taskiter.checkpoint%") == []
 

@@ -81,6 +81,11 @@ class Table(Plain):
         self.value, self.native = value, (each for each in ())
 
 
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError
+
+
 def closure(value):
     return lambda: value
 
@@ -139,6 +144,7 @@ OWN = {
     "cell of a frame": (pandas.DataFrame({"n": [1], "a": [[0]]}), lambda value: value["a"][0]),
     "cell of a series": (pandas.Series([[0], [1]]), lambda value: value[0]),
     "table": (Table([0]), its_value),
+    "in a frozen dict": (Frozen(a=[0]), lambda value: value["a"]),
     "element": (Element("a", {0: 0}), lambda value: value.attrib),
 }
 

@@ -142,7 +142,7 @@ def test_a_worker_that_dies_as_it_starts_fails_its_item_only(run):
 
 def test_a_shared_value_that_a_process_changes_fails_the_task(run):
     assert run.states == {"work": "failed"}
-    assert "an item of work changed table" in run.log("work")
+    assert "an item of work tried to change the argument 'table'" in run.log("work")
 
 
 def stuck_run(dags, notes):
