@@ -44,7 +44,7 @@ def close_mine() -> None:
     while _own.closers:
         try:
             _own.closers.pop()()
-        except Exception:
+        except BaseException:  # Also an interruption.
             log.exception("What a thread kept for its items could not be closed")
     if closing := _closings.pop(threading.get_ident(), None):
         closing.set_result(None)

@@ -1,54 +1,125 @@
 """
-Ending the query or the network read in which a thread is blocked. Python can't end the thread itself.
+Ending the wait in which a thread is blocked, with an error. Python can't end the thread itself.
 
-What it waits for is found among the variables of its innermost frames, so this costs nothing until an item times out.
+- The error is in place before the wait is ended, so the thread never sees what that looks like, such as the end of a
+  stream. Like Airflow's own timeout it is no ``Exception``, so clients don't retry it.
+- It is raised once, so the code that tidies up may make calls of its own.
+- It is raised only in a wait. Anywhere else, it could leave a lock held or an object half changed that items share.
+- A query, a socket and a condition are woken. Any other wait, such as a sleep, raises when it is over.
 """
 
 from __future__ import annotations
 
 import logging
+import re
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from types import FrameType
 from typing import Any
 
+from airflow.sdk.exceptions import AirflowTaskTimeout
+
+from taskiter_runner.engine.blocked import Call
+from taskiter_runner.engine.threads import in_own_thread
+
 log = logging.getLogger("taskiter")
 
 _FRAMES_SEARCHED = 4
+_WAITS = re.compile(
+    r"_?(sleep|select|poll|wait(pid)?|getaddrinfo|connect|do_handshake|recv\w*|read(into|lines?)?|sendall"
+    r"|execute\w*|fetch(one|many|all)|query|callproc)"
+)
+_WAITS_OF_SOCKET = ("send", "write")
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 _searching = threading.Lock()
 
 
-def interrupt(thread: int | None, is_wanted: Callable[[], bool]) -> None:
+class Interrupted(AirflowTaskTimeout):
+    def __str__(self) -> str:
+        return "the call was interrupted, because its item has timed out or its task is ending"
+
+
+def interrupt(thread: int | None, is_wanted: Callable[[], bool], *, awaits_a_wait: bool = False) -> None:
     """
-    It may block, as cancelling a query is itself a request.
+    It does not block. If the thread is waiting, the error is in place when this returns.
 
     :param is_wanted: Says whether the thread is still at the same work.
+    :param awaits_a_wait: If the thread is not waiting now, its next wait is interrupted.
     """
-    with _searching:  # Or the variables of one search would make a connection look shared to another.
-        ends = _ways_to_end(thread)
-    for end in ends if is_wanted() else ():
+    if thread is None:
+        return
+    is_raised, ends = _look(thread, is_wanted)
+
+    def finish(is_raised: bool) -> None:
+        _end(ends)
+        while awaits_a_wait and not is_raised and is_wanted():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            is_raised, later_ends = _look(thread, is_wanted, only_in_wait=True)
+            _end(later_ends)
+
+    in_own_thread(partial(finish, is_raised))  # Cancelling a query is itself a request.
+
+
+def _end(ends: list[Callable[[], object]]) -> None:
+    for end in ends:
         try:
             end()
         except Exception as error:
             log.debug("A blocked call could not be interrupted: %r", error)
 
 
-def _ways_to_end(thread: int | None) -> list[Callable[[], object]]:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    if thread is None or (frame := frames.pop(thread, None)) is None:
-        return []
-    connections = {id(each): each for each in _connections_in(frame)}
-    for other in frames.values() if connections else ():
-        for shared in _connections_in(other):  # The query that is running may be the other thread's.
-            connections.pop(id(shared), None)
-    if not connections and (sock := _socket_of(frame)):
-        return [partial(socket.socket.shutdown, sock, socket.SHUT_RDWR)]  # Beneath TLS, whose state is the reader's.
+def _look(
+    thread: int, is_wanted: Callable[[], bool], *, only_in_wait: bool = False
+) -> tuple[bool, list[Callable[[], object]]]:
+    """Put the error in place if the thread waits. Return whether it is, and what ends the wait."""
+    with _searching:  # Or the variables of one search would make a connection look shared to another.
+        if (frame := sys._current_frames().get(thread)) is None:
+            return False, []
+        call = Call(thread, frame)
+        sock = _socket_of(call)
+        is_wait = _WAITS.fullmatch(call.name) or call.is_on_condition or (sock and call.name in _WAITS_OF_SOCKET)
+        is_wait = is_wait and not call.is_ours
+        if only_in_wait and not is_wait:
+            return False, []
+        ends, wakes = _cancels(call), _wakes(call, sock)
+        if not is_wanted():
+            return False, []
+        if is_wait and call.fail_with(Interrupted):
+            return True, ends + wakes
+        return False, [] if is_wait else ends
+
+
+def _wakes(call: Call, sock: socket.socket | None) -> list[Callable[[], object]]:
+    if call.is_on_condition:
+        return [call.owners()[0].release]
+    return [] if sock is None else [partial(_shut_down, sock)]
+
+
+class _NoByPython:
+    """False, by way of Python code. An error that is in place is raised as soon as any runs."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def _shut_down(sock: socket.socket) -> None:
+    if hasattr(sock, "suppress_ragged_eofs"):  # TLS asks this, and would return an empty read before our error comes.
+        sock.suppress_ragged_eofs = _NoByPython()
+    socket.socket.shutdown(sock, socket.SHUT_RDWR)  # Beneath TLS, whose state is the reader's.
+
+
+def _cancels(call: Call) -> list[Callable[[], object]]:
+    connections = {id(each): each for each in _connections_in(call.frame)}
+    for thread, frame in sys._current_frames().items() if connections else ():
+        if thread not in (call.thread, threading.get_ident()):
+            for shared in _connections_in(frame):  # The query that is running may be the other thread's.
+                connections.pop(id(shared), None)
     return [getattr(each, "cancel", None) or each.interrupt for each in connections.values()]
 
 
@@ -67,12 +138,10 @@ def _connections_in(frame: FrameType | None) -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _socket_of(frame: FrameType) -> socket.socket | None:
-    """Return the TCP socket, if this is the frame of a socket's own method or of its file's or stream's."""
-    owner = frame.f_locals.get("self")
-    sock = owner if isinstance(owner, socket.socket) else getattr(owner, "__dict__", {}).get("_sock")
-    is_waiting = frame.f_code.co_name in ("read", "readinto", "recv", "recv_into", "write", "send", "do_handshake")
-    return sock if is_waiting and isinstance(sock, socket.socket) and sock.family != socket.AF_UNIX else None
+def _socket_of(call: Call) -> socket.socket | None:
+    """Return the TCP socket whose method it is, or whose TLS layer's."""
+    sockets = (each for each in call.owners() if issubclass(type(each), socket.socket))
+    return next((each for each in sockets if each.family != socket.AF_UNIX), None)
 
 
 @cache

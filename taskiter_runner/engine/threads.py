@@ -135,6 +135,7 @@ class Threads(ThreadPoolExecutor):
             except BaseException as error:
                 finish = partial(job.set_exception, error)
             if job.is_last:
+                job.thread = None  # A teardown is not to be interrupted.
                 thread_life.close_mine()  # Before the thread that takes its place opens the same.
             with self._changed:  # Idle before the caller hears, or its next job would start another thread.
                 del self._busy[threading.get_ident()]

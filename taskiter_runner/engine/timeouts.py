@@ -13,7 +13,7 @@ from taskiter_runner.core.ambient import turns
 from taskiter_runner.engine.attempt import Attempt
 from taskiter_runner.engine.interrupts import interrupt
 from taskiter_runner.engine.running import Running
-from taskiter_runner.engine.threads import WATCHED_JOBS, ThreadJob, Threads, in_own_thread
+from taskiter_runner.engine.threads import WATCHED_JOBS, ThreadJob, Threads
 
 _SECONDS_TO_END = 1
 """How long a timed-out thread has, after its on_kill() is called, before it is abandoned."""
@@ -60,13 +60,13 @@ class Timeouts:
         return False
 
     async def _end_what_runs(self, attempt: Attempt) -> None:
-        """Call its ``on_kill()``, interrupt its threads, and abandon those that don't end soon."""
+        """Interrupt its threads, call its ``on_kill()``, and abandon those that don't end soon."""
         task, threads = attempt.task, self._threads
         jobs = list(WATCHED_JOBS.get() or ())
-        busy: list[Future[Any]] = [*jobs, *filter(None, [self._running.kill(task)])]
-        for job in () if task.is_remote else jobs:
+        for job in () if task.is_remote else jobs:  # First, as on_kill() may close what they are reading.
             job.is_last = True
             _interrupt(job)
+        busy: list[Future[Any]] = [*jobs, *filter(None, [self._running.kill(task)])]
         with suppress(TimeoutError):
             async with asyncio.timeout(None if task.is_remote else _SECONDS_TO_END):
                 for future in busy:
@@ -94,4 +94,4 @@ def _begin_and_call(attempt: Attempt) -> float | None:
 
 
 def _interrupt(job: ThreadJob[Any]) -> None:
-    in_own_thread(lambda: interrupt(job.thread, is_wanted=lambda: job.thread is not None))
+    interrupt(job.thread, lambda: job.thread is not None, awaits_a_wait=True)

@@ -12,7 +12,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 
 from taskiter_runner.core import thread_life
 from taskiter_runner.core.ambient import turns
@@ -100,7 +100,7 @@ class SourceReader:
         try:
             if self._values is not None:
                 self._values.close()
-        except Exception:
+        except (Exception, AirflowTaskTimeout):  # The latter, if it was interrupted.
             log.exception("Closing %s failed", self._source.of)
         finally:
             thread_life.close_mine()

@@ -84,7 +84,7 @@ class Closing:
             if self._resources:
                 futures.wait(ending, patience())
             for thread in self._resources.threads():
-                _interrupt(thread, lambda thread=thread: thread in self._resources.threads())  # type: ignore[misc]
+                interrupt(thread, lambda thread=thread: thread in self._resources.threads())  # type: ignore[misc]
             self._close_own()
 
         self._after_stop.set_result(closings := [in_own_thread(close), *(self._pool.cancel() if self._pool else ())])
@@ -98,7 +98,7 @@ class Closing:
 
     def _close_own(self) -> None:
         if (reader := self._reader) and not reader.closed.wait(self._source_patience()):
-            _interrupt(reader.thread, lambda: reader.thread is not None)
+            interrupt(reader.thread, lambda: reader.thread is not None)
             if not reader.closed.wait(patience()):
                 log.warning("%s is blocked, so it is left unclosed", reader.name)
         self._resources.close()
@@ -107,7 +107,3 @@ class Closing:
 
     def _source_patience(self) -> float:
         return patience() if self._parent.stop.cause else options.kill_grace_seconds()
-
-
-def _interrupt(thread: int | None, is_wanted: Callable[[], bool]) -> None:
-    in_own_thread(lambda: interrupt(thread, is_wanted))

@@ -43,7 +43,8 @@ def slow(x):
     SlowHook(0.2).client  # noqa: B018
 
 
-used, may_end = [], threading.Event()
+used, may_end = [], threading.Lock()
+may_end.acquire()  # Unlike a wait for an event, one for a lock can't be interrupted.
 
 
 @task
@@ -51,11 +52,11 @@ def troubled(trouble):
     used.append(SlowHook().client.name)
     if trouble == "hang":
         skip_ahead()
-        may_end.wait()
+        may_end.acquire()
     elif trouble == "raise":
         raise OSError
     elif trouble == "release":
-        may_end.set()
+        may_end.release()
     return [used.index(each) for each in used]
 
 

@@ -106,7 +106,7 @@ def resources_that_work():
         if x == 0 and not count("hung"):
             write("hung")
             skip_ahead()
-            threading.Event().wait()
+            time.sleep(3600)
         return x
 
     nested = {"it": of_task(), "padding": list(range(300)), "day": "{{ ti.index }}"}

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import socket
 import threading
+import time
 from datetime import timedelta
 
 from airflow.sdk import dag, task, task_group
@@ -159,7 +160,7 @@ def sources_that_are_stopped():
             with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as client:
                 client.connect(server.getsockname())
                 write("waiting")
-                client.makefile("rb").read() if how == "on a socket" else threading.Event().wait()
+                client.makefile("rb").read() if how == "on a socket" else time.sleep(3600)
         finally:
             write("closed")
 
