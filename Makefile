@@ -69,7 +69,8 @@ test-ui:
 # Airflow's MySQL driver is compiled as it is installed, so only this target asks for it.
 test-mysql: $(READY) $(MYSQL)/bin/mysqld
 	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/requirements-mysql.txt
-	PATH="$(CURDIR)/$(MYSQL)/bin:$$PATH" $(BIN)/python -m pytest --database mysql tests/runner/storage $(ARGS)
+	PATH="$(CURDIR)/$(MYSQL)/bin:$$PATH" $(BIN)/python -m pytest --database mysql \
+		tests/runner/storage tests/runner/hooks/test_mysql.py $(ARGS)
 
 # Whether a release works at all, in a small environment that is quick to make.
 smoke:

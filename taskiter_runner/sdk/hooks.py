@@ -75,3 +75,31 @@ def share_service_models(session: Any) -> None:
     with suppress(AttributeError):  # An aiobotocore session, which Airflow gives such a cache itself.
         own = session._session.get_component("data_loader")
         session._session.register_component("data_loader", _loaders.setdefault(tuple(own.search_paths), own))
+
+
+def aws_credentials(client: Any) -> Any:
+    return client._request_signer._credentials
+
+
+def set_aws_credentials(client: Any, credentials: Any) -> None:
+    client._request_signer._credentials = credentials
+
+
+NOT_OF_SSH_LOGIN = ("client", "conn", "host_proxy", "cmd_timeout", "_ssh_conn", "_sftp_conn", "_conn_count")
+"""The attributes of an SSH or SFTP hook that have no bearing on how it logs in."""
+
+
+def ssh_settings(transport: Any) -> tuple[object, ...]:
+    """Return all that an item could do to a paramiko transport, and the next would notice."""
+    forwarding = transport._tcp_handler, transport._x11_handler, transport._forward_agent_handler
+    sizes = transport.default_window_size, transport.default_max_packet_size
+    return transport.is_active(), transport.channel_timeout, transport._channels, *forwarding, *sizes
+
+
+def open_ssh_channels(transport: Any) -> list[Any]:
+    return [channel for channel in transport._channels.values() if not channel.closed]
+
+
+def detach_ssh_client(client: Any) -> None:
+    """Leave it as closing would, and its transport open."""
+    client._transport = None

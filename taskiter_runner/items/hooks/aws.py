@@ -1,19 +1,27 @@
 """
 The Amazon provider's hooks, whose boto3 clients are reused without being asked for.
 
-A client holds nothing of the requests that it has made, refreshes its own credentials and reopens its connections. So
-it is as good as new if all that it was made from is the same, and no item has altered it.
+A client reopens its own connections, so it is as good as new if all that it was made from is the same, no item has
+altered it, and it has learnt nothing from its requests. It learns:
+
+- from a request that it sends again: that uses up its retry quota, or tells it a bucket's region;
+- from every request, if it limits its own rate, as in the retry mode ``adaptive``;
+- from an S3 Express bucket, whose session it keeps.
+
+Its temporary credentials age, too. It refreshes them in time for a request, but a presigned URL ends when they do. So
+an item that presigns gets new ones.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from airflow.sdk.configuration import conf
 
-from taskiter_runner.items.hooks.keys import Key, Same, SetUp, TooDeep, state_of
+from taskiter_runner.items.hooks.keys import Key, Same, SetUp, TooDeep, state_of, version_of
 from taskiter_runner.items.hooks.shelf import Shelf
 from taskiter_runner.sdk import hooks
 
@@ -23,6 +31,7 @@ _PROVIDER = "airflow.providers.amazon."
 _DERIVED = ("conn", "resource", "_client", "_transfer_config", "account_id", "waiter_path")
 """What a hook works out from the rest of its state."""
 _FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_VARIABLES = ("AWS_", "BOTO", "REQUESTS_CA_BUNDLE", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _REGISTERING = ("register", "register_first", "register_last", "unregister")
 
 
@@ -44,17 +53,37 @@ class Client:
         self.made = made
         self._client = getattr(made.meta, "client", made)
         self._attributes = self._current_attributes()
+        self._credentials = hooks.aws_credentials(self._client)
         self._has_handlers = False
+        self._has_learnt = self._client.meta.config.retries.get("mode") == "adaptive"
+        self.set_up: SetUp | None = None
+        """What makes a new one, while an item has this one with an earlier item's credentials."""
         events = self._client.meta.events
+        events.register("needs-retry", self._after_attempt)
+        events.register("before-sign", self._before_signing)
         for name in _REGISTERING:
             setattr(events, name, self._noting(getattr(events, name)))
 
     @property
     def is_as_new(self) -> bool:
-        return not self._has_handlers and self._current_attributes() == self._attributes
+        if self._has_handlers or self._has_learnt or hooks.aws_credentials(self._client) is not self._credentials:
+            return False
+        return self._current_attributes() == self._attributes
 
     def close(self) -> None:
         """Nothing: a response's body may still be being read, and the garbage collector closes the rest."""
+
+    def _after_attempt(self, attempts: int, **_: object) -> None:
+        self._has_learnt |= attempts > 1
+
+    def _before_signing(self, signature_version: object, **_: object) -> None:
+        self._has_learnt |= "s3express" in str(signature_version)
+        is_presigning = str(signature_version).endswith(("-query", "-presign-post"))
+        if is_presigning and (set_up := self.set_up) and hasattr(self._credentials, "refresh_needed"):
+            with _sharing_models(set_up.hook):
+                new = set_up.run()
+            self._credentials, self.set_up = hooks.aws_credentials(getattr(new.meta, "client", new)), None
+            hooks.set_aws_credentials(self._client, self._credentials)
 
     def _current_attributes(self) -> list[tuple[str, Same]]:
         parts = (self.made, self._client, self._client.meta.config)
@@ -77,38 +106,37 @@ def client(shelf: Shelf, set_up: SetUp) -> Any:
     except TooDeep:
         return shelf.build(set_up)
     if (kept := shelf.take(key)) is None:
-        made = _build(shelf, set_up)
+        with _sharing_models(hook):
+            made = shelf.build(set_up)
         if not type(made).__module__.startswith(("botocore.", "boto3.")):
             return made
-        kept = Client(made)
+        try:
+            kept = Client(made)
+        except AttributeError:  # A release of botocore that we can't look into.
+            return made
+    else:
+        kept.set_up = set_up
     shelf.at_end_of_step(lambda has_failed: shelf.put(key, kept) if kept.is_as_new else None)
     return kept.made
 
 
-def _build(shelf: Shelf, set_up: SetUp) -> Any:
-    hook, get_session = set_up.hook, set_up.hook.get_session
+@contextmanager
+def _sharing_models(hook: Any) -> Iterator[None]:
+    get_session = hook.get_session
 
     def with_shared_models(*args: Any, **kwargs: Any) -> Any:
         hooks.share_service_models(session := get_session(*args, **kwargs))
         return session
 
-    if vars(hook).setdefault("get_session", with_shared_models) is not with_shared_models:
-        return shelf.build(set_up)
+    is_wrapped = vars(hook).setdefault("get_session", with_shared_models) is with_shared_models
     try:
-        return shelf.build(set_up)
+        yield
     finally:
-        del vars(hook)["get_session"]
+        if is_wrapped:
+            del vars(hook)["get_session"]
 
 
 def _surroundings() -> Key:
     """Return what boto3 reads when the connection leaves something open."""
-    variables = {name: os.environ[name] for name in os.environ if name.startswith("AWS_")}
-    return frozenset(variables.items()), *(_version(variables.get(*each)) for each in _FILES.items())
-
-
-def _version(file: str) -> Key:
-    try:
-        status = os.stat(os.path.expanduser(file))
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    variables = {name: os.environ[name] for name in os.environ if name.upper().startswith(_VARIABLES)}
+    return frozenset(variables.items()), *(version_of(variables.get(*each)) for each in _FILES.items())

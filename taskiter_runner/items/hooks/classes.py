@@ -12,7 +12,7 @@ from typing import Any
 
 from airflow.sdk.bases.hook import BaseHook
 
-from taskiter_runner.items.hooks import aws, clients, http, sql
+from taskiter_runner.items.hooks import aws, clients, http, sql, ssh
 from taskiter_runner.items.hooks.advice import Adviser
 from taskiter_runner.items.hooks.keys import SetUp
 from taskiter_runner.items.hooks.shelf import shelf_of_step
@@ -41,7 +41,7 @@ def adapt(hook_class: type, *, is_asked: bool, right_to_advise: int) -> Treatmen
 
 def _family_of(hook_class: type) -> ModuleType:
     bases = {f"{base.__module__}.{base.__name__}" for base in hook_class.__mro__}
-    return next((family for family in (sql, aws, http) if family.BASE in bases), clients)
+    return next((family for family in (sql, aws, http, ssh) if family.BASE in bases), clients)
 
 
 def _reusing(hook_class: type, family: ModuleType) -> Treatments:

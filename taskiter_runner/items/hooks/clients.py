@@ -1,9 +1,16 @@
-"""Any hook: what a set-up adds to its attributes is given to the next hook that does the same set-up."""
+"""
+Any hook: what a set-up adds to its attributes is given to the next hook that does the same set-up.
+
+Nothing is known of such a client, so it is passed on only if its own data is as it was. One that is a session with a
+server, as a database's or an FTP server's, never is: what the server remembers can't be seen.
+"""
 
 from __future__ import annotations
 
 import gc
 import re
+import socket
+from collections.abc import Mapping
 from functools import cached_property, partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,7 +22,7 @@ from taskiter_runner.sdk.isolation import is_data, private_copy
 _CLIENT = r"(\w+_)?(conn|connection|client|session|service)"
 _GETTER, _PROPERTY = re.compile(rf"_?get_{_CLIENT}"), re.compile(rf"_?{_CLIENT}")
 _CLOSERS = ("close", "close_conn", "close_connection", "disconnect", "__exit__")
-_SETTINGS = ("headers", "auth", "params", "base_url")
+_SETTINGS = ("headers", "auth", "params", "base_url", "cookies")
 """What an item may set on an HTTP client, which must not go into the next item's requests."""
 _MOST_SEARCHED = 5000
 
@@ -39,7 +46,9 @@ class Built:
         """An argument that the hook only holds on to stays the caller's own."""
         own = {name: value for name, value in attributes.items() if name not in self._arguments}
         self.clients = {name: value for name, value in own.items() if is_object(value)}
-        self.is_reusable = not _leads_to(own, {id(set_up.hook), *places})
+        self.is_reusable = not (
+            any(map(_is_session, self.clients.values())) or _leads_to(own, {id(set_up.hook), *places})
+        )
         self._own = private_copy(own) if self.is_reusable else {}
         self._settings = self._current_settings()
 
@@ -52,16 +61,17 @@ class Built:
         for name, client in self.clients.items():
             if vars(hook).get(name) is not client or _is_closed(client):
                 return False
-            if hasattr(type(client), "commit") and hasattr(type(client), "rollback"):
-                client.rollback()
         return self._current_settings() == self._settings
 
     def close(self) -> None:
         """Nothing: Airflow, too, leaves a hook's client to the garbage collector."""
 
     def _current_settings(self) -> Key:
-        clients = [client for client in self.clients.values() if "headers" in dir(client)]
-        return frozen([[getattr(client, name, None) for name in _SETTINGS] for client in clients], looks_inside=False)
+        own = [getattr(client, "__dict__", {}) for client in self.clients.values()]
+        data = [{name: value for name, value in each.items() if _is_plain(value)} for each in own]
+        parts = [*self.clients.values(), *(value for each in own for value in each.values() if is_object(value))]
+        of_http = [[getattr(part, name, None) for name in _SETTINGS] for part in parts if "headers" in dir(part)]
+        return frozen([data, of_http], looks_inside=False)
 
 
 def construct(shelf: Shelf, set_up: SetUp) -> None:
@@ -140,6 +150,18 @@ def _arguments(set_up: SetUp) -> dict[int | str, Any]:
 
 def _is_mutable(value: Any) -> bool:
     return is_data(value.__class__) and not isinstance(value, tuple)
+
+
+def _is_plain(value: Any) -> bool:
+    """What a client opens on its first call is an object, in place of None."""
+    return value is not None and (isinstance(value, Mapping) or not is_object(value))
+
+
+def _is_session(client: object) -> bool:
+    if hasattr(type(client), "rollback") or hasattr(type(client), "cursor"):
+        return True
+    parts = [client, *getattr(client, "__dict__", {}).values()]
+    return any(issubclass(type(part), socket.socket) or type(part).__module__.startswith("paramiko.") for part in parts)
 
 
 def _is_closed(client: object) -> bool:

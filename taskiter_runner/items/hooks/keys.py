@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from datetime import date, time, timedelta
@@ -95,6 +96,14 @@ def frozen(value: Any, depth: int = 0, *, looks_inside: bool = True) -> Key:
 def is_object(value: Any) -> bool:
     """Say whether copying the hook's data leaves this shared, as it does a client."""
     return type(value) not in SCALARS and not is_data(value.__class__) and not isinstance(value, _VALUES)
+
+
+def version_of(file: str) -> Key:
+    try:
+        status = os.stat(os.path.expanduser(file))
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:

@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import copy
 import dataclasses
+import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -20,6 +21,12 @@ class Client:
 
     def __init__(self, hook):
         self.region, self.options = hook.region, copy.deepcopy(hook.options)
+
+
+class Ftp:
+    def __init__(self):
+        self.sock = socket.socket()
+        self.sock.close()
 
 
 class Base(BaseHook):
@@ -197,12 +204,35 @@ def test_a_header_that_an_item_sets_on_a_kept_session_is_not_passed_on():
     assert "Authorization" not in last.headers
 
 
-def test_a_kept_database_connection_has_no_open_transaction():
+@pytest.mark.parametrize("connect", [lambda: sqlite3.connect(":memory:"), Ftp])
+def test_a_session_with_a_server_is_not_passed_on(connect):
     class Store(BaseHook):
-        conn = cached_property(lambda self: sqlite3.connect(":memory:"))
+        client = cached_property(lambda self: connect())
 
-    items = ["CREATE TABLE t (x)", "INSERT INTO t VALUES (1)", "SELECT count(*) FROM t"]
-    assert as_items(*(lambda sql=sql: Store().conn.execute(sql).fetchall() for sql in items))[-1] == [(0,)]
+    assert sharing(as_items(client_of(Store), client_of(Store))) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda client: setattr(client, "_folder", "/mine"),
+        lambda client: client.options.update(project="mine"),
+        lambda client: client.session.cookies.set("login", "mine"),
+        lambda client: client.session.headers.update(Authorization="mine"),
+    ],
+)
+def test_a_client_whose_own_data_has_changed_is_not_passed_on(change):
+    class Web(Base):
+        @cached_property
+        def client(self):
+            (made := Client(self)).session = requests.Session()
+            return made
+
+    def changing():
+        change(client := Web().client)
+        return client
+
+    assert sharing(as_items(client_of(Web), changing, client_of(Web), client_of(Web))) == [0, 0, 2, 2]
 
 
 def test_a_coroutine_or_a_thread_that_the_item_starts_gets_a_client_of_its_own():

@@ -98,3 +98,33 @@ def test_statements_that_leave_a_trace_on_the_session_get_their_own():
         return SqliteHook("one").get_first(statements)[-1]
 
     assert as_items(count, shadowing, shadowing, count) == [(0,), (1,), (1,), (0,)]
+
+
+SHADOW = "CREATE TABLE temp.t AS SELECT 1"
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda hook: hook.run(SHADOW),
+        lambda hook: hook.get_conn().execute(SHADOW),
+        lambda hook: hook.get_cursor().execute(SHADOW),
+        lambda hook: hook.get_cursor().execute("SELECT 1").execute(SHADOW),
+        lambda hook: hook.get_conn().execute("SELECT 1").execute(SHADOW),
+        lambda hook: hook.get_cursor().executescript(SHADOW),
+        lambda hook: hook.get_cursor().connection.execute(SHADOW),
+    ],
+)
+def test_a_session_is_not_passed_on_after_a_statement_that_is_not_known_to_be_harmless(run):
+    assert as_items(count, lambda: run(SqliteHook("one")) and None, count) == [(0,), None, (0,)]
+
+
+def test_harmless_statements_on_a_cursor_keep_the_connection_and_leave_no_row_id(opened):
+    def item():
+        with closing(connection := SqliteHook("one").get_conn()), connection:
+            cursor = connection.cursor()
+            cursor.execute("INSERT OR IGNORE INTO t (rowid, x) VALUES (7, ?)", [1])
+            return cursor.lastrowid, list(cursor.execute("SELECT x FROM t")), next(cursor.execute("SELECT 2"))
+
+    assert as_items(item, item) == [(7, [(1,)], (2,)), (0, [(1,)], (2,))]
+    assert len(opened) == 1
