@@ -185,6 +185,8 @@ class Attempt:
         if task.after_step is not None:
             task.leave_thread(self._error)
         turns.leave(task)
+        if task.buffers and not isinstance(self._error, WAITS):
+            task.leave_resources(self._error)
 
     async def wait(self) -> None:
         task, depth = self.task, forks.depth
@@ -213,8 +215,8 @@ class Attempt:
         elif rules.stop.cause or not rules.running.remove(task):
             self.phase = ENDED
         else:
-            if task.buffers:
-                task.leave_resources(has_failed=not isinstance(error, AirflowSkipException | None))
+            if self.awaits and task.buffers:
+                task.leave_resources(error)
             self._succeed(now) if error is None else self._end_with(error, now)
 
     def time_left(self, now: float) -> float:

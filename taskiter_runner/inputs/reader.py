@@ -217,11 +217,11 @@ class SourceReader:
         return await stack.enter_async_context(aclosing(self._started(plan, inner)))
 
 
-def _look_for_rollback(plan: _Plan, kind: type[BaseException] | None, *_: object) -> None:
+def _look_for_rollback(plan: _Plan, _kind: object, error: BaseException | None, _traceback: object) -> None:
     """A source that raises or is closed early may roll back a transaction that it shares with the items."""
-    for supply in plan.inner if kind else ():
+    for supply in plan.inner if error else ():
         for buffer in () if isinstance(supply, _Plan) else supply.buffers():
-            buffer.look(has_failed=True)
+            buffer.look(error)
 
 
 def _mapped(source: Source[Any], value: Any, snapshots: Snapshots) -> Mapped:

@@ -90,6 +90,8 @@ class BatchTask(NamedAsBatch):
                 "DataFrame or an array with one value or row for each item, or None; "
                 "set do_xcom_push=False if its result is of no use"
             )
+        if isinstance(values, list):
+            self._suspect_resources(each for each in values if type(each) is not str)
         extras = rows.extras_of(super().row_for(result))
         assets = rows.assets_in(extras)
         return Answers(values, dict(rows.pushed_in(extras)), outputs, assets and json.loads(assets))

@@ -3,17 +3,20 @@ Whether a resource holds the items' work until its teardown, as a connection tha
 
 - An object may if it has a ``commit``, a ``flush`` or asyncpg's transactions, unless it says that none is open.
   So may a CSV writer. ``@resource(buffered=...)`` settles it for any object.
-- That work is lost if the teardown is skipped, the transaction is aborted, or a failed item or source has ended it.
-- A teardown that raises may have lost work in any object.
+- That work is lost if the teardown is skipped, if the transaction is aborted or rolled back, or if a failed item or
+  source has ended it.
+- A teardown that raises may have lost work in any object, except in a broken one that is known to have held none.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
+import logging
 import os
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -21,13 +24,18 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from taskiter_runner.core.callables import is_a
+from taskiter_runner.core.connection_errors import is_connection_error, sqlstate_of
+from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.outcome import Flush
+
+log = logging.getLogger("taskiter")
 
 Status = Literal["idle", "pending", "aborted"]
 
 _PENDING, _FLUSHED, _LOST, _FAILED = b"+", b"-", b"!", b"x"
 _ACTIVE, _IN_ERROR = 1, 3
 """Transaction states of libpq."""
+_REFUSED_AS_ABORTED = "25P02"
 
 
 class Journal:
@@ -54,9 +62,14 @@ class Buffer:
         self._buffered = buffered
         self._probes: list[Callable[[], Status]] = []
         self._lock = threading.Lock()
-        self._is_used = self._is_pending = False
+        self._is_used = self._is_pending = self._has_served = self._is_aborted = False
         self._users: set[int] = set()
         """The indexes of the items that have got it and not ended, as after a timeout or a stop."""
+        self._committed: set[int] = set()
+        """The ids of the connections that have been seen to commit since an item last ended."""
+        self._is_bare_client: Callable[[], bool] = lambda: False
+        self.is_broken = False
+        """Whether an item may have left it unfit for the next."""
 
     def __enter__(self) -> Buffer:
         return self
@@ -66,29 +79,51 @@ class Buffer:
         if self._buffered:
             self._probes = [lambda: "pending"]
         elif self._buffered is None:
-            self._probes = [partial(status_of, part) for part in _parts(value) if _may_buffer(part)]
+            parts = [part for part in _parts(value) if _may_buffer(part)]
+            self._probes = [partial(status_of, part) for part in parts]
+            for part in parts:
+                self._watch_endings(part)
+            if hasattr(type(value), "close") and not hasattr(type(value), "write"):
+                at_first = _collected_by(value)
+                self._is_bare_client = lambda: _collected_by(value) == at_first
 
     def before_item(self, index: int) -> None:
         self._is_used = True
         self._users.add(index)
 
-    def after_item(self, index: int, *, has_failed: bool) -> bool:
+    def after_item(self, index: int, failure: BaseException | None) -> bool:
         """Say whether it may hold the work of an item that has just ended."""
         self._users.discard(index)
-        return self.look(has_failed=has_failed)
+        self._has_served |= failure is None
+        return self.look(failure)
 
-    def look(self, *, has_failed: bool) -> bool:
+    def look(self, failure: BaseException | None) -> bool:
         """After an item or a source has used it. Say whether it may hold work."""
+        has_failed = failure is not None
         if not self._probes:
             return False
         with self._lock:
             status = self._status()
+            if self._is_aborted and (self._is_pending or _is_refused_as_aborted(failure)):
+                self._journal.write(_LOST)
             if self._is_pending and (status == "aborted" or (status == "idle" and has_failed)):
                 self._journal.write(_LOST)
             if (is_pending := status != "idle") != self._is_pending and not (is_pending and has_failed):
                 self._journal.write(_PENDING if is_pending else _FLUSHED)
                 self._is_pending = is_pending
+            self._is_aborted = status == "aborted"
+            # With work lost the task fails anyway, and what a new one committed would be done twice by the retry.
+            self.is_broken |= self._is_aborted and not self._is_pending
+            self._committed.clear()
             return is_pending
+
+    def _is_harmless(self, of_teardown: BaseException) -> bool:
+        """Say whether that error is only what a dead connection raises, with nothing in it to lose."""
+        if not self.is_broken or self._is_pending or self._users:
+            return False
+        if self._probes or self._buffered is False or not self._has_served:
+            return True
+        return is_connection_error(of_teardown) and self._is_bare_client()
 
     def before_teardown(self) -> None:
         """The commit of an aborted transaction is a rollback, and raises nothing."""
@@ -99,21 +134,45 @@ class Buffer:
         """Its teardown may fail for being on another thread, which costs nothing if it is known to hold nothing."""
         self._is_used = self._is_used and (self._is_pending or not self._probes)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         with self._lock:
-            if kind is not None and self._is_used and self._buffered is not False:
+            is_harmless = error is not None and self._is_harmless(error)
+            if error is not None and self._is_used and self._buffered is not False and not is_harmless:
                 self._journal.write(_FAILED)
             elif self._is_pending:
                 self._journal.write(_FLUSHED)
             # An item that a timeout has left behind may yet end.
             self._probes, self._is_pending = self._probes and [lambda: "aborted"], False
+            self._is_bare_client = lambda: False
+        if is_harmless:
+            log.info("A resource whose connection was broken raised as it was closed: %s", type(error).__name__)
+        elif error is not None and self.is_broken:
+            error.add_note("Its connection was broken. If it holds no work of the items, use @resource(buffered=False)")
+        return is_harmless
+
+    def _watch_endings(self, connection: Any) -> None:
+        """Afterwards, a rollback looks like a commit. A connection that is written in C can't be watched."""
+
+        def end(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if self._is_pending and self._users and id(connection) not in self._committed:
+                status = status_of(connection)
+                if status == "aborted" or (name == "rollback" and status_of(connection, if_silent="idle") != "idle"):
+                    self._journal.write(_LOST)
+            result = method(*args, **kwargs)
+            if name == "commit":
+                self._committed.add(id(connection))
+            return result
+
+        with suppress(Exception):
+            methods = {name: getattr(connection, name) for name in ("commit", "rollback")}
+            vars(connection).update({name: _as_method(partial(end, name, each)) for name, each in methods.items()})
 
     def _status(self) -> Status:
         found = {probe() for probe in self._probes}
         return "aborted" if "aborted" in found else "pending" if "pending" in found else "idle"
 
 
-def status_of(connection: Any) -> Status:
+def status_of(connection: Any, *, if_silent: Status = "pending") -> Status:
     """It makes no request. An object that says nothing, or raises, is taken to hold work."""
     with suppress(Exception):
         autocommits = getattr(connection, "autocommit", None) is True
@@ -129,7 +188,22 @@ def status_of(connection: Any) -> Status:
             return "pending" if flags & 1 else "idle"
         if autocommits:
             return "idle"
-    return "pending"
+    return if_silent
+
+
+def _is_refused_as_aborted(failure: BaseException | None) -> bool:
+    return failure is not None and _REFUSED_AS_ABORTED in map(sqlstate_of, with_causes(failure))
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """So that `_may_buffer` still knows it, if another resource yields the same object."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def _collected_by(client: Any) -> list[int]:
+    """Return the sizes of the collections in which it could gather work."""
+    values = [client, *getattr(client, "__dict__", {}).values()]
+    return [len(each) for each in values if isinstance(each, list | dict | set | deque | bytearray) and each]
 
 
 def _parts(value: Any) -> list[Any]:

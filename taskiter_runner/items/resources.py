@@ -5,6 +5,7 @@ Opening and closing the resources of one try, in one process.
 - A sync one for the task has a thread of its own, and an async one an asyncio task. So it is set up and torn down in
   one place, which no item's timeout or cancellation reaches.
 - One for a thread is closed by that thread, unless that is still stuck in an item when everything else is closed.
+- After an item has left one of a thread's broken, that thread closes them all before its next step, and opens others.
 - They are closed before those that they were made from. After a stop, one that hangs holds the next up only briefly.
 """
 
@@ -78,6 +79,13 @@ class Resources:
             kind = _OnLoop if resource.of.is_async else _OfThread if resource.of.per == "thread" else _OfTask
             self._supplies.append(supply := kind(self, resource, arguments))
             return supply
+
+    def close_broken(self) -> None:
+        """Between the steps of the calling thread."""
+        if any(isinstance(each, _OfThread) and each.is_mine_broken for each in self._supplies):
+            for supply in self._supplies[::-1]:
+                if isinstance(supply, _OfThread):
+                    supply.close_mine()
 
     async def aclose(self) -> None:
         """On the loop, once its items have ended: close the async ones."""
@@ -332,8 +340,19 @@ class _OfThread(_Supply):
             closing.set_result(None)
             raise
         self._unclaimed[closing] = partial(variables.run, stack.close), self._own.buffers[0]
-        thread_life.close_with_thread(lambda: self._close(closing, self._resources.failed_to_close))
+        if not hasattr(self._own, "closing"):
+            thread_life.close_with_thread(self.close_mine)
+        self._own.closing = closing
         return value
+
+    @property
+    def is_mine_broken(self) -> bool:
+        return hasattr(self._own, "value") and self._own.buffers[0].is_broken
+
+    def close_mine(self) -> None:
+        if hasattr(self._own, "value"):
+            del self._own.value
+            self._close(self._own.closing, self._resources.failed_to_close)
 
     def buffers(self) -> list[Buffer]:
         return self._own.buffers  # type: ignore[no-any-return]

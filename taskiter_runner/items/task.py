@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import pkgutil
 import threading
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import BaseOperator
-from airflow.sdk.exceptions import TaskDeferred
+from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.ambient.owners import Owner
+from taskiter_runner.core.connection_errors import is_connection_error
 from taskiter_runner.core.item import Item
 from taskiter_runner.core.outcome import State
 from taskiter_runner.items.builder import Builder
@@ -87,6 +88,7 @@ class IndexedTask(Owner):
 
     def equip(self) -> None:
         """On the thread of its next step, get its resources. An error is the whole task's."""
+        self.builder.parent.resources.close_broken()
         self._opened = {supply: supply.get() for supply in self.builder.supplies}
         self._note_buffers()
 
@@ -224,10 +226,17 @@ class IndexedTask(Owner):
         elif self._context is not None and not (is_still_running or self.builder.labels.needs_context):
             self.release()
 
-    def leave_resources(self, *, has_failed: bool) -> None:
-        """When its last step is over."""
+    def leave_resources(self, error: BaseException | None) -> None:
+        """When its last step is over, before another item can get them."""
+        failure = None if isinstance(error, AirflowSkipException) else error
+        if failure is not None:
+            self._suspect_resources([failure])
         for buffer in self.buffers:
-            self.is_unflushed |= buffer.after_item(self.index, has_failed=has_failed)
+            self.is_unflushed |= buffer.after_item(self.index, failure)
+
+    def _suspect_resources(self, errors: Iterable[BaseException]) -> None:
+        for buffer in self.buffers if self.buffers and any(map(is_connection_error, errors)) else ():
+            buffer.is_broken = True
 
     def release(self) -> None:
         """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
