@@ -3,11 +3,12 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import httpx
 from airflow.sdk import BaseOperator, dag, get_current_context, task
-from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 from airflow.triggers.base import TriggerEvent
 from clock import LONG, skip_ahead
 from kit import UNTIL_ITS_TIMEOUT, Deferring, Sleep, attempt, every_kind, note, noted, seen
@@ -148,8 +149,11 @@ class Blocked(BaseOperator):
                 time.sleep(0.01)
             return "second"
         skip_ahead()
-        while not (self.released if self.x == "heeds on_kill" else attempt() > 1):
-            time.sleep(0.01)
+        while True:
+            with suppress(AirflowTaskTimeout):
+                if self.released if self.x == "heeds on_kill" else attempt() > 1:
+                    break
+                time.sleep(0.01)
         context["ti"].xcom_push("late", True)
         note("late")
         return "late"
