@@ -347,17 +347,18 @@ def test_a_change_under_a_lock_that_a_sibling_waits_for_fails_the_task(make, mon
 )
 def test_a_wait_for_a_sibling_that_does_not_end_fails_the_task(limit, timeout, cause, monkeypatch):
     monkeypatch.setattr(turns, limit, 0.2)
-    has_begun, may_end = threading.Event(), threading.Event()
+    has_begun, may_end = threading.Event(), threading.Lock()
+    may_end.acquire()  # A timeout would end a wait for an event.
 
     @task(task_concurrency=2, item_policy=ItemPolicy(timeout=timeout))
     def deploy(profile):
         if not profile:
             has_begun.set()
-            return may_end.wait(20)
+            return may_end.acquire(timeout=20)
         has_begun.wait(20)
         try:
             os.environ[NAME] = profile
         finally:
-            may_end.set()
+            may_end.release()
 
     assert is_refused(run_task(deploy, {"profile": ["", "a"]}), cause)
