@@ -15,10 +15,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from os import chdir
 
 import pytest
 from airflow.sdk import BaseOperator, task
+from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from taskiter_runner import ItemPolicy, resource, source
@@ -347,18 +349,19 @@ def test_a_change_under_a_lock_that_a_sibling_waits_for_fails_the_task(make, mon
 )
 def test_a_wait_for_a_sibling_that_does_not_end_fails_the_task(limit, timeout, cause, monkeypatch):
     monkeypatch.setattr(turns, limit, 0.2)
-    has_begun, may_end = threading.Event(), threading.Lock()
-    may_end.acquire()  # A timeout would end a wait for an event.
+    has_begun, may_end = threading.Event(), threading.Event()
 
     @task(task_concurrency=2, item_policy=ItemPolicy(timeout=timeout))
     def deploy(profile):
         if not profile:
             has_begun.set()
-            return may_end.acquire(timeout=20)
+            with suppress(AirflowTaskTimeout):
+                may_end.wait(20)
+            return may_end.wait(20)
         has_begun.wait(20)
         try:
             os.environ[NAME] = profile
         finally:
-            may_end.release()
+            may_end.set()
 
     assert is_refused(run_task(deploy, {"profile": ["", "a"]}), cause)
