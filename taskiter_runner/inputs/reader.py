@@ -145,7 +145,8 @@ class SourceReader:
         self.thread = threading.get_ident()
         with ExitStack() as stack:
             self._generator = self._opened(plan, stack)
-            yield from map(Snapshots(plan.source.of).of, turns.of_source(self._generator))
+            values = stack.enter_context(closing(turns.of_source(self._generator)))
+            yield from map(Snapshots(plan.source.of).of, values)
 
     def _opened(self, plan: _Plan, stack: ExitStack) -> Any:
         inner = {
@@ -192,7 +193,7 @@ class SourceReader:
         try:
             async with AsyncExitStack() as stack:
                 self._generator = await self._aopened(plan, stack)
-                async for value in turns.of_async_source(self._generator):
+                async for value in await stack.enter_async_context(aclosing(turns.of_async_source(self._generator))):
                     arrived.put(snapshot(value))
                     if not (count := count + 1) % _VALUES_PER_CREDIT:
                         await credits.acquire()

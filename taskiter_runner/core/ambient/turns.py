@@ -19,8 +19,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from threading import get_ident
 from types import FrameType
 from typing import Any, NoReturn
@@ -156,38 +156,44 @@ async def atake(owner: Owner) -> AsyncIterator[None]:
         leave(owner)
 
 
-def of_source(values: Iterator[Any]) -> Iterator[Any]:
-    """Make each read a step. Like an upstream task, a source keeps its changes to itself."""
-    owner = _new_source()
-    while True:
-        try:
-            enter(owner)
-            value = next(values, _END)
-        finally:
-            leave(owner, goes_on=True)
-        if value is _END:
-            return
-        yield value
+def of_source(values: Generator[Any]) -> Generator[Any]:
+    """Make each read a step. Like an upstream task, a source keeps its changes to itself. Closing this closes it."""
+    with _new_source() as owner, closing(values):
+        while True:
+            try:
+                enter(owner)
+                value = next(values, _END)
+            finally:
+                leave(owner, goes_on=True)
+            if value is _END:
+                return
+            yield value
 
 
-async def of_async_source(values: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    owner = _new_source()
-    while True:
-        try:
-            if not try_to_enter(owner):
-                await finish_entering(owner)
-            value = await anext(values, _END)
-        finally:
-            leave(owner, goes_on=True)
-        if value is _END:
-            return
-        yield value
+async def of_async_source(values: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
+    with _new_source() as owner:
+        async with aclosing(values):
+            while True:
+                try:
+                    if not try_to_enter(owner):
+                        await finish_entering(owner)
+                    value = await anext(values, _END)
+                finally:
+                    leave(owner, goes_on=True)
+                if value is _END:
+                    return
+                yield value
 
 
-def _new_source() -> Owner:
+@contextmanager
+def _new_source() -> Iterator[Owner]:
     SOURCE.set(owner := Owner())
     owner.name = "the source"
-    return owner
+    try:
+        yield owner
+    finally:  # It may have made a change as it was closed.
+        leave(owner, goes_on=True)
+        SOURCE.set(None)
 
 
 # -- Changes
