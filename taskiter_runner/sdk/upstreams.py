@@ -26,7 +26,7 @@ class MappedUpstream:
         self.task_id: str = source.operator.task_id
         self._run = {"dag_id": source.operator.dag_id, "run_id": ti.run_id}
         self._address = {**self._run, "task_id": self.task_id, "key": source.key}
-        if is_previous_pass := getattr(sequence, "_previous_iteration", False):
+        if is_previous_pass := xcoms.reads_previous_pass(sequence):
             self._address["previous_iteration"] = True
         # Only on a worker has a task instance a bundle. The Dag processor would leave some of these requests
         # unanswered, and under `airflow tasks test` the upstream never runs.

@@ -125,8 +125,13 @@ def slice_reader(sequence: Any) -> Callable[[int, int], list[Any]]:
     """Return a function that fetches part of a `LazyXComSequence`, and that does not keep it alive."""
     source = sequence._xcom_arg
     address = (source.operator.dag_id, sequence._ti.run_id, source.operator.task_id, source.key)
-    previous_pass = getattr(sequence, "_previous_iteration", False)
+    previous_pass = reads_previous_pass(sequence)
     return lambda start, stop: fetch_stored(*address, start, stop, previous_pass=previous_pass)
+
+
+def reads_previous_pass(sequence: Any) -> bool:
+    """Say whether a `LazyXComSequence` is a ``loop.previous``."""
+    return getattr(sequence, "_previous_iteration", False)
 
 
 def address_of(sequence: Any) -> tuple[str, str, str]:

@@ -126,6 +126,7 @@ class Publisher:
             pushed=self.pushed,
             inputs=header.inputs,
             code=self._try.code,
+            loop_pass=loop.index if (loop := self._parent.context.get("loop")) else None,
             clear_number=self._parent.context["dag_run"].clear_number,
             has_source=self._parent.recipe.inputs.source is not None,
             has_custom_state_store=is_state_store_custom(),

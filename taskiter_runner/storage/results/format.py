@@ -96,6 +96,8 @@ class Account(msgspec.Struct, kw_only=True):
     """The worker's configuration names a ``[state_store] backend`` other than the database."""
     basis: Basis | None = None
     map_index: int | None = None
+    loop_pass: int | None = None
+    """In a Dag loop, ``loop.index``."""
     error: str | None = None
     """Why the try failed or was stopped, if that is no item's doing."""
 

@@ -66,7 +66,7 @@ def opened_from(sequence: Any, value: Any) -> Any:
         return value
     from taskiter_runner.sdk import xcoms
 
-    return opened(value, Origin(*xcoms.address_of(sequence)))
+    return opened(value, Origin(*xcoms.address_of(sequence)), previous_pass=xcoms.reads_previous_pass(sequence))
 
 
 def has_mark(value: Any) -> bool:

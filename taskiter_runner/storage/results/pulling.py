@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from airflow.sdk.exceptions import XComNotFound
@@ -88,7 +89,7 @@ def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]
     accounts = accounts_of(*runners_of(node, ti))
     passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in(accounts, node)]
     errors = [_CUT_OFF if account.state == "running" else account.error for account in accounts]
-    if not passes or (hasattr(type(node), "shares_id") and passes[0].count("unfinished")):
+    if not passes or (hasattr(type(node), "shares_id") and len(passes) == 1 and passes[0].count("unfinished")):
         # A task or a share that an earlier release ran has left no account, and may have left a result.
         found = node.output.resolve(context)
         handles = [handle_of(each) for each in ([found] if isinstance(found, XComIterable) else found)]
@@ -105,8 +106,9 @@ def runners_of(node: Any, ti: Any) -> tuple[Holder, int | None]:
 
 
 def _handles_in(accounts: list[Account], node: Any) -> list[Handle]:
-    is_spread = hasattr(type(node), "shares_id")
-    return [joined(accounts)] if is_spread and accounts else [account.result for account in accounts]
+    if not hasattr(type(node), "shares_id"):
+        return [account.result for account in accounts]
+    return [joined(list(shares)) for _, shares in groupby(accounts, lambda account: account.loop_pass)]
 
 
 def _early_errors(holder: Holder, map_index: int | None) -> list[str | None]:

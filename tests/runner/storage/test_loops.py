@@ -12,3 +12,11 @@ def test_a_large_result_that_is_passed_on_is_read_in_the_next_pass_of_a_loop(run
     assert run.stack.sql(
         "SELECT count(*) FROM task_instance WHERE run_id = :run AND task_id = 'body.work'", run=run.run_id
     ) == [(2,)]
+
+
+def test_a_mapped_groups_large_results_are_read_in_the_next_pass_of_a_loop(run):
+    assert run.state == "success"
+
+
+def test_a_task_after_a_loop_gets_a_spread_tasks_records_of_every_pass(run):
+    assert run.xcom("read") == [10, 11, 12, 20, "failed", 22]

@@ -1,6 +1,8 @@
 from airflow.sdk import dag, task, task_group
 from noise import noise
 
+from taskiter_runner import ItemPolicy, records
+
 
 @dag
 def a_large_result_that_is_passed_on_is_read_in_the_next_pass_of_a_loop():
@@ -21,4 +23,47 @@ def a_large_result_that_is_passed_on_is_read_in_the_next_pass_of_a_loop():
     body.loop(max_iterations=3, until=lambda loop: loop.index == 2)
 
 
+@dag
+def a_mapped_groups_large_results_are_read_in_the_next_pass_of_a_loop():
+    @task
+    def work(x, *, loop):
+        if loop.index == 2:
+            assert [list(result) for result in loop.previous] == [[noise(10 + each, 200_000) for each in range(2)]]
+        return noise(10 * loop.index + x, 200_000)
+
+    @task_group
+    def group(n):
+        work.iterate(x=range(2))
+
+    @task_group
+    def body():
+        group.expand(n=[0])
+
+    body.loop(max_iterations=2)
+
+
+@dag
+def a_task_after_a_loop_gets_a_spread_tasks_records_of_every_pass():
+    @task(item_policy=ItemPolicy(tolerated_failures=1))
+    def work(x, *, loop):
+        if (loop.index, x) == (2, 1):
+            raise ValueError("only in the second pass")
+        return 10 * loop.index + x
+
+    @task
+    def read(found):
+        return [record.value or record.state for record in found]
+
+    made = []
+
+    @task_group
+    def body():
+        made.append(work.spread(2).iterate(x=range(3)))
+
+    body.loop(max_iterations=2)
+    read(records(made[0]))
+
+
 a_large_result_that_is_passed_on_is_read_in_the_next_pass_of_a_loop()
+a_mapped_groups_large_results_are_read_in_the_next_pass_of_a_loop()
+a_task_after_a_loop_gets_a_spread_tasks_records_of_every_pass()
