@@ -379,7 +379,9 @@ def processes():
         mask_secret(x)
         return os.getpid()
 
-    assert returned_by(lambda: listed(work.iterate(x=["known-to-a-worker"]))) != [os.getpid()]
+    # The thread that stands in for the supervisor is no library's, so workers may be forked beside it.
+    with mock.patch("taskiter_runner.engine.processes.foreign_threads.of_python", set):
+        assert returned_by(lambda: listed(work.iterate(x=["known-to-a-worker"]))) != [os.getpid()]
     assert redact("known-to-a-worker") == "***"
 
 
