@@ -21,7 +21,7 @@ def delete_xcom(wrapped: Callable[..., None], _: Any, args: tuple[Any, ...], kwa
         wrapped(*args, **kwargs)
 
 
-def spare_pages_for_a_rerun(wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def spare_xcoms(wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = {**dict(zip(("ti", "context"), args, strict=False)), **kwargs}
     keys = getattr(getattr(given["ti"], "_ti_context_from_server", None), "xcom_keys_to_clear", None) or []
     if keys and type(given["ti"].task).__module__.startswith("taskiter_runner."):

@@ -58,7 +58,6 @@ _OF_THE_RUNNER = (
         needed_for=features.ASSET_EVENTS,
     ),
     *_used_by(f"{_SDK}.forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", needed_for=features.PROCESSES),
-    *_used_by(f"{_SDK}.startup", f"{_MODELS}:BundleInfo", needed_for=features.PROCESSES),
     *_used_by(
         f"{_SDK}.in_memory",
         *(f"{_MODELS}:{name}" for name in ("DagRun", "DagRunState", "DagRunType", "TaskInstance", "TIRunContext")),

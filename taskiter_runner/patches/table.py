@@ -108,13 +108,13 @@ _CLEARING = (
         needed_for=features.XCOM_BACKENDS,
     ),
     Patch(
-        "rerun-spares-pages",
+        "xcoms-spared",
         "airflow.sdk.execution_time.task_runner:run",
-        "taskiter_runner.patches.clearing:spare_pages_for_a_rerun",
-        "A try begins by purging the last one's objects, and a rerun has yet to read the results in them.",
+        "taskiter_runner.patches.clearing:spare_xcoms",
+        "A try begins by removing the last one's XComs. A rerun needs their objects, and readers the signs of tries.",
         "ti context log",
         versions=("3.3",),
-        needed_for=features.XCOM_BACKENDS,
+        needed_for=features.ITERATION,
     ),
 )
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from airflow.sdk.api.datamodels._generated import BundleInfo, TaskInstance
 from airflow.sdk.exceptions import AirflowRescheduleException
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.context import set_current_context
@@ -15,13 +14,15 @@ from airflow.sdk.execution_time.context import set_current_context
 
 def details_of(ti: Any) -> comms.StartupDetails:
     """Return what the supervisor told the task's process when it started."""
-    bundle = ti.bundle_instance
+
+    def field_from(source: Any, field: str) -> Any:
+        model: Any = comms.StartupDetails.model_fields[field].annotation
+        return model.model_construct(**{name: getattr(source, name, None) for name in model.model_fields})
+
     return comms.StartupDetails.model_construct(
-        ti=TaskInstance.model_construct(**{name: getattr(ti, name) for name in TaskInstance.model_fields}),
+        ti=field_from(ti, "ti"),
         dag_rel_path=ti.task.dag.relative_fileloc,
-        bundle_info=BundleInfo.model_construct(
-            **{name: getattr(bundle, name, None) for name in BundleInfo.model_fields}
-        ),
+        bundle_info=field_from(ti.bundle_instance, "bundle_info"),
         start_date=ti.start_date,
         ti_context=ti._ti_context_from_server,
         sentry_integration=ti.sentry_integration,
