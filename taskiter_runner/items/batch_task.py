@@ -80,8 +80,9 @@ class BatchTask(NamedAsBatch):
         outputs: dict[int, PushedXComs] = {}
         if not operator.do_xcom_push:
             values = self._errors_in(result)
-        elif _is_list(result := self._as_rows(result)):
-            values = _texts(result, operator, outputs)
+        elif _is_list(answers := self._as_rows(result)):
+            self._check_order(result, answers)
+            values = _texts(result := answers, operator, outputs)
         elif result is None:
             values = "null"
         else:
@@ -104,8 +105,17 @@ class BatchTask(NamedAsBatch):
                 f"{self.name} returned a {type(result).__name__} that can't be cut into rows: {error}"
             ) from error
 
+    def _check_order(self, result: Any, answers: Any) -> None:
+        if tables.is_table(result) and tables.is_reordered(result, answers, self.item.arguments):
+            raise WrongAnswer(
+                f"{self.name} returned a {type(result).__name__} whose rows are in another order than the items, so "
+                "they would get each other's. Keep the order, as with groupby(sort=False), reindex() or sort_index(); "
+                "or if it is right, return a list"
+            )
+
     def _errors_in(self, result: Any) -> list[Any] | str:
         """For a result that is not stored. Only a generator is run to its end: a cursor, say, may have no rows."""
+        returned = result
         if tables.is_table(result):
             result = self._as_rows(result) if tables.may_hold_objects(result) else None
         elif isinstance(result, Generator | map | filter | zip):
@@ -114,6 +124,7 @@ class BatchTask(NamedAsBatch):
             errors = list(map(_error_in, result))
             if all(error is None for error in errors):
                 return rows.NO_VALUE
+            self._check_order(returned, result)
             return [rows.NO_VALUE if error is None else _ending(error) for error in errors]
         if (error := _error_in(result)) is not None:
             raise WrongAnswer(

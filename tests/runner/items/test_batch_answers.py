@@ -69,3 +69,19 @@ def test_an_answer_that_is_not_stored_is_ignored():
 )
 def test_an_exception_in_an_answer_that_is_not_stored_still_counts(answer, failed):
     assert [each.index for each in ran(answer, do_xcom_push=False).records("failed")] == failed
+
+
+def test_a_named_index_is_kept_in_the_rows():
+    table = pytest.importorskip("pandas").DataFrame(rows := [{"x": 1, "to": "b", "n": 5}, {"x": 2, "to": "a", "n": 6}])
+    for answer in (table.set_index("to"), table.set_index("x", drop=False), table.groupby(["x", "to"]).sum()):
+        assert list(ran(answer).result) == rows
+
+
+def test_rows_in_another_order_than_the_items_are_refused():
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame({"id": [2, 1], "n": [6, 5]})
+    named_alike = table.rename(columns={"id": "x"})
+    for answer in (table.set_index("id"), table.set_index("id")["n"], table.sort_values("n"), named_alike):
+        assert "in another order" in ran(answer).records("failed")[1].error
+    for answer in (table, named_alike.sort_values("x")):
+        assert not ran(answer).records("failed")
