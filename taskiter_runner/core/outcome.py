@@ -7,8 +7,9 @@ from typing import Any, Literal
 import msgspec
 
 State = Literal["success", "skipped", "failed"]
-Flush = Literal["done", "missed", "failed"]
-"""What has become of the work that resources held: all is flushed, some is not, or a teardown has raised."""
+Flush = Literal["done", "missed", "failed", "emptied"]
+"""What has become of the work that resources held: all is flushed, some is not, a teardown has raised, or a
+set-up has emptied a file with that of earlier tries."""
 
 
 class Fault(msgspec.Struct, array_like=True, frozen=True):
@@ -49,6 +50,8 @@ class Outcome(msgspec.Struct, gc=False):
     """As in its note."""
     is_unflushed: bool = False
     """Whether a resource may hold its work until the teardown."""
+    has_failed_sibling: bool = False
+    """Whether its `call` has failed for another item, and so a retry runs it again."""
 
     @property
     def label(self) -> str | None:

@@ -134,6 +134,7 @@ class BatchAttempt(Attempt):
         if first is not None and (answers.pushed or (self.task.has_followup and followed is first)):
             for outcome in (*stored, *failures):
                 outcome.call = first.index, len(stored) + len(failures)
+                outcome.has_failed_sibling = bool(failures)
         for outcome in stored if self.task.is_unflushed else ():
             outcome.is_unflushed = True
         record = self._rules.record

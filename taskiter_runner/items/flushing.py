@@ -6,6 +6,7 @@ Whether a resource holds the items' work until its teardown, as a connection tha
 - That work is lost if the teardown is skipped, if the transaction is aborted or rolled back, or if a failed item or
   source has ended it.
 - A teardown that raises may have lost work in any object, except in a broken one that is known to have held none.
+- A set-up that empties a file has lost the work of earlier tries.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -27,12 +28,14 @@ from taskiter_runner.core.callables import is_a
 from taskiter_runner.core.connection_errors import is_connection_error, sqlstate_of
 from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.outcome import Flush
+from taskiter_runner.items.transactions import Ending, Watch
+from taskiter_runner.items.truncation import OutputEmptied, Truncations
 
 log = logging.getLogger("taskiter")
 
 Status = Literal["idle", "pending", "aborted"]
 
-_PENDING, _FLUSHED, _LOST, _FAILED = b"+", b"-", b"!", b"x"
+_PENDING, _FLUSHED, _LOST, _FAILED, _EMPTIED = b"+", b"-", b"!", b"x", b"0"
 _ACTIVE, _IN_ERROR = 1, 3
 """Transaction states of libpq."""
 _REFUSED_AS_ABORTED = "25P02"
@@ -49,6 +52,8 @@ class Journal:
 
     def verdict(self) -> Flush:
         events = os.pread(number := self._file.fileno(), os.fstat(number).st_size, 0)
+        if _EMPTIED in events:
+            return "emptied"
         if _FAILED in events:
             return "failed"
         return "missed" if _LOST in events or events.count(_PENDING) != events.count(_FLUSHED) else "done"
@@ -57,7 +62,7 @@ class Journal:
 class Buffer:
     """One open resource, as a context manager around its whole life. Any thread may use it."""
 
-    def __init__(self, journal: Journal, buffered: bool | None) -> None:
+    def __init__(self, journal: Journal, buffered: bool | None, *, is_shared: bool = False) -> None:
         self._journal = journal
         self._buffered = buffered
         self._probes: list[Callable[[], Status]] = []
@@ -67,12 +72,36 @@ class Buffer:
         """The indexes of the items that have got it and not ended, as after a timeout or a stop."""
         self._committed: set[int] = set()
         """The ids of the connections that have been seen to commit since an item last ended."""
+        self._unwrapped: list[Any] = []
+        """The connections that are written in C."""
+        self._watches: dict[int, list[Watch]] = {}
+        self._is_shared = is_shared
+        self._has_been_pending = False
         self._is_bare_client: Callable[[], bool] = lambda: False
         self.is_broken = False
         """Whether an item may have left it unfit for the next."""
 
     def __enter__(self) -> Buffer:
         return self
+
+    @contextmanager
+    def guarding_files(self) -> Iterator[None]:
+        """Around its set-up, in a try that keeps outcomes. Raises if that empties a file."""
+        if self._buffered is False:
+            yield
+            return
+        truncations = Truncations()
+        try:
+            with truncations.watching():
+                yield
+        except BaseException as error:
+            if path := truncations.emptied(has_failed=True):
+                self._journal.write(_EMPTIED)
+                error.add_note(f"Before that, {OutputEmptied(path)}")
+            raise
+        if path := truncations.emptied(has_failed=False):
+            self._journal.write(_EMPTIED)
+            raise OutputEmptied(path)
 
     def hold(self, value: Any) -> None:
         """With what it has yielded."""
@@ -90,9 +119,17 @@ class Buffer:
     def before_item(self, index: int) -> None:
         self._is_used = True
         self._users.add(index)
+        # Where threads share it, another item may leave work in it while this one runs.
+        may_get_work = self._is_shared and (self._has_been_pending or not self._has_served)
+        if self._unwrapped and (self._is_pending or may_get_work):
+            self._end_watches(index)
+            self._watches[index] = [
+                Watch(each, partial(_is_idle, each), partial(self._hear, each)) for each in self._unwrapped
+            ]
 
     def after_item(self, index: int, failure: BaseException | None) -> bool:
         """Say whether it may hold the work of an item that has just ended."""
+        self._end_watches(index)
         self._users.discard(index)
         self._has_served |= failure is None
         return self.look(failure)
@@ -111,6 +148,7 @@ class Buffer:
             if (is_pending := status != "idle") != self._is_pending and not (is_pending and has_failed):
                 self._journal.write(_PENDING if is_pending else _FLUSHED)
                 self._is_pending = is_pending
+                self._has_been_pending = True
             self._is_aborted = status == "aborted"
             # With work lost the task fails anyway, and what a new one committed would be done twice by the retry.
             self.is_broken |= self._is_aborted and not self._is_pending
@@ -151,13 +189,10 @@ class Buffer:
         return is_harmless
 
     def _watch_endings(self, connection: Any) -> None:
-        """Afterwards, a rollback looks like a commit. A connection that is written in C can't be watched."""
+        """Afterwards, a rollback looks like a commit."""
 
         def end(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_pending and self._users and id(connection) not in self._committed:
-                status = status_of(connection)
-                if status == "aborted" or (name == "rollback" and status_of(connection, if_silent="idle") != "idle"):
-                    self._journal.write(_LOST)
+            self._check_ending(connection, name)
             result = method(*args, **kwargs)
             if name == "commit":
                 self._committed.add(id(connection))
@@ -165,7 +200,25 @@ class Buffer:
 
         with suppress(Exception):
             methods = {name: getattr(connection, name) for name in ("commit", "rollback")}
-            vars(connection).update({name: _as_method(partial(end, name, each)) for name, each in methods.items()})
+            if hasattr(connection, "__dict__"):
+                vars(connection).update({name: _as_method(partial(end, name, each)) for name, each in methods.items()})
+            else:
+                self._unwrapped.append(connection)
+
+    def _check_ending(self, connection: Any, ending: str) -> None:
+        if self._is_pending and self._users and id(connection) not in self._committed:
+            discards = ending == "rollback" and status_of(connection, if_silent="idle") != "idle"
+            if discards or ending == "undone" or status_of(connection) == "aborted":
+                self._journal.write(_LOST)
+
+    def _hear(self, connection: Any, ending: Ending) -> None:
+        self._check_ending(connection, ending)
+        if ending == "commit":
+            self._committed.add(id(connection))
+
+    def _end_watches(self, index: int) -> None:
+        for watch in self._watches.pop(index, ()):
+            watch.end()
 
     def _status(self) -> Status:
         found = {probe() for probe in self._probes}
@@ -189,6 +242,10 @@ def status_of(connection: Any, *, if_silent: Status = "pending") -> Status:
         if autocommits:
             return "idle"
     return if_silent
+
+
+def _is_idle(connection: Any) -> bool:
+    return status_of(connection) == "idle"
 
 
 def _is_refused_as_aborted(failure: BaseException | None) -> bool:

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -51,7 +51,7 @@ class Resources:
         """Each comes after those that it takes."""
         self._declaring = threading.RLock()
         self._blamed: set[str] = set()
-        self._is_closing = False
+        self._is_closing = self._keeps_outcomes = False
 
     def __bool__(self) -> bool:
         return bool(self._supplies)
@@ -63,6 +63,13 @@ class Resources:
     @cached_property
     def journal(self) -> Journal:
         return Journal()
+
+    def guard_files(self) -> None:
+        """Before any is opened, in a try that keeps outcomes: a set-up must not empty what those items wrote."""
+        self._keeps_outcomes = True
+
+    def setting_up(self, buffer: Buffer) -> AbstractContextManager[None]:
+        return buffer.guarding_files() if self._keeps_outcomes else nullcontext()
 
     def supply_of(self, resource: Resource[Any]) -> Supply:
         """Render its arguments, and open nothing."""
@@ -176,13 +183,17 @@ class _Supply(Supply):
     def _new_buffers(self) -> list[Buffer]:
         """Once those that it takes are open. Its own comes first."""
         inner = [each for x in self._arguments.values() if isinstance(x, Supply) for each in x.buffers()]
-        return [Buffer(self._journal, self.resource.of.buffered), *inner]
+        return [Buffer(self._journal, self.resource.of.buffered, is_shared=self.resource.of.per == "task"), *inner]
 
     def _open_in(self, stack: ExitStack) -> tuple[Any, list[Buffer]]:
         arguments = self._arguments.with_each(lambda x: x.get() if isinstance(x, Supply) else x)
         try:
             buffer = stack.enter_context((buffers := self._new_buffers())[0])
-            buffer.hold(value := stack.enter_context(opened(self.resource.of, arguments, self._resources.context)))
+            with ExitStack() as opening:
+                with self._resources.setting_up(buffer):
+                    value = opening.enter_context(opened(self.resource.of, arguments, self._resources.context))
+                stack.push(opening.pop_all())
+            buffer.hold(value)
             stack.callback(buffer.before_teardown)
             return value, buffers
         except BaseException as error:
@@ -290,7 +301,9 @@ class _OnLoop(_Shared):
             return self._end(opening, error)
         try:
             with (buffers := self._new_buffers())[0] as buffer:
-                async with aopened(self.resource.of, arguments, resources.context) as value:
+                async with AsyncExitStack() as stack:
+                    with resources.setting_up(buffer):
+                        value = await stack.enter_async_context(aopened(self.resource.of, arguments, resources.context))
                     buffer.hold(value)
                     self._offer(opening, value, buffers)
                     await self._released.wait()

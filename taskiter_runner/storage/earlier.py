@@ -120,6 +120,10 @@ class Earlier:
     def has_unflushed(self) -> bool:
         return bool(self._lost)
 
+    def is_owed_through_no_fault(self, entry: int) -> bool:
+        """For an item that has to run: say whether it had finished, and nobody has taken that back."""
+        return entry in self._lost or self._codes[entry] not in (0, _FAILED)
+
     def has_pushes_of_unknown_calls(self) -> bool:
         """Say whether batches would now split up items that may have shared a call, as under an earlier release."""
         if not self._is_batched or self._has_outputs:

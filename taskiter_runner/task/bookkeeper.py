@@ -24,6 +24,7 @@ from taskiter_runner.storage.ledger import CODES, Ledger, Places
 from taskiter_runner.storage.masking import masked_rows
 from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.format import ResultUnavailable
+from taskiter_runner.task.remainder import NoLongerGiven
 
 _FINISHED: tuple[State, ...] = ("success", "skipped")
 _OF_A_LOOKUP = (AirflowRuntimeError, AirflowNotFoundException, OSError, ResultUnavailable)
@@ -42,6 +43,7 @@ class Bookkeeper:
         self._earlier = earlier
         self._try_number = builder.parent.ti.try_number
         self._keep_inputs = builder.parent.policy.keep_inputs
+        self._has_source = builder.parent.recipe.inputs.source is not None
         self._has_own_labels = builder.labels.are_own
         self._own_rows_from = ledger.end
         self._unflushed = array("i")
@@ -102,9 +104,10 @@ class Bookkeeper:
         """Return those of the rows that stand, as far as is known."""
         places = self._earlier.with_presumed(self.ledger.places, indexes)
         hidden: Sequence[int] = () if self.flush == "done" else self._unflushed
-        if self.flush == "failed":
+        if self.flush in ("failed", "emptied"):
+            start = self._own_rows_from if self.flush == "failed" else 0
             finished = (places.select(state, indexes.start, indexes.stop, len(indexes)) for state in _FINISHED)
-            hidden = [index for each in finished for index, at in zip(*each, strict=True) if at >= self._own_rows_from]
+            hidden = [index for each in finished for index, at in zip(*each, strict=True) if at >= start]
         if hidden:
             (places := places.copy()).set(hidden, repeat(0), repeat(0))
         return places
@@ -120,6 +123,14 @@ class Bookkeeper:
     def _is_doubtful(self, failure: Outcome) -> bool:
         """It has not run if it has no fingerprint. With the same arguments, the same templates have rendered before."""
         item, error = failure.task.item, failure.error
+        if item.earlier is not None and item.error is not None and self._earlier.is_owed_through_no_fault(item.earlier):
+            self.doubt = self.doubt or NoLongerGiven(
+                f"{failure.task.name} had finished, and has to run again with the rest of its batch, or as a resource "
+                "may have lost its work. But the source no longer gives it, and its record does not hold its whole "
+                "input. Have the source give it again, or set a new ItemPolicy(revision=...) to go on without the "
+                'items of earlier tries. ItemPolicy(keep_inputs="all") stores the inputs for such a case'
+            )
+            return True
         if error is None or fingerprint.parts_of(failure.task.fingerprint)[1] != fingerprint.NONE:
             return False
         if item.error is not None and not any(isinstance(each, _OF_A_LOOKUP) for each in with_causes(error)):
@@ -151,13 +162,15 @@ class Bookkeeper:
             if outcome.call or outcome.is_unflushed or outcome.task.has_followup:
                 self._note_what_is_owed(note, outcome)
         bodies, endings = [outcome.row for outcome in ran], [""] * len(ran)
-        if self._keep_inputs == "all" or states.count("success") < len(ran):
+        may_repeat = self._has_source and any(outcome.has_failed_sibling for outcome in ran)
+        if self._keep_inputs == "all" or may_repeat or states.count("success") < len(ran):
             for at, outcome in enumerate(ran):
                 if outcome.error is not None:
                     outcome.fault = taken[at].fault = fault_of(outcome.error)
                     own = outcome.task.fingerprint or self._of_arguments(items[at])
                     bodies[at] = rows.write(outcome.index, own, rows.FAILED, None)
-                if self._keep_inputs == "all" or (self._keep_inputs == "failed" and outcome.state != "success"):
+                is_needed = outcome.state != "success" or (may_repeat and outcome.has_failed_sibling)
+                if self._keep_inputs == "all" or (self._keep_inputs == "failed" and is_needed):
                     endings[at] = rows.SEPARATOR + inputs.encoded_input(items[at].arguments)
         parts = zip(bodies, notes.encode(taken), endings, strict=True)
         whole = [f"{body}{rows.SEPARATOR}{note}{ending}" for body, note, ending in parts]

@@ -82,6 +82,8 @@ class Iteration:
         earlier = Earlier(ledger, len(extent.indexes), is_batched=is_batched, has_outputs=job.node.multiple_outputs)
         checkpoint = resuming.resumed(job, this_try, ledger, earlier)
         builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, earlier.restarts_of)
+        if next(earlier.presumed_indexes(), None) is not None:
+            job.resources.guard_files()
         bookkeeper = Bookkeeper(builder, ledger, earlier)
         listing = Listing(builder, earlier, checkpoint.header) if items.reader else None
         admission = self._admission(extent)
@@ -158,7 +160,7 @@ class Iteration:
         with suppress(Exception):  # It refuses outcomes that can't be trusted.
             recorder.save()
         recorder.note_flush(flush := self._closing.flush_after_stop())
-        records = publish() if records is None or flush == "failed" else records
+        records = publish() if records is None or flush in ("failed", "emptied") else records
         recorder.end_unfinished()
         self._close_report(state, error)
         with suppress(Exception):

@@ -2,6 +2,7 @@
 
 import contextvars
 import csv
+import gzip
 import sqlite3
 from contextlib import closing
 from dataclasses import make_dataclass
@@ -209,3 +210,137 @@ def test_work_held_without_a_commit_method_runs_again_after_a_kill(tries, kind):
     tries.run(define := lambda: iterated(load).partial(out=holder(kind)).iterate(row=["a", "b", "c"]), KILLED)
     assert tries.run(define).state == "success"
     assert ran == ["a", "b", "c"] * 2
+
+
+@pytest.mark.parametrize(("opener", "per"), [(open, "task"), (gzip.open, "thread")])
+def test_a_set_up_that_empties_the_output_has_every_item_run_again(tries, tmp_path, opener, per):
+    @resource(per=per)
+    def output():
+        with opener(tmp_path / "out", "wt") as file:
+            yield file
+
+    def write(row, file):
+        assert (row, tries.number) != ("b", 1)
+        file.write(row)
+
+    tries.run(define := lambda: iterated(write).partial(file=output()).iterate(row=["a", "b", "c"]))
+    assert f"emptied {tmp_path / 'out'}" in str(tries.run(define).error)
+    assert tries.run(define).state == "success"
+    with opener(tmp_path / "out", "rt") as file:
+        assert file.read() == "abc"
+
+
+@pytest.mark.parametrize(("mode", "buffered"), [("a", None), ("w", False)])
+def test_a_set_up_that_empties_no_output_resumes(tries, tmp_path, mode, buffered):
+    ran = []
+
+    @resource(buffered=buffered)
+    def output():
+        (tmp_path / "config").write_text("short" if (tmp_path / "out").exists() else "a longer one")
+        with open(tmp_path / "out", mode) as file:
+            yield file
+
+    def write(row, file):
+        ran.append(row)
+        assert (row, tries.number) != ("b", 1)
+        file.write(row)
+
+    tries.run(define := lambda: iterated(write).partial(file=output()).iterate(row=["a", "b"]))
+    assert (tries.run(define).state, ran) == ("success", ["a", "b", "b"])
+
+
+def test_no_tolerance_hides_consumed_items_whose_output_was_emptied(tries, tmp_path):
+    outbox = ["a", "b", "c"]
+
+    @source
+    def unsent():
+        yield from list(outbox)
+
+    @resource
+    def output():
+        with open(tmp_path / "out", "w") as file:
+            yield file
+
+    def send(row, file):
+        assert row == "a" or tries.number > 1
+        file.write(row)
+        outbox.remove(row)
+
+    def define():
+        policy = ItemPolicy(key="{row}", tolerated_failures=1)
+        return iterated(send, policy).partial(file=output()).iterate(row=unsent())
+
+    errors = [str(tries.run(define).error) for _ in range(3)]
+    assert "no longer gives it" in errors[2]
+
+
+def roll_back(db):
+    try:
+        db.execute("INSERT INTO loaded VALUES ('a')")
+    except sqlite3.IntegrityError:
+        db.rollback()
+
+
+def leave_a_block(db):
+    with pytest.raises(sqlite3.IntegrityError), db:
+        db.execute("INSERT INTO loaded VALUES ('a')")
+
+
+def commit_after_an_error(db):
+    with db, pytest.raises(sqlite3.IntegrityError):
+        db.execute("INSERT INTO loaded VALUES ('a')")
+
+
+@pytest.mark.parametrize("per", ["task", "thread"])
+@pytest.mark.parametrize(
+    ("end", "is_lost"),
+    [
+        (roll_back, True),
+        (leave_a_block, True),
+        (lambda db: db.cursor().execute("ROLLBACK"), True),
+        (commit_after_an_error, False),
+        (lambda db: db.commit(), False),
+        (lambda db: db.execute("COMMIT"), False),
+    ],
+)
+def test_a_rollback_of_a_connection_written_in_c_is_told_from_a_commit(tries, tmp_path, end, is_lost, per):
+    @resource(per=per)
+    def connection():
+        with closing(sqlite3.connect(tmp_path / "db", check_same_thread=False)) as db, db:
+            db.execute("CREATE TABLE IF NOT EXISTS loaded (row UNIQUE)")
+            yield db
+
+    def load(row, db):
+        if (row, tries.number) == ("b", 1):
+            end(db)
+        db.execute("INSERT OR IGNORE INTO loaded VALUES (?)", [row])
+
+    first = tries.run(define := lambda: iterated(load).partial(db=connection()).iterate(row=["a", "b", "c"]))
+    assert ("rolled back" in str(first.error)) == is_lost
+    assert (tries.run(define) if is_lost else first).state == "success"
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert {row for (row,) in db.execute("SELECT row FROM loaded")} == {"a", "b", "c"}
+
+
+@pytest.mark.parametrize("keep_inputs", ["failed", "none"])
+def test_the_consumed_siblings_of_a_failed_item_never_become_failures(tries, keep_inputs):
+    outbox, sent = ["a", "b", "c", "d"], []
+
+    @source
+    def unsent():
+        yield from list(outbox)
+
+    def send(row, ti):
+        ti.xcom_push("sent", row)
+        done = [each for each in row if each == "a" or tries.number > 1]
+        outbox[:] = [each for each in outbox if each not in done]
+        sent.extend(done * (tries.number > 1))
+        return [each if each in done else ValueError() for each in row]
+
+    policy = ItemPolicy(key="{row}", batch_size=2, tolerated_failures=1, keep_inputs=keep_inputs)
+    tries.run(define := lambda: iterated(send, policy).iterate(row=unsent()))
+    second = tries.run(define)
+    if keep_inputs == "none":
+        assert "had finished, and has to run again" in str(second.error)
+    else:
+        assert (second.state, sorted(sent)) == ("success", ["a", "b", "c", "d"])

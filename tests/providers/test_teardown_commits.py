@@ -17,6 +17,7 @@ def dags(database, dags):
         ("first", 1, [1, 2, 3]),
         ("middle", 2, [0, 1, 2, 3]),
         ("recovers", 2, [0, 1, 2, 3]),
+        ("recovers_in_c", 2, [0, 1, 2, 3]),
         ("shared_first", 2, [0, 1, 2, 3]),
     ],
 )

@@ -194,6 +194,9 @@ class Checkpoint:
             header, number = self._header, self._try.number
             if flush == "done":
                 self._change(unflushed=tuple(each for each in header.unflushed if each != number))
+            elif flush == "emptied":
+                with suppress(Exception):
+                    self._write_header(voided=tuple(range(number + 1)))
             elif flush == "failed" and number not in header.voided:
                 with suppress(Exception):  # Also here, as its rows would count if `end` failed.
                     self._write_header(voided=(*header.voided, number))
@@ -456,7 +459,9 @@ class Checkpoint:
             log.warning("Part of the checkpoint can't be restored, so its items run again: %s", describe(problems[0]))
             self.not_kept = self.not_kept or "part of the checkpoint can't be restored"
         elif self._earlier.has_unflushed:
-            self.not_kept = self.not_kept or "a resource's teardown failed or was skipped, and their work may be lost"
+            self.not_kept = self.not_kept or (
+                "a resource's teardown failed or was skipped, or its set-up emptied a file, and their work may be lost"
+            )
         if code != self._try.code and self._earlier:
             log.warning(
                 "The task's code has changed since the checkpoint was written, and its results are still kept. "

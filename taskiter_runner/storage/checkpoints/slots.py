@@ -45,7 +45,7 @@ class Header(msgspec.Struct, frozen=True):
     unflushed: tuple[int, ...] = ()
     """The tries whose rows don't count if they wait for the flush of a resource."""
     voided: tuple[int, ...] = ()
-    """The tries whose successes don't count, as a resource's teardown has failed."""
+    """The tries whose successes don't count, as a resource's teardown has failed or its set-up has emptied a file."""
     listed: int = 0
     """How many items a source has given."""
     is_listing: bool = False

@@ -86,6 +86,13 @@ def test_a_failing_teardown_fails_the_try_and_its_items_run_again_unless_it_hold
     assert "The resource sticks could not be closed: OSError: can't flush" in fails.log(task, 1)
 
 
+@pytest.mark.parametrize("task", ["process_emptied", "async_emptied"])
+def test_a_set_up_that_empties_a_file_fails_the_retry_and_the_next_runs_every_item(fails, book, task):
+    assert (fails.states[task], fails.tries[task]) == ("success", 3)
+    assert 'with mode "a"' in fails.log(task, 2)
+    assert sorted(each.value for each in book(fails, task, "wrote") if each.try_number == 3) == list(range(6))
+
+
 def test_a_resource_must_yield_exactly_once(fails):
     assert (fails.states["never"], fails.states["twice"]) == ("failed", "failed")
     assert "the resource never ended without a yield" in fails.log("never")

@@ -157,6 +157,22 @@ def resources_that_fail():
         use(x, it)
         assert x or ti.try_number > 1
 
+    def empties(ti):
+        with open(os.path.join(os.environ["AIRFLOW_HOME"], f"{ti.task_id}.out"), "w") as file:
+            yield file
+
+    async def aempties(ti):
+        for file in empties(ti):
+            yield file
+
+    def writes(x, it, ti):
+        assert x or ti.try_number > 1
+        print(x, file=it)
+        write("wrote", x)
+
+    async def awrites(x, it, ti):
+        writes(x, it, ti)
+
     def alert(context):
         write("alert", repr(context["exception"]), context["ti"])
 
@@ -168,6 +184,8 @@ def resources_that_fail():
         policy = ItemPolicy(retries=2, tolerated_failures="100%", run_in=run_in)
         made = task(work, task_id=name, task_concurrency=1 if run_in == "process" else 4, item_policy=policy)
         made.override(on_failure_callback=alert).partial(it=resource(function)()).iterate(x=range(50))
+    over("process_emptied", writes, resource(empties)(), width=1, retries=2, run_in="process")
+    over("async_emptied", awrites, resource(aempties)(), retries=2)
     over("never", plain, resource(never)())
     over("twice", plain, resource(twice)())
     over("same_arguments", fails_at_first, of_task("{{ run_id }}"), retries=1)
