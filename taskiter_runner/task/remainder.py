@@ -136,6 +136,11 @@ class Listing:
     def _missing(self) -> list[Known]:
         """An item without a key has an entry for each index that it has had, so each try's are counted apart."""
         absent = [self._earlier.known(entry) for entry, has_come in enumerate(self._has_come) if not has_come]
+        if self._builder.parent.policy.key and any(not each.is_keyed for each in absent):
+            # A key has been added. An item that has a row under it still has the older one under its index.
+            known = map(self._earlier.known, range(len(self._has_come)))
+            keyed = {each.of_arguments for each in known if each.is_keyed} - {fingerprint.NONE}
+            absent = [each for each in absent if each.is_keyed or each.of_arguments not in keyed]
         wanted = {each.of_arguments for each in absent}
         given = Counter(each for each in self._others if each in wanted)
         taken = Counter(

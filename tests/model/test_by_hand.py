@@ -344,3 +344,20 @@ def test_the_consumed_siblings_of_a_failed_item_never_become_failures(tries, kee
         assert "had finished, and has to run again" in str(second.error)
     else:
         assert (second.state, sorted(sent)) == ("success", ["a", "b", "c", "d"])
+
+
+@pytest.mark.parametrize("drains", [False, True])
+def test_a_key_may_be_added_to_a_source_that_is_half_done(tries, drains):
+    ran = []
+
+    @source
+    def rows():
+        yield from "b" if drains and tries.number == 3 else "abc"
+
+    def load(row):
+        ran.append(row)
+        assert row != "b" or tries.number == 3
+
+    for key in (None, "{row}", "{row}"):
+        last = tries.run(lambda key=key: iterated(load, ItemPolicy(key=key)).iterate(row=rows()))
+    assert (last.state, ran) == ("success", ["a", "b", "c", "b", "b"])
