@@ -43,7 +43,6 @@ class Bookkeeper:
         self._earlier = earlier
         self._try_number = builder.parent.ti.try_number
         self._keep_inputs = builder.parent.policy.keep_inputs
-        self._has_source = builder.parent.recipe.inputs.source is not None
         self._has_own_labels = builder.labels.are_own
         self._own_rows_from = ledger.end
         self._unflushed = array("i")
@@ -162,7 +161,8 @@ class Bookkeeper:
             if outcome.call or outcome.is_unflushed or outcome.task.has_followup:
                 self._note_what_is_owed(note, outcome)
         bodies, endings = [outcome.row for outcome in ran], [""] * len(ran)
-        may_repeat = self._has_source and any(outcome.has_failed_sibling for outcome in ran)
+        has_siblings = any(outcome.has_failed_sibling for outcome in ran)
+        may_repeat = has_siblings and self._builder.parent.recipe.inputs.source is not None
         if self._keep_inputs == "all" or may_repeat or states.count("success") < len(ran):
             for at, outcome in enumerate(ran):
                 if outcome.error is not None:
