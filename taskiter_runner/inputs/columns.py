@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.extent import MOST_ITEMS
 from taskiter_runner.core.item import Origin
 from taskiter_runner.inputs import upstreams
@@ -181,7 +182,7 @@ def _mapped(column: Column, callables: Sequence[Callable[[Any], Any]]) -> Column
     def get(position: int) -> Any:
         value = own_copy(column.get(position))  # A callable may change it, and it may be wanted again.
         for function in callables:
-            value = function(value)
+            value = turns.in_turn(function, value)
         return snapshots.of(value)
 
     return column._replace(get=get)

@@ -227,7 +227,7 @@ def _look_for_rollback(plan: _Plan, _kind: object, error: BaseException | None, 
 
 def _mapped(source: Source[Any], value: Any, snapshots: Snapshots) -> Mapped:
     try:
-        return snapshots.of(source.mapped(value)), None
+        return snapshots.of(turns.in_turn(source.mapped, value)), None
     except Stopped:
         raise
     except BaseException as error:

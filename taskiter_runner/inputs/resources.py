@@ -134,7 +134,7 @@ def opened(of: GeneratorFunction, arguments: Arguments, context: Any) -> Iterato
     try:
         yield value
     finally:
-        if next(generator, _ENDED) is not _ENDED:
+        if turns.in_turn(next, generator, _ENDED) is not _ENDED:
             generator.close()
             raise _yielded_again(of)
 

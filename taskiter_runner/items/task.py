@@ -13,6 +13,7 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
 from taskiter_runner.core import fingerprint
+from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.ambient.owners import Owner
 from taskiter_runner.core.connection_errors import is_connection_error
 from taskiter_runner.core.item import Item
@@ -72,7 +73,7 @@ class IndexedTask(Owner):
     def prepare(self) -> None:
         """Make the operator, render its templates and take the fingerprint."""
         try:
-            rendered = self._make_operator()
+            rendered = turns.in_turn(self._make_operator)
         except Exception:
             if self.is_equipped:
                 raise

@@ -22,12 +22,13 @@ def enforces_execution_timeout(self: Any) -> bool:
 
 def current_context(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     if current.is_iterating:
-        from taskiter_runner.core.ambient.owners import is_shared_thread
+        from taskiter_runner.core.ambient.threads import may_work_for_any_item
 
-        if is_shared_thread():
+        if may_work_for_any_item():
             raise RuntimeError(
-                "get_current_context() can't tell which item is meant: this thread or process is shared by items, or "
-                "has outlived its own. Pass it what it needs from the context, or submit to a ThreadPoolExecutor"
+                "get_current_context() can't tell which item is meant: this thread, asyncio task or process is shared "
+                "by items, or has outlived its own. Pass it what it needs from the context, or submit to a "
+                "ThreadPoolExecutor"
             )
     task = current.CURRENT.get()
     return wrapped(*args, **kwargs) if task is None else task.context

@@ -9,7 +9,7 @@ def test_the_retry_of_an_item_whose_connection_died_gets_a_new_one(runs):
 
 
 def test_a_read_that_times_out_is_neither_taken_for_complete_nor_sent_again(runs):
-    for method, tasks in [("expand", ["thread"]), ("iterate", ["process", "thread"])]:
+    for method, tasks in [("expand", ["thread"]), ("iterate", ["loop", "process", "thread"])]:
         run = runs(f"stalled_stream_{method}")
         assert set(run.states.values()) == {"failed"}
         notes = (run.stack.home / f"notes-{run.run_id}").read_text().splitlines()

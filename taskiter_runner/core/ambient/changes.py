@@ -23,6 +23,7 @@ import wrapt
 
 from taskiter_runner.core import current
 from taskiter_runner.core.ambient import turns
+from taskiter_runner.core.ambient.first_use import runs_once
 from taskiter_runner.core.ambient.owners import Owner, Setting, Work, caller, is_shared_thread
 from taskiter_runner.core.stop import Stop
 
@@ -32,6 +33,8 @@ _PLACE_OF_CWD = 8
 _is_guarding = False
 _has_views = False
 """Whether any owner has set a variable. Until then, a read need not ask who reads."""
+_changed_names: set[bytes] = set()
+_has_left_directory = False
 _umask, _setlocale = os.umask, locale.setlocale
 
 
@@ -69,9 +72,14 @@ def guarded(stop: Stop) -> Iterator[None]:
         turns.end()
 
 
-def owner_of_change() -> Owner | None:
-    """What a module sets as it is imported is for all, as it is imported only once."""
-    owner = caller()
+def owner_of_change(*, may_last: bool = True) -> Owner | None:
+    """
+    What a module sets as it is imported, or on first use, is for all, as that happens only once.
+
+    :param may_last: False for what nobody sets up for good, such as the working directory.
+    """
+    if (owner := caller()) and may_last and runs_once(sys._getframe()):
+        return None
     frame: FrameType | None = sys._getframe()
     while owner and frame:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
@@ -102,6 +110,10 @@ class _Environ(os._Environ):  # type: ignore[type-arg]
             view.pop(name, None)
         return view
 
+    def __reduce__(self) -> Any:
+        """A copy has variables of its own."""
+        return object.__new__, (os._Environ,), vars(self) | {"_data": dict(self._data)}
+
     def __setitem__(self, key: Any, value: Any) -> None:
         _set_variable(self.encodekey(key), self.encodevalue(value))
 
@@ -126,6 +138,7 @@ def _set_variable(name: bytes, value: bytes | None) -> None:
     is_real = goes_alone and turns.needs_the_process(name)
     with turns.changing(owner, f"the variable {os.fsdecode(name)}") if is_real else turns.changed:
         own[name], _has_views = value, True
+        _changed_names.add(name)
         if value == turns.variables.get(name):
             del own[name]
         if turns.alone is owner:
@@ -150,7 +163,8 @@ def _putenv(stock: Any, name: Any, value: Any = None, /) -> None:
 
 
 def _set(setting: Setting, is_same: Callable[..., bool] | None, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_guarding or (owner := owner_of_change()) is None:
+    global _has_left_directory
+    if not _is_guarding or (owner := owner_of_change(may_last=setting in (_LOCALE, _TIMEOUT))) is None:
         return stock(*args, **kwargs)
     if turns.is_in_step(owner) and is_same and is_same(*args, **kwargs):
         return stock(*args, **kwargs)
@@ -158,6 +172,7 @@ def _set(setting: Setting, is_same: Callable[..., bool] | None, stock: Any, /, *
         turns.refuse(f"{owner.name}, or that has outlived its item, changes {setting.name}")
     with turns.changing(owner, setting.name):
         turns.replaced.setdefault(setting, setting.read())
+        _has_left_directory |= setting is _DIRECTORY
         return stock(*args, **kwargs)
 
 
@@ -198,6 +213,24 @@ def _spawn(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     if owner and owner.own and owner.own.variables and turns.is_in_step(owner):
         turns.stay_alone(owner, "a variable for a child process")
     return stock(*args, **kwargs)
+
+
+def in_callers_surroundings(function: Any) -> Any:
+    """For a pool's process, which has the variables and the directory of whoever started it or used it last."""
+    if not (_changed_names or _has_left_directory):
+        return function
+    variables = {name: os.environb.get(name) for name in _changed_names.copy()}
+    return partial(_call_in, variables, _directory() if _has_left_directory else None, function)
+
+
+def _call_in(
+    variables: dict[bytes, bytes | None], directory: str | None, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    for name, value in variables.items():
+        _set_for_all(name, value)
+    if directory is not None:
+        _DIRECTORY.write(directory)
+    return function(*args, **kwargs)
 
 
 def _in_child() -> None:

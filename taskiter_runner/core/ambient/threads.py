@@ -2,31 +2,36 @@
 Passing an item on to its threads, timers and jobs.
 
 - A thread is its starter's, and a job or its callback its submitter's, until the step ends that they came from.
-- A thread that takes work from a queue which others fill is nobody's, and nor is one that a resource has started.
+- A thread or an asyncio task that takes work from a queue which others fill is nobody's, and nor is a thread that a
+  resource has started. To put back what one has taken, as with a pool of clients, is not to fill the queue.
 
 The wrappers stay for the life of the process, and call straight through while it does not iterate.
 """
 
 from __future__ import annotations
 
+import asyncio
+import dis
 import queue
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial, wraps
-from types import ModuleType
+from functools import cache, lru_cache, partial, wraps
+from itertools import pairwise
+from types import CodeType, ModuleType
 from typing import Any
 
 import wrapt
 
 from taskiter_runner.core import current
+from taskiter_runner.core.ambient import changes, turns
 from taskiter_runner.core.ambient.owners import SOURCE, WORK, Owner, Work, caller, is_shared_thread
 from taskiter_runner.core.current import CURRENT
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-_MANY = object()
+_MANY, _TAKEN = object(), object()
 
 _users: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """For a queue or a pool of processes: the `Own` of the only owner that has given it work, or `_MANY`."""
@@ -39,6 +44,8 @@ def install() -> None:
     _wrap(Future, "add_done_callback", _add_done_callback)
     _wrap(queue.Queue, "put", _put)
     _wrap(queue.Queue, "get", _get)
+    _wrap(asyncio.Queue, "put_nowait", _put)
+    _wrap(asyncio.Queue, "get_nowait", _get_on_loop)
     wrapt.register_post_import_hook(_wrap_pools, "multiprocessing.pool")
     wrapt.register_post_import_hook(_wrap_process_executor, "concurrent.futures.process")
 
@@ -79,7 +86,7 @@ def _start(stock: Any, thread: threading.Thread) -> None:
         return stock(thread)  # type: ignore[no-any-return]
     own_run = vars(thread).get("run")
     is_known = caller() is not None and not any(isinstance(each, queue.SimpleQueue | deque) for each in _shared(thread))
-    run = _for_caller(thread.run, is_known=is_known)
+    run = _for_caller(thread.run, is_known=is_known and not _pops_a_global_list(thread))
 
     def run_once() -> None:
         vars(thread).update(run=own_run) if own_run else vars(thread).pop("run", None)  # It refers to the thread.
@@ -100,6 +107,19 @@ def _shared(thread: threading.Thread) -> Iterator[Any]:
     yield from (each[name] for each in (variables, attributes) for name in names if name in each)
     everyones = {id(each) for each in list(variables.values())}
     yield from (each for each in getattr(thread, "_args", ()) if id(each) in everyones)
+
+
+def _pops_a_global_list(thread: threading.Thread) -> bool:
+    target: Any = getattr(thread, "_target", None) or thread.run
+    if not isinstance(code := getattr(target, "__code__", None), CodeType) or "pop" not in code.co_names:
+        return False
+    return any(isinstance(getattr(target, "__globals__", {}).get(name), list) for name in _popped_globals(code))
+
+
+@lru_cache(maxsize=256)
+def _popped_globals(code: CodeType) -> list[str]:
+    pairs = pairwise(dis.get_instructions(code))
+    return [first.argval for first, second in pairs if first.opname == "LOAD_GLOBAL" and second.argval == "pop"]
 
 
 def _submit(stock: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,20 +143,51 @@ def _note_user(shared: Any, user: Owner | None) -> bool:
     return _users[shared] is not _MANY
 
 
-def _put(stock: Any, jobs: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _user_of(jobs: Any) -> Owner | None:
     # Connection pools are LIFO, and what they pass between items is no work.
-    if not isinstance(jobs, queue.LifoQueue) and jobs.__hash__ and (user := caller()) and not isinstance(user, Work):
+    user = None if isinstance(jobs, queue.LifoQueue | asyncio.LifoQueue) or not jobs.__hash__ else caller()
+    return None if isinstance(user, Work) else user
+
+
+def _put(stock: Any, jobs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (user := _user_of(jobs)) and (_TAKEN, id(jobs)) not in user.owned().values:
         _note_user(jobs, user)
     return stock(jobs, *args, **kwargs)
 
 
+def _note_taker(jobs: Any) -> bool:
+    """Say whether others have filled the queue."""
+    if user := _user_of(jobs):
+        user.owned().values[_TAKEN, id(jobs)] = jobs
+    own = user and user.own
+    return bool(jobs.__hash__) and _users.get(jobs, own) is not own
+
+
 def _get(stock: Any, jobs: Any, /, *args: Any, **kwargs: Any) -> Any:
     job = stock(jobs, *args, **kwargs)
-    if (work := WORK.get()) and jobs.__hash__:
-        own = (owner := work.owner) and owner.own
-        if _users.get(jobs, own) is not own:
-            work.share()
+    if _note_taker(jobs) and (work := WORK.get()):
+        work.share()
     return job
+
+
+def _get_on_loop(stock: Any, jobs: Any, /) -> Any:
+    job = stock(jobs)
+    if _note_taker(jobs) and caller() and _is_in_started_task():
+        WORK.set(Work(None))
+    return job
+
+
+def _is_in_started_task() -> bool:
+    """Say whether this is an asyncio task on the items' loop, and not the one that runs the item itself."""
+    if not turns.is_on_the_loop() or (task := asyncio.current_task()) is None:
+        return False
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    return frame is not None and not str(frame.f_globals.get("__name__")).startswith("taskiter_runner.")
+
+
+def may_work_for_any_item() -> bool:
+    """Also true of an asyncio task that has outlived its item's step."""
+    return is_shared_thread() or bool((item := CURRENT.get()) and not turns.is_in_step(item) and _is_in_started_task())
 
 
 # -- Pools
@@ -168,8 +219,9 @@ def _wrap_process_executor(module: ModuleType) -> None:
 
 def _for_processes(pool: Any, function: Any) -> Any:
     """A forked process has the context of whoever forked it."""
-    user = caller()
-    return function if _note_user(pool, user) or user is None else partial(_for_nobody, function)
+    if _note_user(pool, user := caller()):
+        return function
+    return changes.in_callers_surroundings(function if user is None else partial(_for_nobody, function))
 
 
 def _for_nobody(function: Any, /, *args: Any, **kwargs: Any) -> Any:

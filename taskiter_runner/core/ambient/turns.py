@@ -4,7 +4,8 @@ Letting an owner that changes the process run alone.
 - Code of an owner runs between `enter` and `leave`. Any number may, unless one is alone or wants to be.
 - One that wants to be alone waits until each of the others has left or is waiting too. Meanwhile none enters.
 - It stays alone until it leaves or has undone its changes. The process is then as it was.
-- The items' loop can't wait in the middle of a change, and some waits can't end. Either stops the task.
+- In the middle of a change, the items' loop can wait only for other threads, and only briefly. Some waits can't end.
+  Either stops the task.
 
 Any thread may call anything. `enter` and `leave` take no lock while nobody wants to be alone: one side adds itself
 and then reads `_is_contended`, and the other sets that and then looks who is there.
@@ -23,10 +24,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from threading import get_ident
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from taskiter_runner.core.ambient.owners import SOURCE, Owner, Setting
+from taskiter_runner.core.ambient.owners import SOURCE, Owner, Setting, caller
 from taskiter_runner.core.stop import Stop, Stopped
+
+T = TypeVar("T")
 
 log = logging.getLogger("taskiter")
 
@@ -56,6 +59,7 @@ _guests: set[Owner] = set()
 """Those that are inside only for a change that they have made outside a step."""
 _abandoned: set[Owner] = set()
 _sleepers: list[tuple[asyncio.AbstractEventLoop, asyncio.Future[None]]] = []
+_environ = os.environ
 _is_contended = False
 _last_change = ""
 _moved_at = _seen_busy_at = _looked_at = 0.0
@@ -99,6 +103,8 @@ async def until_uncontended() -> None:
 
 def leave(owner: Owner, *, goes_on: bool = False) -> None:
     """:param goes_on: Whether the threads that it has started stay its own."""
+    if os.environ is not _environ:
+        _put_environ_back(owner)
     if owner.own is None:
         _inside.pop(owner, None)
         if not _is_contended:
@@ -137,13 +143,30 @@ def take(owner: Owner) -> Iterator[None]:
         return
     try:
         try:
-            if not _is_on_the_loop():
+            if not is_on_the_loop():
                 enter(owner)
         except Stopped:
             raise RuntimeError("the task was stopped while an item had the process to itself") from None
         yield
     finally:
         leave(owner)
+
+
+def in_turn(function: Callable[..., T], /, *args: Any) -> T:
+    """Call what is no step, but may use a relative path. On the loop, or after a stop, it does not wait."""
+    if (owner := caller() or Owner()) in _inside:
+        return function(*args)
+    _guests.add(owner)
+    try:
+        if not try_to_enter(owner) and not is_on_the_loop() and [*_inside.values()].count(get_ident()) == 1:
+            with suppress(Stopped):
+                _wait(_entry(owner))
+        return function(*args)
+    finally:
+        leave(owner, goes_on=True)
+        _guests.discard(owner)
+        if owner.own is not None:
+            owner.own.waited = 0.0  # No timeout was running.
 
 
 @asynccontextmanager
@@ -235,11 +258,24 @@ def put(name: bytes, value: bytes | None) -> None:
 
 
 def refuse(cause: str) -> NoReturn:
-    error = RuntimeError(f'{cause}. Items share one process; give each its own with ItemPolicy(run_in="process")')
     if stop is None:
-        raise error
-    stop.set(error)
+        raise _refusal(cause)
+    stop.set(_refusal(cause))
     raise Stopped
+
+
+def _refusal(cause: str) -> RuntimeError:
+    return RuntimeError(f'{cause}. Items share one process; give each its own with ItemPolicy(run_in="process")')
+
+
+def _put_environ_back(owner: Owner) -> None:
+    """Nothing notices ``os.environ = ...`` as it happens."""
+    with changed:
+        other, os.environ = os.environ, _environ
+        had_company = alone is not owner and bool(_inside.copy().keys() - {owner})
+        as_bytes = {os.fsencode(str(name)): os.fsencode(str(value)) for name, value in list(other.items())}
+        if stop is not None and had_company and other is not _environ and as_bytes != variables:
+            stop.set(_refusal("os.environ was replaced while several items were running; change it in place"))
 
 
 def needs_the_process(name: bytes) -> bool:
@@ -249,7 +285,8 @@ def needs_the_process(name: bytes) -> bool:
 
 def begin(flag: Stop | None) -> None:
     """For a try, or a forked process, in which no step has begun."""
-    global stop, alone, changed, _is_contended, _last_change
+    global stop, alone, changed, _is_contended, _last_change, _environ
+    _environ = os.environ
     stop, alone, changed, _is_contended, _last_change = flag, None, threading.Condition(), False, ""
     for each in (replaced, _inside, _queue, _parked, _guests, _abandoned, _sleepers):
         each.clear()
@@ -270,7 +307,7 @@ def _step_back(owner: Owner) -> None:
         return leave(owner, goes_on=True)
     _restore(owner)
     _move_on()
-    if not _is_on_the_loop():  # Or a brief change would keep all who want to make one waiting for the rest of its step.
+    if not is_on_the_loop():  # Or a brief change would keep all who want to make one waiting for the rest of its step.
         _wait(_waiting(owner, _parked, lambda: not _is_contended or alone is owner))
 
 
@@ -302,10 +339,11 @@ def _restore(owner: Owner) -> None:
 
 
 def _wait(waits: Generator[None]) -> None:
+    deadline = time.monotonic() + SECONDS_AT_A_LOCK
     with changed:
         try:
             for _ in waits:
-                if _is_on_the_loop():
+                if is_on_the_loop() and (time.monotonic() > deadline or get_ident() in map(_inside.get, _running())):
                     refuse(f"{_last_change} while other items are running, and async code can't wait for them")
                 changed.wait(0.2)
         finally:
@@ -402,5 +440,5 @@ def _line_of(instruction: dis.Instruction) -> int | None:
     return instruction.positions and instruction.positions.lineno
 
 
-def _is_on_the_loop() -> bool:
+def is_on_the_loop() -> bool:
     return asyncio._get_running_loop() is not None and threading.current_thread().name == "taskiter-run"

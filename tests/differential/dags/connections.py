@@ -1,5 +1,6 @@
 """A connection that dies, and a stream that stalls past the timeout."""
 
+import asyncio
 import os
 import socket
 from contextlib import closing
@@ -70,9 +71,15 @@ def download(name):
         assert body
 
 
+async def adownload(name):
+    await asyncio.to_thread(download, name)
+
+
 @both_ways()
 def stalled_stream(over):
     for name in ["thread"] if over.method == "expand" else ["thread", "process"]:
         limit = {"item_policy": ItemPolicy(timeout=1, run_in=name)}
         limit = {"execution_timeout": timedelta(seconds=1)} if over.method == "expand" else limit
         over(task(lambda name: download(name), task_id=name, **limit), name=[name])
+    if over.method == "iterate":
+        over(task(adownload, task_id="loop", item_policy=ItemPolicy(timeout=1)), name=["loop"])

@@ -52,6 +52,10 @@ def cluster(name):
     return [each.configuration.host.rpartition("/")[2] for each in (hooked, ApiClient())]
 
 
+async def acluster(name):
+    return await asyncio.to_thread(cluster, name)
+
+
 @both_ways()
 def own_process(over):
     is_iterated, folders = over.method == "iterate", ["/usr", "/etc"]
@@ -62,4 +66,6 @@ def own_process(over):
         over(task(adeploy, task_id="loop", **wide), folder=folders),
         over(task(deploy, task_id="worker", **one_worker), folder=folders),
         over(task(cluster, **wide), name=["a", "b"]),
+        over(task(acluster, **wide), name=["a", "b"]),
+        over(task(cluster, task_id="cluster_in_worker", **one_worker), name=["a", "b"]),
     )

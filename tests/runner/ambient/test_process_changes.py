@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import ctypes
+import functools
 import importlib
 import io
 import itertools
@@ -14,9 +16,10 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from os import chdir
+from unittest import mock
 
 import pytest
 from airflow.sdk import BaseOperator, task
@@ -365,3 +368,153 @@ def test_a_wait_for_a_sibling_that_does_not_end_fails_the_task(limit, timeout, c
             may_end.set()
 
     assert is_refused(run_task(deploy, {"profile": ["", "a"]}), cause)
+
+
+IS_SET_UP, SETTING_UP = False, threading.Lock()
+
+
+def set_up_behind_a_flag():
+    global IS_SET_UP
+    with SETTING_UP:
+        if not IS_SET_UP:
+            os.environ[NAME] = "once"
+            IS_SET_UP = True
+
+
+@functools.cache
+def set_up_behind_a_cache():
+    os.environ.setdefault(NAME, "once")
+
+
+@pytest.mark.parametrize("set_up", [set_up_behind_a_flag, set_up_behind_a_cache])
+def test_what_is_set_on_first_use_is_for_all_items(set_up):
+    @task(task_concurrency=1)
+    def work(x):
+        set_up()
+        return seen()
+
+    try:
+        assert run_task(work, {"x": [1, 2]}).result == ["once"] * 2
+    finally:
+        os.environ.pop(NAME, None)
+
+
+@functools.cache
+def client_made_under_a_patch():
+    with mock.patch.dict(os.environ, {NAME: "brief"}):
+        return [in_c(), NAME.encode() in turns.variables]
+
+
+def test_a_brief_change_on_first_use_is_the_items_own():
+    work = task(lambda x: client_made_under_a_patch(), task_id="work")
+    assert run_task(work, {"x": [1]}).result == [["brief", False]]
+
+
+def test_a_deep_copy_of_the_environment_can_restore_it():
+    @task
+    def work(profile):
+        saved = copy.deepcopy(os.environ)
+        os.environ[NAME] = profile
+        os.environ.clear()
+        os.environ.update(saved)
+        return [seen(), "PATH" in os.environ]
+
+    assert run_task(work, {"profile": ["a"]}).result == [["", True]]
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_an_item_that_replaces_the_environment_does_so_for_no_other(width, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ)
+    together = threading.Barrier(width, timeout=20)
+
+    @task(task_concurrency=width)
+    def work(profile):
+        together.wait()
+        if profile:
+            os.environ = {**os.environ, NAME: profile}  # noqa: B003
+        together.wait()
+        return os.environ.get(NAME)
+
+    ran = run_task(work, {"profile": ["a", ""]})
+    assert ran.result == ["a", None] if width == 1 else is_refused(ran, "os.environ was replaced")
+
+
+def test_an_async_item_waits_for_a_read_of_the_source():
+    is_reading = threading.Event()
+
+    @source
+    def profiles():
+        yield "a"
+        is_reading.set()
+        one_waits()
+
+    @task(task_concurrency=1)
+    async def deploy(profile):
+        await asyncio.to_thread(is_reading.wait, 20)
+        os.environ[NAME] = profile
+        return in_c()
+
+    assert run_task(deploy, {"profile": profiles()}).result == ["a"]
+
+
+def where():
+    return [os.getenv(NAME), in_c(), os.getcwd()]
+
+
+def test_a_shared_process_pool_has_the_submitters_variables_and_directory():
+    @task(task_concurrency=1)
+    def work(folder):
+        if folder:
+            os.environ[NAME] = folder
+            os.chdir(folder)
+        return shared.submit(where).result()
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as shared:
+        found = run_task(work, {"folder": ["/usr", "", "/etc"]}).result
+    assert found == [["/usr"] * 3, [None, "", os.getcwd()], ["/etc"] * 3]
+
+
+@pytest.mark.parametrize("kind", ["constructor", "map", "teardown"])
+def test_code_that_is_no_step_does_not_see_an_items_directory(kind, monkeypatch):
+    in_turn, has_moved, found = turns.in_turn, threading.Event(), []
+    has_begun, is_late = threading.Event(), itertools.count()
+
+    def look(value=None):
+        found.append(os.getcwd())
+        return value
+
+    def late(function, *args):
+        """Have the call for the second item come while the first has moved."""
+        name = {"constructor": "_make_operator", "map": "mapped", "teardown": "next"}[kind]
+        if function.__name__ == name and next(is_late) == (kind != "teardown"):
+            has_begun.set()
+            assert has_moved.wait(20)
+        return in_turn(function, *args)
+
+    class Moves(BaseOperator):
+        def __init__(self, *, folder, given, **kwargs):
+            super().__init__(**kwargs)
+            look() if kind == "constructor" else None
+
+        def execute(self, context):
+            if context["ti"].map_index == 0:
+                assert has_begun.wait(20)
+                os.chdir("/usr")
+                has_moved.set()
+                until(lambda: turns._parked)
+            elif kind == "teardown" and not has_begun.is_set():
+                raise ConnectionError
+
+    @resource(per="thread")
+    def connection():
+        yield
+        look()
+
+    monkeypatch.setattr(turns, "in_turn", late)
+    folders = source(lambda: (yield from ["/usr", "/etc"]))().map(look)
+    policy = ItemPolicy(retries=1, retry_delay=0)
+    moves = Moves.partial(
+        task_id="moves", task_concurrency=2, item_policy=policy, given=None if kind != "teardown" else connection()
+    )
+    assert run_task(moves, {"folder": folders}).state == "success"
+    assert set(found) == {os.getcwd()}

@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import queue
 import threading
+import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -183,3 +184,52 @@ def test_a_sources_threads_have_the_tasks_context():
         yield OWN["executor"]()
 
     assert run_task(task(lambda x: x, task_id="same"), {"x": found()}).result == [-1, -1]
+
+
+def test_a_client_that_a_sibling_has_returned_to_a_queue_does_not_make_a_thread_shared():
+    (clients := queue.Queue()).put("client")
+
+    def borrow():
+        clients.put(clients.get())
+        return index()
+
+    assert results(lambda: ThreadPoolExecutor(1).submit(borrow).result(), concurrency=1) == [0, 1]
+
+
+def serve_a_list():
+    while not JOBS:
+        time.sleep(0.002)
+    JOBS.pop().set_result(index())
+
+
+def test_a_thread_that_another_item_feeds_through_a_list_raises(monkeypatch):
+    monkeypatch.setitem(globals(), "JOBS", [])
+
+    def start_or_feed():
+        if index() == 0:
+            return threading.Thread(target=serve_a_list).start()
+        JOBS.append(job := Future())
+        return job.result(20)
+
+    assert results(start_or_feed) == [None, "raises"]
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_an_asyncio_task_that_one_item_starts_and_another_feeds_raises(width):
+    jobs, go, done, servers = asyncio.Queue(), asyncio.Event(), asyncio.Event(), []
+
+    async def serve():
+        await (jobs.get() if width == 2 else go.wait())
+        done.set()
+        return index()
+
+    @task(task_concurrency=width)
+    async def work(x):
+        if x == 0:
+            servers.append(asyncio.create_task(serve()))
+            return [await done.wait() if width == 2 else True, index()]
+        await jobs.put(go.set())
+        await done.wait()
+        return [await servers[0], index()]
+
+    assert run_task(work, {"x": [0, 1]}).result == [[True, 0], ["raises", 1]]
