@@ -13,6 +13,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 _OURS = ("taskiter_runner.", "taskiter_comms.", "airflow.sdk.execution_time.comms")
+_WRAPPERS = "taskiter_runner.core.ambient.threads"
+"""Its frames stand between anyone's code and a queue, a semaphore or a pool."""
 
 
 class Call:
@@ -31,7 +33,10 @@ class Call:
         """Whether this package or the channel to the supervisor makes it, itself or through the standard library."""
         frame: FrameType | None = self.frame
         while frame is not None:
-            if (module := str(frame.f_globals.get("__name__"))).partition(".")[0] not in sys.stdlib_module_names:
+            module = str(frame.f_globals.get("__name__"))
+            if module == _WRAPPERS and frame.f_code.co_name in ("run", "_start"):  # A user's job, or a thread's start.
+                return frame.f_code.co_name == "_start"
+            if module != _WRAPPERS and module.partition(".")[0] not in sys.stdlib_module_names:
                 return module.startswith(_OURS)
             frame = frame.f_back
         return True

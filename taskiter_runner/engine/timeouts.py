@@ -10,6 +10,8 @@ from time import monotonic
 from typing import Any
 
 from taskiter_runner.core.ambient import turns
+from taskiter_runner.core.ambient.owners import Job
+from taskiter_runner.core.ambient.threads import give_up_jobs
 from taskiter_runner.engine.attempt import Attempt
 from taskiter_runner.engine.interrupts import interrupt
 from taskiter_runner.engine.running import Running
@@ -63,6 +65,8 @@ class Timeouts:
         """Interrupt its threads, call its ``on_kill()``, and abandon those that don't end soon."""
         task, threads = attempt.task, self._threads
         jobs = list(WATCHED_JOBS.get() or ())
+        for submitted in give_up_jobs(task):
+            _interrupt(submitted)
         for job in () if task.is_remote else jobs:  # First, as on_kill() may close what they are reading.
             job.is_last = True
             _interrupt(job)
@@ -93,5 +97,5 @@ def _begin_and_call(attempt: Attempt) -> float | None:
     return monotonic()
 
 
-def _interrupt(job: ThreadJob[Any]) -> None:
+def _interrupt(job: ThreadJob[Any] | Job) -> None:
     interrupt(job.thread, lambda: job.thread is not None, awaits_a_wait=True)

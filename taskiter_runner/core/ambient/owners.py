@@ -22,6 +22,13 @@ class Setting:
     write: Callable[[Any], object]
 
 
+@dataclass(slots=True, eq=False)
+class Job:
+    thread: int | None = None
+    """The identifier of its thread, while it runs."""
+    is_wanted: bool = True
+
+
 @dataclass(slots=True)
 class Own:
     """Made when an owner first needs it. A deferral drops it, as Airflow would go on in another process."""
@@ -32,6 +39,10 @@ class Own:
     """Those that differed from the task's when its last step ended."""
     values: dict[Any, Any] = field(default_factory=dict)
     """What libraries would keep for the whole process."""
+    jobs: set[Job] = field(default_factory=set)
+    """Those that it has given to executors, and that have not ended."""
+    has_helpers: bool = False
+    """Whether it has started a thread or given one work."""
     steps_ended: int = 0
     waited: float = 0.0
     """How many seconds it has waited for other owners, without a wait that is under way."""
@@ -58,6 +69,8 @@ class Work(Owner):
         self.is_for_the_task = is_for_the_task
         self._giver = giver
         self._step = giver and (giver.owned(), giver.owned().steps_ended)
+        if giver:
+            giver.owned().has_helpers = True
 
     @property
     def owner(self) -> Owner | None:

@@ -17,7 +17,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache, partial, wraps
 from itertools import pairwise
 from types import CodeType, ModuleType
@@ -27,7 +28,7 @@ import wrapt
 
 from taskiter_runner.core import current
 from taskiter_runner.core.ambient import changes, turns
-from taskiter_runner.core.ambient.owners import SOURCE, WORK, Owner, Work, caller, is_shared_thread
+from taskiter_runner.core.ambient.owners import SOURCE, WORK, Job, Owner, Work, caller, is_shared_thread
 from taskiter_runner.core.current import CURRENT
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
@@ -44,6 +45,8 @@ def install() -> None:
     _wrap(Future, "add_done_callback", _add_done_callback)
     _wrap(queue.Queue, "put", _put)
     _wrap(queue.Queue, "get", _get)
+    _wrap(threading.Semaphore, "acquire", _acquire)
+    _wrap(threading.Semaphore, "__enter__", _acquire)
     _wrap(asyncio.Queue, "put_nowait", _put)
     _wrap(asyncio.Queue, "get_nowait", _get_on_loop)
     wrapt.register_post_import_hook(_wrap_pools, "multiprocessing.pool")
@@ -123,7 +126,32 @@ def _popped_globals(code: CodeType) -> list[str]:
 
 
 def _submit(stock: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return stock(executor, _for_caller(function), *args, **kwargs)
+    if (item := caller()) is None or item is not CURRENT.get():
+        return stock(executor, _for_caller(function), *args, **kwargs)
+    job, jobs, run = Job(), item.owned().jobs, _for_caller(function)
+    # s3transfer drops its own jobs, and waits for each of them to say so.
+    may_be_dropped = not type(function).__module__.startswith("s3transfer.")
+
+    def run_job(*args: Any, **kwargs: Any) -> Any:
+        job.thread = threading.get_ident()
+        try:
+            if may_be_dropped and not job.is_wanted:
+                raise CancelledError("the item that submitted this job has timed out")
+            return run(*args, **kwargs)
+        finally:
+            job.thread = None
+            jobs.discard(job)
+
+    jobs.add(job)
+    return stock(executor, run_job, *args, **kwargs)
+
+
+def give_up_jobs(owner: Owner) -> list[Job]:
+    """Keep what it has submitted so far from starting, and return the jobs that are running."""
+    jobs = owner.own.jobs.copy() if owner.own else set()
+    for job in jobs:
+        job.is_wanted = False
+    return [job for job in jobs if job.thread is not None]
 
 
 def _add_done_callback(stock: Any, future: Any, fn: Any) -> Any:
@@ -164,10 +192,22 @@ def _note_taker(jobs: Any) -> bool:
 
 
 def _get(stock: Any, jobs: Any, /, *args: Any, **kwargs: Any) -> Any:
-    job = stock(jobs, *args, **kwargs)
+    with _aside_if(not jobs._qsize(), *args, **kwargs):
+        job = stock(jobs, *args, **kwargs)
     if _note_taker(jobs) and (work := WORK.get()):
         work.share()
     return job
+
+
+def _acquire(stock: Any, semaphore: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _aside_if(not semaphore._value, *args, **kwargs):
+        return stock(semaphore, *args, **kwargs)
+
+
+def _aside_if(
+    is_empty: bool, block: bool = True, timeout: float | None = None, blocking: bool = True
+) -> AbstractContextManager[None]:
+    return turns.standing_aside() if is_empty and block and blocking and timeout != 0 else nullcontext()
 
 
 def _get_on_loop(stock: Any, jobs: Any, /) -> Any:

@@ -169,6 +169,27 @@ def in_turn(function: Callable[..., T], /, *args: Any) -> T:
             owner.own.waited = 0.0  # No timeout was running.
 
 
+@contextmanager
+def standing_aside() -> Iterator[None]:
+    """Around a wait for what a sibling may hold. If the item has no other thread, that one may be alone."""
+    owner = caller()
+    is_idle = owner and _inside.get(owner) == get_ident() and not (owner.own and owner.own.has_helpers)
+    if owner is None or not is_idle or alone is owner or is_on_the_loop():
+        yield
+        return
+    with changed:
+        _parked.append(owner)
+        _move_on()
+    try:
+        yield
+    finally:
+        with changed:
+            with suppress(ValueError):  # Its try has ended.
+                _parked.remove(owner)
+            if _is_contended:
+                _wait(_waiting(owner, _parked, lambda: not _is_contended))
+
+
 @asynccontextmanager
 async def atake(owner: Owner) -> AsyncIterator[None]:
     try:
@@ -427,7 +448,7 @@ def _check_that_it_can_end() -> None:
 def _is_at_a_lock(frame: FrameType | None) -> bool:
     """A lock is written in C, so a thread that waits for one stands at its caller's ``with`` or ``acquire()``."""
     if frame is not None and frame.f_code is threading.Condition.wait.__code__:
-        return frame.f_back is not None and frame.f_back.f_code is threading.Semaphore.acquire.__code__
+        return frame.f_back is not None and frame.f_back.f_code.co_qualname == "Semaphore.acquire"
     if frame is None:
         return False
     line = [each for each in dis.get_instructions(frame.f_code) if _line_of(each) == frame.f_lineno]

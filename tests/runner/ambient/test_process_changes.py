@@ -11,6 +11,7 @@ import itertools
 import locale
 import multiprocessing
 import os
+import queue
 import socket
 import subprocess
 import sys
@@ -332,10 +333,31 @@ def test_items_that_have_waited_still_keep_to_the_rate_limit():
     assert max(moments) - min(moments) > 0.2
 
 
-@pytest.mark.parametrize("make", [threading.Lock, threading.Semaphore])
-def test_a_change_under_a_lock_that_a_sibling_waits_for_fails_the_task(make, monkeypatch):
+@pytest.mark.parametrize("kind", ["semaphore", "queue"])
+def test_items_that_wait_for_a_bounded_pool_let_the_holder_change_the_process(kind):
+    together, semaphore, clients = threading.Barrier(4, timeout=20), threading.Semaphore(1), queue.Queue()
+    clients.put("client")
+
+    @contextlib.contextmanager
+    def borrowed():
+        client = clients.get(timeout=20)
+        yield
+        clients.put(client)
+
+    @task(task_concurrency=4)
+    def deploy(profile):
+        together.wait()
+        with semaphore if kind == "semaphore" else borrowed():
+            before = in_c()
+            os.environ[NAME] = profile
+        return [before, seen()]
+
+    assert run_task(deploy, {"profile": list("abcd")}).result == [["", each] for each in "abcd"]
+
+
+def test_a_change_under_a_lock_that_a_sibling_waits_for_fails_the_task(monkeypatch):
     monkeypatch.setattr(turns, "SECONDS_AT_A_LOCK", 0.2)
-    together, lock = threading.Barrier(2, timeout=20), make()
+    together, lock = threading.Barrier(2, timeout=20), threading.Lock()
 
     @task(task_concurrency=2)
     def deploy(profile):

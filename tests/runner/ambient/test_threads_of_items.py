@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import queue
+import sys
 import threading
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -10,8 +11,9 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 from airflow.sdk import get_current_context, task
+from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from taskiter_runner import resource, source
+from taskiter_runner import ItemPolicy, resource, source
 from taskiter_runner.testing import run_task
 
 FORK = multiprocessing.get_context("fork")
@@ -233,3 +235,36 @@ def test_an_asyncio_task_that_one_item_starts_and_another_feeds_raises(width):
         return [await servers[0], index()]
 
     assert run_task(work, {"x": [0, 1]}).result == [[True, 0], ["raises", 1]]
+
+
+@pytest.mark.parametrize("kind", ["queue", "semaphore"])
+def test_a_timeout_reaches_an_item_that_waits_for_a_queue_or_a_semaphore(kind):
+    raised = Future()
+
+    @task(item_policy=ItemPolicy(timeout=0.2))
+    def work(x):
+        try:
+            queue.Queue().get(timeout=5) if kind == "queue" else threading.Semaphore(0).acquire(timeout=5)
+        finally:
+            raised.set_result(sys.exception())
+
+    run_task(work, {"x": [1]})
+    assert isinstance(raised.result(20), AirflowTaskTimeout)
+
+
+def test_a_timeout_ends_the_jobs_that_the_item_has_submitted():
+    sent, jobs = [], []
+
+    def send(part):
+        threading.Event().wait(3 if part == 0 else 0)
+        sent.append(part)
+
+    @task(item_policy=ItemPolicy(timeout=0.5))
+    def work(x):
+        jobs.extend(shared.submit(send, part) for part in range(2))
+        jobs[0].result()
+
+    with ThreadPoolExecutor(1) as shared:
+        assert run_task(work, {"x": [1]}).state == "failed"
+        assert shared.submit(int).result() == 0
+    assert len(jobs) == 2 and not sent
