@@ -85,6 +85,23 @@ def settings_of(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
+def aws_settings_of(value: Any) -> tuple[Any, ...] | None:
+    """The same for boto's objects. Each of their hundreds of handlers leads to the description of a whole service."""
+    if "botocore" not in sys.modules:
+        return None
+    if is_a(value, "botocore.client.BaseClient"):
+        return value.meta.service_model.service_name, value.meta.region_name, value.meta.endpoint_url
+    if is_a(value, "boto3.resources.base.ServiceResource"):
+        return value.meta.client, [getattr(value, name) for name in value.meta.identifiers], value.meta.data
+    if is_a(value, "botocore.session.Session"):
+        return value.profile, value.get_config_variable("region")
+    if is_a(value, "boto3.session.Session"):
+        return (value._session,)
+    if is_a(value, "botocore.model.ServiceModel"):
+        return (value.service_name,)
+    return None
+
+
 def refuses_pickling(value: Any) -> bool:
     """After pickling has failed: say whether its own Python code objected, so that its attributes are all of it."""
     return hasattr(value, "__dict__") and any(inspect.isfunction(getattr(type(value), name)) for name in _PICKLING)

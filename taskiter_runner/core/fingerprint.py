@@ -189,6 +189,8 @@ class PlainFingerprinter:
         if isinstance(value, set | frozenset):
             is_ordered = kind.__eq__ not in _BLIND_TO_ORDER and inspect.isfunction(kind.__iter__)
             return Outline(f"{name_of(kind)}(", list(value), ")", is_ordered=is_ordered)
+        if (settings := callables.aws_settings_of(value)) is not None:
+            return Outline(name_of(kind), [settings])
         if self._takes_clients:
             if callables.holds_no_data(value):
                 return name_of(kind)

@@ -18,7 +18,7 @@ from taskiter_runner.items.templates import Templates, settle
 from taskiter_runner.sdk import pattern as patterns
 from taskiter_runner.sdk.instance import InstanceOwner, instance_maker
 from taskiter_runner.sdk.isolation import COPY, Copier, Copies, is_data, named, private_copy
-from taskiter_runner.sdk.isolation.sharing import SharedValueChanged, Sharing
+from taskiter_runner.sdk.isolation.sharing import MOST_COPIED, MOST_COPIED_FOR_OPERATORS, SharedValueChanged, Sharing
 
 
 class Builder:
@@ -31,12 +31,14 @@ class Builder:
         self._make_instance = instance_maker(parent.ti, keeps_map_index=parent.is_in_mapped_group)
         self._templates = Templates(parent.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
-        named.find_in(pattern.function, pattern.operator_class)
-        self.sharing = Sharing(parent.name, self._on_refusal)
+        plain_uses = named.find_in(pattern.function, pattern.operator_class)
+        self.sharing = Sharing(parent.name, self._on_refusal, plain_uses)
         self.refusal: SharedValueChanged | None = None
         """Set once an item has tried to change what all share. A worker process passes it on to the task."""
         self._pid = os.getpid()
-        self._operator_arguments = self._share(pattern.operator_arguments, pattern.mapped.template_fields)
+        self._operator_arguments = self._share(
+            pattern.operator_arguments, pattern.mapped.template_fields, MOST_COPIED_FOR_OPERATORS
+        )
         # Not an operator's own arguments: its constructor expects to see the template.
         ahead = {
             name: self._templates.rendered_ahead(value, self._extensions, parent.context)
@@ -141,9 +143,11 @@ class Builder:
         if os.getpid() == self._pid:
             self.parent.stop.set(error)
 
-    def _share(self, values: Any, templated: Any) -> SharedArguments:
+    def _share(self, values: Any, templated: Any, most_copied: int = MOST_COPIED) -> SharedArguments:
         context, supply_of = self.parent.context, self.parent.resources.supply_of
-        return SharedArguments(values, templated, self._templates, self._extensions, context, supply_of, self.sharing)
+        return SharedArguments(
+            values, templated, self._templates, self._extensions, context, supply_of, self.sharing, most_copied
+        )
 
     def make_operator(
         self, arguments: dict[str, Any], opened: Opened | None = None, copies: Copies | None = None

@@ -16,7 +16,7 @@ from taskiter_runner.inputs.resources import Resource, Supply
 from taskiter_runner.items.templates import Templates, settle
 from taskiter_runner.sdk.isolation import COPY, Copier, Copies, copy_of_tree, members
 from taskiter_runner.sdk.isolation.kinds import is_array
-from taskiter_runner.sdk.isolation.sharing import Sharing
+from taskiter_runner.sdk.isolation.sharing import MOST_COPIED, Sharing
 from taskiter_runner.sdk.xcom_args import Reference
 
 log = logging.getLogger("taskiter")
@@ -49,6 +49,7 @@ class SharedArguments:
         context: Mapping[str, Any],
         supply_of: Callable[[Resource[Any]], Supply],
         sharing: Sharing,
+        most_copied: int = MOST_COPIED,
     ) -> None:
         supplied = {name: _with_supplies(value, supply_of) for name, value in values.items() if calls_in(value)}
         self.supplies = [supply_of(call) for call in calls_in([*values.values()]) if isinstance(call, Resource)]
@@ -81,7 +82,7 @@ class SharedArguments:
                 own.update(id(part) for part in _all_parts(value, static) if type(part) not in SCALARS)
             if name in supplied:
                 own.update(id(part) for part in _all_parts(value, ()) if _is_or_holds_supply(part))
-            sharing.add(name, value, own)
+            sharing.add(name, value, own, MOST_COPIED if name in _OF_CALLS or _is_flat_list(value) else most_copied)
             self._plan(name, value, is_supplied=name in supplied)
         templates.settled.update(map(id, self.large))
 
@@ -118,6 +119,10 @@ class SharedArguments:
             (self._flat if SCALARS.issuperset(map(type, members(value))) else self._trees).append(name)
         else:
             self._nested.append(name)
+
+
+def _is_flat_list(value: Any) -> bool:
+    return type(value) is list and SCALARS.issuperset(map(type, value))
 
 
 def _is_large(value: Any) -> bool:

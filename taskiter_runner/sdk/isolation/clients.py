@@ -9,6 +9,7 @@ from typing import Any
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.sdk.isolation import named
 from taskiter_runner.sdk.isolation.kinds import Kind, attributes, can_copy_itself, kind_of, parts
+from taskiter_runner.sdk.isolation.seeds import is_seeded
 
 _LOCKS = ("_thread", "threading", "asyncio.locks")
 
@@ -27,6 +28,8 @@ class Clients:
         match kind_of(type(value)):
             case Kind.CLIENT:
                 return True
+            case Kind.RANDOM:
+                return not is_seeded(value)
             case Kind.RECORD:
                 is_hook = hasattr(type(value), "get_connection")
                 return not is_hook and any(type(each).__module__ in _LOCKS for each in parts(value))
@@ -36,17 +39,24 @@ class Clients:
 
     def _holds_client(self, value: Any) -> bool:
         waiting, seen = [value], {id(value): value}
+        has_opaque = has_unseeded = False
         for each in waiting:  # It grows meanwhile. A client's lock is seldom far down, and its tables may be large.
             kind = kind_of(type(each))
             if kind is Kind.CLIENT or (kind is Kind.OPAQUE and not can_copy_itself(each)):
                 return True
             if kind is Kind.OPAQUE and hasattr(type(each), "__array__"):  # Such as a table of polars.
                 continue
+            has_opaque |= kind is Kind.OPAQUE
+            if kind is Kind.RANDOM and not is_seeded(each):
+                if has_opaque:  # Its own code would copy the generator too.
+                    return True
+                has_unseeded = True
             for part in getattr(each, "__dict__", {}).values() if kind is Kind.OPAQUE else parts(each):
                 if type(part) not in SCALARS and id(part) not in seen and id(part) not in self._without:
                     seen[id(part)] = part
                     waiting.append(part)
-        self._without.update(seen)
+        if not has_unseeded:
+            self._without.update(seen)
         return False
 
 

@@ -17,9 +17,11 @@ from taskiter_runner.sdk.isolation.kinds import (
     WRAPPERS,
     Kind,
     attributes,
+    has_slots,
     has_state,
     is_array,
     is_data,
+    is_hasher,
     kind_of,
     object_columns,
     parts,
@@ -176,9 +178,9 @@ class Copier:
             return clone
         if type(value) is memoryview:
             return _copy_of_view(value)
-        if kind is Kind.OPAQUE:
+        if kind is Kind.OPAQUE or kind is Kind.RANDOM:
             with suppress(Exception):  # Then it is a client after all.
-                return copy.deepcopy(value)
+                return value.copy() if is_hasher(type(value)) else copy.deepcopy(value)
         return value
 
     def _fill(self, original: Any, clone: Any) -> None:
@@ -204,7 +206,10 @@ class Copier:
             return
         elif kind_of(cls) in (Kind.ARRAY, Kind.FRAME):
             return self._fill_cells(original, clone)
-        _set_attributes(clone, {name: begin(member) for name, member in attributes(original).items()})
+        inside = attributes(original)
+        if kind_of(cls) is Kind.OBJECT:  # Its shallow copy has the scalars already.
+            inside = {name: member for name, member in inside.items() if type(member) not in SCALARS}
+        _set_attributes(clone, {name: begin(member) for name, member in inside.items()})
 
     def _replace_keys(self, clone: Any, base: Any) -> None:
         pairs = [(self._begin(key), member) for key, member in base.items(clone)]
@@ -275,6 +280,10 @@ def _copy_of_container(value: Any) -> Any:
 
 def _set_attributes(clone: Any, values: dict[str, Any]) -> None:
     """No code of the object's own runs."""
+    if not has_slots(type(clone)):
+        if values:
+            vars(clone).update(values)
+        return
     for name, member in values.items():
         if type(slot := getattr(type(clone), name, None)) is MemberDescriptorType:
             slot.__set__(clone, member)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-MOST_BYTES_COPIED = 256 * 1024
+MOST_BYTES_COPIED = 64 * 1024
 """Copying this much takes about as long as mapping it."""
 
 

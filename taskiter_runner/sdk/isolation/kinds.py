@@ -10,7 +10,16 @@ from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum, auto
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any, TypeVar
 
 from airflow.sdk import DAG, BaseOperator
@@ -26,6 +35,8 @@ class Kind(Enum):
     FIXED = auto()
     """It can't be changed, or there is meant to be only one of it."""
     CLIENT = auto()
+    RANDOM = auto()
+    """A random generator."""
     CONTAINER = auto()
     TUPLE = auto()
     RECORD = auto()
@@ -56,7 +67,9 @@ _FIXED = frozenset(
     | {"numpy.bool", "numpy.datetime64", "numpy.ufunc", "numpy._ArrayFunctionDispatcher", "ipaddress._IPAddressBase"}
     | {"sqlalchemy.engine.row.Row", "sqlalchemy.engine.row.RowMapping", "sqlite3.Row", "asyncpg.protocol.record.Record"}
     | {"asyncpg.Record", "pandas._libs.missing.C_NAType", "types.UnionType", "jinja2.environment.Template"}
-    | {"sqlalchemy.sql.visitors.Visitable"}
+    | {"sqlalchemy.sql.visitors.Visitable", "_struct.Struct", "sklearn.tree._tree.Tree"}
+    | {"scipy.spatial._ckdtree.cKDTree", "pandas._libs.tslibs.period._Period", "pandas._libs.interval.IntervalMixin"}
+    | {"time.struct_time", "os.stat_result", "pydantic.networks._BaseUrl"}
     | {f"pyarrow.lib.{name}" for name in ("_Tabular", "Array", "ChunkedArray", "Schema", "DataType", "Scalar")}
     | {f"kubernetes{flavor}.client.configuration.Configuration" for flavor in ("", "_asyncio")}
 )
@@ -64,9 +77,9 @@ _CLIENTS = frozenset(
     {"_thread.lock", "_thread.RLock", "_thread._local", "threading.Condition", "asyncio.mixins._LoopBoundMixin"}
     | {"weakref.ReferenceType", "weakref.finalize", "unittest.mock.NonCallableMock", "numpy.memmap"}
     | {"os._Environ", "multiprocessing.synchronize.SemLock", "multiprocessing.managers.BaseProxy"}
-    # Copies of one that has no seed would all draw the same numbers.
-    | {"_random.Random", "numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"}
+    | {"botocore.client.BaseClient", "botocore.session.Session"}
 )
+_RANDOM = frozenset({"_random.Random", "numpy.random._generator.Generator", "numpy.random.mtrand.RandomState"})
 _FRAMES = frozenset({"pandas.core.generic.NDFrame"})
 _OWN_COPYING = ("__deepcopy__", "__reduce__", "__reduce_ex__")
 
@@ -113,6 +126,11 @@ def is_data(kind: Any) -> bool:
     )
 
 
+@_by_class
+def has_slots(cls: Any) -> bool:
+    return any(type(each) is MemberDescriptorType for base in cls.__mro__ for each in vars(base).values())
+
+
 def is_array(kind: Any) -> bool:
     """Say whether it is something like a NumPy array or a DataFrame."""
     return hasattr(kind, "__array__") and hasattr(kind, "copy") and hasattr(kind, "shape")
@@ -127,6 +145,8 @@ def kind_of(cls: Any) -> Kind:
         return Kind.FIXED
     if names & _CLIENTS:
         return Kind.CLIENT
+    if names & _RANDOM:
+        return Kind.RANDOM
     if issubclass(cls, tuple):
         return Kind.TUPLE if is_data(cls) else Kind.OPAQUE
     if issubclass(cls, dict | list | set | deque | bytearray):
@@ -141,7 +161,9 @@ def kind_of(cls: Any) -> Kind:
         return Kind.FRAME if names & _FRAMES else Kind.ARRAY
     if hasattr(cls, "__del__") and not hasattr(cls, "getvalue"):  # A copy would free what the original still uses.
         return Kind.CLIENT
-    return Kind.OBJECT if cls is SimpleNamespace or _is_only_attributes(cls) else Kind.OPAQUE
+    if cls is SimpleNamespace or _is_only_attributes(cls):
+        return Kind.OBJECT
+    return Kind.FIXED if _is_hashed_by_value(cls) else Kind.OPAQUE
 
 
 def members(value: Any) -> Iterable[Any]:
@@ -208,10 +230,21 @@ def has_state(function: Any) -> bool:
 def can_copy_itself(value: Any) -> bool:
     if hasattr(cls := type(value), "__deepcopy__") or cls is memoryview or cls in copyreg.dispatch_table:
         return True
+    if is_hasher(cls):
+        return True
     with suppress(Exception):
         value.__reduce_ex__(4)
         return True
     return False
+
+
+def is_hasher(cls: Any) -> bool:
+    """Those of ``hashlib`` can't be pickled, and have a method that copies them."""
+    return hasattr(cls, "hexdigest") and hasattr(cls, "copy")
+
+
+def is_hook(value: Any) -> bool:
+    return issubclass(type(value), BaseHook)
 
 
 def is_told_by_identity(value: Any) -> bool:
@@ -230,6 +263,12 @@ def _changeable_cells(array: Any) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _assigns_outside(code: CodeType) -> bool:
     return any(each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in dis.get_instructions(code))
+
+
+def _is_hashed_by_value(cls: Any) -> bool:
+    """Such as a URL or a geometry. By Python's rules, it then never changes."""
+    is_hashed = cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
+    return is_hashed and not cls.__dictoffset__ and not hasattr(cls, "__setitem__")
 
 
 def _is_only_attributes(cls: Any) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import operator
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from taskiter_runner.sdk.isolation.kinds import Kind, kind_of
+from taskiter_runner.core.fingerprint import SCALARS
+from taskiter_runner.sdk.isolation.kinds import Kind, is_hook, kind_of
 
 Refuse = Callable[[], NoReturn]
 
@@ -34,12 +35,22 @@ def can_guard(value: Any) -> bool:
         case Kind.CONTAINER:
             return cls in _CONTAINERS and not getattr(value, "__dict__", None)
         case Kind.RECORD | Kind.OBJECT:
-            return not cls.__flags__ & _IMMUTABLE_TYPE
+            return not cls.__flags__ & _IMMUTABLE_TYPE and not is_hook(value)
         case Kind.ARRAY:
             return cls.__module__ == "numpy" and cls.__name__ == "ndarray" and not value.dtype.hasobject
         case Kind.TUPLE:
             return True
     return cls is frozenset
+
+
+class _EqualToBase(type):
+    """For code that goes by a value's exact type, as in ``type(rows) == list`` or a driver's table of encoders."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
 
 
 class ReadOnly:
@@ -79,8 +90,8 @@ class ReadOnly:
         if base not in self._classes:
             # With its base's name, by which Airflow finds a serializer.
             names = {"__module__": base.__module__, "__slots__": ()}
-            self._classes[base] = made = type(base.__name__, (base,), names | methods(base, self))
-            _teach_yaml(made, base)
+            make = _EqualToBase if base in _CONTAINERS else type
+            self._classes[base] = make(base.__name__, (base,), names | methods(base, self))
         return self._classes[base]
 
 
@@ -121,11 +132,40 @@ def _container_methods(base: Any, maker: ReadOnly) -> dict[str, Any]:
     methods["__new__"] = lambda _, *values, **named: base(*values, **named)  # For ``type(rows)(...)``.
     if base is set:
         methods["__repr__"] = lambda self: repr(plain(self))
-    if issubclass(base, dict):
-        methods["setdefault"] = lambda self, key, default=None: self[key] if key in self else refuse()
     if base is defaultdict:
         methods["__missing__"] = missing
-    return methods
+    return methods | _unless_no_change(base, maker._refuse)
+
+
+def _unless_no_change(base: Any, refuse: Refuse) -> dict[str, Any]:
+    """Return the methods that are often called to make sure of something, and allow them if it is so already."""
+
+    def assign(self: Any, key: Any, new: Any) -> None:
+        old = self[key] if key in self else refuse()
+        if old is not new and not (type(old) is type(new) and type(new) in SCALARS and old == new):
+            refuse()
+
+    def update(self: Any, /, *pairs: Any, **named: Any) -> None:
+        for key, new in dict(*pairs, **named).items():
+            assign(self, key, new)
+
+    def sort(self: Any, **options: Any) -> None:
+        if any(map(operator.is_not, self, sorted(self, **options))):
+            refuse()
+
+    if base is set:
+        return {
+            "add": lambda self, member: None if member in self else refuse(),
+            "discard": lambda self, member: refuse() if member in self else None,
+        }
+    if not issubclass(base, dict):
+        return {"sort": sort} if base is list else {}
+    methods: dict[str, Any] = {
+        "__setitem__": assign,
+        "setdefault": lambda self, key, default=None: self[key] if key in self else refuse(),
+        "pop": lambda self, key, *default: refuse() if key in self else dict.pop(self, key, *default),
+    }
+    return methods if base is Counter else methods | {"update": update}
 
 
 def _array_methods(base: Any, maker: ReadOnly) -> dict[str, Any]:
@@ -157,12 +197,3 @@ def _unless_guarded(self: Any, cls: Any, method: str, own: Any, *values: Any) ->
 def _forget(objects: dict[int, Any]) -> None:
     for identity in objects:
         del _guarded[identity]
-
-
-def _teach_yaml(made: type, base: type) -> None:
-    """It goes by a value's exact type."""
-    waiting: list[Any] = [importlib.import_module("yaml.representer").BaseRepresenter]
-    for representer in waiting:
-        waiting += representer.__subclasses__()
-        if base in (known := vars(representer).get("yaml_representers", {})):
-            known[made] = known[base]

@@ -17,6 +17,7 @@ from taskiter_runner.sdk.isolation.kinds import (
     attributes,
     has_state,
     is_data,
+    is_hook,
     is_told_by_identity,
     kind_of,
     parts,
@@ -24,6 +25,9 @@ from taskiter_runner.sdk.isolation.kinds import (
 
 MOST_COPIED = 200
 """A part is copied for each item if that takes at most this many values. A larger part inside it counts as one."""
+
+MOST_COPIED_FOR_OPERATORS = 2000
+"""They fill in the pod or the job's configuration that they are given, and their user can't make them copy it first."""
 
 _OBJECTS = (Kind.OBJECT, Kind.RECORD)
 
@@ -39,7 +43,10 @@ class Sharing:
     :param on_refusal: Gets the error before it is raised in the item, which may catch it.
     """
 
-    def __init__(self, task_name: str, on_refusal: Callable[[SharedValueChanged], None]) -> None:
+    def __init__(
+        self, task_name: str, on_refusal: Callable[[SharedValueChanged], None], plain: named.PlainUses | None = None
+    ) -> None:
+        self._plain = plain or named.PlainUses()
         self._task_name = task_name
         self._on_refusal = on_refusal
         self._stand_ins: dict[int, Any] = {}
@@ -53,9 +60,9 @@ class Sharing:
         """What can be changed unnoticed: the argument's name, the part, and what that held."""
         self._alive: list[Any] = []
 
-    def add(self, name: str, value: Any, own: Collection[int] = ()) -> None:
+    def add(self, name: str, value: Any, own: Collection[int] = (), most_copied: int = MOST_COPIED) -> None:
         """:param own: The ids of parts that each item must have to itself, whatever their size."""
-        graph = _Graph(value, own, self._stand_ins)
+        graph = _Graph(value, own, self._stand_ins, most_copied)
         self._alive.append(value)
         for part in graph.uncopied:
             self._stand_ins[id(part)] = part
@@ -64,7 +71,7 @@ class Sharing:
                 del self._stand_ins[id(part)]
             elif id(part) in named.objects and not Clients().is_client(part):
                 self._watch(name, _Graph(parts(part), (), {}).nodes.values(), part)
-        if shared := graph.shared():
+        if shared := graph.shared(self._plain.types_in(name)):
             self._make_twins(name, shared)
             self.holders += [part for key, part in graph.nodes.items() if key not in shared and not is_data(type(part))]
         for identity, part in graph.nodes.items():
@@ -139,7 +146,8 @@ class Sharing:
 class _Graph:
     """The parts of one value that a copier would copy."""
 
-    def __init__(self, root: Any, own: Collection[int], known: Collection[int]) -> None:
+    def __init__(self, root: Any, own: Collection[int], known: Collection[int], most_copied: int = MOST_COPIED) -> None:
+        self._most_copied = most_copied
         self.nodes: dict[int, Any] = {}
         self.uncopied: list[Any] = []
         """Clients and the like."""
@@ -149,18 +157,24 @@ class _Graph:
         if self._enters(root):
             self._walk(root)
 
-    def shared(self) -> dict[int, Any]:
+    def shared(self, plain: Collection[type]) -> dict[int, Any]:
         """Return what is in a large part, unless it is or holds something that can't be guarded."""
         shared = {id(part): part for part in self._large}
         holders = defaultdict(list)
         waiting = deque(shared.values())
         while waiting:
-            for part in self._inner.get(id(holder := waiting.popleft()), ()):
+            if is_hook(holder := waiting.popleft()):  # It writes to itself as it connects.
+                continue
+            for part in self._inner.get(id(holder), ()):
                 holders[id(part)].append(holder)
                 if id(part) not in shared and (id(part) in self.nodes or id(part) in self._own):
                     shared[id(part)] = part
                     waiting.append(part)
-        waiting += [part for key, part in shared.items() if key in self._own or not read_only.can_guard(part)]
+        waiting += [
+            part
+            for key, part in shared.items()
+            if key in self._own or type(part) in plain or not read_only.can_guard(part)
+        ]
         while waiting:
             if shared.pop(id(part := waiting.popleft()), COPY) is not COPY:
                 waiting += holders[id(part)]
@@ -194,7 +208,7 @@ class _Graph:
             part, size = path.pop()[0], sizes.pop()
             # An object that is the argument itself is often written to by methods that seem only to read.
             is_own = id(part) in self._own or (part is root and kind_of(type(part)) in _OBJECTS)
-            if size > MOST_COPIED and not is_own:
+            if size > self._most_copied and not is_own:
                 self._large.append(part)
             elif sizes:
                 sizes[-1] += size

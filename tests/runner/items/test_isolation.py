@@ -2,12 +2,14 @@ import array
 import copy
 import dataclasses
 import functools
+import hashlib
 import heapq
 import json
 import pickle
 import random
 import sqlite3
 import threading
+import xmlrpc.client
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from contextlib import suppress
 from types import SimpleNamespace
@@ -210,7 +212,7 @@ CHANGES = {
     "dataclass": ([Row(n) for n in MANY], lambda value: setattr(value[0], "value", 1)),
     "pydantic": ([Model(value=n) for n in MANY], lambda value: setattr(value[0], "value", 1)),
     "slots": ([Slotted(n) for n in MANY], lambda value: delattr(value[0], "value")),
-    "in an object": (Plain(list(MANY)), lambda value: value.value.sort()),
+    "in an object": (Plain(list(MANY)), lambda value: value.value.reverse()),
     "array": ([numpy.zeros(2) for _ in MANY], lambda value: value[0][:1].fill(1)),
     "cell": (pandas.DataFrame({"a": [[n] for n in MANY]}), lambda value: value["a"][0].append(1)),
     "generator": ((n for n in MANY), next),
@@ -235,6 +237,8 @@ LARGE = [
     [Model(value=[n]) for n in MANY],
 ]
 READERS = [
+    lambda value: xmlrpc.client.dumps((value,)),
+    lambda value: [type(value) in (list, dict), type(value) != set],  # noqa: E721
     *(repr, len, list, json.dumps, pickle.dumps, serde.serialize, yaml.safe_dump, msgspec.json.encode),
     lambda value: pandas.DataFrame(value).to_json(),
     lambda value: pandas.Series(value).to_json(),
@@ -370,3 +374,98 @@ def test_a_refusal_fails_the_task_whatever_is_caught_or_tolerated(batch_size):
 
     run = run_task(work.partial(rows=list(MANY)), {"x": [1, 2]})
     assert run.state == "failed" and isinstance(run.error, SharedValueChanged)
+
+
+def test_code_that_asks_for_the_exact_type_gets_it():
+    @task
+    def kinds(x, rows):
+        return [type(rows) is list, all(type(row) is dict for row in rows)]
+
+    assert list(run_task(kinds.partial(rows=[{"n": n} for n in MANY]), {"x": [1]}).result) == [[True, True]]
+
+
+def test_a_large_heap_is_each_items_own_and_a_list_beside_it_is_not():
+    @task(task_concurrency=1)
+    def least(x, heap, rows):
+        heapq.heappush(heap, -x)
+        return [heap[0], len(heap), rows.__class__.__base__.__name__]
+
+    run = run_task(least.partial(heap=list(MANY), rows=list(MANY)), {"x": [2, 1]})
+    assert list(run.result) == [[-2, len(MANY) + 1, "list"], [-1, len(MANY) + 1, "list"]]
+
+
+def test_a_write_that_changes_nothing_is_allowed():
+    table, rows, members = (shared(make(MANY))() for make in (dict.fromkeys, list, set))
+    table[0] = table.pop("absent", None)
+    table.update({1: None})
+    rows.sort()
+    members.add(1)
+    members.discard(-1)
+    for change in (lambda: table.pop(0), lambda: table.update({0: 1}), lambda: rows.sort(reverse=True)):
+        with pytest.raises(SharedValueChanged):
+            change()
+
+
+def test_an_operator_may_fill_in_a_large_configuration():
+    class Submit(BaseOperator):
+        template_fields = ("job",)
+
+        def __init__(self, job, name, **options):
+            super().__init__(**options)
+            self.job, self.name = job, name
+
+        def execute(self, context):
+            self.job["labels"].append(self.name)
+            return self.job["labels"]
+
+    with DAG("d"):
+        submit = Submit.partial(task_id="submit", job={"labels": [], **{str(n): [n] for n in MANY}})
+    assert list(run_task(submit, {"name": ["a", "b"]}).result) == [["a"], ["b"]]
+
+
+def test_each_of_many_hooks_may_write_to_itself():
+    fresh = shared({n: HttpHook(http_conn_id=str(n)) for n in range(50)})
+    hook = fresh()[0]
+    hook.base_url = hook.retry_args = "changed"
+    hook.merged_extra["key"] = 1
+    assert (fresh()[0].base_url, fresh()[0].merged_extra) == ("", {})
+
+
+API = HttpHook()
+
+
+def test_a_hook_that_the_code_knows_by_name_is_copied_all_the_same():
+    @task
+    def call(x, hook):
+        hook.method += x
+        return [hook.method, API.method]
+
+    assert list(run_task(call.partial(hook=API), {"x": ["a", "b"]}).result) == [["POSTa", "POST"], ["POSTb", "POST"]]
+
+
+GENERATORS = [random.Random, numpy.random.default_rng, numpy.random.RandomState]
+
+
+@pytest.mark.parametrize(("make", "seed"), [*((make, 42) for make in GENERATORS), (random.Random, "a text")])
+def test_each_item_draws_the_same_numbers_from_a_generator_with_a_seed(make, seed):
+    fresh = shared(Plain(make(seed)))
+    assert fresh().value.random() == fresh().value.random() == make(seed).random()
+
+
+@pytest.mark.parametrize("make", [*GENERATORS, random.SystemRandom])
+def test_a_generator_without_a_seed_is_shared_and_its_holder_is_not(make):
+    fresh = shared(Plain([make()]))
+    one, other = fresh(), fresh()
+    assert one.value is not other.value and one.value[0].random() != other.value[0].random()
+
+
+def test_each_item_adds_to_its_own_hash():
+    fresh = shared(hashlib.sha256(b"salt"))
+    fresh().update(b"one item's")
+    assert fresh().digest() == hashlib.sha256(b"salt").digest()
+
+
+@pytest.mark.parametrize("value", [pydantic.HttpUrl("http://127.0.0.1"), pandas.Period("2025-01")], ids=repr)
+def test_a_large_table_of_values_that_never_change_is_shared(value):
+    fresh = shared([{"value": value} for _ in MANY])
+    assert fresh() is fresh()
