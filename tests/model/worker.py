@@ -29,6 +29,7 @@ from airflow.sdk.execution_time import task_runner
 
 import taskiter_comms
 import taskiter_runner
+from taskiter_runner.engine.children import GroupSignalDoubt
 
 from .histories import WRITES
 from .server import DAG_ID, RUN_ID, NotModelled, refusal
@@ -277,6 +278,7 @@ def as_worker():
             mock.patch.object(taskiter_comms, "switch_on", lambda *_, **__: None),  # `_Comms` is safe as it is.
             mock.patch.object(threading.Thread, "start", lambda thread: start(thread)),
             mock.patch.object(psutil.Process, "children", lambda *_, **__: []),
+            mock.patch.object(GroupSignalDoubt, "applies", lambda _: False),  # The children are those of other tests.
             mock.patch.object(task_runner, "_serialize_rendered_fields", lambda _: {}),  # Only for the UI, and slow.
             mock.patch.object(httpx._urls, "urlparse", cache(httpx._urls.urlparse)),
             mock.patch.object(signal, "signal", _keeping_sigterm(signal.signal)),

@@ -24,6 +24,8 @@ _SECONDS_TO_END = 0.25
 """The system still lists a thread for a moment after it has been joined."""
 _NEVER_WAITED_FOR = ("jemalloc_bg_thd", "polars-ooc-clea")
 """Importing pyarrow or polars starts these, and a child does without them."""
+_TITLES = ("python", "pytest", "[pytest", "airflow")
+"""A thread without a name has its process's, which may have changed since."""
 _FORK_AWARE = ("taskiter-", "Otel", "sentry", "raven-sentry")
 """A child starts its own, if it needs them."""
 
@@ -63,6 +65,7 @@ def _native() -> set[str]:
             names[int(folder.name)] = (folder / "comm").read_text(errors="replace").strip()
     known = [os.getpid(), *(each.native_id or 0 for each in threading.enumerate())]  # A fork leaves the main id stale.
     inherited = {names.pop(thread, None) for thread in known}
+    inherited |= {name for name in names.values() if name.startswith(_TITLES)}
     named = {name for name in names.values() if name not in inherited and name not in _NEVER_WAITED_FOR}
     return named | {_UNNAMED} if sum(name in inherited for name in names.values()) > _unlisted() else named
 

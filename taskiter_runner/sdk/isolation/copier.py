@@ -9,8 +9,6 @@ from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from airflow.sdk.bases.hook import BaseHook
-
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.sdk.isolation.clients import Clients
 from taskiter_runner.sdk.isolation.kinds import (
@@ -19,6 +17,7 @@ from taskiter_runner.sdk.isolation.kinds import (
     attributes,
     has_slots,
     has_state,
+    hook_base,
     is_array,
     is_data,
     is_hasher,
@@ -149,7 +148,7 @@ class Copier:
             case Kind.CONTAINER:
                 return _copy_of_container(value)
             case Kind.RECORD:
-                return copy.copy(value) if is_data(value.__class__) else BaseHook.__new__(type(value))
+                return copy.copy(value) if is_data(value.__class__) else hook_base(type(value)).__new__(type(value))
             case Kind.OBJECT:
                 if type(value) is SimpleNamespace:
                     return copy.copy(value)

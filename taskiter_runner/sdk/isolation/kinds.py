@@ -23,7 +23,6 @@ from types import (
 from typing import Any, TypeVar
 
 from airflow.sdk import DAG, BaseOperator
-from airflow.sdk.bases.hook import BaseHook
 
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference
@@ -151,7 +150,7 @@ def kind_of(cls: Any) -> Kind:
         return Kind.TUPLE if is_data(cls) else Kind.OPAQUE
     if issubclass(cls, dict | list | set | deque | bytearray):
         return Kind.CONTAINER
-    if is_data(cls) or issubclass(cls, BaseHook):
+    if is_data(cls) or hook_base(cls):
         return Kind.RECORD
     if cls in WRAPPERS:
         return Kind.WRAPPER
@@ -243,8 +242,13 @@ def is_hasher(cls: Any) -> bool:
     return hasattr(cls, "hexdigest") and hasattr(cls, "copy")
 
 
+def hook_base(cls: type) -> Any:
+    """Return Airflow's ``BaseHook`` if it is among the bases. A task that has no hook need not import it."""
+    return next((base for base in cls.__mro__ if base.__module__ == "airflow.sdk.bases.hook"), None)
+
+
 def is_hook(value: Any) -> bool:
-    return issubclass(type(value), BaseHook)
+    return hook_base(type(value)) is not None
 
 
 def is_told_by_identity(value: Any) -> bool:

@@ -9,11 +9,12 @@ def events_of(run):
 
 
 def test_the_task_instance_decides_on_the_environment_and_the_timeout(run):
-    # The iterated task has exported its variables and armed its timer. No item has done either again.
+    # The iterated task has exported its variables and armed its timer. No item has done either again, and what
+    # an item sets is its own.
     assert run.xcom("collect") == [
-        [["unbounded", "untouched"], "untouched", False],
-        [["sync", "untouched"], "untouched", True],
-        [["awaited", "untouched"], "untouched", True],
+        [["unbounded", "unbounded"], "untouched", False],
+        [["sync", "sync"], "untouched", True],
+        [["awaited", "awaited"], "untouched", True],
     ]
     assert run.xcom("plain") == ["plain", True]
 

@@ -18,6 +18,11 @@ NOT_ATTRIBUTES = {
     "_convert_",  # A prefix.
     "_prepared",  # psycopg's. The releases without it have no prepared statements to forget.
     "_session",  # boto3's. Without it, each client reads its service's description itself.
+    *("_credentials", "_request_signer"),  # botocore's, as in tests/providers.
+    *("_channels", "_forward_agent_handler", "_tcp_handler", "_x11_handler"),  # paramiko's, likewise.
+    *("_conn_count", "_sftp_conn", "_ssh_conn"),  # Only compared with. Without them, a login is not reused.
+    *("_bit_generator", "_inst", "_rand", "_seed_seq"),  # Those of random generators.
+    *("__i", "_asyncio", "_Tabular", "_thread"),  # Parts of the names of other libraries' methods and classes.
     "_PythonDecoratedOperator",  # Only compared with. Without it, there is no fast path.
 }
 
