@@ -88,12 +88,18 @@ async def records_in_a_request(rest: Rest, instance: Instance) -> InstanceRecord
     """Return those of its last try, if it has been cleared for a rerun that has not begun."""
     for request, receipt in await requests_to(rest, instance):
         if instance["state"] in ENDED:
-            stands = request.account.ti_id == instance["id"] or (receipt and receipt.max_tries == instance["max_tries"])
+            stands = request.account.ti_id == instance["id"] or (receipt and _was_last_clear(receipt, instance))
         else:  # A receipt may be on its way.
             stands = not receipt or receipt.ti_id == instance["id"]
         if stands:
             return InstanceRecords(rest, instance, request.account, request)
     return None
+
+
+def _was_last_clear(receipt: reruns.Receipt, instance: Instance) -> bool:
+    """A plain clear before the instance was scheduled leaves ``max_tries``, and has overruled the request."""
+    has_its_id = receipt.clears_renew_id and receipt.ti_id == instance["id"]
+    return receipt.max_tries == instance["max_tries"] and (receipt.was_scheduled or has_its_id)
 
 
 async def requests_to(rest: Rest, instance: Instance) -> list[tuple[reruns.Request, reruns.Receipt | None]]:

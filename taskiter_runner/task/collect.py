@@ -10,7 +10,7 @@ from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import COMBINED_KEY
+from taskiter_runner.storage.marks import COMBINED_KEY, SHARE_KEY
 from taskiter_runner.storage.parcels import Holder, Parcels
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.entries import Entries
@@ -22,7 +22,7 @@ from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread import identity
 from taskiter_runner.task.spread.join import Join, SharesUnusable
-from taskiter_runner.task.spread.share import KEY, Summary, read_summary
+from taskiter_runner.task.spread.share import Summary, read_summary
 
 log = logging.getLogger("taskiter")
 
@@ -89,7 +89,7 @@ def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
     holder = Holder(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
     found = [xcoms.load(stored) for stored in _stored_summaries(holder, len(acrosses.numbers(across)))]
-    for value in finals.latest_of_all(holder, KEY, found):
+    for value in finals.latest_of_all(holder, SHARE_KEY, found):
         job.stop.check()
         try:
             summaries.append(read_summary(value, holder))
@@ -105,5 +105,5 @@ def _stored_summaries(holder: Holder, count: int) -> Iterator[Any]:
     for start in range(0, count, _SUMMARIES_AT_ONCE):
         stop = min(count, start + _SUMMARIES_AT_ONCE)
         yield from xcoms.fetch_stored(
-            holder.dag_id, holder.run_id, holder.task_id, KEY, start, stop, previous_pass=False
+            holder.dag_id, holder.run_id, holder.task_id, SHARE_KEY, start, stop, previous_pass=False
         )

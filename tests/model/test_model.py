@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from .histories import END, Clear, Dag, Edit, History, Kill, Rerun, Step, Writes, histories, numbered
+from .histories import END, Clear, Dag, Edit, History, Kill, Mark, Rerun, Step, Writes, histories, numbered
 from .play import play, stage
 
 FAILS = Step(fails="b")
@@ -68,6 +68,18 @@ KNOWN = {
         Dag("queue", keyed=True, retries=0, templates=True),
         Step(breaks="lookup"),
         Step(actions=(Clear(),), kill=Kill(at="c")),
+        Step(actions=(Rerun(),)),
+    ),
+    "a_rerun_does_not_revive_a_request_that_a_plain_clear_has_overruled": (
+        Dag(retries=0),
+        Step(),
+        Step(actions=(Rerun(2, scheduler_lags=True), Clear()), kill=Kill()),
+        Step(actions=(Rerun(2),)),
+    ),
+    "a_rerun_of_failures_resumes_a_share_that_was_marked_a_success": (
+        Dag(shares=2),
+        Step(fails="c"),
+        Step(actions=(Mark(), Rerun(1)), impatient=True),
         Step(actions=(Rerun(),)),
     ),
     "a_changed_item_that_is_cut_off_does_not_keep_its_old_result": (

@@ -16,7 +16,7 @@ from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, 
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage import reruns
 from taskiter_runner.storage.checkpoints.slots import KEY as CHECKPOINT_KEY
-from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
+from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY, SHARE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account, ResultUnavailable
 
@@ -134,7 +134,7 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
     parts = [part for part in parts if part.chosen or (choice.failed and part.unfinished)]
     if choice.failed:
         lacking = (instance for instance, records in zip(instances, found, strict=True) if not records)
-        parts += [InstancePlan(instance, None) for instance in lacking if instance["state"] == "failed"]
+        parts += [InstancePlan(instance, None) for instance in lacking if await _has_left_items(rest, instance)]
     if not parts:
         return Plan(name, [], {}, [])
     own = [part.instance for part in parts]
@@ -175,6 +175,12 @@ async def _records_to_go_by(rest: Rest, instance: Instance) -> InstanceRecords |
         return records
     doing = "has not started" if state in NOT_STARTED else f"is {state.replace('_', ' ')}"
     raise Refused(f"{task_of(instance)} {doing}. Items can be run again once it has ended.")
+
+
+async def _has_left_items(rest: Rest, share: Instance) -> bool:
+    """One that was only marked a success has no summary."""
+    is_marked = share["state"] == "success" and await rest.xcoms(share).get(SHARE_KEY) is None
+    return is_marked or share["state"] == "failed"
 
 
 async def _refuse_a_custom_state_store(rest: Rest, task: Task, known: list[InstanceRecords]) -> None:

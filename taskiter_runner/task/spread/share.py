@@ -13,6 +13,7 @@ from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
+from taskiter_runner.storage.marks import SHARE_KEY
 from taskiter_runner.storage.parcels import Holder, Parcels
 from taskiter_runner.storage.results.format import Handle, Part
 from taskiter_runner.task.publish import Results
@@ -20,7 +21,6 @@ from taskiter_runner.task.spread import across, identity
 
 VERSION = 3
 READABLE_VERSIONS = (1, 2, 3)
-KEY = "taskiter.share"
 
 
 class Summary(msgspec.Struct):
@@ -104,4 +104,4 @@ class Share:
             whole, keep=("version", "number", "try_number", "map_index")
         )
         parent.stop.check()
-        finals.push(parent.ti, KEY, stored)
+        finals.push(parent.ti, SHARE_KEY, stored)
