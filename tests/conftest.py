@@ -1,6 +1,7 @@
 """The fixtures of the end-to-end tests; docs/development.md shows how to use them."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def dags(request, stack):
         found = [path for path in request.path.parent.glob(pattern) if path.is_file()]
         assert found, f"DAGS names {pattern!r}, which matches no file beside {request.path}"
         files |= {path.name: path.read_text() for path in found}
+    shutil.rmtree(stack.home / "diary", ignore_errors=True)  # Another module may have used the same names.
     stack.publish(files)
     return stack
 
