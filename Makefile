@@ -21,6 +21,8 @@ MORE :=
 IN_TWO := --numprocesses 2 --dist loadfile
 # What a user's type checker would see. One recipe needs the Amazon provider, so test-providers checks it.
 TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
+LEAN := $(CURDIR)/$(VENV)-providers/lean
+OF_LEAN := tests/providers/test_process_state.py
 MYSQL := .venv-mysql-server
 # The apache-airflow package only pins its parts. Where it lags behind them, an earlier one of that minor stands in.
 METAPACKAGE := apache-airflow>=$(basename $(AIRFLOW)).0a0,<=$(AIRFLOW)
@@ -57,9 +59,11 @@ test-distributed:
 providers:
 	$(MAKE) install VENV=$(VENV)-providers MORE="-r tests/providers/requirements.txt"
 
+# The providers in the lean folder stay out of the other tests' sight: each task would import them all.
 test-providers: providers
-	$(UV) pip install --quiet --python $(VENV)-providers --no-deps -r tests/providers/requirements-lean.txt
-	$(VENV)-providers/bin/python -m pytest tests/providers $(ARGS)
+	$(VENV)-providers/bin/python -m pytest tests/providers --ignore $(OF_LEAN) $(ARGS)
+	$(UV) pip install --quiet --python $(VENV)-providers --target $(LEAN) --no-deps -r tests/providers/requirements-lean.txt
+	PYTHONPATH=$(LEAN) $(VENV)-providers/bin/python -m pytest $(OF_LEAN) $(ARGS)
 
 # And so has the FAB auth manager.
 test-ui:

@@ -163,7 +163,8 @@ def test_tolerated_failures_are_called_that(finished, viewer):
 def test_a_task_without_items_says_what_happened(finished, viewer, steer):
     for task, said in {
         "empty": "The input was empty, so the task was skipped.",
-        "unreadable": "This try ended before its first item. Its log says why.",
+        "unreadable": "This try ended before its first item. TypeError: can't iterate over the argument 'n', "
+        "which is of type int; pass a list or a dict",
         "after": "This task did not run, as an upstream task failed.",
         "numbers": "There are no items to show: this task doesn't iterate, or its XComs have been deleted.",
     }.items():
