@@ -24,6 +24,7 @@ _LONG = (
     *("runner/records/test_example.py", "runner/records/test_reruns.py", "differential/test_generated.py"),
     *("runner/sources/test_combined.py", "runner/sources/test_resources.py", "comms/test_starts.py"),
     "differential/test_own_threads.py",
+    *("runner/records/test_rerun_clears.py", "differential/test_own_process.py", "differential/test_own_threads.py"),
     *("differential/test_policies.py", "differential/test_services_and_waits.py", "differential/test_subprocesses.py"),
 )
 
