@@ -29,6 +29,7 @@ from airflow.sdk.execution_time import task_runner
 
 import taskiter_comms
 import taskiter_runner
+from taskiter_runner.core.ambient import threads
 from taskiter_runner.engine.children import GroupSignalDoubt
 
 from .histories import WRITES
@@ -260,6 +261,7 @@ def _product_modules():
 @contextmanager
 def as_worker():
     """Meanwhile this process runs tries, quickly and quietly."""
+    threads.install()  # It wraps `Thread.start` once and for good, which undoing the patch below must not undo.
     start = partial(_start_thread, threading.Thread.start)
     with ExitStack() as undo:
         for module in _product_modules():
