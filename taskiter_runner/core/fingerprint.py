@@ -18,7 +18,7 @@ from types import CodeType, MappingProxyType
 from typing import Any, Literal
 
 from taskiter_runner.core import callables
-from taskiter_runner.core.outlines import Outline, text_of
+from taskiter_runner.core.canonical_text import Outline, text_of
 
 SCALARS = frozenset({int, str, float, bool, bytes, type(None)})
 

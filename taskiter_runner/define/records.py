@@ -8,7 +8,7 @@ from airflow.sdk import XComArg
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 
 from taskiter_runner.sdk.shapes import is_iterated
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import RecordState, checked_state
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from taskiter_runner.inputs.sources import Source
 from taskiter_runner.sdk import shapes
 from taskiter_runner.sdk.upstreams import is_in_loop
 from taskiter_runner.sdk.xcom_args import Reference
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 
 log = logging.getLogger("taskiter")
 

@@ -10,7 +10,7 @@ from airflow.sdk import XComArg
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.item import Item
-from taskiter_runner.core.outlines import Outline
+from taskiter_runner.core.canonical_text import Outline
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.shared import SharedArguments

@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import DeleteXCom
 
-from taskiter_runner.storage.marks import BEGUN_KEY, FINAL_KEY, PAGE_KEY, RECORDS_KEY, REPORT_KEY
+from taskiter_runner.storage.keys import BEGUN_KEY, FINAL_KEY, PAGE_KEY, RECORDS_KEY, REPORT_KEY
 
 _PAST_THE_BACKEND = tuple(f"{key}." for key in (REPORT_KEY, RECORDS_KEY, FINAL_KEY, BEGUN_KEY))
 

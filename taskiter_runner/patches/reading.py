@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from taskiter_runner.storage.marks import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
+from taskiter_runner.storage.keys import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
 from taskiter_runner.storage.results.opening import has_mark, may_be_elsewhere, opened
 
 

@@ -20,8 +20,8 @@ def validate(wrapped: Callable[..., Any], dag: Any, args: Any, kwargs: Any) -> A
         if task.trigger_rule == "all_done_setup_success" and (setups := list(filter(is_iterated, _setups_of(task)))):
             from airflow.sdk import TriggerRule
 
-            from taskiter_runner.sdk.taken import keys_taken_by
-            from taskiter_runner.storage.marks import RECORDS_KEY
+            from taskiter_runner.sdk.references import keys_taken_by
+            from taskiter_runner.storage.keys import RECORDS_KEY
 
             task.trigger_rule = TriggerRule.ALL_DONE
             if not any(key.startswith(RECORDS_KEY) for each in setups for key in keys_taken_by(task, each.task_id)):

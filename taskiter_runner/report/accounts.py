@@ -12,7 +12,7 @@ import msgspec
 from taskiter_runner.core import packing
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import reruns
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.format import Account, read_account
 

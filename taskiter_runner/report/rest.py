@@ -13,7 +13,7 @@ import httpx
 from taskiter_runner.core import packing
 from taskiter_runner.report import KEY, history
 from taskiter_runner.report.format import Report, UnreadableReport, decode
-from taskiter_runner.storage.marks import final_key
+from taskiter_runner.storage.keys import final_key
 
 T = TypeVar("T")
 

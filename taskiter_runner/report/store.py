@@ -11,7 +11,7 @@ from taskiter_runner.core import packing
 from taskiter_runner.report import ABSENCE_KEY, KEY, history
 from taskiter_runner.report.format import PACKED_FIELDS, Absence
 from taskiter_runner.sdk import state, xcoms
-from taskiter_runner.storage.marks import final_key
+from taskiter_runner.storage.keys import final_key
 
 
 def write(ti: Any, report: Any) -> None:

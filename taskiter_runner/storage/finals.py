@@ -14,8 +14,8 @@ from typing import Any
 
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.features import airflow_version
-from taskiter_runner.storage.marks import BEGUN_KEY, final_key
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.keys import BEGUN_KEY, final_key
+from taskiter_runner.storage.xcom_access import XComOwner
 
 _AT_ONCE = 64
 
@@ -24,7 +24,7 @@ def begin(ti: Any) -> None:
     """Leave the sign of this try, and of any before it that did not get so far."""
     if not _tries_share_keys():
         return
-    holder, number = Holder(ti.dag_id, ti.run_id, ti.task_id), ti.try_number
+    holder, number = XComOwner(ti.dag_id, ti.run_id, ti.task_id), ti.try_number
     while number > 2 and _one(holder, f"{BEGUN_KEY}.{number - 1}", ti.map_index) is None:
         number -= 1
     for each in range(max(number, 2), ti.try_number + 1):
@@ -43,7 +43,7 @@ def push(ti: Any, key: str, value: dict[str, Any], mapped_length: int | None = N
     xcoms.push(ti, key, value, mapped_length)
 
 
-def latest(holder: Holder, key: str, found: dict[str, Any] | None, map_index: int) -> Any:
+def latest(holder: XComOwner, key: str, found: dict[str, Any] | None, map_index: int) -> Any:
     """Return what one instance's latest try has under a key, given what was found there. Either may be None."""
     if not _tries_share_keys() or (found is not None and found.get("map_index") is None):
         return found
@@ -53,7 +53,7 @@ def latest(holder: Holder, key: str, found: dict[str, Any] | None, map_index: in
     return found if number == written_in else _one(holder, final_key(key, number), map_index)
 
 
-def latest_of_all(holder: Holder, key: str, found: list[Any]) -> list[Any]:
+def latest_of_all(holder: XComOwner, key: str, found: list[Any]) -> list[Any]:
     """The same for all instances, in the order of their map indexes."""
     tries: dict[int, int] = {}
     for number in count(2) if _tries_share_keys() else ():
@@ -70,21 +70,21 @@ def latest_of_all(holder: Holder, key: str, found: list[Any]) -> list[Any]:
     return [values[index] for index in sorted(values) if values[index] is not None]
 
 
-def ended(holder: Holder, key: str, found: list[Any]) -> list[Any]:
+def ended(holder: XComOwner, key: str, found: list[Any]) -> list[Any]:
     """Return the values, with a try's last in place of one that it wrote while it was running."""
     running = {each["try_number"] for each in found if isinstance(each, dict) and each.get("state") == "running"}
     last = {each["ti_id"]: each for number in running for each in all_stored(holder, final_key(key, number))}
     return [last.get(each.get("ti_id"), each) for each in found] if last else found
 
 
-def all_stored(holder: Holder, key: str) -> Iterator[Any]:
+def all_stored(holder: XComOwner, key: str) -> Iterator[Any]:
     for start in count(0, _AT_ONCE):
         yield from (some := xcoms.fetch_stored(*holder[:3], key, start, start + _AT_ONCE, previous_pass=False))
         if len(some) < _AT_ONCE:
             return
 
 
-def _one(holder: Holder, key: str, map_index: int) -> Any:
+def _one(holder: XComOwner, key: str, map_index: int) -> Any:
     return xcoms.fetch_one_stored(*holder[:3], key, map_index)
 
 

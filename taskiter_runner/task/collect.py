@@ -10,8 +10,8 @@ from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import COMBINED_KEY, SHARE_KEY
-from taskiter_runner.storage.parcels import Holder, Parcels
+from taskiter_runner.storage.keys import COMBINED_KEY, SHARE_KEY
+from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
@@ -56,7 +56,7 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
 def _combine_keys(job: Job, shares: list[Summary]) -> None:
     """If one share has all its keys in one column, a reader will look only there."""
     if any(COMBINED_KEY in share.parts for share in shares):
-        parcels, fetch = Parcels(job.ti, job.stop.check), fetch_for(publish.Results.empty(job).handle)
+        parcels, fetch = XComWriter(job.ti, job.stop.check), fetch_for(publish.Results.empty(job).handle)
         for share in shares:
             values = share.parts.pop(xcoms.RETURN_KEY, [])
             share.parts = {**keyed.as_combined(parcels, share.parts, fetch), xcoms.RETURN_KEY: values}
@@ -86,7 +86,7 @@ def _states(job: Job, shares_id: str) -> dict[int, str | None]:
 
 
 def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
-    holder = Holder(job.ti.dag_id, job.ti.run_id, shares_id)
+    holder = XComOwner(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
     found = [xcoms.load(stored) for stored in _stored_summaries(holder, len(acrosses.numbers(across)))]
     for value in finals.latest_of_all(holder, SHARE_KEY, found):
@@ -100,7 +100,7 @@ def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
     return summaries
 
 
-def _stored_summaries(holder: Holder, count: int) -> Iterator[Any]:
+def _stored_summaries(holder: XComOwner, count: int) -> Iterator[Any]:
     """Beyond ``count`` there may be those of removed instances."""
     for start in range(0, count, _SUMMARIES_AT_ONCE):
         stop = min(count, start + _SUMMARIES_AT_ONCE)

@@ -18,11 +18,11 @@ from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.instance import will_retry
 from taskiter_runner.sdk.masking import ERROR_LENGTH, describe, masked
-from taskiter_runner.sdk.taken import keys_taken_by
+from taskiter_runner.sdk.references import keys_taken_by
 from taskiter_runner.storage.checkpoints import removal
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.task import followups, publish
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.publisher import Publisher

@@ -17,8 +17,8 @@ from taskiter_runner.storage import finals, leftovers, rows
 from taskiter_runner.storage.checkpoints.rerun import is_state_store_custom
 from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import CODES
-from taskiter_runner.storage.marks import RECORDS_KEY
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.keys import RECORDS_KEY
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.format import (
     ACCOUNT_FIELDS,
@@ -56,7 +56,7 @@ class Publisher:
         self._node = parent.node.dag.get_task(parent.name)
         """For a share, its collector."""
         self._has_names = has_names
-        self._parcels = Parcels(parent.ti, self._check_stop)
+        self._parcels = XComWriter(parent.ti, self._check_stop)
         self._shelves = {
             state: Shelf(state, recorder.ledger, self._parcels, may_inline=not is_share) for state in CODES
         }
@@ -94,7 +94,7 @@ class Publisher:
         combines = is_all and not (parent.is_in_mapped_group or is_in_loop(self._node))
         pushes = ((index, pushed_in(row)) for index, row in in_order)
         return keyed.write(
-            Parcels(parent.ti, self._check_stop), pushes, combines=combines, may_inline=not self._is_share
+            XComWriter(parent.ti, self._check_stop), pushes, combines=combines, may_inline=not self._is_share
         )
 
     def _store(self, state: str, error: str | None = None) -> Handle:

@@ -17,7 +17,7 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.sdk.upstreams import durations_in_run
 from taskiter_runner.storage.basis import bounded
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.fetching import accounts_of
 
 log = logging.getLogger("taskiter")
@@ -44,7 +44,7 @@ def _runs(parent: Parent) -> dict[str, Any]:
     runs: dict[str, Any] = {task.task_id: durations.get(task.task_id) for task in upstreams}
     for task in filter(is_iterated, upstreams):
         shares_id = task.shares_id if hasattr(type(task), "shares_id") else None
-        accounts = accounts_of(Holder(ti.dag_id, ti.run_id, runner := shares_id or task.task_id))
+        accounts = accounts_of(XComOwner(ti.dag_id, ti.run_id, runner := shares_id or task.task_id))
         if accounts:
             runs.pop(runner, None)
             runs[task.task_id] = [account.since for account in accounts]

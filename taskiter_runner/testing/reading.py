@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from taskiter_runner.core import packing
 from taskiter_runner.sdk.in_memory import XComs
 from taskiter_runner.storage import parcels
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import RecordState
 from taskiter_runner.storage.results.format import VERSION, Handle, joined, read_account
 from taskiter_runner.storage.results.iterable import XComIterable

@@ -19,7 +19,7 @@ from taskiter_runner.sdk.node import loop_around
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.sdk.xcoms import RETURN_KEY
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.testing.made import make_result
 from taskiter_runner.testing.reading import TaskRun, items_in

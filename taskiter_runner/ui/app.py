@@ -35,7 +35,7 @@ from taskiter_runner.report.tries import find_try
 from taskiter_runner.storage.reruns import DATABASE_BACKEND
 from taskiter_runner.storage.results.entries import RecordState
 from taskiter_runner.storage.results.format import ResultUnavailable
-from taskiter_runner.ui.inward import rest_as
+from taskiter_runner.ui.own_api import rest_as
 from taskiter_runner.ui.spreadsheet import failures_as_csv
 
 _PAGE = {file.name: file for file in Path(__file__).with_name("page").iterdir()}

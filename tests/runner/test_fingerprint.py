@@ -25,7 +25,7 @@ from airflow.sdk.definitions.xcom_arg import _MapResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.core.outlines import text_of
+from taskiter_runner.core.canonical_text import text_of
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 
 

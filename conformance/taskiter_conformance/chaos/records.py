@@ -15,7 +15,7 @@ from taskiter_runner.core import packing
 from taskiter_runner.report.rerun.asking import carry_out
 from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, RestError, Task
-from taskiter_runner.storage.marks import RECORDS_KEY, final_key
+from taskiter_runner.storage.keys import RECORDS_KEY, final_key
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.format import ResultUnavailable, read_account
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from taskiter_runner.items.hooks import clients
 from taskiter_runner.items.hooks.keys import Key, SetUp, TooDeep, is_object, state_of
-from taskiter_runner.items.hooks.shelf import Shelf, shelf_of_step
+from taskiter_runner.items.hooks.cache import Shelf, shelf_of_step
 from taskiter_runner.sdk.hooks import HookClasses
 
 log = logging.getLogger("taskiter")

@@ -22,7 +22,7 @@ from typing import Any
 from airflow.sdk.configuration import conf
 
 from taskiter_runner.items.hooks.keys import Key, Same, SetUp, TooDeep, state_of, version_of
-from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk import hooks
 
 BASE = "airflow.providers.amazon.aws.hooks.base_aws.AwsGenericHook"

@@ -15,7 +15,7 @@ from airflow.sdk.bases.hook import BaseHook
 from taskiter_runner.items.hooks import aws, clients, http, sql, ssh
 from taskiter_runner.items.hooks.advice import Adviser
 from taskiter_runner.items.hooks.keys import SetUp
-from taskiter_runner.items.hooks.shelf import shelf_of_step
+from taskiter_runner.items.hooks.cache import shelf_of_step
 from taskiter_runner.sdk.hooks import HookClasses, Treatments
 
 _lock = threading.Lock()

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from taskiter_runner.items.hooks.keys import Key, SetUp, TooDeep, frozen, is_object, state_of
-from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk.isolation import is_data, private_copy
 
 _CLIENT = r"(\w+_)?(conn|connection|client|session|service)"

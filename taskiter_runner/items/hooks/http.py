@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, frozen
-from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.items.hooks.cache import Shelf
 
 BASE = "airflow.providers.http.hooks.http.HttpHook"
 

@@ -13,9 +13,9 @@ from time import monotonic
 from typing import Any
 
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, state_of
-from taskiter_runner.items.hooks.loans import Lender, LentConnection, Loan, WatchedLoan
+from taskiter_runner.items.hooks.checkouts import Lender, LentConnection, Loan, WatchedLoan
 from taskiter_runner.items.hooks.resets import can_reset, execute, reset_for
-from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.items.hooks.statements import is_harmless
 from taskiter_runner.sdk import hooks
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, state_of, version_of
-from taskiter_runner.items.hooks.loans import Lender, Loan
-from taskiter_runner.items.hooks.shelf import Shelf
+from taskiter_runner.items.hooks.checkouts import Lender, Loan
+from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk import hooks
 
 BASE = "airflow.providers.ssh.hooks.ssh.SSHHook"

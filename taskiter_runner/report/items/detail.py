@@ -12,7 +12,7 @@ from taskiter_runner.report.accounts import KeptElsewhere
 from taskiter_runner.report.items import values
 from taskiter_runner.report.items.listing import Listing, Row, row_of
 from taskiter_runner.report.items.search import Search
-from taskiter_runner.report.items.stretch import Stretch
+from taskiter_runner.report.items.of_instance import InstanceItems
 from taskiter_runner.report.rest import ENDED, RestError
 from taskiter_runner.report.text import duration
 from taskiter_runner.storage.notes import Note
@@ -74,7 +74,7 @@ def _bare(entry: Entry | None, index: int, task: str) -> Detail:
     return detail
 
 
-def _read(stretch: Stretch, index: int, entries: Entries) -> Detail:
+def _read(stretch: InstanceItems, index: int, entries: Entries) -> Detail:
     report, instance = stretch.report, stretch.instance
     detail = _bare(entry := stretch.entry(entries, index), index, report.name)
     detail.share = instance["map_index"] if report.size != report.total else None

@@ -10,7 +10,7 @@ import msgspec
 
 from taskiter_runner.core.item import Key
 from taskiter_runner.report.items.search import Search
-from taskiter_runner.report.items.stretch import Stretch
+from taskiter_runner.report.items.of_instance import InstanceItems
 from taskiter_runner.report.rest import Rest
 from taskiter_runner.report.shares import causes_of
 from taskiter_runner.report.tries import TaskTry
@@ -63,14 +63,14 @@ class Listing:
 
     def __init__(self, rest: Rest, found: TaskTry) -> None:
         reports = [report for _, report in found.reported]
-        self.stretches = [Stretch(rest, each, report) for each, report in found.reported]
+        self.stretches = [InstanceItems(rest, each, report) for each, report in found.reported]
         self.indexes = range(0)
         if reports:
             self.indexes = range(reports[0].total) if found.shares else self.stretches[0].indexes
         self._is_earlier = found.is_earlier
         self._causes: Container[str] = {cause.id for cause in causes_of(reports)[0]}
 
-    def stretch_of(self, index: int) -> Stretch | None:
+    def stretch_of(self, index: int) -> InstanceItems | None:
         return next((stretch for stretch in self.stretches if index in stretch.indexes), None)
 
     async def entry(self, index: int) -> Entry | None:
@@ -114,7 +114,7 @@ class Listing:
             start = found.next
 
     def _some(
-        self, stretch: Stretch, search: Search, indexes: range, room: int, entries: Entries
+        self, stretch: InstanceItems, search: Search, indexes: range, room: int, entries: Entries
     ) -> tuple[list[Entry], int]:
         candidates, end = stretch.scan(entries, search, indexes)
         fitting = (entry for entry in candidates if search.has_words(entry) and search.admits(entry, self._causes))

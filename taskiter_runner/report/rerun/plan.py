@@ -16,7 +16,7 @@ from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, 
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage import reruns
 from taskiter_runner.storage.checkpoints.slots import KEY as CHECKPOINT_KEY
-from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY, SHARE_KEY
+from taskiter_runner.storage.keys import PAGE_KEY, RECORDS_KEY, SHARE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account, ResultUnavailable
 

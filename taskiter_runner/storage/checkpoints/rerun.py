@@ -20,7 +20,7 @@ from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.storage import notes, parcels, reruns, rows
 from taskiter_runner.storage.checkpoints.slots import Storage
 from taskiter_runner.storage.earlier import Earlier
-from taskiter_runner.storage.marks import PAGE_KEY
+from taskiter_runner.storage.keys import PAGE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account
 from taskiter_runner.storage.results.keyed import pushed_by

@@ -8,8 +8,8 @@ import msgspec
 
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import HANDLE_MARK, RECORDS_KEY
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.keys import HANDLE_MARK, RECORDS_KEY
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.format import (
     READABLE_VERSIONS,
     VERSION,
@@ -30,7 +30,7 @@ def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
         if type(version) is not int or version not in READABLE_VERSIONS:
             raise ValueError(f"its format version is {version!r:.40}")
         address = msgspec.convert({**stored, "parts": []}, Handle)
-        holder = Holder(address.dag_id, address.run_id, address.task_id, previous_pass)
+        holder = XComOwner(address.dag_id, address.run_id, address.task_id, previous_pass)
         return msgspec.convert(holder.whole(stored), Handle)
     except Exception as error:
         raise ResultUnavailable(
@@ -39,10 +39,10 @@ def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
 
 
 def fetch_for(handle: Handle, previous_pass: bool | None = False) -> Fetch:
-    return lambda task_id, key: Holder(handle.dag_id, handle.run_id, task_id, previous_pass).get(key)
+    return lambda task_id, key: XComOwner(handle.dag_id, handle.run_id, task_id, previous_pass).get(key)
 
 
-def accounts_of(holder: Holder, map_index: int | None = None) -> list[Account]:
+def accounts_of(holder: XComOwner, map_index: int | None = None) -> list[Account]:
     """Return the account of one instance, or of all that have one."""
     if map_index is None:
         stored = finals.latest_of_all(holder, RECORDS_KEY, list(finals.all_stored(holder, RECORDS_KEY)))

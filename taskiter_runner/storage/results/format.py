@@ -10,7 +10,7 @@ import msgspec
 
 from taskiter_runner.core.outcome import State
 from taskiter_runner.storage.basis import Basis
-from taskiter_runner.storage.marks import HANDLE_MARK
+from taskiter_runner.storage.keys import HANDLE_MARK
 
 VERSION = 3
 READABLE_VERSIONS = (1, 2, 3)

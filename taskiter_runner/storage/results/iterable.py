@@ -10,7 +10,7 @@ import msgspec
 from taskiter_runner.core.item import Origin
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
-from taskiter_runner.storage.marks import PUSHING, RESULT_CLASS
+from taskiter_runner.storage.keys import PUSHING, RESULT_CLASS
 from taskiter_runner.storage.results import passing
 from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
 from taskiter_runner.storage.results.fetching import fetch_for, read_handle

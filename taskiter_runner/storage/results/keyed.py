@@ -18,8 +18,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from taskiter_runner.core.indexes import runs_of
-from taskiter_runner.storage.marks import COMBINED_KEY
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.keys import COMBINED_KEY
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
 from taskiter_runner.storage.results.pages import Fetch, Pages
@@ -34,7 +34,7 @@ _last_read: dict[tuple[str, ...], dict[str, list[tuple[int, str]]]] = {}
 
 
 def write(
-    parcels: Parcels, pushes: Iterable[tuple[int, dict[str, str]]], *, combines: bool, may_inline: bool
+    parcels: XComWriter, pushes: Iterable[tuple[int, dict[str, str]]], *, combines: bool, may_inline: bool
 ) -> Columns:
     """:param pushes: In order, each item's index and its encoded values."""
     writers: dict[str, PartWriter] = defaultdict(lambda: PartWriter(parcels))
@@ -44,7 +44,7 @@ def write(
     return {key: writer.finish(may_inline=may_inline) for key, writer in writers.items()}
 
 
-def as_combined(parcels: Parcels, columns: Columns, fetch: Fetch) -> Columns:
+def as_combined(parcels: XComWriter, columns: Columns, fetch: Fetch) -> Columns:
     """Return the columns as one, which is stored here unless they are that already."""
     if COMBINED_KEY in columns:
         return columns

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from taskiter_runner.sdk import features
-from taskiter_runner.storage.marks import HANDLE_MARK, Origin
+from taskiter_runner.storage.keys import HANDLE_MARK, Origin
 
 
 def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
@@ -54,9 +54,9 @@ def _running_dag(origin: Origin) -> Any:
 
 def _latest(found: dict[str, Any] | None, origin: Origin) -> Any:
     from taskiter_runner.storage import finals
-    from taskiter_runner.storage.parcels import Holder
+    from taskiter_runner.storage.xcom_access import XComOwner
 
-    holder = Holder(origin.dag_id, str(origin.run_id), origin.task_id)
+    holder = XComOwner(origin.dag_id, str(origin.run_id), origin.task_id)
     return finals.latest(holder, origin.key, found, -1 if origin.map_index is None else origin.map_index)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Page, Part, to_stored
 from taskiter_runner.storage.results.pages import Fetch, Pages
 from taskiter_runner.storage.results.writer import PartWriter
@@ -27,7 +27,7 @@ def copied_inline(handle: Handle, fetch: Fetch) -> Any:
 
 def copied_to(ti: Any, handle: Handle, fetch: Fetch) -> Any:
     """Store the pages as XComs of a task instance, and return a small handle for them."""
-    parcels = Parcels(ti)
+    parcels = XComWriter(ti)
 
     def copy(parts: list[Part], for_notes: bool) -> list[Part]:
         writer = PartWriter(parcels, for_notes=for_notes)

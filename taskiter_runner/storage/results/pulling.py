@@ -15,8 +15,8 @@ from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import ABSENCE_KEY, RECORDS_KEY
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.keys import ABSENCE_KEY, RECORDS_KEY
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
 from taskiter_runner.storage.results.format import VERSION, Account, Handle, joined
@@ -98,11 +98,11 @@ def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]
     return Records(node.task_id, passes, state, next(filter(None, errors), None))
 
 
-def runners_of(node: Any, ti: Any) -> tuple[Holder, int | None]:
+def runners_of(node: Any, ti: Any) -> tuple[XComOwner, int | None]:
     """Return the task that runs the node's items, and its map index if the reader is concerned with only one."""
     task_id = node.shares_id if hasattr(type(node), "shares_id") else node.task_id
     is_sibling = node.get_closest_mapped_task_group() and not is_group_read_from_outside(node, ti.task)
-    return Holder(node.dag_id, ti.run_id, task_id), ti.map_index if is_sibling else None
+    return XComOwner(node.dag_id, ti.run_id, task_id), ti.map_index if is_sibling else None
 
 
 def _handles_in(accounts: list[Account], node: Any) -> list[Handle]:
@@ -111,7 +111,7 @@ def _handles_in(accounts: list[Account], node: Any) -> list[Handle]:
     return [joined(list(shares)) for _, shares in groupby(accounts, lambda account: account.loop_pass)]
 
 
-def _early_errors(holder: Holder, map_index: int | None) -> list[str | None]:
+def _early_errors(holder: XComOwner, map_index: int | None) -> list[str | None]:
     """Return those of the tries that ended before their first item."""
     if map_index is None:
         return [absence.get("error") for absence in finals.all_stored(holder, ABSENCE_KEY)]

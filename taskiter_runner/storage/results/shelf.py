@@ -18,7 +18,7 @@ from taskiter_runner.core.outcome import State
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.ledger import Ledger, Places
 from taskiter_runner.storage.masking import masked_rows
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results.format import Part
 from taskiter_runner.storage.results.writer import PartWriter
 
@@ -42,7 +42,7 @@ class _Section(NamedTuple):
 class Shelf:
     """For one thread at a time. If a method raises, the sections that it has written serve the next call."""
 
-    def __init__(self, state: State, ledger: Ledger, parcels: Parcels, *, may_inline: bool) -> None:
+    def __init__(self, state: State, ledger: Ledger, parcels: XComWriter, *, may_inline: bool) -> None:
         self._state = state
         self._ledger = ledger
         self._parcels = parcels

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import COMBINED_KEY, Origin
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.keys import COMBINED_KEY, Origin
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for, read_handle
 from taskiter_runner.storage.results.format import Account, Handle, joined
@@ -26,7 +26,7 @@ def find(origin: Origin, node: Any) -> XComIterable[Any] | None:
 
 
 def _in_combined_column(origin: Origin) -> Handle | None:
-    holder = Holder(origin.dag_id, str(origin.run_id), origin.task_id)
+    holder = XComOwner(origin.dag_id, str(origin.run_id), origin.task_id)
     stored = xcoms.fetch_one_stored(*holder[:3], COMBINED_KEY, -1, prior_dates=origin.prior_dates)
     if (found := None if stored is None else xcoms.load(stored)) is not None:
         holder = holder._replace(run_id=found["run_id"])
@@ -37,7 +37,7 @@ def _in_combined_column(origin: Origin) -> Handle | None:
 
 def _in_accounts(origin: Origin, node: Any) -> Handle | None:
     is_spread = hasattr(type(node), "shares_id")
-    holder = Holder(origin.dag_id, str(origin.run_id), node.shares_id if is_spread else node.task_id)
+    holder = XComOwner(origin.dag_id, str(origin.run_id), node.shares_id if is_spread else node.task_id)
     own_index = -1 if origin.map_index is None else origin.map_index
     if not (accounts := accounts_of(holder, None if is_spread else own_index)):
         return None

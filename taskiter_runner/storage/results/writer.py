@@ -11,8 +11,8 @@ import msgspec
 
 from taskiter_runner.core.indexes import runs_of
 from taskiter_runner.sdk import xcoms
-from taskiter_runner.storage.marks import PAGE_KEY, RECORDS_KEY
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.keys import PAGE_KEY, RECORDS_KEY
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results.format import PAGE_FIELDS, VERSION, Page, Part
 
 PAGE_BYTES = 512 * 1024
@@ -27,7 +27,7 @@ INLINE_BYTES = 8 * 1024
 class PartWriter:
     """Takes values in index order. For one thread."""
 
-    def __init__(self, parcels: Parcels, *, for_notes: bool = False) -> None:
+    def __init__(self, parcels: XComWriter, *, for_notes: bool = False) -> None:
         name = f"{RECORDS_KEY if for_notes else PAGE_KEY}.{secrets.token_hex(6)}"
         self._part = Part(parcels.ti.task_id, name, [])
         self._parcels = parcels

@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.sdk.xcom_args import Reference
-from taskiter_runner.task.publish import longest_expansion
+from taskiter_runner.task.handles import longest_expansion
 
 SHARES_SUFFIX = "__shares"
 ACROSS_SUFFIX = "__across"

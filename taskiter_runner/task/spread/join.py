@@ -10,7 +10,7 @@ from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage.checkpoints.trust import differing, listed
 from taskiter_runner.storage.results.format import add_pages
-from taskiter_runner.task.publish import Results
+from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread.identity import Identity
 from taskiter_runner.task.spread.share import Summary

@@ -13,10 +13,10 @@ from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.marks import SHARE_KEY
-from taskiter_runner.storage.parcels import Holder, Parcels
+from taskiter_runner.storage.keys import SHARE_KEY
+from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 from taskiter_runner.storage.results.format import Handle, Part
-from taskiter_runner.task.publish import Results
+from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread import across, identity
 
 VERSION = 3
@@ -50,7 +50,7 @@ class Summary(msgspec.Struct):
         return msgspec.structs.replace(like, parts=self.parts.get(xcoms.RETURN_KEY, []), **own)
 
 
-def read_summary(stored: Any, holder: Holder) -> Summary:
+def read_summary(stored: Any, holder: XComOwner) -> Summary:
     """Raises `ValueError`."""
     if not isinstance(stored, dict) or stored.get("version") not in READABLE_VERSIONS:
         raise ValueError("it is missing, or of a format version that this worker's airflow-taskiter does not know")
@@ -100,7 +100,7 @@ class Share:
             assets=results.assets.to_stored(),
         )
         whole = msgspec.json.decode(msgspec.json.encode(summary))
-        stored = Parcels(parent.ti, parent.stop.check).shrunk(
+        stored = XComWriter(parent.ti, parent.stop.check).shrunk(
             whole, keep=("version", "number", "try_number", "map_index")
         )
         parent.stop.check()

@@ -12,7 +12,7 @@ import pytest
 import requests
 from airflow.sdk import BaseHook
 
-from taskiter_runner.items.hooks.shelf import MOST_KEPT
+from taskiter_runner.items.hooks.cache import MOST_KEPT
 from tests.runner.hooks.steps import as_items
 
 

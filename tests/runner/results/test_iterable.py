@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskiter_runner.storage import codec
-from taskiter_runner.storage.marks import HANDLE_MARK, Origin
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.keys import HANDLE_MARK, Origin
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results import writer
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
 from taskiter_runner.storage.results.iterable import handle_of
@@ -32,7 +32,7 @@ def result_of(server, ti, monkeypatch):
     monkeypatch.setattr(writer, "PAGE_VALUES", 3)
 
     def store(values, name="pages"):
-        part = writer.PartWriter(Parcels(ti))
+        part = writer.PartWriter(XComWriter(ti))
         part._part.name = name
         part.add(list(values), list(map(codec.encode, values.values())))
         result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())), ORIGIN)
@@ -160,7 +160,7 @@ def test_a_handle_over_a_thousand_shares_and_many_pages_is_stored_in_small_value
     draw = random.Random(1)
     parts = [Part("shares", draw.randbytes(6).hex(), draw.choices(range(1, 50_000), k=100)) for _ in range(1024)]
     handle = Handle(VERSION, "dag", "run", "producer", 10**10, parts)
-    stored = Parcels(ti).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
+    stored = XComWriter(ti).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
     assert len(json.dumps(stored)) <= 16_000
     assert 1 < len(server.values) < 4 and max(len(json.dumps(value)) for value in server.values.values()) < 200_000
     assert handle_of(opened(stored, ORIGIN)) == handle

@@ -2,7 +2,7 @@ import json
 import random
 
 from taskiter_runner.core.packing import TooLarge
-from taskiter_runner.storage.parcels import Holder, Parcels
+from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 
 
 def test_a_value_that_is_refused_for_its_size_is_not_sent_again(server, ti):
@@ -14,6 +14,6 @@ def test_a_value_that_is_refused_for_its_size_is_not_sent_again(server, ti):
             raise TooLarge
 
     server.before = refuse
-    Parcels(ti).put("taskiter.page.a.0", value, keep=())
+    XComWriter(ti).put("taskiter.page.a.0", value, keep=())
     assert len(refused) == 1
-    assert Holder("dag", "run", "producer").get("taskiter.page.a.0") == value
+    assert XComOwner("dag", "run", "producer").get("taskiter.page.a.0") == value

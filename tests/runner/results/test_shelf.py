@@ -9,7 +9,7 @@ from taskiter_runner.storage.results.pages import Pages
 
 
 class Stored(dict):
-    """Stands in for `Parcels`."""
+    """Stands in for `XComWriter`."""
 
     ti = SimpleNamespace(task_id="work")
 

@@ -15,7 +15,7 @@ from taskiter_runner.inputs.snapshots import Snapshots
 from taskiter_runner.testing import run_task
 
 
-class Holder:
+class XComOwner:
     def __init__(self):
         self.values = [0]
 
@@ -57,7 +57,7 @@ def first(value):
 
 
 CASES = {
-    "object": (lambda: refilled(Holder()), lambda value: value.values[0]),
+    "object": (lambda: refilled(XComOwner()), lambda value: value.values[0]),
     "bytearray": (lambda: refilled(bytearray(1)), first),
     "array": (lambda: refilled(array.array("i", [0])), first),
     "memoryview": (lambda: refilled(array.array("i", [0]), memoryview), first),
@@ -124,8 +124,8 @@ def test_a_cursor_that_is_yielded_again_is_refused_and_a_connection_is_not():
 
 
 def test_a_refilled_object_that_cannot_be_copied_is_refused():
-    (holder := Holder()).lock = threading.Lock()
-    with pytest.raises(TypeError, match="type Holder a second time"):
+    (holder := XComOwner()).lock = threading.Lock()
+    with pytest.raises(TypeError, match="type XComOwner a second time"):
         list(map(Snapshots("the source").of, refilled(holder)))
 
 

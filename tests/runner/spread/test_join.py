@@ -6,15 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from taskiter_runner.storage.parcels import Holder
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.format import Handle
-from taskiter_runner.task.publish import Results
+from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread.across import window
 from taskiter_runner.task.spread.identity import Identity
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
 from taskiter_runner.task.spread.share import read_summary
 
-SHARES = Holder("dag", "run", "t__shares")
+SHARES = XComOwner("dag", "run", "t__shares")
 STORED = json.loads((Path(__file__).parent / "summary-v1.json").read_text())
 SAMPLE = read_summary(STORED, SHARES)
 INPUT = SAMPLE.identity.input

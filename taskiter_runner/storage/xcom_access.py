@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from taskiter_runner.core import packing
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.background import in_background
-from taskiter_runner.storage.marks import RECORDS_KEY
+from taskiter_runner.storage.keys import RECORDS_KEY
 
 LISTED_BYTES = 16_000
 """For a key that many task instances have. MySQL sorts their rows, and needs room for 15 of them in 256 KB."""
 
 
-class Parcels:
+class XComWriter:
     """Writes for one task instance, from one thread. Pieces get smaller for good whenever the server refuses one."""
 
     def __init__(self, ti: Any, check_stop: Callable[[], None] = lambda: None) -> None:
@@ -108,7 +108,7 @@ class Parcels:
                 self._most = smaller
 
 
-class Holder(NamedTuple):
+class XComOwner(NamedTuple):
     """The task that has stored some parcels."""
 
     dag_id: str
@@ -118,11 +118,11 @@ class Holder(NamedTuple):
     """Whether it did so in the previous pass of a Dag loop; None if that is not known."""
 
     def get(self, key: str) -> Any:
-        """Return what `Parcels.put` stored. Raises `LookupError` or `ValueError`."""
+        """Return what `XComWriter.put` stored. Raises `LookupError` or `ValueError`."""
         return self.whole(self._piece(key))
 
     def whole(self, first: Any) -> Any:
-        """Return the value that `Parcels.shrunk` was given. Raises `LookupError` or `ValueError`."""
+        """Return the value that `XComWriter.shrunk` was given. Raises `LookupError` or `ValueError`."""
         return packing.whole(first, self._piece)
 
     def _piece(self, key: str) -> Any:

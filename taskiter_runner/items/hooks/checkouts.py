@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import wrapt
 
 from taskiter_runner.items.hooks.keys import Key
-from taskiter_runner.items.hooks.shelf import Shelf, shelf_of_step
+from taskiter_runner.items.hooks.cache import Shelf, shelf_of_step
 from taskiter_runner.items.hooks.statements import is_harmless
 
 _HARMLESS = frozenset(

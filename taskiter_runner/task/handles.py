@@ -13,7 +13,7 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.parcels import Parcels
+from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, to_stored
 
 
@@ -63,7 +63,7 @@ def push_handles(parent: Parent, results: Results) -> None:
 
 def _shrunk(parent: Parent, handle: Handle) -> Any:
     handle = replace(handle, try_number=parent.ti.try_number, map_index=parent.ti.map_index)
-    return Parcels(parent.ti, parent.stop.check).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
+    return XComWriter(parent.ti, parent.stop.check).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
 
 
 def expanding_dependants(parent: Parent) -> str:

@@ -28,7 +28,7 @@ _INDEXES_AT_ONCE = 100_000
 _NO_RECORDS = Handle(3, "", "", "", 0, [], notes={})
 
 
-class Stretch:
+class InstanceItems:
     """For one coroutine at a time."""
 
     def __init__(self, rest: Rest, one: InstanceTry, report: Report) -> None:
