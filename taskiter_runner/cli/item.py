@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     async def show(rest: Rest, task: Task) -> int:
         found = await find_try(rest, task, arguments.try_number)
-        if not (listing := Listing(rest, found)).stretches:
+        if not (listing := Listing(rest, found)).instances:
             raise RestError(404, (await overview_of(rest, found, arguments.try_number)).notes[0])
         detail = await detail_of(listing, await index_named(listing, arguments.item, arguments.by))
         try:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from taskiter_runner.core.item import Item
-
 MOST_ITEMS = 10_000_000
 
 
@@ -34,15 +30,10 @@ class Extent:
         """The greatest length that the whole input may turn out to have."""
         return self.total if self.is_known else MOST_ITEMS
 
-    def measured(self, items: Iterator[Item]) -> Iterator[Item]:
-        """Pass the items on. Each is inside the extent before anyone else sees it."""
-        return items if self.is_known else self._counted(items)
-
-    def _counted(self, items: Iterator[Item]) -> Iterator[Item]:
-        for item in items:
-            self.total = checked_total(item.index + 1)
-            yield item
-        self.is_known = True
+    def reach(self, total: int, *, is_end: bool = False) -> None:
+        """So much of the input has been read. Call it before anyone else sees those items."""
+        if not self.is_known:
+            self.total, self.is_known = checked_total(total), is_end
 
 
 def checked_total(total: int) -> int:

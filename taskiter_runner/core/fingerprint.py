@@ -11,9 +11,11 @@ import copy
 import copyreg
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
+from itertools import chain
 from types import CodeType, MappingProxyType
 from typing import Any, Literal
 
@@ -292,15 +294,25 @@ def of_text(text: str) -> int:
     return int.from_bytes(digest.digest()) or 1
 
 
-def joined(of_arguments: int, whole: int) -> int:
-    """Return the fingerprint of an item that has more to it than its own arguments, such as rendered templates."""
-    return of_arguments << 64 | whole
+def of_texts(texts: Iterable[str]) -> list[int]:
+    """The same for many."""
+    digests = []
+    for text in texts:
+        (digest := _new_digest()).update(text.encode())
+        digests.append(digest.digest())
+    return list(struct.unpack(f">{len(digests)}Q", b"".join(digests)))
 
 
-def parts_of(fingerprint: int) -> tuple[int, int]:
-    """Return that of an item's own arguments, and that of all its input. Only the second says whether it is kept."""
-    of_arguments, whole = divmod(fingerprint, 1 << 64)
-    return of_arguments or whole, whole
+def flat_texts(values: list[Any]) -> list[str] | None:
+    """Return their canonical texts if they are all scalars, or all short rows of scalars. Those read as in Python."""
+    kinds = set(map(type, values))
+    if kinds <= SCALARS:
+        return list(map(ascii, values))
+    is_short = kinds <= {tuple, list} and max(map(len, values)) <= _SHORT
+    if not (is_short and SCALARS.issuperset(map(type, chain.from_iterable(values)))):
+        return None
+    texts = list(map(ascii, values))
+    return texts if max(map(len, texts)) <= _SHORT else None
 
 
 def name_of(named: Any) -> str:

@@ -9,7 +9,7 @@ _RANGE = re.compile(r"(\d+)(?:\s*(?:-|\.\.)\s*(\d+))?")
 
 
 def runs_of(indexes: list[int]) -> list[tuple[int, int]]:
-    """Return the first index and the length of each stretch that counts up by one. There must be an index."""
+    """Return the first index and the length of each run that counts up by one. There must be an index."""
     if indexes == list(range(indexes[0], indexes[0] + len(indexes))):
         return [(indexes[0], len(indexes))]
     cuts = [at for at, (one, following) in enumerate(pairwise(indexes), 1) if following != one + 1]

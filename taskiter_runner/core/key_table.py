@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 
 _ROOM = 1.5
 _FULL = 0.8
@@ -19,15 +20,30 @@ class KeyTable:
         at = self._place_of(hash(key) or 1)
         return self._numbers[at] if self._hashes[at] else None
 
-    def setdefault(self, key: str, number: int) -> int:
+    def swap(self, key: str, number: int, default: int) -> int:
+        """Set a key's number, and return the one that it had."""
         at = self._place_of(hashed := hash(key) or 1)
-        if self._hashes[at]:
-            return self._numbers[at]
+        before = self._numbers[at] if self._hashes[at] else default
+        self._count += not self._hashes[at]
         self._hashes[at], self._numbers[at] = hashed, number
-        self._count += 1
         if self._count > _FULL * len(self._hashes):
             self._grow()
-        return number
+        return before
+
+    def add_all(self, keys: Sequence[str], numbers: Sequence[int]) -> int | None:
+        """Stop at the first key that it has already, and return the position of that."""
+        while self._count + len(keys) > _FULL * len(self._hashes):
+            self._grow()
+        hashes, own, size = self._hashes, self._numbers, len(self._hashes)
+        self._count += len(keys)
+        for position, hashed in enumerate(map(hash, keys)):
+            at = (hashed := hashed or 1) % size
+            while found := hashes[at]:
+                if found == hashed:
+                    return position
+                at = (at or size) - 1
+            hashes[at], own[at] = hashed, numbers[position]
+        return None
 
     def _place_of(self, hashed: int) -> int:
         """Return where it is, or else the free place where it belongs."""

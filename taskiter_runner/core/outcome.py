@@ -1,10 +1,15 @@
-"""`Outcome`: how one item ended."""
+"""`Outcome`: how one call ended."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+
+from taskiter_runner.core.block import Slice
+
+T = TypeVar("T")
 
 State = Literal["success", "skipped", "failed"]
 Flush = Literal["done", "missed", "failed", "emptied"]
@@ -30,29 +35,64 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Outcome(msgspec.Struct, gc=False):
-    """Like an `Item`, it is hidden from the garbage collector, and nothing in it may refer back to it."""
+    """How a call has ended for the items of its slice. Like that, it is hidden from the garbage collector."""
 
     task: Any
-    """The indexed task of its last attempt."""
-    index: int
-    state: State
-    row: str | None = None
-    """What is stored for it. None if it failed or is kept. Its note is added when it is recorded."""
+    """The indexed task of the call."""
+    slice: Slice
+    values: list[str | None]
+    """For each item, its encoded result if it has one to store."""
+    errors: dict[int, BaseException] | None = None
+    """By offset in the slice, for the items that failed. Their frames have no variables any more."""
+    skips: Collection[int] = ()
+    pushed: dict[str, str] | None = None
+    """What the call has pushed. It is stored with its `holder`."""
+    outputs: dict[int, dict[str, str]] | None = None
+    """By offset, the XComs that ``multiple_outputs`` gives an item of a batch."""
+    assets: str | None = None
     seconds: float = 0.0
     attempts: int = 1
-    error: BaseException | None = None
-    """It has no frames' variables any more."""
-    kept: bool = False
-    """Whether it comes from an earlier try, and did not run."""
-    fault: Fault | None = None
-    """Set when it is recorded. It is all that is left of the error of a failure that is kept."""
-    call: tuple[int, int] | None = None
-    """As in its note."""
+    has_followup: bool = False
+    """Whether a callback or a ``retry_policy`` is yet to see the call."""
     is_unflushed: bool = False
     """Whether a resource may hold its work until the teardown."""
-    has_failed_sibling: bool = False
-    """Whether its `call` has failed for another item, and so a retry runs it again."""
+    has_raised: bool = False
+    """Whether its errors are the call's own, and not among what that has returned."""
 
     @property
-    def label(self) -> str | None:
-        return self.task.label  # type: ignore[no-any-return]
+    def state(self) -> State:
+        """The call's, which its callbacks go by."""
+        return "failed" if self.errors else "skipped" if len(self.skips) == len(self.values) else "success"
+
+    @property
+    def holder(self) -> int | None:
+        """The offset of its first success, or else of its first skip."""
+        ended = {*self.skips, *(self.errors or ())}
+        return next((at for at in range(len(self.values)) if at not in ended), min(self.skips, default=None))
+
+    def part(self, offsets: Sequence[int]) -> Outcome:
+        """Return the outcome of some of its items, in their order."""
+
+        def of_those(by_offset: dict[int, T] | None) -> dict[int, T]:
+            return {new: by_offset[old] for new, old in enumerate(offsets) if by_offset and old in by_offset}
+
+        return msgspec.structs.replace(
+            self,
+            slice=self.slice.part(offsets),
+            values=[self.values[at] for at in offsets],
+            errors=of_those(self.errors),
+            skips=set(of_those(dict.fromkeys(self.skips))),
+            outputs=of_those(self.outputs),
+        )
+
+
+class FailedItem(NamedTuple):
+    """What the log, the report and the task's own error say of an item that failed."""
+
+    index: int  # type: ignore[assignment]
+    label: str | None
+    fault: Fault
+    seconds: float
+    attempts: int
+    error: BaseException | None
+    """None if it failed in an earlier try, and a rerun of other items leaves it as it is."""

@@ -41,24 +41,14 @@ def fits(value: Any, most: int) -> bool:
     return _binary_size(value, most) <= most and len(json.dumps(value, default=repr)) <= most
 
 
-def stored_whole(value: Any, most: int, store: Callable[[Any], Any], purge: Callable[[Any], None] | None) -> Any:
-    """
-    Return what ``store`` makes of a value, or None if the value has to be packed.
-
-    :param purge: Given if there is a backend, which may well keep a large value whole, outside the database.
-    """
-    if fits(value, most):
-        return store(value)
-    if purge is not None:
-        if fits(stored := store(value), most):
-            return stored
-        purge(stored)
-    return None
-
-
 def reference_in(stored: Any, field: str) -> Any:
     """Return what a backend has made of a value with this field, or of a piece, unless that is the thing itself."""
     return None if isinstance(stored, dict) and (field in stored or FIELD in stored) else stored
+
+
+def room_in(most: int) -> int:
+    """Return how many bytes a stored value of this size holds as base64, beside a few short fields."""
+    return (most - 600) * 3 // 4
 
 
 def smaller(most: int) -> int | None:

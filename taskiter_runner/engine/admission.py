@@ -141,7 +141,7 @@ class Admission:
             if self.tolerated is not None and failed >= _FAILURES_TO_JUDGE:
                 self.is_closed |= failed > failures_allowed(self.tolerated, failed + self._passed)
 
-    def count_pass(self) -> None:
-        """For an item that has succeeded or was skipped, also in an earlier try. Only ``tolerated`` needs it."""
+    def count_passes(self, count: int) -> None:
+        """For items that have succeeded or were skipped, also in an earlier try. Only ``tolerated`` needs it."""
         with self._lock:
-            self._passed += 1
+            self._passed += count

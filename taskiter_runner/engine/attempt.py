@@ -1,5 +1,5 @@
 """
-One attempt at one item, as a state machine with no thread, loop or clock of its own.
+One attempt at one slice, which is an item or a batch, as a state machine with no thread, loop or clock of its own.
 
     NEW ── prepare ──> READY ── begin_step ──> IN_STEP ── end_step ──> ENDED, or BACKING_OFF
                                                 ^     │
@@ -14,31 +14,34 @@ over to Airflow to wait for. Whoever drives the attempt runs the step where it b
 - A child that the step has forked ends where the step does, or it would answer for this item and go on to others.
 - Once the stop flag is set, no step begins and no outcome is recorded: the step may have returned only because of its
   ``on_kill()``. The task then stays among the running, as that call is due.
+- The items that are to run again, as a retry or as a half of a batch, form new slices. These follow in the same slot.
+- What a call has pushed is stored with one of its items. So if it has pushed and one is retried, all of them are.
 """
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, DownstreamTasksSkipped, TaskAwaitingInput
 
 from taskiter_runner.core.ambient import turns
+from taskiter_runner.core.block import Slice
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import release_frames
-from taskiter_runner.core.item import Item
-from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import forks
 from taskiter_runner.engine.adaptive import Adaptive
 from taskiter_runner.engine.admission import Admission, Permit
-from taskiter_runner.engine.retries import History, Retries, Retry
+from taskiter_runner.engine.overload import is_refusal
+from taskiter_runner.engine.retries import History, Remedy, Retries, Retry
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.waiting import WAITS, wait_out
-from taskiter_runner.items.batch import Member
+from taskiter_runner.items.batch_results import WrongAnswer
 from taskiter_runner.items.task import IndexedTask
 
 Phase = enum.Enum("Phase", "NEW READY IN_STEP BETWEEN_STEPS BACKING_OFF ENDED")
@@ -54,26 +57,17 @@ class ItemExecutionTimeout(AirflowTaskTimeout, TimeoutError):
 class Rules:
     """What all attempts of one run have in common. Each part is safe for any thread."""
 
-    task_for: Callable[[Item], IndexedTask]
+    task_for: Callable[[Slice], IndexedTask]
     record: Callable[[Outcome], None]
     admission: Admission
     running: Running
     stop: Stop
     retries: Retries | None = None
     timeout: float | None = None
-    kept_state: Callable[[Item, int], State | None] | None = None
-    """From an item and its fingerprint to how that very item ended in an earlier try."""
-    owes_callback: Callable[[Item], bool] = lambda item: False
-    """Whether the callback of an outcome that is kept has yet to run."""
-    cost_of: Callable[[Item], float] | None = None
+    cost_of: Callable[[Slice], float] | None = None
     adaptive: Adaptive | None = None
-    first_attempt: Callable[[Rules, Item], Attempt] | None = None
-    """Unless that is a plain `Attempt`."""
-
-    def kept_outcome(self, item: Item, task: IndexedTask | Member) -> Outcome | None:
-        """Return what to record in place of running an item, if an earlier try's outcome stands."""
-        state = self.kept_state and self.kept_state(item, task.fingerprint)
-        return Outcome(task, item.index, state, kept=True) if state else None
+    splits: bool = False
+    """Whether a batch whose call raises is halved."""
 
 
 class Attempt:
@@ -89,13 +83,15 @@ class Attempt:
     retry_at = _NEVER
     cost = 1.0
     _history = History()
-    _retry: Retry
-    _failures: Sequence[Outcome] = ()
-    """Its own while it backs off, and until then those of the attempt before it."""
+    _due_at = 0.0
+    _before: Outcome | None = None
+    """How the attempt before it has failed."""
+    _following: list[Attempt] | None = None
+    """Shared by all that stem from one slice. The last is next."""
     _spent = 0.0
     _request: BaseException | None = None
 
-    def __init__(self, rules: Rules, item: Item) -> None:
+    def __init__(self, rules: Rules, given: Slice) -> None:
         self.phase = NEW
         self.number = 1
         self.awaits = False
@@ -104,23 +100,21 @@ class Attempt:
         self.permit: Permit | None = None
         """Set by the driver, when the admission asks for one."""
         self._rules = rules
-        self._item = item
+        self._slice = given
         self._started = self._step_began = _NEVER
         self._next_call: Callable[[], Any] | None = None
-        self._row: Any = None
+        self._outcome: Outcome | None = None
         self._error: BaseException | None = None
 
     def prepare(self, now: float) -> None:
-        """Make the indexed task, and end if the item's outcome is known without running it."""
-        rules, item = self._rules, self._item
+        """Make the indexed task, and end if it can't run."""
+        rules, given = self._rules, self._slice
         if self.number > 1 and rules.admission.is_closed:
             return self._call_off()
-        self.task = task = rules.task_for(item)
+        self.task = task = rules.task_for(given)
         CURRENT.set(task)
-        if item.error is not None:
-            if item.earlier is None or not self._keep():
-                self._end_with(item.error, now)
-            return
+        if given.error is not None:
+            return self._end_with(given.error, now)
         try:
             task.prepare()
         except BaseException as error:
@@ -128,26 +122,15 @@ class Attempt:
         finally:
             if task.own is not None:
                 turns.leave(task, goes_on=True)
-        if rules.kept_state and self._keep():
-            return
         if rules.cost_of is not None:
             try:
-                self.cost = rules.cost_of(item)
+                self.cost = rules.cost_of(given)
             except BaseException as error:
                 return self._end_with(error, now)
         task.reserve()
         if task.timeout is not None or rules.timeout is not None:
             self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
         self.phase, self.awaits = READY, task.is_async
-
-    def _keep(self) -> bool:
-        rules, task = self._rules, self.task
-        if (kept := rules.kept_outcome(self._item, task)) is None:
-            return False
-        self.phase = ENDED
-        task.end(kept.state) if rules.owes_callback(self._item) else task.release()
-        rules.record(kept)
-        return True
 
     def needs_permit(self, now: float) -> bool:
         admission = self._rules.admission
@@ -177,7 +160,7 @@ class Attempt:
         task, depth = self.task, forks.depth
         try:
             turns.enter(task)
-            self._row = task.row_for(task.execute() if self._next_call is None else self._next_call())
+            self._outcome = task.outcome_of(task.execute() if self._next_call is None else self._next_call())
         except BaseException as error:
             self._error = error
         if forks.depth != depth:
@@ -194,7 +177,7 @@ class Attempt:
             if self._request is None:
                 if not turns.try_to_enter(task):
                     await turns.finish_entering(task)
-                self._row = task.row_for(await task.aexecute())
+                self._outcome = task.outcome_of(await task.aexecute())
             else:
                 self._next_call = await wait_out(task, self._request)
         except BaseException as error:  # Also a cancellation: whoever asked for it knows what it means.
@@ -205,7 +188,7 @@ class Attempt:
 
     def end_step(self, now: float) -> None:
         rules, task, error = self._rules, self.task, self._error
-        if self._row is None and (error is None or isinstance(error, WAITS)):
+        if self._outcome is None and (error is None or isinstance(error, WAITS)):
             if error is not None:
                 release_frames(error)
             self._spent += now - self._step_began - turns.seconds_waited(task)
@@ -217,7 +200,7 @@ class Attempt:
         else:
             if self.awaits and task.buffers:
                 task.leave_resources(error)
-            self._succeed(now) if error is None else self._end_with(error, now)
+            self._end_with(error, now) if error is not None else self._return(now)
 
     def time_left(self, now: float) -> float:
         """Only for an attempt with a `timeout`."""
@@ -236,62 +219,108 @@ class Attempt:
 
     def following(self) -> Attempt:
         """For one that is backing off: return the next attempt, which is due at `retry_at`."""
-        attempt = Attempt(self._rules, self._item)
-        attempt._take_over(self.number, self._retry, self._failures)
-        return attempt
+        assert self._following
+        return self._following.pop()
 
-    def _take_over(self, number: int, retry: Retry, failures: Sequence[Outcome]) -> None:
-        self.number, self._history, self._failures = number + 1, retry.history, failures
-
-    def _succeed(self, now: float) -> None:
-        rules, task = self._rules, self.task
-        self.phase = ENDED
-        task.end("success")
-        if rules.adaptive is not None:
+    def _return(self, now: float) -> None:
+        """The call has returned, which for a batch may be with the errors of some items."""
+        outcome: Any = self._outcome
+        rules, self._outcome = self._rules, None
+        if outcome.errors:
+            for error in outcome.errors.values():
+                release_frames(error)
+            if rules.retries:
+                rules.retries.hear(list(outcome.errors.values()), self._history, now, has_returned=True)
+                return self._retry_errors(rules.retries, outcome, now)
+        elif rules.adaptive is not None:
             rules.adaptive.count_success(now)
-        outcome = Outcome(task, task.index, "success", self._row, now - self._started, self.number)
-        outcome.is_unflushed = task.is_unflushed
-        rules.record(outcome)
+        self._close(outcome, now)
+        self._record(outcome)
+        self._go_on()
 
-    def _skip(self, now: float) -> None:
-        task = self.task
-        row = task.row_for_skip()
-        task.end("skipped")
-        seconds = max(0.0, now - self._started)
-        self._rules.record(
-            Outcome(task, task.index, "skipped", row, seconds, self.number, is_unflushed=task.is_unflushed)
-        )
+    def _retry_errors(self, retries: Retries, outcome: Outcome, now: float) -> None:
+        errors, groups = outcome.errors or {}, dict[Remedy, list[int]]()
+        for offset, error in errors.items():
+            if (remedy := retries.remedy(error, self._history, now)) is not None:
+                groups.setdefault(remedy, []).append(offset)
+        if groups and outcome.pushed:
+            remedy, offsets = next(iter(groups.items()))
+            self._close(failures := outcome.part(list(errors)), now)
+            self._queue(self._slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
+            return self._go_on()
+        outcome.seconds, outcome.attempts = now - self._started, self.number
+        for remedy, offsets in groups.items():
+            failures = outcome.part(offsets)
+            self._queue(failures.slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
+        if rest := sorted(set(range(len(outcome.values))).difference(*groups.values())):
+            self._close(ended := outcome.part(rest), now)
+            self._record(ended)
+        else:
+            self.task.end("failed")
+        self._go_on()
 
     def _end_with(self, error: BaseException, now: float, *, is_still_running: bool = False) -> None:
-        rules, task = self._rules, self.task
+        rules, task, given = self._rules, self.task, self._slice
         self.phase, self._error = ENDED, None
         if rules.stop.cause:
             return
         if isinstance(error, AirflowSkipException):
-            return self._skip(now)
-        retry = None
+            self._close(outcome := task.outcome_of_skip(), now)
+            self._record(outcome)
+            return self._go_on()
+        retry, size = None, len(given.positions)
         if isinstance(error, (DownstreamTasksSkipped, TaskAwaitingInput)):
             error = RuntimeError(f"an item can't branch or wait for a person ({type(error).__name__}); use .expand()")
-        elif rules.retries and self._item.error is None:
+        elif rules.retries and given.error is None:
             retry = rules.retries.follow(error, self._history, now)
         release_frames(error)
-        task.end("failed", is_still_running=is_still_running)
-        self._fail(error, retry, now)
-
-    def _fail(self, error: BaseException, retry: Retry | None, now: float) -> None:
-        task = self.task
-        self._failures = [Outcome(task, task.index, "failed", None, max(0.0, now - self._started), self.number, error)]
-        if retry is None:
-            self._record_failures(self._failures)
+        outcome = Outcome(task, given, [None] * size, dict.fromkeys(range(size), error), has_raised=True)
+        self._close(outcome, now, is_still_running=is_still_running)
+        if retry is not None:
+            self._queue(given, retry, outcome)
+        elif rules.splits and size > 1 and _may_come_from_an_item(error):
+            for half in (range(size // 2, size), range(size // 2)):
+                self._queue(given.part(half), Retry(now, self._history), None)
         else:
-            self.phase, self.retry_at, self._retry = BACKING_OFF, retry.at, retry
+            self._record(outcome)
+        self._go_on()
+
+    def _close(self, outcome: Outcome, now: float, *, is_still_running: bool = False) -> None:
+        """End the task, and complete its outcome."""
+        task, state = self.task, outcome.state if outcome.errors or outcome.skips else "success"
+        outcome.has_followup = task.end(state, is_still_running=is_still_running)
+        outcome.seconds = now - self._started if self._started < now else 0.0
+        outcome.attempts, outcome.is_unflushed = self.number, task.is_unflushed
+
+    def _record(self, outcome: Outcome) -> None:
+        admission = self._rules.admission
+        if admission.tolerated is not None:
+            admission.count_passes(len(outcome.values) - len(outcome.errors or ()))
+        for _ in outcome.errors or ():
+            admission.count_failure()
+        self._rules.record(outcome)
+
+    def _queue(self, given: Slice, retry: Retry, failure: Outcome | None) -> None:
+        attempt = Attempt(self._rules, given)
+        attempt.number, attempt._history, attempt._before = self.number + 1, retry.history, failure
+        self._following = attempt._following = self._following or []
+        attempt._due_at = retry.at
+        self._following.append(attempt)
+
+    def _go_on(self) -> None:
+        self.phase = ENDED
+        if self._following:
+            self.phase, self.retry_at = BACKING_OFF, self._following[-1]._due_at
 
     def _call_off(self) -> None:
-        """Let the latest failure, if there is one, stand."""
+        """Let the latest failures, if there are any, stand."""
         self.phase = ENDED
-        self._record_failures(self._failures)
+        for attempt in (self, *reversed(self._following or ())):
+            if attempt._before is not None:
+                self._record(attempt._before)
+        self._following = None
 
-    def _record_failures(self, failures: Sequence[Outcome]) -> None:
-        for failure in failures:
-            self._rules.admission.count_failure()
-            self._rules.record(failure)
+
+def _may_come_from_an_item(error: BaseException) -> bool:
+    """Halving is no cure for a call that returned, and would add to the load of a service that has too much."""
+    return not (isinstance(error, WrongAnswer) or is_refusal(error))

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from taskiter_runner.core.block import Slice
 from taskiter_runner.core.errors import message_of
-from taskiter_runner.core.item import Item
 from taskiter_runner.core.policy import ItemPolicy, Rate, rate_unit
 from taskiter_runner.core.signature import Signature
 from taskiter_runner.sdk.isolation import own_copy
@@ -37,9 +37,9 @@ class Cost:
         self._rate = rate
         self._shared = shared
 
-    def of(self, item: Item) -> float:
+    def of(self, given: Slice) -> float:
         try:
-            cost = self._signature.call(self._function, own_copy(item.arguments), self._shared)
+            cost = self._signature.call(self._function, own_copy(given.arguments), self._shared)
         except Exception as error:
             raise BadCost(f"ItemPolicy.cost raised {type(error).__name__}: {message_of(error)}") from error
         try:

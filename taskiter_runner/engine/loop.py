@@ -25,9 +25,9 @@ from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attempt, Rules
+from taskiter_runner.engine.feed import Feed
 from taskiter_runner.engine.threads import WATCHED_JOBS, Congestion, Threads
 from taskiter_runner.engine.timeouts import Timeouts
-from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.items.resources import patience
 
 T = TypeVar("T")
@@ -56,7 +56,6 @@ class Engine:
     ) -> None:
         self._around = around
         self._rules = rules
-        self._first_attempt = rules.first_attempt or Attempt
         self._admission = rules.admission
         self._stop = rules.stop
         self._feed = feed
@@ -112,9 +111,9 @@ class Engine:
 
     def _fill_slots(self) -> None:
         admission = self._admission
-        while admission.has_free_slot and (item := self._feed.take()) is not None:
+        while admission.has_free_slot and (given := self._feed.take()) is not None:
             admission.take_slot()
-            self._start_holder(self._first_attempt(self._rules, item))
+            self._start_holder(Attempt(self._rules, given))
         if not admission.taken and (admission.is_closed or self._feed.is_spent):
             self._is_over.set()
 
@@ -124,8 +123,8 @@ class Engine:
 
     def _next_in_slot(self) -> Attempt | None:
         """For any thread, whose slot's item has ended."""
-        if self._admission.may_keep_slot() and (item := self._feed.take()) is not None:
-            return self._first_attempt(self._rules, item)
+        if self._admission.may_keep_slot() and (given := self._feed.take()) is not None:
+            return Attempt(self._rules, given)
         return None
 
     async def _hold_slot(self, attempt: Attempt | None) -> None:

@@ -20,7 +20,7 @@ from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.extent import MOST_ITEMS
-from taskiter_runner.core.item import Origin
+from taskiter_runner.core.keys import Origin
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.calls import refuse_uncalled
 from taskiter_runner.inputs.chunks import chunks_of

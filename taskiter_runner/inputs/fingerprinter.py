@@ -6,8 +6,8 @@ from typing import Any
 
 from airflow.sdk import DAG
 
-from taskiter_runner.core.fingerprint import PlainFingerprinter, name_of
 from taskiter_runner.core.canonical_text import Outline
+from taskiter_runner.core.fingerprint import PlainFingerprinter, name_of
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.resources import Supply
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Node, Reference, callables_under

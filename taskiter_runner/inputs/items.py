@@ -10,9 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from taskiter_runner.core.extent import MOST_ITEMS, checked_total
-from taskiter_runner.core.item import Item, Origin
+from taskiter_runner.core.keys import Origin
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
+from taskiter_runner.inputs.blocks import Given
 from taskiter_runner.inputs.columns import Column, InputError, Opener
 from taskiter_runner.inputs.sources import Mapped, Source
 from taskiter_runner.sdk.xcom_args import Reference
@@ -26,10 +27,10 @@ class Items(NamedTuple):
 
     total: int | None
     """None if that is known only once it has been read."""
-    read: Callable[[range], Iterator[Item]]
+    read: Callable[[range], Iterator[Given]]
     """Yields the items at some indexes, to its end. For one thread; raises `InputError` if it fails as a whole."""
     origin: Callable[[int], Origin] | None = None
-    """By index, if the input is one result. For that same thread."""
+    """By index, if the input is one result."""
     reader: SourceReader | None = None
     """If the input has a source. It must be connected before `read`, and closed after it."""
 
@@ -88,12 +89,12 @@ class Rows:
         column = Opener(context, _used_twice(_references(self.value)), check_stop).open(self.value, "the kwargs")
         is_literal = not isinstance(self.value, Reference)
 
-        def item(index: int) -> Item:
+        def item(index: int) -> Given:
             row = column.get(index)
             if is_reference := isinstance(row, Reference):
                 row = row.resolve(context)
             check_row(row)
-            return Item(index, row := dict(row), row.keys() if is_literal and not is_reference else ())
+            return (row := dict(row)), row.keys() if is_literal and not is_reference else (), None
 
         return Items(
             checked_total(column.length), lambda indexes: (_attempt(item, index) for index in indexes), column.origin
@@ -113,7 +114,7 @@ def check_row(row: Any) -> None:
             raise TypeError(f"iterate_kwargs() needs keys that are strings, and got {key!r}")
 
 
-def _from_source(source: Source[Any], items_of: Callable[[Iterator[Mapped]], Iterator[Item]], width: int) -> Items:
+def _from_source(source: Source[Any], items_of: Callable[[Iterator[Mapped]], Iterator[Given]], width: int) -> Items:
     """:param width: How many items each of its values makes."""
     from taskiter_runner.inputs.reader import SourceReader
 
@@ -125,57 +126,57 @@ def _from_source(source: Source[Any], items_of: Callable[[Iterator[Mapped]], Ite
 
 def _crossed(
     name: str, inner: dict[str, Column], literals: tuple[str, ...], values: Iterator[Mapped]
-) -> Iterator[Item]:
+) -> Iterator[Given]:
     if not inner:
-        for index, (value, error) in enumerate(values):
-            yield Item(index, {name: value}, ()) if error is None else Item(index, {}, (), error)
+        for value, error in values:
+            yield ({name: value}, (), None) if error is None else ({}, (), error)
         return
     width = math.prod(column.length for column in inner.values())
-    for row, (value, error) in enumerate(values):
+    for value, error in values:
         head = {name: value} if error is None else {}
-        for rest in _product(inner, literals, range(width)):
-            yield Item(row * width + rest.index, head | rest.arguments, rest.literals, error or rest.error)
+        for arguments, own_literals, own_error in _product(inner, literals, range(width)):
+            yield head | arguments, own_literals, error or own_error
 
 
-def _as_rows(source: Source[Any], values: Iterator[Mapped]) -> Iterator[Item]:
-    for index, (row, error) in enumerate(values):
+def _as_rows(source: Source[Any], values: Iterator[Mapped]) -> Iterator[Given]:
+    for row, error in values:
         if error is None:
             try:
                 check_row(row)
             except TypeError as refusal:
                 error = TypeError(f"{refusal} from {source.of}")
-        yield Item(index, dict(row), ()) if error is None else Item(index, {}, (), error)
+        yield (dict(row), (), None) if error is None else ({}, (), error)
 
 
-def _product(columns: dict[str, Column], literals: tuple[str, ...], indexes: range) -> Iterator[Item]:
+def _product(columns: dict[str, Column], literals: tuple[str, ...], indexes: range) -> Iterator[Given]:
     *outer, (last_name, (width, get_last, _)) = columns.items()
 
-    def prefix(row: int) -> Item:
+    def prefix(row: int) -> Given:
         positions = []
         for _, column in reversed(outer):
             row, position = divmod(row, column.length)
             positions.append(position)
-        return Item(-1, {name: column.get(positions.pop()) for name, column in outer}, literals)
+        return {name: column.get(positions.pop()) for name, column in outer}, literals, None
 
     for row in range(indexes.start // width, -(-indexes.stop // width)) if indexes else ():
-        head, first = _attempt(prefix, row), row * width
-        for index in range(max(first, indexes.start), min(first + width, indexes.stop)):
+        (head, _, head_error), first = _attempt(prefix, row), row * width
+        for position in range(max(0, indexes.start - first), min(width, indexes.stop - first)):
             try:
-                item = Item(index, {**head.arguments, last_name: get_last(index - first)}, literals, head.error)
+                item: Given = {**head, last_name: get_last(position)}, literals, head_error
             except (InputError, Stopped):
                 raise
             except BaseException as error:
-                item = Item(index, head.arguments, (), head.error or error)
+                item = head, (), head_error or error
             yield item
 
 
-def _attempt(make: Callable[[int], Item], index: int) -> Item:
+def _attempt(make: Callable[[int], Given], index: int) -> Given:
     try:
         return make(index)
     except (InputError, Stopped):
         raise
     except BaseException as error:
-        return Item(index, {}, (), error)
+        return {}, (), error
 
 
 def _references(value: Any) -> list[tuple[str, str]]:

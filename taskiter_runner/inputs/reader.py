@@ -1,4 +1,4 @@
-"""Running a source inside its task: a sync one on the feed's thread, an async one on the items' loop."""
+"""Running a source inside its task: a sync one on the thread that reads the input, an async one on the items' loop."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from taskiter_runner.core import thread_life
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.extent import MOST_ITEMS
 from taskiter_runner.core.stop import Stop, Stopped
+from taskiter_runner.inputs.blocks import CutShort
 from taskiter_runner.inputs.calls import Arguments, blame
-from taskiter_runner.inputs.feed import CutShort
 from taskiter_runner.inputs.resources import Resource, Supply
 from taskiter_runner.inputs.snapshots import Snapshots
 from taskiter_runner.inputs.sources import Mapped, Source
@@ -28,7 +28,7 @@ from taskiter_runner.sdk.masking import describe
 log = logging.getLogger("taskiter")
 
 _VALUES_PER_CREDIT = 64
-"""An async source may be twice this far ahead of the feed."""
+"""An async source may be twice this far ahead of that thread."""
 
 
 class _Plan(NamedTuple):
@@ -45,7 +45,7 @@ class _End(NamedTuple):
 
 class SourceReader:
     """
-    One run of one source. `values` and `close` are for the feed's thread, and `aclose` for the loop.
+    One run of one source. `values` and `close` are for the thread that reads the input, and `aclose` for the loop.
 
     :param most: How many values it may give.
     """

@@ -16,6 +16,8 @@ MOST_READ_AHEAD = 1_000_000
 _LAZY = ("builtins", "itertools", "_csv", "csv")
 """The modules of iterators that are nothing more than their values."""
 
+_are_scalars = SCALARS.issuperset
+
 _AGAIN = "a second time, and it can't be copied"
 
 
@@ -31,7 +33,7 @@ class Snapshots:
         """The last value that was not copied. Beside other values a client is harmless, but alone it is refilled."""
 
     def of(self, value: Any) -> Any:
-        if type(value) in SCALARS:
+        if type(value) in SCALARS or (type(value) is tuple and _are_scalars(map(type, value)) and not self._streams):
             return value
         if self._streams or self._earlier:
             self._earlier, self._streams = self._streams, {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.sdk.execution_time.context import OutletEventAccessors
 
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.block import Slice
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.labels import Labels
 from taskiter_runner.items.parent import Parent
@@ -68,13 +68,13 @@ class Builder:
         """Return a copy, in which templates that differ from item to item are not rendered."""
         return self._operator_arguments.fresh() | self.function_arguments.fresh()
 
-    def has_template(self, item: Item) -> bool:
-        arguments = item.arguments
-        return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in item.literals)
+    def has_template(self, given: Slice) -> bool:
+        arguments = given.arguments
+        return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in given.literals)
 
-    def make_context(self, task: InstanceOwner, item: Item, opened: Opened | None, copies: Copies) -> Any:
+    def make_context(self, task: InstanceOwner, given: Slice, opened: Opened | None, copies: Copies) -> Any:
         """Make a new operator, and the context around it."""
-        arguments = self.sharing.copy_of_item(item.arguments, copies)
+        arguments = self.sharing.copy_of_item(given.arguments, copies)
         operator = self.make_operator(arguments, opened, copies)
         context = self.context_around(task, operator)
         if "params" in arguments and not self._pattern.is_decorated:
@@ -99,12 +99,12 @@ class Builder:
         context["map_index_template"] = self._label_template
         return context
 
-    def render(self, item: Item, context: Any, opened: Opened | None, copies: Copies) -> list[Any]:
+    def render(self, given: Slice, context: Any, opened: Opened | None, copies: Copies) -> list[Any]:
         """Render the context's operator, and return the values of the fields that had anything to render."""
         operator, templates = context["task"], self._templates
         settled: set[int] = set(map(id, opened.values())) if opened else set()
-        for name, value in item.arguments.items():
-            if name not in item.literals:  # Its copy holds the very same strings.
+        for name, value in given.arguments.items():
+            if name not in given.literals:  # Its copy holds the very same strings.
                 settle(value, settled)
         extensions = tuple(operator.template_ext)
         all_fields = patterns.renders_its_own_way(operator.__class__)

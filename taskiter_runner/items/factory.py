@@ -1,11 +1,11 @@
-"""Which kind of indexed task an item gets."""
+"""Which kind of indexed task a slice gets."""
 
 from __future__ import annotations
 
+from taskiter_runner.core.block import Slice
 from taskiter_runner.core.fingerprint import SCALARS
-from taskiter_runner.core.item import Item
 from taskiter_runner.items.builder import Builder
-from taskiter_runner.items.function import Call, FunctionTask
+from taskiter_runner.items.function import DirectCall, FunctionTask
 from taskiter_runner.items.task import IndexedTask
 
 _MOST_SHAPES = 256
@@ -18,28 +18,22 @@ class TaskFactory:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._may_call = builder.parent.recipe.pattern.is_plain_task and not builder.has_templates
-        self._calls: dict[tuple[str, ...], Call | None] = {}
+        self._calls: dict[tuple[str, ...], DirectCall | None] = {}
         """By the names of an item's arguments."""
-        self._general: type[IndexedTask] = IndexedTask
-        self._direct: type[IndexedTask] = FunctionTask
-        if builder.parent.policy.batch_size is not None:
-            from taskiter_runner.items.batch_task import BatchFunctionTask, BatchTask
 
-            self._general, self._direct = BatchTask, BatchFunctionTask
-
-    def task_for(self, item: Item) -> IndexedTask:
+    def task_for(self, given: Slice) -> IndexedTask:
         """Return a task that is yet to be prepared."""
-        call = self.call_for(item)
-        return (self._general if call is None else self._direct)(self.builder, item, call)
+        call = self.call_for(given)
+        return (IndexedTask if call is None else FunctionTask)(self.builder, given, call)
 
-    def call_for(self, item: Item) -> Call | None:
-        """Return how to call the function directly, if that gives for this item what its operator would."""
-        if not self._may_call or item.error is not None:
+    def call_for(self, given: Slice) -> DirectCall | None:
+        """Return how to call the function directly, if that gives for this slice what its operator would."""
+        if not self._may_call or given.error is not None:
             return None
-        arguments = item.arguments
-        for name in item.literals:
+        arguments = given.arguments
+        for name in given.literals:
             if type(arguments[name]) not in _NO_TEXT:
-                if self.builder.has_template(item):
+                if self.builder.has_template(given):
                     return None
                 break
         try:
@@ -48,14 +42,14 @@ class TaskFactory:
             pass
         if len(self._calls) >= _MOST_SHAPES:
             return None
-        call = self._calls[tuple(arguments)] = self._first_call(item)
+        call = self._calls[tuple(arguments)] = self._first_call(given)
         return call
 
-    def _first_call(self, item: Item) -> Call | None:
+    def _first_call(self, given: Slice) -> DirectCall | None:
         builder = self.builder
         try:
-            operator = builder.make_operator(dict(item.arguments))
+            operator = builder.make_operator(dict(given.arguments))
         except Exception:  # The general path raises it again, for each of these items.
             return None
-        fits = Call.fits(operator, {*builder.function_arguments.values, *item.arguments})
-        return Call(operator, builder.parent.context.keys()) if fits else None
+        fits = DirectCall.fits(operator, {*builder.function_arguments.values, *given.arguments})
+        return DirectCall(operator, builder.parent.context.keys()) if fits else None

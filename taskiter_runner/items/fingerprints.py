@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from airflow.sdk import XComArg
 
 from taskiter_runner.core import fingerprint
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.block import Block, Slice
 from taskiter_runner.core.canonical_text import Outline
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
+from taskiter_runner.items import previews
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.shared import SharedArguments
 from taskiter_runner.sdk.masking import describe
@@ -46,26 +48,42 @@ class ItemFingerprints:
         self.inputs_digest = self._digest_shared_inputs()
         """Covers what all indexes share. None if something in it has no fingerprint."""
 
-    def of(self, item: Item, rendered: list[Any] | None) -> int:
+    def take(self, block: Block) -> None:
+        """Give its items the fingerprints of their arguments, which are final unless there is something to render."""
+        if not self._take_flat(block):
+            errors = block.filled(block.errors)
+            items = zip(block.arguments, block.indexes, errors, strict=True)
+            block.of_arguments = [fingerprint.NONE if error else self.of(own, index) for own, index, error in items]
+        block.fingerprints = (
+            [fingerprint.NONE] * len(block) if self.inputs_digest is None else block.of_arguments.copy()
+        )
+
+    def of(self, arguments: dict[str, Any], index: int, rendered: list[Any] | None = None) -> int:
         """:param rendered: The values of the fields that had anything to render."""
-        if self._is_off or type(item) is not Item:  # A batch's members have their own.
-            return fingerprint.NONE
-        own = fingerprint.NONE
         try:
-            own = fingerprint.of_text(text := self._of_items.text(item.arguments))
-            if self.inputs_digest is None:
-                return fingerprint.joined(own, fingerprint.NONE)
-            return (
-                fingerprint.joined(own, fingerprint.of_text(text + self._of_shared.text(rendered))) if rendered else own
+            return fingerprint.of_text(
+                self._of_items.text(arguments) + (self._of_shared.text(rendered) if rendered else "")
             )
         except Exception as error:
             origin = f" from {source.of}" if (source := self._parent.recipe.inputs.source) else ""
-            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{item.index}]{origin}", error)
-            return fingerprint.joined(own, fingerprint.NONE)
+            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{index}]{origin}", error)
+            return fingerprint.NONE
 
-    def of_arguments(self, item: Item) -> int:
-        """Return the part of its fingerprint that is known before its templates are rendered."""
-        return fingerprint.NONE if item.error else fingerprint.parts_of(self.of(item, None))[0]
+    def complete(self, given: Slice, rendered: list[Any] | None) -> None:
+        """
+        Make the fingerprint of a single item final. Those of a batch are final before it is gathered.
+
+        :param rendered: As for `of`; or None if they are not known, which leaves the item without one.
+        """
+        if self._is_off or given.is_batch:
+            return
+        block, at = given.block, given.positions.start
+        if rendered is None or self.inputs_digest is None:
+            block.fingerprints[at] = fingerprint.NONE
+        else:
+            block.fingerprints[at] = (
+                self.of(given.arguments, given.index, rendered) if rendered else block.of_arguments[at]
+            )
 
     def switch_off(self) -> None:
         """For a worker process, where pickling may have changed how an item reads."""
@@ -76,6 +94,28 @@ class ItemFingerprints:
         arguments = [value for shared in self._shared[:2] for value in shared.values.values()]
         code = [pattern.operator_class, pattern.function, *filter(callable, arguments)]
         return Fingerprinter("code", lenient=True).digest(code)
+
+    def _take_flat(self, block: Block) -> bool:
+        """A short cut to the same fingerprints, a column at a time, for items of a few scalars or rows."""
+        names, rows = list(block.arguments[0]), block.arguments
+        if block.errors or not names or set(map(len, rows)) != {len(names)} or "%" in "".join(names):
+            return False
+        texts: dict[str, list[str]] = {}
+        for name in names:
+            try:
+                if (column := fingerprint.flat_texts(list(map(itemgetter(name), rows)))) is None:
+                    return False
+            except (KeyError, ValueError):  # Its items have other names, or an int has too many digits.
+                return False
+            texts[name] = column
+        ordered = sorted(names, key=lambda name: f"{name!a}:")
+        template = "{" + ",".join([f"{name!a}:%s" for name in ordered]) + "}"
+        block.of_arguments = fingerprint.of_texts(
+            map(template.__mod__, zip(*[texts[name] for name in ordered], strict=True))
+        )
+        if self._parent.policy.keep_inputs != "none" and (len(names) == 1 or set(map(tuple, rows)) == {tuple(names)}):
+            block.previews = previews.of_flat(texts)
+        return True
 
     def _digest_shared_inputs(self) -> str | None:
         fingerprinter, node = self._of_shared, self._parent.node

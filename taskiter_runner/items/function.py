@@ -10,14 +10,13 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.core.fingerprint import SCALARS
-from taskiter_runner.core.outcome import State
+from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.sdk import execution, lineage, pattern
 from taskiter_runner.sdk.isolation import Copies
-from taskiter_runner.storage import rows
 
 
-class Call:
+class DirectCall:
     """How the function is called for items with one set of argument names, read off an operator made for one."""
 
     def __init__(self, operator: Any, context_keys: Collection[str]) -> None:
@@ -48,11 +47,12 @@ class Call:
 class FunctionTask(IndexedTask):
     may_wait = False
     has_on_kill = False
-    _call: Call
+    _call: DirectCall
 
     def prepare(self) -> None:
         self.is_async = self._call.is_async
-        self.fingerprint = self.builder.fingerprints.of(self.item, None)
+        if self.slice.is_batch:
+            self._log_items()
 
     @property
     def context(self) -> Any:
@@ -74,18 +74,17 @@ class FunctionTask(IndexedTask):
 
     aexecute = execute  # The function's own coroutine is what the caller awaits.
 
-    def row_for(self, result: Any) -> str:
+    def outcome_of(self, result: Any) -> Outcome:
         if type(result) not in SCALARS and execution.holds_assets(result):
             execution.note_returned_assets(self.operator, result)
         if self._context is not None:
-            return super().row_for(result)
-        return rows.write(self.index, self.fingerprint, self._result_text(result, self._call.operator), self._xcoms)
+            return super().outcome_of(result)
+        return self._outcome_without_assets(result, self._call.operator)
 
-    def end(self, state: State, *, is_still_running: bool = False) -> None:
+    def end(self, state: State, *, is_still_running: bool = False) -> bool:
         if self._context is None:
-            self.has_followup = state in self._call.followed
-        else:
-            super().end(state, is_still_running=is_still_running)
+            return state in self._call.followed
+        return super().end(state, is_still_running=is_still_running)
 
     def _operator_or_twin(self) -> Any:
         return self._call.operator if self._context is None else self.operator
@@ -93,7 +92,7 @@ class FunctionTask(IndexedTask):
     def _own_arguments(self) -> dict[str, Any]:
         """The values are its own. The dict may be the item's, and so is only to be read."""
         if (arguments := self._arguments) is None:
-            shared, arguments = self.builder.function_arguments, self.item.arguments
+            shared, arguments = self.builder.function_arguments, self.slice.arguments
             copies: Copies | None = None
             for value in arguments.values():
                 if type(value) not in SCALARS:

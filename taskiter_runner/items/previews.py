@@ -38,6 +38,19 @@ def previews(all_arguments: Sequence[dict[str, Any]]) -> list[str]:
     return list(map(preview, all_arguments))
 
 
+def of_flat(texts: dict[str, list[str]]) -> list[Any]:
+    """
+    Return the same from each argument's ``ascii()`` texts, or nothing if that takes more than joining them.
+
+    A secret would stand in these whole and as it is, and so is masked with the rest of the row.
+    """
+    if any(is_sensitive(name) for name in texts):
+        return []
+    template = "{" + ", ".join([f"{name!a}: %s" for name in texts]) + "}"
+    shown = list(map(template.__mod__, zip(*texts.values(), strict=True)))
+    return shown if max(map(len, shown)) <= PREVIEW_LENGTH and "\\" not in "".join(shown) else []
+
+
 def preview(arguments: dict[str, Any]) -> str:
     """It reads no more of a large value than it shows."""
     text = ""

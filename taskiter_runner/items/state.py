@@ -6,8 +6,8 @@ from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
-from taskiter_runner.core import fingerprint as fingerprints
-from taskiter_runner.core.item import Item, identity_of, is_policy_key
+from taskiter_runner.core.block import Block, Slice
+from taskiter_runner.core.keys import identity_of, is_policy_key
 from taskiter_runner.sdk.state import awaited
 
 
@@ -21,21 +21,20 @@ class StateNames:
     def __init__(self, try_number: int, inputs_digest: str | None) -> None:
         self._try_number = try_number
         self._common: tuple[Any, ...] = (inputs_digest,)
-        self._restarts_of: Callable[[Item], int] = lambda item: 0
+        self._restarts_of: Callable[[int | None], int] = lambda row: 0
 
-    def resume(self, began: int, restarts_of: Callable[[Item], int]) -> None:
+    def resume(self, began: int, restarts_of: Callable[[int | None], int]) -> None:
         """:param began: The try in whose round the checkpoint began."""
         self._common, self._restarts_of = (*self._common, began), restarts_of
 
-    def of(self, item: Item, fingerprint: int) -> str:
-        members = [(each.item, each.fingerprint) for each in getattr(item, "members", ())] or [(item, fingerprint)]
-        described = sorted(repr(self._described(*member)) for member in members)
+    def of(self, given: Slice) -> str:
+        described = sorted(repr(self._described(given.block, position)) for position in given.positions)
         return blake2b(repr((self._common, described)).encode(), digest_size=16).hexdigest()
 
-    def _described(self, item: Item, fingerprint: int) -> tuple[Any, ...]:
-        whole = fingerprints.parts_of(fingerprint)[1]
-        name = identity_of(item.key) if is_policy_key(item.key) else item.index
-        return name, whole or f"unknown in try {self._try_number}", self._restarts_of(item)
+    def _described(self, block: Block, at: int) -> tuple[Any, ...]:
+        key, row = (column[at] if column else None for column in (block.keys, block.stored_rows))
+        name = identity_of(key) if is_policy_key(key) else block.indexes[at]
+        return name, block.fingerprints[at] or f"unknown in try {self._try_number}", self._restarts_of(row)  # type: ignore[arg-type]
 
 
 class IndexedStateStore:

@@ -1,8 +1,10 @@
-"""`IndexedTask`: an operator and a context for one attempt at one item."""
+"""`IndexedTask`: an operator and a context for one attempt at one slice, which is an item or a batch."""
 
 from __future__ import annotations
 
 import functools
+import json
+import logging
 import pkgutil
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -12,12 +14,14 @@ from typing import Any
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowSkipException, TaskDeferred
 
-from taskiter_runner.core import fingerprint
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.ambient.owners import Owner
+from taskiter_runner.core.block import Slice
 from taskiter_runner.core.connection_errors import is_connection_error
-from taskiter_runner.core.item import Item
-from taskiter_runner.core.outcome import State
+from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.indexes import spell_indexes
+from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.items import batch_results
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.flushing import Buffer
 from taskiter_runner.items.shared import Opened
@@ -26,7 +30,8 @@ from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.assets import emitted_by
 from taskiter_runner.sdk.isolation import Copies
 from taskiter_runner.sdk.xcoms import RETURN_KEY
-from taskiter_runner.storage import rows
+
+log = logging.getLogger("taskiter")
 
 _SETTING = threading.RLock()
 
@@ -47,17 +52,14 @@ class IndexedTask(Owner):
     """One for each resource that it has got."""
     _first_poke: datetime | None = None
 
-    def __init__(self, builder: Builder, item: Item, call: Any = None) -> None:
+    def __init__(self, builder: Builder, given: Slice, call: Any = None) -> None:
         self.builder = builder
-        self.item = item
-        self.index = item.index
+        self.slice = given
+        self.index = given.index
         self.own = None
-        self.fingerprint = fingerprint.NONE
         self.is_async = False
         self.timeout: float | None = None
         """The ``execution_timeout`` that its operator has set for itself. The task's own bounds the whole task."""
-        self.has_followup = False
-        """Once it has ended: whether a callback or a ``retry_policy`` is yet to see it."""
         self.after_step: list[Callable[[BaseException | None], object]] | None = None
         self.is_equipped = not builder.supplies
         """If not, `equip` must come before each blocking step, or `aequip` before an async one."""
@@ -71,21 +73,24 @@ class IndexedTask(Owner):
         self._arguments: dict[str, Any] | None = None
 
     def prepare(self) -> None:
-        """Make the operator, render its templates and take the fingerprint."""
+        """Make the operator, render its templates and complete the fingerprint."""
+        if self.slice.is_batch:
+            self._log_items()
+        self.builder.fingerprints.complete(self.slice, None)
         try:
             rendered = turns.in_turn(self._make_operator)
         except Exception:
             if self.is_equipped:
                 raise
             return self._prepare_without_operator()
-        self.fingerprint = self.builder.fingerprints.of(self.item, rendered)
+        self.builder.fingerprints.complete(self.slice, rendered)
         operator = self.operator
         self.is_async = pattern.only_awaits(operator.__class__) and operator.is_async and not self.is_remote
         if operator.execution_timeout and operator.execution_timeout != self.builder.parent.node.execution_timeout:
             self.timeout = operator.execution_timeout.total_seconds()
 
     def reserve(self) -> None:
-        """Get what it needs in order to start at once. Not called for an item whose outcome is kept."""
+        """Get what it needs in order to start at once."""
 
     def equip(self) -> None:
         """On the thread of its next step, get its resources. An error is the whole task's."""
@@ -106,7 +111,7 @@ class IndexedTask(Owner):
     @property
     def state_name(self) -> str:
         """What sets its keys in the task state store apart."""
-        return self.item.state_name or self.builder.state_names.of(self.item, self.fingerprint)
+        return self.slice.state_name or self.builder.state_names.of(self.slice)
 
     @property
     def context(self) -> Any:
@@ -121,10 +126,18 @@ class IndexedTask(Owner):
 
     @property
     def label(self) -> str | None:
-        return self.builder.labels.of(self.item, self)
+        """That of a batch is its size, as in ``load[500] (batch of 250)``, unless the context has one."""
+        labels, given = self.builder.labels, self.slice
+        return (
+            self._size()
+            if given.is_batch and not labels.needs_context
+            else labels.of(given.arguments, given.label, self)
+        )
 
     @property
     def label_in_log(self) -> str | None:
+        if self.slice.is_batch and self.builder.labels.needs_context:
+            return ", ".join(filter(None, [self._size(), self.label]))
         return self.label
 
     @property
@@ -133,8 +146,10 @@ class IndexedTask(Owner):
 
     def early_name(self) -> str:
         """Return its name without a label that would need the context, which is not complete before it runs."""
-        labels = self.builder.labels
-        return labels.name(self.index, labels.of(self.item, self) if labels.needs_only_arguments else None)
+        labels, given = self.builder.labels, self.slice
+        if given.is_batch:
+            return labels.name(self.index, self._size())
+        return labels.name(self.index, labels.of(given.arguments, None, None) if labels.are_own else None)
 
     @property
     def may_wait(self) -> bool:
@@ -212,20 +227,24 @@ class IndexedTask(Owner):
 
     # -- Its end
 
-    def row_for(self, result: Any) -> str:
+    def outcome_of(self, result: Any) -> Outcome:
         """Raises if the result can't be stored."""
-        value = self._result_text(result, self.operator)
-        emitted = emitted_by(self.operator, self._context, self.builder.parent.node.outlets)
-        return rows.write(self.index, self.fingerprint, value, self._xcoms, emitted)
+        outcome = self._outcome_without_assets(result, self.operator)
+        if emitted := emitted_by(self.operator, self._context, self.builder.parent.node.outlets):
+            outcome.assets = json.dumps(emitted, separators=(",", ":"))
+        return outcome
 
-    def row_for_skip(self) -> str:
-        return rows.write(self.index, self.fingerprint, rows.SKIPPED, self._xcoms, None)
+    def outcome_of_skip(self) -> Outcome:
+        size = len(self.slice.positions)
+        return Outcome(self, self.slice, [None] * size, None, range(size), dict(self._xcoms or ()) or None)
 
-    def end(self, state: State, *, is_still_running: bool = False) -> None:
+    def end(self, state: State, *, is_still_running: bool = False) -> bool:
+        """Say whether a callback or a ``retry_policy`` is yet to see it."""
         if execution.has_followup(self._operator_or_twin(), state):
-            self.has_followup = True
-        elif self._context is not None and not (is_still_running or self.builder.labels.needs_context):
+            return True
+        if self._context is not None and not (is_still_running or self.builder.labels.needs_context):
             self.release()
+        return False
 
     def leave_resources(self, error: BaseException | None) -> None:
         """When its last step is over, before another item can get them."""
@@ -257,27 +276,45 @@ class IndexedTask(Owner):
     def _prepare_without_operator(self) -> None:
         """Its constructor may need more of a resource than a stand-in. If not, its first step raises the same."""
         builder = self.builder
-        if not (builder.has_templates or builder.has_template(self.item)):
-            self.fingerprint = builder.fingerprints.of(self.item, None)
+        if not (builder.has_templates or builder.has_template(self.slice)):
+            builder.fingerprints.complete(self.slice, [])
         self.is_async = builder.parent.recipe.pattern.seems_async and not self.is_remote
 
     def _make_operator(self) -> list[Any]:
         """Return the values of the fields that had anything to render."""
         copies: Copies = {}
-        self._context = context = self.builder.make_context(self, self.item, self._opened, copies)
+        self._context = context = self.builder.make_context(self, self.slice, self._opened, copies)
         pods.label(context["task"], self.index, lambda: self.state_name)
         self._is_rendering = True
         try:
-            return self.builder.render(self.item, context, self._opened, copies)
+            return self.builder.render(self.slice, context, self._opened, copies)
         finally:
             self._is_rendering = False
 
-    def _result_text(self, result: Any, operator: Any) -> str:
+    def _outcome_without_assets(self, result: Any, operator: Any) -> Outcome:
         pushed = self._xcoms.pop(RETURN_KEY, None) if self._xcoms else None
-        if not operator.do_xcom_push:
-            return pushed or rows.NO_VALUE
-        if result is None:
-            return pushed or "null"
-        if operator.multiple_outputs:
-            self.xcoms.push_outputs(result)
-        return encoded(result)
+        if self.slice.is_batch:
+            outcome = batch_results.outcome_of(self, result, pushed, operator)
+            self._suspect_resources((outcome.errors or {}).values())
+        elif not operator.do_xcom_push:
+            outcome = Outcome(self, self.slice, [pushed])
+        elif result is None:
+            outcome = Outcome(self, self.slice, [pushed or "null"])
+        else:
+            if operator.multiple_outputs:
+                self.xcoms.push_outputs(result)
+            outcome = Outcome(self, self.slice, [encoded(result)])
+        if self._xcoms:
+            outcome.pushed = dict(self._xcoms)
+        return outcome
+
+    def _size(self) -> str | None:
+        return f"batch of {len(self.slice.positions)}" if self.slice.arguments else None
+
+    def _log_items(self) -> None:
+        """Say which items a batch has, unless its name suggests them. In a worker the block is empty."""
+        indexes = self.slice.block.indexes
+        if indexes and indexes != list(range(self.index, self.index + len(indexes))):
+            token = CURRENT.set(None)  # A prefix could ask for the context, which is yet to be made.
+            log.info("%s has the items %s", self.early_name(), spell_indexes(indexes))
+            CURRENT.reset(token)

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import msgspec
 
-from taskiter_runner.report import ABSENCE_KEY, KEY, history
+from taskiter_runner.report import ABSENCE_KEY, KEY
 from taskiter_runner.report.format import Absence
 from taskiter_runner.report.rest import ENDED, SHARES_SUFFIX, Instance, Rest
+from taskiter_runner.storage import past_tries
 
 
 async def stored_absence(rest: Rest, instance: Instance) -> Absence | None:
@@ -54,7 +55,7 @@ async def explain(rest: Rest, instance: Instance) -> str:
 def of_earlier_try(number: int) -> str:
     return (
         f"Nothing is kept of try {number}. A try is kept if it reached its items and had failures or did not succeed, "
-        f"until {history.TRIES} more have run or the task's state is discarded."
+        f"until {past_tries.TRIES} more have run or the task's state is discarded."
     )
 
 

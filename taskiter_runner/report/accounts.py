@@ -7,8 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import msgspec
-
 from taskiter_runner.core import packing
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import reruns
@@ -108,7 +106,5 @@ async def requests_to(rest: Rest, instance: Instance) -> list[tuple[reruns.Reque
     for key in (await state.get(reruns.PENDING_KEY) or {}).get("keys", ()):
         if stored := await state.whole(key):
             receipt = await state.get(reruns.receipt_key(key))
-            found.append(
-                (msgspec.convert(stored, reruns.Request), receipt and msgspec.convert(receipt, reruns.Receipt))
-            )
+            found.append((reruns.read(stored, reruns.Request), receipt and reruns.read(receipt, reruns.Receipt)))
     return sorted(found, key=lambda pair: -pair[0].account.try_number)

@@ -8,7 +8,7 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
-from taskiter_runner.core.outcome import Fault, Outcome
+from taskiter_runner.core.outcome import FailedItem, Fault
 from taskiter_runner.report.causes import MOST_VARIANTS, OTHER, CauseIds, ids_of, shortened
 from taskiter_runner.report.format import Cause, Failure
 from taskiter_runner.sdk.masking import one_line
@@ -48,13 +48,13 @@ class Failures:
     def has_ungrouped(self) -> bool:
         return self._other.count > 0
 
-    def add(self, outcome: Outcome) -> tuple[Cause, Failure] | None:
+    def add(self, item: FailedItem) -> tuple[Cause, Failure] | None:
         """Count a failure. Return it with its cause if it is among the first of that cause."""
-        byte, bit = divmod(outcome.index - self._start, 8)
+        byte, bit = divmod(item.index - self._start, 8)
         self.bitmap += bytes(max(0, byte + 1 - len(self.bitmap)))
         self.bitmap[byte] |= 1 << bit
 
-        fault = outcome.fault or Fault("Failed", "")
+        fault = item.fault
         message, ids = shortened(fault.message), ids_of(fault)
         group = self._group(fault, ids)
         variant = self._variant(group, fault, ids)
@@ -67,8 +67,8 @@ class Failures:
             return None
         if cause is self._other:
             message = f"{fault.type}: {message}"
-        seconds = round(outcome.seconds, 6)
-        failure = Failure(outcome.index, one_line(outcome.label), seconds, outcome.attempts, cause.id, message)
+        seconds = round(item.seconds, 6)
+        failure = Failure(item.index, one_line(item.label), seconds, item.attempts, cause.id, message)
         self.listed.append(failure)
         self._listed_bytes += len(msgspec.json.encode(failure))
         return (cause, failure) if among_first else None

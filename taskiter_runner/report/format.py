@@ -133,6 +133,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Why outcomes that were stored run again."""
     error: str | None = None
     """Why the try failed or was stopped, if that is no item's doing."""
+    storing: str | None = None
+    """How far the storing of results has got, while the task waits for that."""
 
     @property
     def size(self) -> int:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 from airflow.sdk.observability.stats import Stats
 from msgspec.structs import replace
 
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report.format import Counts, Report
 
 _COUNTERS = ("success", "kept", "skipped", "failed", "retries")
@@ -26,10 +25,10 @@ class Metrics:
         self._durations: deque[float] = deque(maxlen=100)
         self._random = random.Random()  # Users may have seeded the shared one.
 
-    def sample(self, batch: Sequence[Outcome]) -> None:
+    def sample(self, rows: OutcomeBlock) -> None:
         """Note one item's duration: a timer for every item would cost more than the item."""
-        if batch and not (outcome := self._random.choice(batch)).kept:
-            self._durations.append(outcome.seconds)
+        if rows:
+            self._durations.append((self._random.choice(rows.microseconds) or 0) / 1e6)
 
     def emit(self, report: Report, kept: int) -> None:
         before, self._emitted = self._emitted, replace(report.counts, kept=kept)

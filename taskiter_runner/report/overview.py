@@ -70,6 +70,7 @@ async def overview_of(rest: Rest, found: TaskTry, try_number: int | None) -> Ove
     if report := overview.report:
         overview.pace, overview.width = pace_of(report), text.width(report)
         overview.notes += _cuts(report)
+        overview.notes += [f"The task is {report.storing}."] if report.storing and report.state == "running" else []
         states = {share.task_state for share in overview.shares}
         if overview.status == "waiting" or "up_for_retry" in states:
             overview.pace.seconds_left = None

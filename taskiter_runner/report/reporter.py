@@ -14,8 +14,9 @@ import msgspec
 import structlog
 
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.item import is_policy_key
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.keys import is_policy_key
+from taskiter_runner.core.outcome import FailedItem
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.causes import OTHER
@@ -41,14 +42,15 @@ class Reporter:
     """
     Reports on one try of an iterated task. None of its methods raises an `Exception`.
 
-    `record` and `tick` each have a thread of their own. `close` comes after the last `record`, but may meet a `tick`.
+    Recording and ticking each have a thread of their own. `close` comes after the last `record`, but may meet a tick.
 
     :param name: The task id that the user wrote.
     :param presumed: The indexes of the outcomes that the checkpoint holds. They count as kept until they are reached.
-    :param failed_notes: Gives the failures so far, as `history.PastTry` has them.
+    :param failed_records: Gives those of the failures so far, in index order.
     :param running: Says how many items are running now.
     :param longest_running: Gives so many of their indexed tasks, the oldest first, with when each began.
     :param not_kept: Says why outcomes that were stored run again, if some do.
+    :param storing: Says how far storing has got, if that is what the task is waiting for.
     :param width: Says what the width is now, if it adapts.
     """
 
@@ -61,10 +63,11 @@ class Reporter:
         concurrency: int,
         policy: object,
         presumed: Iterable[int],
-        failed_notes: Callable[[], str],
+        failed_records: Callable[[], Iterable[OutcomeBlock]],
         running: Callable[[], int],
         longest_running: Callable[[int], Sequence[tuple[Any, float]]] = lambda _: (),
         not_kept: Callable[[], str | None] = lambda: None,
+        storing: Callable[[], str | None] = lambda: None,
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
     ) -> None:
@@ -75,7 +78,8 @@ class Reporter:
         self._extent = extent
         self._not_kept = not_kept
         self._statistics = Statistics(extent, presumed, width)
-        self._failed_notes = failed_notes
+        self._failed_records = failed_records
+        self._storing_phase = storing
         self._failures_in_history = 0
         self._failures = Failures(extent.possible.start)
         self._metrics = Metrics(ti.stats_tags)
@@ -92,7 +96,7 @@ class Reporter:
         }
         self._counting = threading.Lock()
         self._storing = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         self._progress_at, self._metrics_at, self._store_at = PROGRESS_SECONDS, METRICS_SECONDS, FIRST_STORE_SECONDS
         self._warned: set[str] = set()
         self._undo_attribution: Callable[[], None] = lambda: None
@@ -102,39 +106,48 @@ class Reporter:
             log.info(text.opening(self._snapshot("running"), self._statistics.presumed))
             self._undo_attribution = attribute_output(name)
 
-    def record(self, batch: Sequence[Outcome], settled: Iterable[int] = ()) -> None:
-        """:param settled: The indexes at which these items were presumed to be kept."""
+    def record(self, rows: OutcomeBlock, failures: Sequence[FailedItem]) -> None:
+        """For items that have run."""
+        with self._harmless("count finished items"):
+            with self._counting:
+                self._statistics.add(rows, self._elapsed())
+            self._metrics.sample(rows)
+            self._add_failures(failures)
+
+    def record_kept(
+        self, indexes: Sequence[int], states: Sequence[int], failures: Sequence[FailedItem], settled: Iterable[int]
+    ) -> None:
+        """:param settled: The indexes at which items were presumed to be kept, that have now been reached."""
         with self._harmless("count finished items"):
             with self._counting:
                 self._statistics.settle(settled)
-                failed = self._statistics.add(batch, self._elapsed())
-                firsts = [(*first, one.error) for one in failed if (first := self._failures.add(one))]
-            self._metrics.sample(batch)
-            for cause, failure, error in firsts:
-                what = failure.message if cause.id == OTHER else f"{cause.type}: {failure.message}"
-                log.error(f"{text.item_name(self._name, failure)} failed: {what}", exc_info=error)
-            for cause in {cause.id: cause for cause, _, _ in firsts if cause.count >= ALWAYS_LISTED}.values():
-                log.info(f"Further failures of this cause ({cause.type}) are counted, but not logged")
+                self._statistics.add_kept(indexes, states)
+            self._add_failures(failures)
+
+    def tick_until_closed(self) -> None:
+        while not self._closed.wait(0.1):
+            self.tick()
 
     def tick(self) -> None:
         now = self._elapsed()
-        if self._closed or now < min(self._progress_at, self._metrics_at, self._store_at):
+        if self._closed.is_set() or now < min(self._progress_at, self._metrics_at, self._store_at):
             return
         with self._harmless("report progress"), self._storing:
             report = self._snapshot("running")
-            if now >= self._progress_at and not self._closed:
+            if now >= self._progress_at and not self._closed.is_set():
                 self._progress_at = now + PROGRESS_SECONDS
                 log.info(f"{self._name}: {text.progress(report)}")
-            if now >= self._metrics_at and not self._closed:
+            if now >= self._metrics_at and not self._closed.is_set():
                 self._metrics_at = now + METRICS_SECONDS
                 with self._harmless("emit metrics"):
                     self._emit(report)
-            if now >= self._store_at and not self._closed:
+            if now >= self._store_at and not self._closed.is_set():
                 self._store_live(report, now)
 
     def close(self, state: str, error: str | None = None) -> None:
         """Log the summary and store the final report. ``state`` is success, failed, skipped or stopped."""
-        self._closed, self._constants["error"] = True, error
+        self._constants["error"] = error
+        self._closed.set()
         with self._harmless("restore the output streams"):
             self._undo_attribution()
         with self._harmless("close the report"):
@@ -151,6 +164,15 @@ class Reporter:
             if writer.is_alive():
                 log.warning(f"The final report was not stored within {patience:g} s")
 
+    def _add_failures(self, failures: Sequence[FailedItem]) -> None:
+        with self._counting:
+            firsts = [(*first, one.error) for one in failures if (first := self._failures.add(one))]
+        for cause, failure, error in firsts:
+            what = failure.message if cause.id == OTHER else f"{cause.type}: {failure.message}"
+            log.error(f"{text.item_name(self._name, failure)} failed: {what}", exc_info=error)
+        for cause in {cause.id: cause for cause, _, _ in firsts if cause.count >= ALWAYS_LISTED}.values():
+            log.info(f"Further failures of this cause ({cause.type}) are counted, but not logged")
+
     def _emit(self, report: Report) -> None:
         """A counter can't take back what was only presumed."""
         self._metrics.emit(report, self._statistics.counts.kept)
@@ -159,7 +181,7 @@ class Reporter:
         store.write(self._ti, encoded := encode(report))
         is_news = report.counts.failed > self._failures_in_history
         if is_news if report.state == "running" else report.counts.failed or report.state in ("failed", "stopped"):
-            store.write_history(self._ti, encoded, self._failed_notes())
+            store.write_history(self._ti, encoded, self._failed_records())
             self._failures_in_history = report.counts.failed
 
     def _store_live(self, report: Report, now: float) -> None:
@@ -187,6 +209,7 @@ class Reporter:
                 **self._constants,
                 state=state,
                 not_kept=self._not_kept(),
+                storing=self._storing_phase() if state == "running" else None,
                 start=indexes.start,
                 stop=indexes.stop,
                 total=self._extent.total if is_known else indexes.stop,
@@ -215,7 +238,7 @@ class Reporter:
     def _oldest(self) -> list[RunningItem]:
         tasks, now = self._longest_running(MAX_SLOWEST), time.monotonic()
         return [
-            RunningItem(task.index, one_line(task.label or _text_key(task.item.key)), round(now - began, 3))
+            RunningItem(task.index, one_line(task.label or _text_key(task.slice.key)), round(now - began, 3))
             for task, began in tasks
         ]
 

@@ -11,8 +11,9 @@ from urllib.parse import quote
 import httpx
 
 from taskiter_runner.core import packing
-from taskiter_runner.report import KEY, history
+from taskiter_runner.report import KEY
 from taskiter_runner.report.format import Report, UnreadableReport, decode
+from taskiter_runner.storage import past_tries
 from taskiter_runner.storage.keys import final_key
 
 T = TypeVar("T")
@@ -97,19 +98,19 @@ class Rest:
             past = await self.past_try(instance, instance["try_number"] - 1)
             # Release 0.1.0 kept the report alone, under its own key.
             state = self.state(instance)
-            report = past.read_report() if past else await self._stored_report(state, await state.get(KEY))
+            report = decode(past.report) if past else await self._stored_report(state, await state.get(KEY))
             if report and report.try_number == instance["try_number"] - 1:
                 return report
         return None
 
-    async def past_try(self, instance: Instance, try_number: int) -> history.PastTry | None:
+    async def past_try(self, instance: Instance, try_number: int) -> past_tries.PastTry | None:
         """None unless that try had failures or did not succeed, and is among the last."""
-        for key in history.keys_of(try_number):
+        for key in past_tries.keys_of(try_number):
             try:
-                whole = await self.state(instance).whole(key)
+                past = (whole := await self.state(instance).whole(key)) and past_tries.read(whole)
             except ValueError as error:
-                raise UnreadableReport(f"What is stored of try {try_number} is damaged: {error}") from None
-            if whole and (past := history.read(whole)).try_number == try_number:
+                raise UnreadableReport(f"What is stored of try {try_number} can't be read: {error}") from None
+            if past and past.try_number == try_number:
                 return past
         return None
 

@@ -52,6 +52,7 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         ],
         failed_bitmap=zlib.compress(bits.to_bytes((bits.bit_length() + 7) // 8, "little")),
         cut=sorted(cut),
+        storing=next(filter(None, (share.storing for share in shares)), None),
         not_kept=next(filter(None, (share.not_kept for share in shares)), None),
         error=next(filter(None, (share.error for share in shares)), None),
     )

@@ -13,7 +13,7 @@ from operator import attrgetter
 import msgspec
 
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.report.format import (
     LATENCY_EDGES,
     MAX_CELLS,
@@ -27,6 +27,8 @@ from taskiter_runner.report.format import (
 from taskiter_runner.sdk.masking import one_line
 
 _SECONDS = attrgetter("seconds")
+_EDGES = [round(edge * 1e6, 3) for edge in LATENCY_EDGES]
+"""In microseconds."""
 
 
 class Statistics:
@@ -50,45 +52,27 @@ class Statistics:
         self.latency = [0] * len(LATENCY_EDGES)
         self.slowest: list[TimedItem] = []
 
-    def add(self, batch: Sequence[Outcome], elapsed: float) -> list[Outcome]:
-        """Count a batch that arrived ``elapsed`` seconds into the try, and return its failed outcomes."""
-        self.cover(self._extent.indexes)
-        cells, size, first = self.map, self.map.cell_size, self.map.first
-        success = cells.success
-        seconds: list[float] = []
-        failed: list[Outcome] = []
-        held: list[Outcome] = []
-        skipped = attempts = 0
-        for outcome in batch:  # The only code of the report that runs for every item.
-            cell = outcome.index // size - first
-            if outcome.kept:
-                (cells.failed if outcome.state == "failed" else cells.kept)[cell] += 1
-                held += [outcome] if outcome.state == "failed" else []
-                continue
-            seconds.append(outcome.seconds)
-            attempts += outcome.attempts
-            if outcome.state == "success":
-                success[cell] += 1
-            elif outcome.state == "skipped":
-                cells.skipped[cell] += 1
-                skipped += 1
-            else:
-                cells.failed[cell] += 1
-                failed.append(outcome)
-
-        self.counts.success += len(seconds) - skipped - len(failed)
-        self.counts.kept += len(batch) - len(seconds) - len(held)
-        self.counts.skipped += skipped
-        self.counts.failed += len(failed) + len(held)
-        self.counts.retries += attempts - len(seconds)
+    def add(self, rows: OutcomeBlock, elapsed: float) -> None:
+        """Count the items that had ended ``elapsed`` seconds into the try."""
+        cells = self.map
+        counts = self._count(
+            {SUCCESS: cells.success, SKIPPED: cells.skipped, FAILED: cells.failed}, rows.indexes, rows.states
+        )
+        self.counts.success += counts[SUCCESS]
+        self.counts.skipped += counts[SKIPPED]
+        self.counts.failed += counts[FAILED]
+        self.counts.retries += sum(filter(None, rows.attempts)) - len(rows)
         self.advance(elapsed)
-        self.timeline.ended[-1] += len(seconds)
-        self.timeline.failed[-1] += len(failed)
-        if seconds:
-            seconds.sort()
-            self._add_latencies(seconds)
-            self._add_slowest(batch, seconds)
-        return failed + held
+        self.timeline.ended[-1] += len(rows)
+        self.timeline.failed[-1] += counts[FAILED]
+        if rows:
+            self._add_latencies(ordered := sorted(rows.microseconds))  # type: ignore[type-var, arg-type]
+            self._add_slowest(rows, ordered)  # type: ignore[arg-type]
+
+    def add_kept(self, indexes: Sequence[int], states: Sequence[int]) -> None:
+        counts = self._count({SUCCESS: self.map.kept, SKIPPED: self.map.kept, FAILED: self.map.failed}, indexes, states)
+        self.counts.kept += counts[SUCCESS] + counts[SKIPPED]
+        self.counts.failed += counts[FAILED]
 
     def settle(self, indexes: Iterable[int]) -> None:
         """The items that were presumed to be kept at these indexes have been reached."""
@@ -135,25 +119,37 @@ class Statistics:
             timeline.width += timeline.width[-1:] * (len(timeline.ended) - len(timeline.width))
             timeline.width[-1] = self._width()
 
-    def _add_latencies(self, ordered: list[float]) -> None:
-        counted, last = 0, len(LATENCY_EDGES) - 1
+    def _count(self, layers: dict[int, list[int]], indexes: Sequence[int], states: Sequence[int]) -> dict[int, int]:
+        """Add items to the map's layer for their state, and return how many there are in each."""
+        self.cover(self._extent.indexes)
+        size, first, counts = self.map.cell_size, self.map.first, {state: states.count(state) for state in layers}
+        for state, count in counts.items():
+            own = indexes if count == len(indexes) else itertools.compress(indexes, map(state.__eq__, states))
+            ordered, start = sorted(own) if count else [], 0
+            while start < count:
+                stop = bisect_left(ordered, ((cell := ordered[start] // size) + 1) * size, start)
+                layers[state][cell - first] += stop - start
+                start = stop
+        return counts
+
+    def _add_latencies(self, ordered: list[int]) -> None:
+        counted, last = 0, len(_EDGES) - 1
         while counted < len(ordered):
-            bucket = min(bisect_left(LATENCY_EDGES, ordered[counted]), last)
-            end = len(ordered) if bucket == last else bisect_right(ordered, LATENCY_EDGES[bucket])
+            bucket = min(bisect_left(_EDGES, ordered[counted]), last)
+            end = len(ordered) if bucket == last else bisect_right(ordered, _EDGES[bucket])
             self.latency[bucket] += end - counted
             counted = end
 
-    def _add_slowest(self, batch: Sequence[Outcome], ordered: list[float]) -> None:
-        to_beat = self.slowest[-1].seconds if len(self.slowest) == MAX_SLOWEST else -1.0
+    def _add_slowest(self, rows: OutcomeBlock, ordered: list[int]) -> None:
+        to_beat = self.slowest[-1].seconds * 1e6 if len(self.slowest) == MAX_SLOWEST else -1.0
         if ordered[-1] <= to_beat:
             return
-        least = max(to_beat, ordered[-MAX_SLOWEST:][0])
-        candidates = [outcome for outcome in batch if outcome.seconds >= least and not outcome.kept]
-        ranked: list[TimedItem | Outcome] = heapq.nlargest(MAX_SLOWEST, [*self.slowest, *candidates], key=_SECONDS)
-        self.slowest = [
-            one if isinstance(one, TimedItem) else TimedItem(one.index, one_line(one.label), one.seconds, one.attempts)
-            for one in ranked
+        microseconds, labels = [each or 0 for each in rows.microseconds], rows.filled(rows.labels)
+        found = [
+            TimedItem(rows.indexes[at], one_line(labels[at]), microseconds[at] / 1e6, rows.attempts[at] or 1)
+            for at in heapq.nlargest(MAX_SLOWEST, range(len(rows)), key=microseconds.__getitem__)
         ]
+        self.slowest = heapq.nlargest(MAX_SLOWEST, [*self.slowest, *found], key=_SECONDS)
 
 
 def _add_up_pairs(all_series: Sequence[list[int]]) -> None:

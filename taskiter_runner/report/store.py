@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 
 from taskiter_runner.core import packing
-from taskiter_runner.report import ABSENCE_KEY, KEY, history
+from taskiter_runner.core.outcome_block import OutcomeBlock
+from taskiter_runner.report import ABSENCE_KEY, KEY
 from taskiter_runner.report.format import PACKED_FIELDS, Absence
 from taskiter_runner.sdk import state, xcoms
+from taskiter_runner.storage import past_tries
 from taskiter_runner.storage.keys import final_key
+from taskiter_runner.storage.results.format import to_stored
+from taskiter_runner.storage.results.pieces import inline_links
 
 
 def write(ti: Any, report: Any) -> None:
@@ -30,10 +35,17 @@ def write_absence(ti: Any, reason: Literal["empty", "early"], error: str | None 
         xcoms.put_stored(ti, ABSENCE_KEY, msgspec.to_builtins(Absence(str(ti.id), reason, error)))
 
 
-def write_history(ti: Any, report: Any, failures: str) -> None:
-    past = msgspec.structs.asdict(history.PastTry(history.VERSION, ti.try_number, report, failures))
-    final, live = history.keys_of(ti.try_number)
-    for key, piece in packing.keyed_pieces(live if report["state"] == "running" else final, past, keep=history.FIELDS):
+def write_history(ti: Any, report: Any, failures: Iterable[OutcomeBlock]) -> None:
+    links, room = [], past_tries.MOST_FAILURES
+    for block in failures:
+        links += inline_links(ti.task_id, block.cut(0, room), "records")
+        if (room := room - len(block)) <= 0:
+            break
+    past = to_stored(past_tries.PastTry(past_tries.VERSION, ti.try_number, report, links))
+    final, live = past_tries.keys_of(ti.try_number)
+    for key, piece in packing.keyed_pieces(
+        live if report["state"] == "running" else final, past, keep=past_tries.FIELDS
+    ):
         state.set_in_database(ti, key, piece)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from taskiter_runner.core.outcome import FailedItem
 from taskiter_runner.report.format import Report, RunningItem, TimedItem
 from taskiter_runner.report.pace import pace_of
 
@@ -55,6 +56,7 @@ def progress(report: Report) -> str:
         parts += [f"width {report.timeline.width[-1]:,}"] if report.timeline.width else []
     parts.append(rate(pace.items_per_second))
     parts += [] if pace.seconds_left is None else [f"{duration(round(pace.seconds_left) or 1)} left"]
+    parts += [report.storing] if report.storing and report.state == "running" else []
     oldest = [item for item in report.longest_running[:3] if item.seconds >= _NAMED_AFTER_SECONDS]
     late = [f"{item_name(report.name, item)} for {duration(item.seconds)}" for item in oldest]
     return ", ".join(parts) + (f"; running longest: {', '.join(late)}" if late else "")
@@ -106,7 +108,7 @@ def summary(report: Report) -> list[str]:
     return lines
 
 
-def item_name(task: str, item: TimedItem | RunningItem) -> str:
+def item_name(task: str, item: TimedItem | RunningItem | FailedItem) -> str:
     return f"{task}[{item.index}]" + (f" ({item.label})" if item.label else "")
 
 

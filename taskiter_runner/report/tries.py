@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 
-from taskiter_runner.report import history
-from taskiter_runner.report.format import Report
+from taskiter_runner.report.format import Report, decode
 from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.storage import past_tries
 
 
 @dataclass
@@ -15,7 +15,7 @@ class InstanceTry:
     instance: Instance
     report: Report | None
     is_earlier: bool = False
-    past: history.PastTry | None = None
+    past: past_tries.PastTry | None = None
     """For an earlier try, if anything is kept of it."""
 
 
@@ -54,13 +54,13 @@ async def find_try(rest: Rest, task: Task, number: int | None = None) -> TaskTry
         raise RestError(404, f"There is no task instance {task}. If the task is mapped, give a map index.")
     found = TaskTry(own, list(map(InstanceTry, instances, await asyncio.gather(*map(rest.report, instances)))), [])
     presents = await asyncio.gather(*(_present_number(rest, each) for each in found.runners))
-    found.earlier_tries = list(range(max(1, (latest := max(presents)) - history.TRIES), latest))
+    found.earlier_tries = list(range(max(1, (latest := max(presents)) - past_tries.TRIES), latest))
     if number is not None and not 1 <= number <= latest:
         raise RestError(404, f"{task} has had no try {number}.")
     for each, present in zip(found.runners, presents, strict=True):
         if number is not None and number < present:
             each.is_earlier, each.past = True, await rest.past_try(each.instance, number)
-            each.report = each.past.read_report() if each.past else None
+            each.report = decode(each.past.report) if each.past else None
     return found
 
 
@@ -71,4 +71,4 @@ async def _present_number(rest: Rest, one: InstanceTry) -> int:
     number: int = one.instance["try_number"]
     may_be_cleared = number and one.instance["state"] not in ("scheduled", "queued", "running")
     past = await rest.past_try(one.instance, number) if may_be_cleared else None
-    return number + bool(past and past.read_report().ti_id != one.instance["id"])
+    return number + bool(past and decode(past.report).ti_id != one.instance["id"])

@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 from airflow.sdk.execution_time import comms
 
-from taskiter_runner.sdk import execution
+from taskiter_runner.sdk import execution, features
 
 
 def take_own_log_stream() -> None:
@@ -41,6 +41,11 @@ class NewSecrets:
 def secrets() -> list[str]:
     """Return all that this process masks."""
     return _unescaped(_masker().patterns)
+
+
+def count_of_secrets() -> int | None:
+    """It grows whenever this process comes to mask another. None if that can't be told."""
+    return len(_masker().patterns) if features.works(features.PROCESSES) else None
 
 
 def mask_here(secrets: Sequence[str]) -> None:

@@ -9,8 +9,6 @@ from typing import Any, Protocol
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import ConfigDict
 
-from taskiter_runner.core.item import Item
-
 _set = object.__setattr__
 
 
@@ -18,7 +16,6 @@ class InstanceOwner(Protocol):
     """What an indexed task is to its task instance."""
 
     index: int
-    item: Item
     reschedules: int
 
     @property

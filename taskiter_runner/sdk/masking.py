@@ -8,7 +8,7 @@ from functools import lru_cache
 from airflow.sdk.log import redact
 
 from taskiter_runner.core.errors import message_of
-from taskiter_runner.core.item import LONGEST_KEY, digest_of, is_altered
+from taskiter_runner.core.keys import LONGEST_KEY, SUFFIX_LENGTH, digest_of, is_altered
 
 LABEL_LENGTH = 120
 ERROR_LENGTH = 500
@@ -28,12 +28,19 @@ def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
 def fit_to_store(key: str) -> str:
     """A key that has to be masked or cut ends in a digest, so that it stays unique."""
     shown = masked(key, LONGEST_KEY)
-    return key if shown == key and not is_altered(key) else f"{shown[: LONGEST_KEY - 17]}~{digest_of(key)}"
+    return key if shown == key and not is_altered(key) else f"{shown[: LONGEST_KEY - SUFFIX_LENGTH]}~{digest_of(key)}"
+
+
+def are_fit_to_store(keys: list[str]) -> bool:
+    """A quick test for many. If it says no, ask `fit_to_store` about each."""
+    text = "\n".join(keys)
+    is_plain = "~" not in text and (text.replace("\n", "").isprintable() or not _UNFIT.search(text))
+    return is_plain and max(map(len, keys), default=0) <= LONGEST_KEY and not holds_a_secret(text)
 
 
 def masked_key(key: str) -> str:
     """For one that `fit_to_store` has returned, before more secrets were known."""
-    return without_secrets(key[:-17]) + key[-17:] if is_altered(key) else fit_to_store(key)
+    return without_secrets(key[:-SUFFIX_LENGTH]) + key[-SUFFIX_LENGTH:] if is_altered(key) else fit_to_store(key)
 
 
 def one_line(label: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""What every task must know of results before it has met one. This module imports nothing of the package."""
+"""The keys under which things are stored, and what else every task must know of results before it has met one."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ COMBINED_KEY = "taskiter.keys"
 """The handle of all that the items have pushed, if that has too many keys for each to have an XCom."""
 REPORT_KEY = "taskiter.report"
 ABSENCE_KEY = f"{REPORT_KEY}.absence"
+CHECKPOINT_KEY = "taskiter.checkpoint"
 SHARE_KEY = "taskiter.share"
 FINAL_KEY = "taskiter.final"
 BEGUN_KEY = "taskiter.begun"

@@ -1,146 +1,208 @@
-"""The rows of one try in a temporary file, in the order in which they came, and where each index's row is."""
+"""
+The segments of one try in a temporary file, in the order in which they came. Rows are numbered through all of them.
+
+The checkpoint is a copy of that file. The result and the records take its segments as they are where they can, and
+gather rows from them where they can't. Whatever leaves here is masked by all the secrets that are known by then.
+"""
 
 from __future__ import annotations
 
-import os
-import tempfile
+import pickle
+import threading
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate, compress, islice
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from operator import attrgetter
 
-from taskiter_runner.core.outcome import State
+from taskiter_runner.core.outcome_block import OutcomeBlock
+from taskiter_runner.sdk.forked import count_of_secrets
+from taskiter_runner.storage import segments
+from taskiter_runner.storage.masking import masked_block
+from taskiter_runner.storage.row_index import RowIndex
+from taskiter_runner.storage.segments import COLUMNS, MOST_BYTES, MOST_ROWS, PARTS, Part, Segment
+from taskiter_runner.storage.spill_file import SpillFile
 
-CODES: dict[State, int] = {"success": 1, "skipped": 2, "failed": 3}
-"""One byte for each state. 0 is for an index that has no row."""
-
-_ONLY = {state: bytes(byte == code for byte in range(256)) for state, code in CODES.items()}
-_ROOM_AHEAD = 16 * 1024
-_BLOCK = 16 * 1024
-_WRITE_BYTES = 1024 * 1024
+_MOST_DECODED = 4
+_WASTED_DECODINGS = 3
+"""After so many for a few rows each, as when the input has been shuffled, a part's rows are kept one by one."""
 
 
-class Places:
-    """
-    Each index's state, and the offset of its row: 9 bytes an index, up to the highest so far.
+@dataclass(slots=True, eq=False)
+class _StoredPart:
+    file: SpillFile
+    offset: int
+    size: int
+    count: int
+    decoded_size: int
+    wasted_decodings: int = 0
+    single_rows: array[int] | None = None
+    """Their offsets in the scratch file."""
+    columns: Sequence[str] = ()
+    """Those that the single rows have."""
 
-    One thread writes, and any may read. An index's place counts, and not the index that is written in its row.
 
-    :param window: The indexes that may get a row.
-    """
-
-    def __init__(self, window: range) -> None:
-        self.window = window
-        self._first = window.start
-        self._offsets = array("q")
-        self._codes = bytearray()
-
-    def set(self, indexes: Sequence[int], codes: Iterable[int], offsets: Iterable[int]) -> None:
-        own_offsets, own_codes, first = self._offsets, self._codes, self._first
-        if (highest := max(indexes, default=-1) - first) >= len(own_codes):
-            more = min(highest + _ROOM_AHEAD, len(self.window)) - len(own_codes)
-            own_offsets += array("q", [0]) * more
-            own_codes += bytes(more)
-        for index, code, offset in zip(indexes, codes, offsets, strict=False):
-            own_offsets[index - first] = offset  # First, for a reader's sake.
-            own_codes[index - first] = code
-
-    def has(self, index: int) -> bool:
-        return index - self._first < len(self._codes) and self._codes[index - self._first] != 0
-
-    def offset_of(self, index: int) -> int:
-        return self._offsets[index - self._first]
-
-    def first_without_row(self) -> int:
-        return self._first + (len(self._codes) if (at := self._codes.find(0)) < 0 else at)
-
-    def select(self, state: State | None, start: int, stop: int, most: int) -> tuple[list[int], list[int]]:
-        """Return the first indexes of a stretch that are in a state, or in any; and their offsets."""
-        codes = self._codes[start - self._first : stop - self._first]
-        mask = codes if state is None else codes.translate(_ONLY[state])
-        if (skipped := len(mask) - len(mask.lstrip(b"\0"))) == len(mask):
-            return [], []
-        mask, start = mask[skipped:], start + skipped
-        indexes = list(islice(compress(range(start, stop), mask), most))
-        return indexes, list(compress(self._offsets[start - self._first : indexes[-1] + 1 - self._first], mask))
-
-    def copy(self) -> Places:
-        other = Places(self.window)
-        other._offsets, other._codes = self._offsets[:], self._codes[:]
-        return other
+@dataclass(slots=True)
+class _StoredSegment:
+    offset: int
+    rows: range
+    hash_of_indexes: int
+    secrets: int | None
+    """How many were known when it was masked."""
+    parts: dict[Part, _StoredPart] = field(default_factory=dict)
+    """Those that are not empty."""
 
 
 class Ledger:
-    """One thread at a time writes, and any may read up to `end`."""
+    """One thread at a time adds to it, and any may read."""
 
     def __init__(self, window: range) -> None:
-        self.end = 0
-        self.places = Places(window)
-        with self._explaining():
-            self._file = tempfile.TemporaryFile(prefix="taskiter-", buffering=0)  # noqa: SIM115 - It goes with the ledger.
+        self.file = SpillFile()
+        self.index = RowIndex(window)
+        self.rows = 0
+        self.large_starts: dict[Part, set[int]] = {part: set() for part in PARTS}
+        """The first rows of the segments in which that part is worth storing as it is."""
+        self._segments: list[_StoredSegment] = []
+        self._starts: list[int] = []
+        self._widest_row = dict.fromkeys(PARTS, 0.0)
+        self._decoded: dict[_StoredPart, OutcomeBlock] = {}
+        self._reading = threading.RLock()
 
-    def append(self, indexes: Sequence[int], states: Iterable[State], rows: Sequence[str]) -> None:
-        """Set each index's row."""
-        offsets = accumulate([len(row) + 1 for row in rows], initial=self.end)
-        self.write("\n".join([*rows, ""]))
-        self.places.set(indexes, map(CODES.__getitem__, states), offsets)
+    def append(self, block: OutcomeBlock) -> range:
+        """Return the numbers of its rows. It does not make them any index's."""
+        secrets = count_of_secrets()
+        return self._add(Segment.of(block if secrets == 0 else masked_block(block)), block.indexes, secrets)
 
-    def write(self, text: str) -> None:
-        """Add whole rows to the file, and give them no place."""
-        written = 0
-        with self._explaining():
-            while written < len(text):  # At the end, and so over whatever a write to a full disk left.
-                data = text[written : written + _WRITE_BYTES].encode("ascii")
-                written += os.pwrite(self._file.fileno(), data, self.end + written)
-        self.end += written
+    def restore(self, segment: Segment, indexes: list[int]) -> range:
+        """The same for a segment of an earlier try."""
+        return self._add(segment, indexes, 0)
 
-    def read(self, offset: int, most: int) -> str:
-        """Return the whole rows in ``most`` bytes from an offset, or if the first is longer than that, the first."""
-        data = os.pread(self._file.fileno(), min(most, self.end - offset), offset)
-        end = data.rfind(b"\n") + 1
-        return data[:end].decode("ascii") if end else self._long_row(offset, data)
+    def has(self, part: Part) -> bool:
+        return self._widest_row[part] > 0
 
-    def row_at(self, offset: int) -> str:
-        return self.read(offset, 1024).partition("\n")[0]
+    def next_segment_from(self, offset: int) -> int | None:
+        """Return the offset in `file` of the first one that begins there or later."""
+        at = bisect_left(self._segments, offset, key=attrgetter("offset"))
+        return self._segments[at].offset if at < len(self._segments) else None
 
-    def rows_at(self, offsets: Iterable[int], most_bytes: int) -> list[str]:
-        """Stops with the row that passes ``most_bytes``."""
-        rows, block_offset, block = [], 0, ""
-        for offset in offsets:
-            if not 0 <= (start := offset - block_offset) < len(block):
-                # A neighbour is likely to be wanted soon. After a jump, as in a shuffled input, it is not.
-                is_near = -_BLOCK < start < len(block) + _BLOCK
-                block_offset, block, start = offset, self.read(offset, _BLOCK if is_near else 256), 0
-            rows.append(block[start : (end := block.index("\n", start))])
-            if (most_bytes := most_bytes - end + start) < 0:
-                break
+    def whole_segment(self, rows: list[int], indexes: list[int]) -> int:
+        """Return how many of the first rows are exactly those of one segment, at the indexes that it gives them."""
+        segment = self._segment_of(rows[0])
+        count = len(segment.rows)
+        is_whole = rows[:count] == list(segment.rows) and hash(tuple(indexes[:count])) == segment.hash_of_indexes
+        return count if is_whole else 0
+
+    def encoded(self, row: int, part: Part) -> tuple[bytes, int]:
+        """Return a part of the segment with that row, and how many of its rows have something in it."""
+        with self._reading:
+            stored = self._masked(self._segment_of(row)).parts.get(part)
+        return (stored.file.read(stored.offset, stored.size), stored.count) if stored else (b"", 0)
+
+    def fitting(self, rows: Sequence[int], parts: Collection[Part], most: float) -> int:
+        """Return how many of the first rows take about so many bytes, and at least 1."""
+        if len(rows) * sum(self._widest_row[part] for part in parts) > most:
+            for count, segment in enumerate(map(self._segment_of, rows)):
+                sizes = [stored.decoded_size for part, stored in segment.parts.items() if part in parts]
+                if (most := most - sum(sizes) / len(segment.rows)) < 0:
+                    return max(1, count)
+        return len(rows)
+
+    def gather(self, rows: Sequence[int], parts: Collection[Part] = PARTS) -> OutcomeBlock:
+        """Return some rows in that order, with the columns of some parts. Only the records have their indexes."""
+        ordered, blocks, start = sorted(rows), [], 0
+        with self._reading:
+            while start < len(ordered):
+                segment = self._masked(self._segment_of(ordered[start]))
+                stop, first = bisect_left(ordered, segment.rows.stop, start), segment.rows.start
+                blocks.append(self._rows_of(segment, [row - first for row in ordered[start:stop]], parts))
+                start = stop
+        block = OutcomeBlock.joined(blocks)
+        if ordered == list(rows):
+            return block
+        position_of = {row: position for position, row in enumerate(ordered)}
+        return block.take([position_of[row] for row in rows])
+
+    def in_blocks(self, rows: Sequence[int], parts: Collection[Part]) -> Iterator[tuple[Sequence[int], OutcomeBlock]]:
+        """Gather any number of rows in bounded memory."""
+        start = 0
+        while some := rows[start : start + MOST_ROWS]:
+            some = some[: self.fitting(some, parts, 8 * MOST_BYTES)]
+            yield some, self.gather(some, parts)
+            start += len(some)
+
+    def in_order(self, state: int | None, part: Part, most: int = MOST_ROWS) -> Iterator[OutcomeBlock]:
+        """Yield the rows of the indexes that are in a state, or in any, at most so many at a time."""
+        start, stop = self.index.window.start, self.index.window.stop
+        while (selected := self.index.select(state, start, stop, most))[0]:
+            indexes, rows = selected
+            count = self.fitting(rows, [part], 8 * MOST_BYTES)
+            yield self.gather(rows[:count], [part]).moved_to(indexes[:count])
+            start = indexes[count - 1] + 1
+
+    def _add(self, segment: Segment, indexes: list[int], secrets: int | None) -> range:
+        offset, rows = self.file.append(pieces := segment.framed()), range(self.rows, self.rows + len(indexes))
+        stored = _StoredSegment(offset, rows, hash(tuple(indexes)), secrets)
+        self._note_parts(stored, segment, self.file, offset + len(pieces[0]))
+        self._segments.append(stored)
+        self._starts.append(rows.start)
+        self.rows = rows.stop
         return rows
 
-    def in_order(self, state: State | None = None) -> Iterator[tuple[int, str]]:
-        start, stop = self.places.window.start, self.places.window.stop
-        while (selected := self.places.select(state, start, stop, _ROOM_AHEAD))[0]:
-            rows = self.rows_at(selected[1], _WRITE_BYTES)
-            yield from zip(selected[0], rows, strict=False)
-            start = selected[0][len(rows) - 1] + 1
+    def _note_parts(self, stored: _StoredSegment, segment: Segment, file: SpillFile, offset: int) -> None:
+        for part, data, count in zip(PARTS, segment.parts, segment.counts, strict=True):
+            if data:
+                stored.parts[part] = _StoredPart(file, offset, len(data), count, size := segments.decoded_size(data))
+                self._widest_row[part] = max(self._widest_row[part], size / len(stored.rows))
+                if len(stored.rows) >= MOST_ROWS // 3 or size >= MOST_BYTES // 3:
+                    self.large_starts[part].add(stored.rows.start)
+            offset += len(data)
 
-    def _long_row(self, offset: int, beginning: bytes) -> str:
-        row = bytearray(beginning)
-        while (left := self.end - offset - len(row)) > 0:
-            size = min(left, max(len(row), _BLOCK), _WRITE_BYTES)
-            data = os.pread(self._file.fileno(), size, offset + len(row))
-            if end := data.find(b"\n") + 1:
-                row += data[:end]
-                return row.decode("ascii")
-            row += data
-        return ""
+    def _segment_of(self, row: int) -> _StoredSegment:
+        return self._segments[bisect_right(self._starts, row) - 1]
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OSError(
-                f"the items' results can't be kept in the temporary folder {tempfile.tempdir or '(none is usable)'}: "
-                f"{error.strerror}, after {self.end / 1e6:,.0f} MB. It needs room for all of them; make room there, "
-                "or set TMPDIR on the worker to a larger folder"
-            ) from error
+    @cached_property
+    def _scratch(self) -> SpillFile:
+        return SpillFile()
+
+    def _masked(self, segment: _StoredSegment) -> _StoredSegment:
+        """If it shows a secret that has become known since, a masked copy takes its place for readers."""
+        if (secrets := count_of_secrets()) is None or secrets != segment.secrets:
+            block = self._rows_of(segment, range(len(segment.rows)), PARTS)
+            if (masked := masked_block(block)) is not block:
+                copy = Segment.of(masked)
+                self._note_parts(segment, copy, self._scratch, self._scratch.append(copy.parts))
+            segment.secrets = secrets
+        return segment
+
+    def _rows_of(self, segment: _StoredSegment, positions: Sequence[int], parts: Collection[Part]) -> OutcomeBlock:
+        block = OutcomeBlock([0] * len(positions))
+        for part, stored in segment.parts.items():
+            if part in parts:
+                found = self._rows_in(stored, positions, is_few=len(positions) < len(segment.rows) // 8)
+                for name in ("indexes", *COLUMNS[part]):
+                    setattr(block, name, getattr(found, name))
+        return block
+
+    def _rows_in(self, stored: _StoredPart, positions: Sequence[int], *, is_few: bool) -> OutcomeBlock:
+        if is_few and (offsets := stored.single_rows):
+            read = self._scratch.read
+            rows = [pickle.loads(read(offsets[at], offsets[at + 1] - offsets[at])) for at in positions]
+            return OutcomeBlock(**dict(zip(stored.columns, map(list, zip(*rows, strict=True)), strict=True)))
+        if (block := self._decoded.pop(stored, None)) is None:
+            block = segments.decode(stored.file.read(stored.offset, stored.size))
+            stored.wasted_decodings += is_few
+            if is_few and stored.wasted_decodings >= _WASTED_DECODINGS:
+                self._keep_singly(stored, block)
+        if len(block) > 1:
+            self._decoded[stored] = block
+        if len(self._decoded) > _MOST_DECODED:
+            del self._decoded[next(iter(self._decoded))]
+        return block.take(positions)
+
+    def _keep_singly(self, stored: _StoredPart, block: OutcomeBlock) -> None:
+        """Only this process can reach the scratch file, and so can safely unpickle it."""
+        stored.columns = [name for name in block.__struct_fields__ if getattr(block, name)]
+        rows = list(map(pickle.dumps, zip(*(getattr(block, name) for name in stored.columns), strict=True)))
+        stored.single_rows = array("q", accumulate(map(len, rows), initial=self._scratch.append([b"".join(rows)])))

@@ -1,51 +1,64 @@
 """
-Rows as they may be stored. They are masked as they leave the ledger, since a task learns secrets while it runs.
+Rows as they may be stored. A task learns secrets while it runs, so rows may have to be masked more than once.
 
-A value is the user's XCom, and stays as it is. Its note says that it holds a secret, so that it is not shown.
+A value is the user's XCom, and stays as it is. Its row says that it holds a secret, so that it is not shown.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from taskiter_runner.core.item import is_policy_key
+from msgspec.structs import replace
+
+from taskiter_runner.core.keys import is_policy_key
 from taskiter_runner.core.outcome import Fault
+from taskiter_runner.core.outcome_block import INPUT_IS_MASKED, VALUE_HAS_SECRET, OutcomeBlock
 from taskiter_runner.sdk.masking import holds_a_secret, masked_key, without_secrets
-from taskiter_runner.storage import notes, rows
+
+MOST_SHOWN_BYTES = 64_000
+"""A longer value or input is not shown to people. So only so much of a value is searched for secrets."""
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-f]{4}|\\["\\bfnrt])+')
-_MOST_SEARCHED = notes.MOST_SHOWN_BYTES + 40  # A row begins with an index and a fingerprint.
 
 
-def masked_rows(found: Sequence[str]) -> Sequence[str]:
-    searched = found if max(map(len, found), default=0) <= _MOST_SEARCHED else list(map(_shortened, found))
-    if not _shows_a_secret("\n".join(searched)):
-        return found
-    return [_masked_row(row) if _shows_a_secret(text) else row for row, text in zip(found, searched, strict=True)]
-
-
-def _shortened(row: str) -> str:
-    body, _, ending = row.partition(rows.SEPARATOR)
-    return body[:_MOST_SEARCHED] + ending
-
-
-def _masked_row(row: str) -> str:
-    note, arguments = notes.decode(rows.note_in(row)), rows.input_in(row)
-    note.preview, note.label = _masked(note.preview), _masked(note.label)
-    if is_policy_key(note.key):
-        note.key = masked_key(note.key)
-    if fault := note.fault:
-        note.fault = Fault(fault.type, *map(_masked, (fault.message, fault.where, fault.frames)))
-    if _shows_a_secret(rows.read(row)[2][:_MOST_SEARCHED]):
-        note.secret_in = sorted({"value", *(note.secret_in or ())})
-    if _shows_a_secret(arguments):
-        whole = json.loads(arguments)
+def masked_block(block: OutcomeBlock) -> OutcomeBlock:
+    """Return a masked copy; or if there is nothing to mask, the block itself."""
+    masked = replace(block, flags=block.flags.copy())
+    if _positions_with_secret(block.previews):
+        masked.previews = list(map(_masked, block.previews))
+    if _positions_with_secret(block.labels):
+        masked.labels = list(map(_masked, block.labels))
+    if _positions_with_secret([key if is_policy_key(key) else None for key in block.keys]):
+        masked.keys = [masked_key(key) if is_policy_key(key) else key for key in block.keys]
+    faults = list(filter(None, block.faults))
+    if holds_a_secret("\n".join({text for each in faults for text in (each.message, each.where, each.frames)})):
+        masked.faults = [each and _masked_fault(each) for each in block.faults]
+    values = block.values
+    if max(map(len, filter(None, values)), default=0) > MOST_SHOWN_BYTES:
+        values = [text and text[:MOST_SHOWN_BYTES] for text in values]
+    for position in _positions_with_secret(values, _shows_a_secret):
+        masked.flag(position, VALUE_HAS_SECRET)
+    if positions := _positions_with_secret(block.inputs, _shows_a_secret):
+        masked.inputs = block.inputs.copy()
+    for position in positions:
+        whole = json.loads(block.inputs[position] or "")
         if (hidden := {name: _masked(value) for name, value in whole.items()}) != whole:
-            arguments, note.input_is_masked = json.dumps(hidden, separators=(",", ":")), True
-    return rows.SEPARATOR.join(filter(None, [row.partition(rows.SEPARATOR)[0], *notes.encode([note]), arguments]))
+            masked.inputs[position] = json.dumps(hidden, separators=(",", ":"))
+            masked.flag(position, INPUT_IS_MASKED)
+    return block if masked == block else masked
+
+
+def _positions_with_secret(texts: Sequence[str | None], has_one: Callable[[str], bool] = holds_a_secret) -> list[int]:
+    if not has_one("\n".join(filter(None, texts))):
+        return []
+    return [position for position, text in enumerate(texts) if text and has_one(text)]
+
+
+def _masked_fault(fault: Fault) -> Fault:
+    return Fault(fault.type, *map(_masked, (fault.message, fault.where, fault.frames)))
 
 
 def _masked(value: Any) -> Any:
@@ -57,4 +70,5 @@ def _masked(value: Any) -> Any:
 
 
 def _shows_a_secret(text: str) -> bool:
+    """For JSON."""
     return holds_a_secret(_ESCAPES.sub(lambda match: json.loads(f'"{match[0]}"'), text) if "\\" in text else text)

@@ -13,7 +13,7 @@ from taskiter_runner.core import packing
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.features import airflow_version
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage.checkpoints.slots import Storage
+from taskiter_runner.storage.checkpoints.stream import Storage
 
 log = logging.getLogger("taskiter")
 

@@ -14,14 +14,18 @@ A request belongs to the clear that was made for it, which its `Receipt` names. 
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from taskiter_runner.storage.results.format import Account
+from taskiter_runner.storage.results.format import Account, upgraded_account
 
-VERSION = 1
+T = TypeVar("T")
+
+VERSION = 2
+_READABLE_VERSIONS = (1, 2)
+"""They differ only in the version of a request's account."""
 PENDING_KEY = "taskiter.rerun"
 MOST_BYTES = 60_000
 """By default REST refuses a state value above 64 KB."""
@@ -47,7 +51,7 @@ class Request(msgspec.Struct, kw_only=True):
     account: Account
     """The one in which the items were chosen."""
     copied: list[str]
-    """The keys of the XComs that hold its notes, and if it `is_finished`, all its other pages."""
+    """The keys of the XComs that hold its records, and if it `is_finished`, all its other pages."""
     gets_receipt: bool = False
     """False from release 0.2.0."""
 
@@ -99,6 +103,20 @@ class Start(NamedTuple):
         """Say whether nothing shows that the task has been cleared again since the receipt's clear."""
         is_retry = self.try_number > self.cleared_after + 1
         return receipt.ti_id == self.ti_id or (is_retry and receipt.max_tries == self.max_tries)
+
+
+def read(value: Any, kind: type[T]) -> T:
+    """Return a `Pending`, a `Request` or a `Receipt`. Raises `ValueError`."""
+    if not isinstance(value, dict) or value.get("version") not in _READABLE_VERSIONS:
+        raise ValueError("a rerun was asked for in a form that this airflow-taskiter does not know; upgrade it")
+    return msgspec.convert({**value, "account": upgraded_account(value["account"])} if kind is Request else value, kind)
+
+
+def chosen_by(requests: Sequence[Request]) -> tuple[Iterator[int], Iterator[str]]:
+    """Return the indexes and the keys that they name."""
+    runs = (run for request in requests for run in request.indexes)
+    indexes = (index for first, count in runs for index in range(first, first + count))
+    return indexes, (key for request in requests for key in request.keys)
 
 
 def pending_keys(cleared_after: int) -> tuple[str, str]:

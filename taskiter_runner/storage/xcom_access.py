@@ -1,16 +1,17 @@
-"""A dict of any size as XComs: itself if that is small enough, and else its pieces."""
+"""Writing and reading our own XComs, in pieces that every database and proxy takes."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from taskiter_runner.core import packing
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.storage.keys import RECORDS_KEY
+
+T = TypeVar("T")
 
 LISTED_BYTES = 16_000
 """For a key that many task instances have. MySQL sorts their rows, and needs room for 15 of them in 256 KB."""
@@ -30,19 +31,46 @@ class XComWriter:
     def references(self) -> dict[str, Any]:
         return {key: stored for key, stored in self._written.items() if stored is not None}
 
-    def put(self, key: str, value: dict[str, Any], *, keep: Collection[str]) -> None:
-        """Store a value under a key that no other task instance or try has. ``keep`` is as for `packing.pack`."""
-        self._in_ever_smaller_pieces(lambda: self._put(key, value, keep))
+    def has_backend(self, key: str) -> bool:
+        return not (key.startswith(RECORDS_KEY) or xcoms.is_default_backend())
+
+    def put(self, key: str, piece: dict[str, Any]) -> None:
+        """Store a piece under a key that no other task instance or try has."""
+        self._check_stop()
+        self._put_stored(key, xcoms.store(self.ti, key, piece) if self.has_backend(key) else piece)
+
+    def put_if_kept_elsewhere(self, key: str, value: dict[str, Any]) -> bool:
+        """The same for a large value, unless the backend would keep it in the database. Say whether it is stored."""
+        self._check_stop()
+        if is_small := packing.fits(stored := xcoms.store(self.ti, key, value), self._most):
+            self._put_stored(key, stored)
+        else:
+            xcoms.purge(key, stored)
+        return is_small
 
     def shrunk(self, value: dict[str, Any], *, keep: Collection[str], under: str = "taskiter.piece") -> Any:
-        """Return a small form of a value, for the caller to store. What does not fit in that is stored here."""
+        """Return a small form of a manifest, for the caller to store. What does not fit in that is stored here."""
 
-        def shrink() -> Any:
-            if packing.fits(value, min(LISTED_BYTES, self._most)):
+        def shrink(most: int) -> Any:
+            if packing.fits(value, min(LISTED_BYTES, most)):
                 return value
-            return self._first_piece(value, f"{under}.{secrets.token_hex(6)}", keep, LISTED_BYTES)
+            name = f"{under}.{secrets.token_hex(6)}"
+            first, *others = packing.pack(value, name, keep=keep, most=most, first=LISTED_BYTES)
+            for key, piece in zip(packing.further_keys(first), others, strict=True):
+                self.put(key, piece)
+            return first
 
-        return self._in_ever_smaller_pieces(shrink)
+        return self.in_ever_smaller_pieces(shrink)
+
+    def in_ever_smaller_pieces(self, write: Callable[[int], T]) -> T:
+        """:param write: Is told how large a piece may be."""
+        while True:
+            try:
+                return write(self._most)
+            except packing.TooLarge:
+                if (smaller := packing.smaller(self._most)) is None:
+                    raise
+                self._most = smaller
 
     def remove_all_but(self, names: Collection[str]) -> None:
         """Remove what was stored here under any other name. A name is the first three words of a key."""
@@ -60,56 +88,27 @@ class XComWriter:
         if stored is not None:
             xcoms.purge(key, stored)
 
-    def _put(self, key: str, value: dict[str, Any], keep: Collection[str]) -> None:
-        self._check_stop()
-        purge = partial(xcoms.purge, key) if _has_backend(key) else None
-        if (stored := packing.stored_whole(value, self._most, partial(self._stored, key), purge)) is not None:
-            return self._put_stored(key, stored)
-        self._put_piece(key, self._first_piece(value, key, keep, self._most))
-
-    def _first_piece(self, value: dict[str, Any], name: str, keep: Collection[str], most: int) -> Any:
-        first, *others = packing.pack(value, name, keep=keep, most=self._most, first=most)
-        for key, piece in zip(packing.further_keys(first), others, strict=True):
-            self._put_piece(key, piece)
-        return first
-
-    def _put_piece(self, key: str, piece: Any) -> None:
-        self._check_stop()
-        self._put_stored(key, self._stored(key, piece))
-
-    def _stored(self, key: str, value: Any) -> Any:
-        return xcoms.store(self.ti, key, value) if _has_backend(key) else value
-
     def _put_stored(self, key: str, stored: Any) -> None:
         self._written[key] = None  # It may land even if the request fails.
         try:
             xcoms.put_stored(self.ti, key, stored)
         except Exception as error:
-            if _has_backend(key):
+            if self.has_backend(key):
                 xcoms.purge(key, stored)
             if isinstance(error, packing.TooLarge):
                 self._shrink_to(stored)
             raise
-        if _has_backend(key):
-            self._written[key] = packing.reference_in(stored, "values")
+        if self.has_backend(key):
+            self._written[key] = packing.reference_in(stored, "segment")
 
     def _shrink_to(self, refused: Any) -> None:
         """Pass over the sizes at which the same value would be sent again."""
         while (smaller := packing.smaller(self._most)) and packing.fits(refused, smaller):
             self._most = smaller
 
-    def _in_ever_smaller_pieces(self, write: Callable[[], Any]) -> Any:
-        while True:
-            try:
-                return write()
-            except packing.TooLarge:
-                if (smaller := packing.smaller(self._most)) is None:
-                    raise
-                self._most = smaller
-
 
 class XComOwner(NamedTuple):
-    """The task that has stored some parcels."""
+    """The task that has stored some XComs."""
 
     dag_id: str
     run_id: str
@@ -118,7 +117,7 @@ class XComOwner(NamedTuple):
     """Whether it did so in the previous pass of a Dag loop; None if that is not known."""
 
     def get(self, key: str) -> Any:
-        """Return what `XComWriter.put` stored. Raises `LookupError` or `ValueError`."""
+        """Return what one of its instances has under a unique key. Raises `LookupError` or `ValueError`."""
         return self.whole(self._piece(key))
 
     def whole(self, first: Any) -> Any:
@@ -135,12 +134,8 @@ class XComOwner(NamedTuple):
 
 
 def loaded(key: str, stored: Any) -> dict[str, Any]:
-    """Return the parcel or the piece for what the database holds of it. Raises `LookupError`."""
+    """Return the value for what the database holds of it. Raises `LookupError`."""
     value = stored if stored is None or key.startswith(RECORDS_KEY) else xcoms.load(stored)
     if not isinstance(value, dict):  # Object storage answers for a missing object with its path.
         raise LookupError("it is missing")
     return value
-
-
-def _has_backend(key: str) -> bool:
-    return not (key.startswith(RECORDS_KEY) or xcoms.is_default_backend())

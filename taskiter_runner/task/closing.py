@@ -54,7 +54,7 @@ class Closing:
             await self._resources.aclose()
 
     def close_source(self) -> None:
-        """For the feed's thread."""
+        """For the thread that reads the input."""
         if self._reader:
             self._reader.close()
 

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from taskiter_runner.core.item import is_policy_key
 from taskiter_runner.items.keys import Keys
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import COMBINED_KEY, SHARE_KEY
-from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import Handle
-from taskiter_runner.storage.results.passing import as_part
-from taskiter_runner.task import conclude, publish
+from taskiter_runner.storage.results.summary import Summary, read_summary
+from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
+from taskiter_runner.task import conclude, handles
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread import identity
 from taskiter_runner.task.spread.join import Join, SharesUnusable
-from taskiter_runner.task.spread.share import Summary, read_summary
 
 log = logging.getLogger("taskiter")
 
@@ -37,10 +36,8 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     shares = join.tiling(_summaries(job, join.shares_id, across), present.input)
     join.check_arguments(shares, present)
     _combine_keys(job, shares)
-    results = join.results(shares, publish.Results.empty(job, shares[0].total), job.policy.tolerated_failures)
-    if any(share.notes is None for share in shares):
-        _leave_out_notes(results.handle, shares)
-    elif job.policy.key:
+    results = join.results(shares, handles.Results.empty(job, shares[0].total), job.policy.tolerated_failures)
+    if job.policy.key:
         _check_keys(job, results.handle)
     log.info(
         "Collected %s items from %s: %s skipped, %s failed. To run them again, clear %s with downstream tasks",
@@ -48,35 +45,26 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     )
     if not shares[0].total:
         return conclude.without_items(job)
-    publish.push_handles(job, results)
+    handles.push_handles(job, results)
     job.stop.check()
     return conclude.with_results(job, results)
 
 
 def _combine_keys(job: Job, shares: list[Summary]) -> None:
-    """If one share has all its keys in one column, a reader will look only there."""
-    if any(COMBINED_KEY in share.parts for share in shares):
-        parcels, fetch = XComWriter(job.ti, job.stop.check), fetch_for(publish.Results.empty(job).handle)
+    """If one share has all its keys in one result, a reader will look only there."""
+    if any(COMBINED_KEY in share.pushed for share in shares):
+        writer, fetch = XComWriter(job.ti, job.stop.check), fetch_for(handles.Results.empty(job).handle)
         for share in shares:
-            values = share.parts.pop(xcoms.RETURN_KEY, [])
-            share.parts = {**keyed.as_combined(parcels, share.parts, fetch), xcoms.RETURN_KEY: values}
-
-
-def _leave_out_notes(whole: Handle, shares: list[Summary]) -> None:
-    """An earlier release ran some of the shares, so the result can say no more than its results did."""
-    for share in shares:
-        failed = Entries(share.handle(whole), fetch_for(whole)).all("failed")
-        whole.failures += as_part(whole, [(entry.index, entry.note.label, str(entry.note.fault)) for entry in failed])
-    whole.notes, whole.inputs, whole.has_names = None, {}, False
+            share.pushed = keyed.as_combined(writer, share.pushed, fetch)
 
 
 def _check_keys(job: Job, whole: Handle) -> None:
     """Each share has seen only its own."""
-    keys = Keys(job.name, None, {}, whole.items)
-    for entry in Entries(whole, fetch_for(whole)).all():
+    keys, entries = Keys(job.name, None, {}, whole.items), Entries(whole, fetch_for(whole))
+    in_order = entries.between(range(whole.items), None)
+    while some := list(islice(in_order, 1000)):
         job.stop.check()
-        if is_policy_key(entry.note.key):
-            keys.check_unique(entry.note.key, entry.index)
+        keys.check_unique([entry.own_key for entry in some], [entry.index for entry in some])
 
 
 def _states(job: Job, shares_id: str) -> dict[int, str | None]:

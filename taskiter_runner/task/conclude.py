@@ -7,11 +7,13 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from airflow.sdk.definitions.retry_policy import RetryAction
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 
+from taskiter_runner.report.text import item_name
 from taskiter_runner.sdk import state as state_store
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
@@ -19,14 +21,15 @@ from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.instance import will_retry
 from taskiter_runner.sdk.masking import ERROR_LENGTH, describe, masked
 from taskiter_runner.sdk.references import keys_taken_by
-from taskiter_runner.storage.checkpoints import removal
+from taskiter_runner.storage.checkpoints import header
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
 from taskiter_runner.storage.keys import RECORDS_KEY
-from taskiter_runner.task import followups, publish
+from taskiter_runner.task import followups, handles
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.saver import Saver
 from taskiter_runner.task.totals import Totals
 
 log = logging.getLogger("taskiter")
@@ -40,6 +43,14 @@ class ItemsFailed(AirflowException):
 
 class ItemsFailedForGood(ItemsFailed, AirflowFailException):
     """And one of them forbids a retry."""
+
+
+class Storing(NamedTuple):
+    """What takes a try's outcomes to its ledger, from there to its checkpoint, and to its XComs."""
+
+    recorder: Recorder
+    saver: Saver
+    publisher: Publisher
 
 
 @dataclass
@@ -58,85 +69,81 @@ class Conclusion:
 
 
 def warn_of_long_expansion(job: Job, total: int) -> None:
-    if total > publish.longest_expansion() and (expanding := publish.expanding_dependants(job)):
+    if total > handles.longest_expansion() and (expanding := handles.expanding_dependants(job)):
         log.warning(
             "%s expands over the results of these %s items, and [core] max_map_length is %s. "
             "Unless enough of them are skipped, this task will fail at its end; use .iterate() there",
-            *(expanding, f"{total:,}", f"{publish.longest_expansion():,}"),
+            *(expanding, f"{total:,}", f"{handles.longest_expansion():,}"),
         )
 
 
 def without_items(job: Job) -> Conclusion:
     if job.ti.try_number > 1:
-        removal.discard_any(
+        header.discard_any(
             storage := state_store.CheckpointStorage(job.ti, job.context["task_state_store"]), job.ti.try_number
         )
         with suppress(Exception):
             Rerun(storage, start_of(job.context)).remove(job.ti)
     if job.share:
-        job.share.hand_over(job, publish.Results.empty(job))
+        job.share.hand_over(job, handles.Results.empty(job))
         return Conclusion()
     if job.node.do_xcom_push:
-        publish.push_handles(job, publish.Results.empty(job))
+        handles.push_handles(job, handles.Results.empty(job))
     return Conclusion(AirflowSkipException("The input is empty"))
 
 
 def after_items(
-    job: Job,
-    recorder: Recorder,
-    publisher: Publisher,
-    *,
-    of_source: BaseException | None = None,
-    of_teardown: BaseException | None = None,
+    job: Job, storing: Storing, *, of_input: BaseException | None = None, of_teardown: BaseException | None = None
 ) -> Conclusion:
-    """Takes the errors of the source and of a resource. Raises if the task fails for any other reason of its own."""
+    """Takes the errors of the input and of a resource. Raises if the task fails for any other reason of its own."""
     job.stop.check()
+    recorder, saver, publisher = storing
     totals = recorder.totals
-    of_input = of_source or recorder.bookkeeper.doubt
     has_failed = of_teardown is not None or totals.has_too_many_failures
     if of_input is not None and not (isinstance(of_input, AirflowSkipException) and has_failed):
-        return _without_result(job, recorder, publisher, of_input)
+        return _without_result(job, storing, of_input)
     if of_teardown is not None and not totals.has_too_many_failures:
-        return _without_result(job, recorder, publisher, of_teardown)
+        return _without_result(job, storing, of_teardown)
     if not (indexes := totals.extent.indexes):
         recorder.followups.finish()
         publish_records(publisher, "skipped")
         return without_items(job)
     if totals.has_too_many_failures:
-        recorder.save()
-        recorder.finish_followups()
-        recorder.end_unfinished()
+        saver.save()
+        saver.finish_followups()
+        saver.end_unfinished()
         own_error = None if of_teardown is None else in_words(of_teardown)
         return Conclusion(_fail(job, recorder, publisher, own_error), own_error=own_error)
     if totals.unfinished or not totals.extent.is_known:
         raise RuntimeError(f"{job.name} lost track of some of its items; this is a bug in airflow-taskiter")
     # Callbacks wait for a checkpoint, and the result for what they push.
-    if recorder.followups.awaits_checkpoint and not (recorder.save() or recorder.save()):
+    if saver.has_waiting_callbacks and not (saver.save() or saver.save()):
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
-    recorder.wait_for_followups()
-    saving = in_background(recorder.save)
+    saver.wait_for_followups()
+    saving = in_background(saver.save)
     handle = publisher.publish(Conclusion(_skip_if_all(totals.skipped, len(indexes))).state)
     saving.result()
-    recorder.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
-    results = publish.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
-    (job.share.hand_over if job.share else publish.push_handles)(job, results)
+    saver.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
+    results = handles.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
+    (job.share.hand_over if job.share else handles.push_handles)(job, results)
     job.stop.check()
-    recorder.checkpoint.end(is_finished=True)
+    saver.checkpoint.end(is_finished=True)
     conclusion = Conclusion() if job.share else with_results(job, results)
-    _arrange_clean_up(job, conclusion, recorder.checkpoint)
+    _arrange_clean_up(job, conclusion, saver.checkpoint)
     return conclusion
 
 
-def _without_result(job: Job, recorder: Recorder, publisher: Publisher, error: BaseException) -> Conclusion:
+def _without_result(job: Job, storing: Storing, error: BaseException) -> Conclusion:
     """The outcomes are sound, and are kept for the next try."""
-    recorder.save()
-    recorder.finish_followups()
+    _, saver, publisher = storing
+    saver.save()
+    saver.finish_followups()
     conclusion = Conclusion(error)
     if conclusion.state == "skipped":
-        recorder.checkpoint.end(is_finished=True)
-        _arrange_clean_up(job, conclusion, recorder.checkpoint)
+        saver.checkpoint.end(is_finished=True)
+        _arrange_clean_up(job, conclusion, saver.checkpoint)
     else:
-        recorder.end_unfinished()
+        saver.end_unfinished()
         conclusion.own_error = in_words(error)
     publish_records(publisher, conclusion.state, conclusion.own_error)
     return conclusion
@@ -147,7 +154,7 @@ def in_words(error: BaseException) -> str:
     return masked(". ".join([describe(error), *map(str, getattr(error, "__notes__", ()))]), 2 * ERROR_LENGTH)
 
 
-def with_results(job: Job, results: publish.Results) -> Conclusion:
+def with_results(job: Job, results: handles.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
     if skip := _skip_if_all(results.skipped, results.handle.items):
         return Conclusion(skip)
@@ -211,7 +218,7 @@ def _fail(job: Job, recorder: Recorder, publisher: Publisher, own_error: str | N
         node.on_failure_callback, node.on_retry_callback = [], []
         _publish_callbacks_pushes(job, recorder, publisher, pushed)
     kind = ItemsFailedForGood if forbids_retry else ItemsFailed
-    error = kind(failure_message(totals))
+    error = kind(failure_message(job.shown_name, totals))
     error.__cause__ = (totals.forbids_retry or totals.first_failures[0]).error
     return error
 
@@ -225,22 +232,22 @@ def publish_records(publisher: Publisher, state: str, error: str | None = None, 
 
 
 def _publish_callbacks_pushes(
-    job: Job, recorder: Recorder, publisher: Publisher, of_failures: list[tuple[int, str]]
+    job: Job, recorder: Recorder, publisher: Publisher, of_failures: list[tuple[int, dict[str, str]]]
 ) -> None:
     """A failed task has no result, but what its callbacks push can be read, as after ``.expand()``."""
     if not (keys := recorder.followups.pushed_keys):
         return
     if job.share:
         return followups.log_undelivered(job.name, keys, "a spread task's XComs are published only when it succeeds")
-    results = publish.Results.empty(job, recorder.totals.extent.total)
+    results = handles.Results.empty(job, recorder.totals.extent.total)
     try:
-        results.pushed = publisher.write_pushed(heapq.merge(of_failures, recorder.ledger.in_order()), keys)
-        publish.push_pushed_keys(job, results)
+        results.pushed = publisher.write_pushed(heapq.merge(of_failures, publisher.pushes(), key=itemgetter(0)), keys)
+        handles.push_pushed_keys(job, results)
     except Exception as error:
         followups.log_undelivered(job.name, keys, describe(error))
 
 
-def failure_message(totals: Totals) -> str:
+def failure_message(name: str, totals: Totals) -> str:
     so_far = "" if totals.extent.is_known else " so far"
     summary = f"{totals.failed:,} of {len(totals.extent.indexes):,} items{so_far} failed"
     if totals.failed <= totals.allowed:
@@ -251,7 +258,7 @@ def failure_message(totals: Totals) -> str:
         summary += f"; fail_fast left {totals.unfinished:,} unstarted"
     if totals.held:
         summary += f"; {totals.held:,} of them in earlier tries, and this rerun left those as they were"
-    lines = [f"{each.task.name}: {each.fault}" for each in totals.first_failures]
+    lines = [f"{item_name(name, each)}: {each.fault}" for each in totals.first_failures]
     if totals.failed > len(lines):
         lines.append(f"and {totals.failed - len(lines):,} more")
     return "\n  ".join([f"{summary}:", *lines])

@@ -8,11 +8,10 @@ import queue
 import threading
 import time
 from bisect import insort
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision, RetryPolicy
@@ -20,12 +19,12 @@ from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision, Ret
 from taskiter_runner import options
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.current import CURRENT
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.outcome import State
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import execution
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.xcoms import RETURN_KEY
-from taskiter_runner.storage import rows
 
 log = logging.getLogger("taskiter")
 
@@ -39,56 +38,65 @@ _CALLBACKS = {
 }
 
 
+class Followup(NamedTuple):
+    """A call that a callback or a ``retry_policy`` is yet to see."""
+
+    task: Any
+    index: int  # type: ignore[assignment]
+    """That of its first failure, or else of the item whose row has what it pushed."""
+    state: State
+    error: BaseException | None = None
+
+
+class Settle(Protocol):
+    def __call__(self, row: OutcomeBlock, *, has_pushed: bool) -> None: ...
+
+
 class Followups:
     """
     Runs that code on a thread of its own, so that it delays no checkpoint.
 
-    One thread at a time calls `add`, and whichever has stored a checkpoint calls `release`.
+    One thread at a time calls `add` and `take_waiting`, and whichever has stored a checkpoint calls `release`.
 
-    :param amend: Replaces an item's row with one that has what its callbacks pushed. Raises if it can't.
-    :param settle: Notes that an item's callbacks have run, so that the next try doesn't run them.
+    :param row_of: Gives an item's stored row, by its index.
+    :param settle: Notes that an item's callbacks have run, and what they pushed, so that the next try doesn't run them.
     """
 
-    def __init__(
-        self, parent: Parent, amend: Callable[[Outcome, str], None], settle: Callable[[Outcome], None]
-    ) -> None:
+    def __init__(self, parent: Parent, row_of: Callable[[int], OutcomeBlock], settle: Settle) -> None:
         self.decision: RetryDecision | None = None
         """What their retry_policy makes of all the failed items. Final after `finish`."""
         self.pushed_keys: set[str] = set()
         """The XCom keys that callbacks have pushed."""
+        self.waiting: list[Followup] = []
+        """Those of the successes and skips whose rows are yet to be stored."""
         self._parent = parent
-        self._amend = amend
+        self._row_of = row_of
         self._settle = settle
-        self._first_failures: list[Outcome] = []
+        self._first_failures: list[Followup] = []
         self._holding = threading.Lock()
-        self._waiting: deque[tuple[int, list[Outcome]]] = deque()
-        self._due: queue.SimpleQueue[Outcome | None] = queue.SimpleQueue()
+        self._due: queue.SimpleQueue[Followup | None] = queue.SimpleQueue()
         self._thread = parent.stop.thread("followups", self._run)
 
     @property
     def backlog(self) -> int:
-        return self._due.qsize() + sum(len(outcomes) for _, outcomes in list(self._waiting))
+        return self._due.qsize() + len(self.waiting)
 
-    @property
-    def awaits_checkpoint(self) -> bool:
-        return bool(self._waiting)
-
-    def add(self, batch: list[Outcome], ledger_end: int) -> None:
-        stored = []
-        for outcome in [outcome for outcome in batch if outcome.task.has_followup]:
-            if outcome.error is None:
-                stored.append(outcome)
-            elif outcome.task.retry_policy is None:
-                self._hold_if_among_first(outcome)
+    def add(self, followups: list[Followup]) -> None:
+        for each in followups:
+            if each.error is None:
+                self.waiting.append(each)
+            elif each.task.retry_policy is None:
+                self._hold_if_among_first(each)
             else:
-                self._due.put(outcome)
-        if stored:
-            self._waiting.append((ledger_end, stored))
+                self._due.put(each)
 
-    def release(self, stored_up_to: int) -> None:
-        while self._waiting and self._waiting[0][0] <= stored_up_to:
-            for outcome in self._waiting.popleft()[1]:
-                self._due.put(outcome)
+    def take_waiting(self) -> list[Followup]:
+        waiting, self.waiting = self.waiting, []
+        return waiting
+
+    def release(self, followups: list[Followup]) -> None:
+        for each in followups:
+            self._due.put(each)
 
     def finish(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Wait for all that is due. After a stop, leave time to store which have run; the next try runs the others."""
@@ -100,65 +108,65 @@ class Followups:
             meanwhile()
         with suppress(queue.Empty):
             while True:  # What has been released since an earlier call.
-                if (outcome := self._due.get_nowait()) is not None:
-                    self._follow(outcome)
+                if (followup := self._due.get_nowait()) is not None:
+                    self._follow(followup)
 
-    def call_back_failures(self, state: str) -> list[tuple[int, str]]:
-        """After `finish`, once the task's own state is known. Return rows, in order, of what those items pushed."""
+    def call_back_failures(self, state: str) -> list[tuple[int, dict[str, str]]]:
+        """After `finish`, once the task's own state is known. Return what those items pushed, in index order."""
         pushed = []
-        for outcome in self._first_failures:
+        for followup in self._first_failures:
             self._parent.stop.check()
-            if keys := self._fire(outcome, state):
+            if keys := self._fire(followup, state):
                 self.pushed_keys |= keys
-                pushed.append((outcome.index, rows.write(outcome.index, 0, rows.FAILED, outcome.task.xcoms)))
+                pushed.append((followup.index, dict(followup.task.xcoms)))
         return pushed
 
     def _run(self) -> None:
-        while (outcome := self._due.get()) is not None:
-            self._follow(outcome)
-            del outcome
+        while (followup := self._due.get()) is not None:
+            self._follow(followup)
+            del followup
 
     def _is_too_late(self) -> bool:
         stop = self._parent.stop
         return bool(stop.cause) and time.monotonic() > stop.at + 0.55 * options.kill_grace_seconds()
 
-    def _follow(self, outcome: Outcome) -> None:
+    def _follow(self, followup: Followup) -> None:
         if self._is_too_late():
             return
-        if outcome.row is not None:
-            self._call_back_stored(outcome, outcome.row)
+        if followup.error is None:
+            self._call_back_stored(followup)
         elif not self._parent.stop.cause:
-            self.decision = combined(self.decision, self._decide(outcome), self._parent.node.retry_delay)
-            self._hold_if_among_first(outcome)
+            self.decision = combined(self.decision, self._decide(followup), self._parent.node.retry_delay)
+            self._hold_if_among_first(followup)
 
-    def _hold_if_among_first(self, failure: Outcome) -> None:
+    def _hold_if_among_first(self, failure: Followup) -> None:
         with self._holding:
             insort(self._first_failures, failure, key=lambda each: each.index)
             if len(self._first_failures) > FAILURES_CALLED_BACK:
                 self._first_failures.pop().task.release()
 
-    def _call_back_stored(self, outcome: Outcome, row: str) -> None:
-        xcoms = outcome.task.xcoms
-        if outcome.kept:
-            xcoms.update(rows.pushed_in(rows.extras_of(row)))
-        if (value := rows.read(row)[2]) not in (rows.SKIPPED, rows.NO_VALUE):
-            xcoms[RETURN_KEY] = value
-        if keys := self._fire(outcome, outcome.state):
-            try:
-                self._amend(outcome, rows.with_pushed(row, xcoms.pop(RETURN_KEY, value), xcoms))
-                self.pushed_keys |= keys - {RETURN_KEY}
-            except Exception as error:
-                log_undelivered(outcome.task.name, keys, describe(error))
-        self._settle(outcome)
-        outcome.task.release()
+    def _call_back_stored(self, followup: Followup) -> None:
+        task, row = followup.task, self._row_of(followup.index)
+        (value,), (pushed,) = row.filled(row.values), row.filled(row.pushes)
+        task.xcoms.update(pushed or {})
+        if value is not None:
+            task.xcoms[RETURN_KEY] = value
+        if keys := self._fire(followup, followup.state):
+            row.values, row.pushes = [task.xcoms.pop(RETURN_KEY, value)], [dict(task.xcoms) or None]
+        try:
+            self._settle(row, has_pushed=bool(keys))
+            self.pushed_keys |= keys - {RETURN_KEY}
+        except Exception as error:
+            log_undelivered(task.name, keys, describe(error))
+        task.release()
 
-    def _fire(self, outcome: Outcome, state: str) -> set[str]:
+    def _fire(self, followup: Followup, state: str) -> set[str]:
         """Run the item's callbacks for the state that it ends in, and return the keys that they pushed."""
-        task = outcome.task
+        task = followup.task
         ti, before = task.context["ti"], task.xcoms.copy()
         ti.state, ti.end_date = TaskInstanceState(state), datetime.now(UTC)
-        task.context["exception"] = outcome.error
-        _as_item(outcome, execution.fire, task.operator, _CALLBACKS[state], task.context)
+        task.context["exception"] = followup.error
+        _as_item(followup, execution.fire, task.operator, _CALLBACKS[state], task.context)
         keys = {key for key, text in task.xcoms.items() if before.get(key) != text}
         if RETURN_KEY in keys and state != "success":
             log_undelivered(task.name, {RETURN_KEY}, "only an item that succeeded has a result")
@@ -166,13 +174,13 @@ class Followups:
             del task.xcoms[RETURN_KEY]
         return keys
 
-    def _decide(self, outcome: Outcome) -> RetryDecision:
-        ti, task = self._parent.ti, outcome.task
+    def _decide(self, followup: Followup) -> RetryDecision:
+        ti, task = self._parent.ti, followup.task
         try:
             return _as_item(  # type: ignore[no-any-return]
-                outcome,
+                followup,
                 task.retry_policy.evaluate,
-                exception=outcome.error,
+                exception=followup.error,
                 try_number=ti.try_number,
                 max_tries=ti.max_tries,
                 context=task.context,
@@ -206,8 +214,8 @@ class Decided(RetryPolicy):
         return self._decision
 
 
-def _as_item(outcome: Outcome, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _as_item(followup: Followup, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     variables = contextvars.copy_context()
-    variables.run(CURRENT.set, outcome.task)
-    with turns.take(outcome.task):
+    variables.run(CURRENT.set, followup.task)
+    with turns.take(followup.task):
         return variables.run(function, *args, **kwargs)

@@ -13,17 +13,17 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.storage import finals
+from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Link, to_stored
 from taskiter_runner.storage.xcom_access import XComWriter
-from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, to_stored
 
 
 @dataclass
 class Results:
-    """What some items have left, with every page stored."""
+    """What some items have left, with every segment stored."""
 
     handle: Handle
     """That of their return values."""
-    pushed: dict[str, list[Part]] = field(default_factory=dict)
+    pushed: dict[str, list[Link]] = field(default_factory=dict)
     """By XCom key."""
     skipped: int = 0
     failed: int = 0
@@ -31,19 +31,19 @@ class Results:
 
     @classmethod
     def empty(cls, parent: Parent, items: int = 0) -> Results:
-        return cls(Handle(VERSION, parent.ti.dag_id, parent.ti.run_id, parent.name, items, [], notes={}))
+        return cls(Handle(VERSION, parent.ti.dag_id, parent.ti.run_id, parent.name, items))
 
 
 def push_pushed_keys(parent: Parent, results: Results) -> None:
-    for key, parts in results.pushed.items():
+    for key, links in results.pushed.items():
         parent.stop.check()
-        finals.push(parent.ti, key, _shrunk(parent, replace(results.handle, parts=parts)))
+        finals.push(parent.ti, key, _shrunk(parent, replace(results.handle, values=links)))
 
 
 def push_handles(parent: Parent, results: Results) -> None:
     """Make the results visible, the return value last."""
     push_pushed_keys(parent, results)
-    length = sum(sum(part.counts) for part in results.handle.parts)
+    length = sum(link.count for link in results.handle.values)
     expanding = expanding_dependants(parent)
     if not (length or parent.node.do_xcom_push):
         if expanding:

@@ -8,33 +8,41 @@ from functools import partial
 
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.outcome_block import FAILED
 from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_rate, seconds
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
+from taskiter_runner.engine.cost import Cost, warn_of_uncounted_unit
+from taskiter_runner.engine.feed import Feed, Slicer
 from taskiter_runner.engine.loop import Engine
+from taskiter_runner.engine.processes.pool import Pool
+from taskiter_runner.engine.processes.task import ProcessTask
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
+from taskiter_runner.inputs.blocks import BlockReader
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
-from taskiter_runner.items.keys import Keys
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
+from taskiter_runner.report.text import plural
 from taskiter_runner.sdk import execution
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.storage import finals
-from taskiter_runner.storage.earlier import Earlier
+from taskiter_runner.storage.checkpoints.resumption import Resumption
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.task import assembly, conclude, gil, resuming, upstream_runs, watch, workers
-from taskiter_runner.task.bookkeeper import Bookkeeper
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
+from taskiter_runner.task import conclude, gil, resuming, upstream_runs, watch, workers
 from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.cpus import usable_cpus
+from taskiter_runner.task.intake import Intake
 from taskiter_runner.task.job import Job
+from taskiter_runner.task.listing import Listing
 from taskiter_runner.task.process_setup import set_up_for_items
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
-from taskiter_runner.task.remainder import Listing
+from taskiter_runner.task.saver import Saver
 from taskiter_runner.task.totals import Totals
 
 _LAST_WORDS = (
@@ -52,9 +60,9 @@ class Iteration:
         self._running = Running()
         self._engine: Engine | None = None
         self._closing: Closing | None = None
-        self._recorder: Recorder | None = None
+        self._intake: Intake | None = None
         self._reporter: Reporter | None = None
-        self._publisher: Publisher | None = None
+        self._storing: conclude.Storing | None = None
         self._closings = iter([True])
         self._conclusion: conclude.Conclusion | None = None
 
@@ -78,68 +86,39 @@ class Iteration:
         conclude.warn_of_long_expansion(job, extent.total)
         builder, ledger = Builder(job), Ledger(extent.possible)
         this_try = resuming.this_try(job, builder.fingerprints, upstreams.result())
-        is_batched = job.policy.batch_size is not None
-        earlier = Earlier(ledger, len(extent.indexes), is_batched=is_batched, has_outputs=job.node.multiple_outputs)
-        checkpoint = resuming.resumed(job, this_try, ledger, earlier)
-        builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, earlier.restarts_of)
-        if next(earlier.presumed_indexes(), None) is not None:
+        stored = StoredOutcomes(extent.possible, len(extent.indexes))
+        checkpoint = (resumption := resuming.resume(job, this_try, ledger, stored)).checkpoint
+        builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, stored.restarts_of)
+        if next(stored.presumed(), None) is not None:
             job.resources.guard_files()
-        bookkeeper = Bookkeeper(builder, ledger, earlier)
-        listing = Listing(builder, earlier, checkpoint.header) if items.reader else None
-        admission = self._admission(extent)
-        retries = Retries(job.policy, admission)
-        self._reporter = reporter = Reporter(
-            job.ti,
-            name=job.shown_name,
-            extent=extent,
-            concurrency=admission.ceiling,
-            policy=job.policy,
-            presumed=earlier.presumed_indexes(),
-            failed_notes=bookkeeper.failed_notes,
-            running=lambda: len(self._running),
-            longest_running=lambda count: self._running.oldest(count),
-            not_kept=lambda: checkpoint.not_kept or bookkeeper.not_kept,
-            width=(lambda: admission.width) if job.policy.adaptive else None,
-            batch_size=job.policy.batch_size,
-        )
-        factory = TaskFactory(builder)
+        listing = Listing(builder, ledger, stored, checkpoint.header) if items.reader else None
+        admission, factory = self._admission(extent), TaskFactory(builder)
+        self._reporter = reporter = self._open_report(extent, admission, ledger, stored, resumption)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = workers.start_pool(factory) if job.policy.run_in == "process" else None
         self._closing = closing = Closing(job, items.reader, pool)
         totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed)
-        check_trust = (pool or builder).check_shared_values
-        self._recorder = recorder = Recorder(job, bookkeeper, checkpoint, totals, reporter, check_trust, listing)
+        recorder = Recorder(builder, ledger, stored, totals, reporter, listing)
+        saver = Saver(recorder, checkpoint, stop, (pool or builder).check_shared_values, listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
-        self._publisher = Publisher(job, recorder, this_try, is_share=bool(job.share), has_names=has_names)
+        publisher = Publisher(job, recorder, saver, this_try, is_share=bool(job.share), has_names=has_names)
+        self._storing = conclude.Storing(recorder, saver, publisher)
+        stop.thread("reporter", reporter.tick_until_closed)
         words = None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling)
         self._running = Running(words, pulse := gil.have_watched(job))
-        rules = Rules(
-            task_for=assembly.task_maker(factory, pool),
-            record=assembly.counting(recorder.add, admission),
-            admission=admission,
-            running=self._running,
-            stop=stop,
-            retries=retries,
-            adaptive=retries.adaptive,
-            cost_of=assembly.cost_of(builder, admission),
-            timeout=None if job.policy.timeout is None else seconds(job.policy.timeout),
-            kept_state=earlier.kept_state if earlier else None,
-            owes_callback=earlier.owes_callback,
-        )
-        keys = Keys(job.shown_name, job.policy.key, builder.labels.shared, len(extent.indexes))
-        keyed = keys.given_to(items.read(extent.possible), items.origin)
-        whole = extent.measured(listing.of(keyed) if listing else keyed)
-        rules, feed = assembly.fed(rules, whole, extent, builder, earlier, recorder.is_behind, closing.close_source)
-        is_async = job.recipe.pattern.seems_async and not pool
+        reader = BlockReader(items.read(extent.possible), extent.possible.start, stop, closing.close_source)
+        self._intake = intake = Intake(factory, items, reader, extent, stored, listing, recorder, admission)
+        feed = Feed(intake, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
+        rules, is_async = self._rules(factory, pool, recorder, admission), job.recipe.pattern.seems_async and not pool
         self._engine = Engine(rules, feed, prepares_on_loop=is_async, around=closing.on_loop)
         self._engine.run()
         stop.check()
-        teardown_error = closing.after_items()
+        of_teardown = closing.after_items()
+        intake.drain()
         recorder.close()
-        recorder.note_flush(job.resources.flush())
-        self._conclusion = conclude.after_items(
-            job, recorder, self._publisher, of_source=feed.error, of_teardown=teardown_error
-        )
+        saver.note_flush(job.resources.flush())
+        of_input = intake.error or intake.doubt
+        self._conclusion = conclude.after_items(job, self._storing, of_input=of_input, of_teardown=of_teardown)
         self._close_report(self._conclusion.state, self._conclusion.own_error)
         if pulse:  # After a stop it beats on, as an item may still be running.
             pulse.end()
@@ -148,24 +127,77 @@ class Iteration:
         return self._closing.after_stop(self._end_items) if self._closing else []
 
     def save_what_is_finished(self) -> None:
-        stop, recorder, publisher = self._job.stop, self._recorder, self._publisher
+        stop = self._job.stop
         assert stop.cause is not None
         state, error = "stopped" if watch.was_told_to(stop) else "failed", conclude.in_words(stop.cause)
-        if recorder is None or publisher is None or self._closing is None:
+        if self._storing is None or self._closing is None:
             return self._close_report(state, error)
+        recorder, saver, publisher = self._storing
+        if self._intake:
+            self._intake.drain()
         recorder.close()
         # On a thread, as many records may take longer than there is, and the checkpoint matters more.
         publish = partial(in_own_thread, lambda: conclude.publish_records(publisher, state, error, outlasts_stop=True))
-        records = None if recorder.bookkeeper.awaits_flush else publish()
+        records = None if recorder.awaits_flush else publish()
         with suppress(Exception):  # It refuses outcomes that can't be trusted.
-            recorder.save()
-        recorder.note_flush(flush := self._closing.flush_after_stop())
+            saver.save()
+        saver.note_flush(flush := self._closing.flush_after_stop())
         records = publish() if records is None or flush in ("failed", "emptied") else records
-        recorder.end_unfinished()
+        saver.end_unfinished()
         self._close_report(state, error)
         with suppress(Exception):
-            recorder.finish_followups()
+            saver.finish_followups()
         records.result()
+
+    def _open_report(
+        self, extent: Extent, admission: Admission, ledger: Ledger, stored: StoredOutcomes, resumption: Resumption
+    ) -> Reporter:
+        job = self._job
+        return Reporter(
+            job.ti,
+            name=job.shown_name,
+            extent=extent,
+            concurrency=admission.ceiling,
+            policy=job.policy,
+            presumed=map(stored.indexes.__getitem__, stored.presumed()),
+            failed_records=lambda: ledger.in_order(FAILED, "records"),
+            running=lambda: len(self._running),
+            longest_running=lambda count: self._running.oldest(count),
+            not_kept=lambda: resumption.not_kept or (self._storing.recorder.not_kept if self._storing else None),
+            storing=self._storing_in_words,
+            width=(lambda: admission.width) if job.policy.adaptive else None,
+            batch_size=job.policy.batch_size,
+        )
+
+    def _storing_in_words(self) -> str | None:
+        if self._storing is None:
+            return None
+        recorder, saver, publisher = self._storing
+        behind = f"{saver.checkpoint.unsaved_bytes / 1e6:,.0f} MB"
+        if recorder.closed.is_set():
+            return f"storing results, with {plural(publisher.unstored, 'item')} and {behind} of checkpoint to go"
+        return f"waiting for the API server to store {behind} of results" if saver.is_holding_up_items else None
+
+    def _rules(self, factory: TaskFactory, pool: Pool | None, recorder: Recorder, admission: Admission) -> Rules:
+        policy, retries = self._job.policy, Retries(self._job.policy, admission)
+        warn_of_uncounted_unit(policy)
+        cost = (
+            Cost(policy.cost, admission.rate, factory.builder.partial_arguments)
+            if policy.cost and admission.rate
+            else None
+        )
+        return Rules(
+            task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
+            record=recorder.add,
+            admission=admission,
+            running=self._running,
+            stop=self._job.stop,
+            retries=retries,
+            adaptive=retries.adaptive,
+            cost_of=cost.of if cost else None,
+            timeout=None if policy.timeout is None else seconds(policy.timeout),
+            splits=policy.split_failed_batches,
+        )
 
     def _end_items(self) -> list[Future[None]]:
         killings = self._running.kill_all()

@@ -5,20 +5,19 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from taskiter_runner import options
+from taskiter_runner.core.outcome_block import CODES, SUCCESS
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
 from taskiter_runner.sdk.upstreams import is_in_loop
-from taskiter_runner.storage import finals, leftovers, rows
+from taskiter_runner.storage import finals, orphans
 from taskiter_runner.storage.checkpoints.rerun import is_state_store_custom
 from taskiter_runner.storage.checkpoints.trust import Try
-from taskiter_runner.storage.ledger import CODES
 from taskiter_runner.storage.keys import RECORDS_KEY
-from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.format import (
     ACCOUNT_FIELDS,
@@ -26,16 +25,21 @@ from taskiter_runner.storage.results.format import (
     VERSION,
     Account,
     Handle,
-    Part,
+    Link,
     to_stored,
 )
-from taskiter_runner.storage.results.shelf import SECTION_BYTES, Shelf
-from taskiter_runner.task import publish
+from taskiter_runner.storage.results.sections import Sections
+from taskiter_runner.storage.row_index import RowIndex
+from taskiter_runner.storage.segments import Part
+from taskiter_runner.storage.xcom_access import XComWriter
+from taskiter_runner.task import handles
 from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.saver import Saver
 
 log = logging.getLogger("taskiter")
 
 _LONGEST_INTERVAL = 15.0
+_BYTES_WORTH_A_LOOK = 100_000
 _WORK_PER_UPDATE = 20
 """Updating the account of a try that is running takes at most one part in so many of the time."""
 
@@ -44,23 +48,27 @@ class Publisher:
     """
     Any thread may call `publish`. Until one does, a thread of its own stores the account now and then.
 
-    :param is_share: The collector's handle lists the parts of all shares, and would grow with pages inside them.
+    :param is_share: The collector's handle has the links of all shares, so none of those is inline.
     :param has_names: Whether items may have keys or labels.
     """
 
-    def __init__(self, parent: Parent, recorder: Recorder, this_try: Try, *, is_share: bool, has_names: bool) -> None:
+    def __init__(
+        self, parent: Parent, recorder: Recorder, saver: Saver, this_try: Try, *, is_share: bool, has_names: bool
+    ) -> None:
         self._parent = parent
         self._recorder = recorder
+        self._saver = saver
         self._try = this_try
         self._is_share = is_share
         self._node = parent.node.dag.get_task(parent.name)
         """For a share, its collector."""
         self._has_names = has_names
-        self._parcels = XComWriter(parent.ti, self._check_stop)
-        self._shelves = {
-            state: Shelf(state, recorder.ledger, self._parcels, may_inline=not is_share) for state in CODES
-        }
-        self.pushed: dict[str, list[Part]] = {}
+        self._xcoms = XComWriter(parent.ti, self._check_stop)
+        self._values = self._sections_of(SUCCESS, "values")
+        self._records = {state: self._sections_of(code, "records") for state, code in CODES.items()}
+        self._inputs = {state: self._sections_of(code, "inputs") for state, code in CODES.items()}
+        self._sections = [self._values, *self._records.values(), *self._inputs.values()]
+        self.pushed: dict[str, list[Link]] = {}
         """By XCom key, once the account of a finished try, or of a setup's, is stored."""
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -72,48 +80,55 @@ class Publisher:
         self._closed.set()
         with self._lock:
             self._outlasts_stop = outlasts_stop
+            self._recorder.standing_rows()  # What callbacks have pushed last may not be in the ledger yet.
             is_setup = self._node.is_setup  # However it ends, its teardown reads what there is.
             if (state in FINISHED_STATES or is_setup) and (keys := self._recorder.totals.keys):
-                self.pushed = self.write_pushed(self._recorder.ledger.in_order(), keys)
+                self.pushed = self.write_pushed(self.pushes(), keys)
             handle = self._store(state, error)
-            if state not in FINISHED_STATES and (references := self._parcels.references):
-                leftovers.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
+            if state not in FINISHED_STATES and (references := self._xcoms.references):
+                orphans.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
             if is_setup and state == "failed" and not (self._is_share or outlasts_stop):
-                publish.push_handles(self._parent, publish.Results(handle, self.pushed))
+                handles.push_handles(self._parent, handles.Results(handle, self.pushed))
             return handle
 
-    def write_pushed(self, in_order: Iterable[tuple[int, str]], keys: Collection[str]) -> dict[str, list[Part]]:
-        """Store what some rows have under some XCom keys, or under any if those are many. Return the parts by key."""
+    @property
+    def unstored(self) -> int:
+        """How many of the successes have a result that is yet to be stored. Any thread may ask."""
+        return self._recorder.totals.succeeded - self._values.rows if self._recorder.ledger.has("values") else 0
+
+    def pushes(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Yield what the items have pushed, in index order."""
+        for block in self._recorder.ledger.in_order(None, "pushes"):
+            yield from ((index, pushed) for index, pushed in zip(block.indexes, block.pushes, strict=False) if pushed)
+
+    def write_pushed(self, in_order: Iterable[tuple[int, dict[str, str]]], keys: Collection[str]) -> keyed.ByKey:
+        """Store what some items have pushed under some XCom keys, or under any if those are many."""
         parent, is_all = self._parent, len(keys) > keyed.MOST_SEPARATE
 
-        def pushed_in(row: str) -> dict[str, str]:
-            pairs = rows.pushed_in(rows.extras_of(row))
-            return {key: text for key, text in pairs if (is_all or key in keys) and key != xcoms.RETURN_KEY}
+        def wanted(pushed: dict[str, str]) -> dict[str, str]:
+            return {key: text for key, text in pushed.items() if (is_all or key in keys) and key != xcoms.RETURN_KEY}
 
         # Airflow gathers a key from the instances of a group or the passes of a loop, so there each needs an XCom.
         combines = is_all and not (parent.is_in_mapped_group or is_in_loop(self._node))
-        pushes = ((index, pushed_in(row)) for index, row in in_order)
+        pushes = ((index, wanted(pushed)) for index, pushed in in_order)
         return keyed.write(
             XComWriter(parent.ti, self._check_stop), pushes, combines=combines, may_inline=not self._is_share
         )
 
+    def _sections_of(self, state: int, part: Part) -> Sections:
+        return Sections(state, part, self._recorder.ledger, self._xcoms, may_inline=not self._is_share)
+
     def _store(self, state: str, error: str | None = None) -> Handle:
-        ti, extent, places, shelves = (
-            self._parent.ti,
-            self._recorder.totals.extent,
-            self._recorder.places(),
-            self._shelves,
-        )
-        for shelf in shelves.values():
-            shelf.refresh(places)
-        is_known, indexes = extent.is_known, extent.indexes  # Only now, so that they cover all that is on the shelves.
-        notes = {each: parts for each, shelf in shelves.items() if (parts := shelf.parts("notes"))}
-        inputs = {each: parts for each, shelf in shelves.items() if (parts := shelf.parts("inputs"))}
-        values, total = shelves["success"].parts("values"), extent.total if is_known else indexes.stop
-        handle = Handle(
-            VERSION, ti.dag_id, ti.run_id, self._parent.name, total, values, [], notes, inputs, self._has_names
-        )
-        header = self._recorder.checkpoint.header
+        ti, extent = self._parent.ti, self._recorder.totals.extent
+        index = RowIndex(extent.possible) if self._saver.distrust() else self._recorder.standing_rows()
+        for sections in self._sections:
+            sections.refresh(index)
+        is_known, indexes = extent.is_known, extent.indexes  # Only now, so that they cover all that is stored.
+        handle = Handle(VERSION, ti.dag_id, ti.run_id, self._parent.name, extent.total if is_known else indexes.stop)
+        handle.values, handle.has_names = self._values.links, self._has_names
+        handle.records = {each: links for each, sections in self._records.items() if (links := sections.links)}
+        handle.inputs = {each: links for each, sections in self._inputs.items() if (links := sections.links)}
+        header = self._saver.checkpoint.header
         account = Account(
             version=VERSION,
             state=state,
@@ -134,35 +149,35 @@ class Publisher:
             map_index=ti.map_index,
             error=error,
         )
-        stored = self._parcels.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
+        stored = self._xcoms.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
         self._check_stop()
         if state != "running":
             finals.keep(ti, RECORDS_KEY, stored)
         xcoms.put_stored(ti, RECORDS_KEY, stored)
-        names = {part.name for parts in (values, *notes.values(), *inputs.values()) for part in parts}
-        self._parcels.remove_all_but({*names, stored.get("packed", {}).get("name")})
+        names = {link.name for sections in self._sections for link in sections.links}
+        self._xcoms.remove_all_but({*names, stored.get("packed", {}).get("name")})
         return handle
 
     def _update_now_and_then(self) -> None:
         ledger, began = self._recorder.ledger, time.monotonic()
         shortest = min(max(options.checkpoint_seconds(), 0.5), _LONGEST_INTERVAL)
         due, updated_at, worked_at, has_warned = began + shortest, -1, 0, False
-        while not self._closed.wait(0.05):
+        while not self._closed.wait(0.05 if worked_at >= 0 else 0):
             self._check_stop()
-            now, end = time.monotonic(), ledger.end + self._recorder.totals.finished
+            now, end = time.monotonic(), ledger.rows + self._recorder.totals.finished
             try:
                 with self._lock:
                     if self._closed.is_set():
                         return
-                    if now >= due and end != updated_at:
+                    if worked_at < 0 or ledger.file.end - worked_at >= _BYTES_WORTH_A_LOOK:
+                        worked_at = size = ledger.file.end
+                        # One section each, so that the last publication need not wait for many.
+                        worked_at = -1 if sum(sections.work_ahead(1) for sections in self._sections) else size
+                    if now >= due and end != updated_at and (worked_at >= 0 or now >= due + _LONGEST_INTERVAL):
                         due = now + _LONGEST_INTERVAL
                         self._store("running")
                         interval = min(max(shortest, (now - began) / 30), _LONGEST_INTERVAL)
                         due, updated_at = now + max(interval, _WORK_PER_UPDATE * (time.monotonic() - now)), end
-                    elif ledger.end - worked_at > SECTION_BYTES // 8:
-                        worked_at = ledger.end
-                        for shelf in self._shelves.values():
-                            shelf.work_ahead()
             except Exception as error:
                 if not has_warned:
                     log.warning("The items' records could not be stored, and will be later: %s", describe(error))

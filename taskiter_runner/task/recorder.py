@@ -1,235 +1,263 @@
-"""Taking outcomes from the threads that run items, and passing them on in batches."""
+"""Taking outcomes from whoever has them, and entering them in the ledger a block at a time."""
 
 from __future__ import annotations
 
-import contextvars
-import logging
 import threading
-import time
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
 
-from taskiter_runner import options
-from taskiter_runner.core.outcome import Flush, Outcome
+from msgspec.structs import replace
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.backpressure import Backpressure
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.outcome import FailedItem, Fault, Flush, Outcome
+from taskiter_runner.core.outcome_block import (
+    CALLED_BACK,
+    FAILED,
+    HAS_PUSHES,
+    OWES_CALLBACK,
+    OWES_FLUSH,
+    SKIPPED,
+    SUCCESS,
+    OutcomeBlock,
+)
 from taskiter_runner.engine.children import GroupSignalDoubt
-from taskiter_runner.items.parent import Parent
+from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
-from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage import rows
-from taskiter_runner.storage.checkpoints.checkpoint import SLOT_BYTES, Checkpoint
-from taskiter_runner.storage.ledger import Places
-from taskiter_runner.task.bookkeeper import Bookkeeper
-from taskiter_runner.task.followups import Followups, log_undelivered
-from taskiter_runner.task.remainder import Listing
+from taskiter_runner.report.text import plural
+from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, StoredOutcomes
+from taskiter_runner.storage.row_index import RowIndex
+from taskiter_runner.storage.segments import Cutter
+from taskiter_runner.task.followups import Followup, Followups
+from taskiter_runner.task.listing import Listing
+from taskiter_runner.task.rows import RowMaker
 from taskiter_runner.task.totals import Totals
 
-log = logging.getLogger("taskiter")
-
-_BATCH_SECONDS = 0.02
-_MOST_BEHIND = 5000
-"""How many outcomes may wait for the recorder, or for their callbacks, before no more items are read."""
-_MOST_HELD_BYTES = 8_000_000
-"""With more than this in the outcomes that wait, whoever adds one records them all, and so can't run ahead."""
-_FAILURE_BYTES = 250_000
-"""What a failure counts for. An error may hold the whole document that it is about."""
+_SECONDS_BETWEEN_BLOCKS = 0.02
+_MOST_WAITING_BYTES = 8_000_000
+"""With more than this in the outcomes that wait, no more items start until they are recorded."""
+_ROW_BYTES, _FAILURE_BYTES = 500, 100_000
+"""What they count for. An error may hold the whole document that it is about."""
 
 
 class Recorder:
     """
-    Any thread may `add`, `close` and `save`. It has three threads, so that none of their jobs delays another:
-    one writes the ledger, one the checkpoints, and one lets the reporter work.
+    Any thread may call any method. `add` and `keep` never wait; a thread of its own does the work.
 
-    :param check_trust: Raises if the outcomes so far must not be stored.
     :param listing: If the input is a source.
     """
 
     def __init__(
         self,
-        parent: Parent,
-        bookkeeper: Bookkeeper,
-        checkpoint: Checkpoint,
+        builder: Builder,
+        ledger: Ledger,
+        stored: StoredOutcomes,
         totals: Totals,
         reporter: Reporter,
-        check_trust: Callable[[], None],
         listing: Listing | None = None,
     ) -> None:
-        self.ledger = bookkeeper.ledger
-        self.checkpoint = checkpoint
+        parent = builder.parent
+        self.ledger = ledger
         self.totals = totals
-        self.followups = Followups(parent, self._amend, self._settle_callback)
-        self.bookkeeper = bookkeeper
-        self._listing = listing
-        self._reporter = reporter
-        self._check_trust = check_trust
+        self.followups = Followups(parent, self._row_of, self._settle_callback)
+        self.pressure = Backpressure()
+        self.is_behind: Callable[[], bool] = lambda: False
+        """Says whether what comes after the ledger has fallen behind."""
+        self.closed = threading.Event()
+        self.flush: Flush | None = None
+        """Set once the resources are closed."""
+        self._labels = builder.labels
+        self._rows = RowMaker(builder)
+        self._stored, self._reporter, self._listing = stored, reporter, listing
         self._outcomes: deque[Outcome] = deque()
-        self._held_bytes = 0
-        self._variables = contextvars.copy_context()
+        self._resolved: deque[tuple[Block, list[Followup], list[int | None]]] = deque()
+        self._waiting_bytes = 0
+        self._has_work = threading.Event()
         self._writing = threading.Lock()
+        self._successes, self._others = Cutter(), Cutter()
+        """Apart, so that a segment of successes can serve the result as it is."""
+        self._own_rows_from = ledger.rows
+        self._unflushed = array("i")
+        self._repeated = 0
         self._is_sealed = False
-        self._entered_up_to = 0
-        self._is_amended = False
-        self._closed = threading.Event()
-        self._saving = threading.Lock()
-        self._saved_at = time.monotonic()
-        self._is_failing = False
-        self._distrust: Exception | None = None
         # A worker process is in a group of its own.
         self._doubt = GroupSignalDoubt(parent.stop.was_signalled) if parent.policy.run_in == "thread" else None
-        # The rest of the interval is for the batch and the request.
-        self._interval = 0.7 * options.checkpoint_seconds()
-        self._writer = parent.stop.thread("recorder", self._write_batches)
-        parent.stop.thread("checkpoints", self._save_now_and_then)
-        parent.stop.thread("reporter", self._tick)
+        self._thread = parent.stop.thread("recorder", self._run)
 
     def add(self, outcome: Outcome) -> None:
-        """Raises if the outcomes can't be recorded."""
         self._outcomes.append(outcome)
-        if not outcome.kept:
-            self._held_bytes += _FAILURE_BYTES if outcome.row is None else len(outcome.row)
-            if self._held_bytes > _MOST_HELD_BYTES:
-                self._variables.copy().run(self._write_batch)
+        values, errors = outcome.values, outcome.errors
+        if len(values) == 1 and not (errors or outcome.pushed):
+            self._waiting_bytes += _ROW_BYTES + len(values[0] or "")
+        else:
+            texts = [*filter(None, values), *(outcome.pushed or {}).values()]
+            self._waiting_bytes += _ROW_BYTES * len(values) + sum(map(len, texts)) + _FAILURE_BYTES * bool(errors)
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._hurry()
 
-    def is_behind(self) -> bool:
-        return len(self._outcomes) > _MOST_BEHIND or self.followups.backlog > _MOST_BEHIND
+    def keep(self, kept: Block, owed: list[Followup], not_kept: list[int | None]) -> None:
+        """Let some items have their stored rows. Those of the others no longer stand, as they will run."""
+        self._resolved.append((kept, owed, not_kept))
+        self._waiting_bytes += _ROW_BYTES * len(kept)
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._hurry()
 
     def close(self) -> None:
         """Record what has been added, and nothing after it."""
-        self._closed.set()
-        self._writer.join()
+        self.closed.set()
+        self._has_work.set()
+        self._thread.join()
 
-    def wait_for_followups(self) -> None:
-        """After `close`. Which callbacks have run is stored as they go."""
-        self.followups.finish(self._save_if_due)
+    @property
+    def has_uncut_rows(self) -> bool:
+        return bool(self._successes or self._others)
 
-    def finish_followups(self) -> None:
-        """After `close` and a `save`, for a try that won't succeed: store what callbacks push, for the next one."""
-        self.wait_for_followups()
-        while self._is_amended:
-            self._is_amended = False
-            if not self.save() and self.followups.pushed_keys:
-                log_undelivered("an item", self.followups.pushed_keys, "the checkpoint can't be written")
-            self.followups.finish()  # The callbacks of rows that only this save has stored.
-
-    def save(self) -> bool:
-        """Store all that is in the ledger, and say whether that worked."""
-        with self._saving:
-            listed, up_to = self._enter_unfinished(), self.ledger.end
-            if distrust := self._distrusted():
-                self.checkpoint.discard()
-                raise distrust
-            try:
-                self.checkpoint.save(up_to)
-                if listed:
-                    self.checkpoint.note_listing(listed[0], is_whole=listed[1])
-            except Exception as error:
-                if not self._is_failing:
-                    log.warning("A checkpoint could not be stored; the next one will try again: %s", describe(error))
-                self._is_failing = True
-                if self._closed.is_set():
-                    self.checkpoint.settle_write()
-            else:
-                self._is_failing = False
-            self.followups.release(self.checkpoint.stored_up_to)
-            return not self._is_failing
-
-    def note_flush(self, flush: Flush) -> None:
-        """Once the resources are closed, or there is no more time for that."""
-        self.bookkeeper.flush = flush
-        self.checkpoint.note_flush(flush)
-
-    def end_unfinished(self) -> None:
-        """After the last `save` of a try that leaves items to the next."""
-        try:
-            self.checkpoint.end(is_finished=False)
-        except Exception as error:
-            log.warning("The checkpoint can't note that this try has ended: %s", describe(error))
-
-    def places(self) -> Places:
-        """Return those of the rows that may be shown."""
-        if self._distrusted():
-            return Places(self.ledger.places.window)
+    def cut(self) -> list[Followup]:
+        """Put every row so far into the ledger. Return the callbacks that may run once that is stored."""
         with self._writing:
-            return self.bookkeeper.places(self.totals.extent.indexes)
+            self._append([*self._successes.rest(), *self._others.rest()])
+            if self._listing and (unfinished := self._listing.unfinished_rows(is_last=self._is_sealed)):
+                cutter = Cutter()
+                self._append([*cutter.add(unfinished), *cutter.rest()])
+            return self.followups.take_waiting()
 
-    def _enter_unfinished(self) -> tuple[int, bool] | None:
-        """Give a row to what a source may not give again. Return how far it has got, and whether that is its end."""
-        if (listing := self._listing) is None:
-            return None
-        with self._writing:
-            is_whole, count = listing.is_whole, listing.count  # First, as it goes on meanwhile.
-            items = [*listing.unrecorded.copy().values()]
-            if not self._is_sealed:  # Most will have an outcome in a moment, so only the last rows get their input.
-                items = [item for item in items if item.index >= self._entered_up_to]
-            self._entered_up_to = max(self._entered_up_to, max((item.index + 1 for item in items), default=0))
-            self.bookkeeper.enter_unfinished(items, with_inputs=self._is_sealed)
-            for item in items if self._is_sealed else ():
-                del listing.unrecorded[item.index]
-        return count, is_whole
+    @property
+    def awaits_flush(self) -> bool:
+        return bool(self._unflushed)
 
-    def _has_unfinished_to_enter(self) -> bool:
-        listing = self._listing
-        if listing is None or listing.count == 0:
-            return False
-        is_news = listing.is_whole and self.checkpoint.header.is_listing
-        return is_news or (bool(listing.unrecorded) and listing.count > self.checkpoint.header.listed)
+    @property
+    def not_kept(self) -> str | None:
+        reason = "the input or the place of {} has changed, or that of an item in the same batch"
+        return reason.format(plural(self._repeated, "item")) if self._repeated else None
 
-    def _distrusted(self) -> Exception | None:
-        """It stays so if the cause goes, as when an item undoes its change."""
-        try:
-            self._check_trust()
-        except Exception as error:
-            self._distrust = self._distrust or error
-        return self._distrust
-
-    def _write_batches(self) -> None:
-        while not self._closed.wait(_BATCH_SECONDS):
-            self._write_batch()
-        self._write_batch(is_last=True)
-
-    def _write_batch(self, *, is_last: bool = False) -> None:
+    def standing_rows(self) -> RowIndex:
+        """Return the rows that stand, as far as is known."""
         with self._writing:
             if self._is_sealed:
-                return
-            self._is_sealed, self._held_bytes = is_last, 0
-            batch = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-            if batch and self._doubt and self._doubt.applies():
-                batch = [outcome for outcome in batch if outcome.kept]
-            if batch := self.bookkeeper.without_doubtful(batch):
-                if self._listing and (unrecorded := self._listing.unrecorded):
-                    for outcome in batch:
-                        unrecorded.pop(outcome.index, None)
-                self._reporter.record(batch, self.bookkeeper.enter(batch))
-                self.totals.add(batch)
-                self.followups.add(batch, self.ledger.end)  # Last, as it lets go of what labels are made from.
-
-    def _amend(self, outcome: Outcome, row: str) -> None:
-        with self._writing:
-            self.totals.add_keys(rows.extras_of(row))
-            self.bookkeeper.amend(outcome, row)
-
-    def _settle_callback(self, outcome: Outcome) -> None:
-        with self._writing:
-            self.bookkeeper.enter_callback(outcome)
-            self._is_amended = True
-
-    def _save_now_and_then(self) -> None:
-        while not self._closed.wait(_BATCH_SECONDS):
-            self._save_if_due()
-            if self._is_failing and self.followups.backlog > _MOST_BEHIND:
-                raise RuntimeError(
-                    f"checkpoints can't be stored, and the callbacks of over {_MOST_BEHIND:,} items wait for one"
+                self._append([*self._successes.rest(), *self._others.rest()])
+            index, indexes, stored = self.ledger.index, self.totals.extent.indexes, self._stored
+            if stored and index.first_without_row() < indexes.stop:
+                rows = [row for row in stored.presumed() if stored.fingerprints[row] != fingerprint.NONE]
+                rows = [row for row in rows if stored.indexes[row] in indexes and not index.has(stored.indexes[row])]
+                (index := index.copy()).set(
+                    [stored.indexes[row] for row in rows], [stored.states[row] for row in rows], rows
                 )
+            hidden: Sequence[int] = () if self.flush == "done" else self._unflushed
+            if self.flush in ("failed", "emptied"):
+                start = self._own_rows_from if self.flush == "failed" else 0
+                finished = (
+                    index.select(state, indexes.start, indexes.stop, len(indexes)) for state in (SUCCESS, SKIPPED)
+                )
+                hidden = [at for each in finished for at, row in zip(*each, strict=True) if row >= start]
+            if hidden:
+                (index := index.copy()).set(hidden, repeat(0), repeat(0))
+            return index
 
-    def _save_if_due(self) -> None:
-        unsaved = self.ledger.end - self.checkpoint.stored_up_to
-        is_pressing = unsaved > 0.75 * SLOT_BYTES or self.followups.backlog > _MOST_BEHIND // 2
-        # Outcomes can join those that wait for a checkpoint just after it was stored.
-        is_wanted = unsaved or self.followups.awaits_checkpoint or self._has_unfinished_to_enter()
-        is_due = time.monotonic() - self._saved_at >= self._interval or (is_pressing and not self._is_failing)
-        if is_wanted and is_due:
-            self._saved_at = time.monotonic()
-            self.save()
+    def _hurry(self) -> None:
+        self.pressure.apply()
+        self._has_work.set()
 
-    def _tick(self) -> None:
-        while not self._closed.wait(0.1):
-            self._reporter.tick()
+    def _run(self) -> None:
+        while not self.closed.is_set():
+            self._has_work.wait(_SECONDS_BETWEEN_BLOCKS)
+            self._has_work.clear()
+            self._record()
+            if self.is_behind():
+                self.pressure.apply()
+            elif self._waiting_bytes <= _MOST_WAITING_BYTES:
+                self.pressure.release()
+        self._record(is_last=True)
+
+    def _record(self, *, is_last: bool = False) -> None:
+        with self._writing:
+            self._waiting_bytes = 0
+            while self._resolved:
+                self._record_kept(*self._resolved.popleft())
+            outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+            if outcomes and not (self._doubt and self._doubt.applies()):
+                rows, failures, followups = self._rows.rows_of(outcomes)
+                self._enter(rows)
+                self._unflushed.extend(compress(rows.indexes, [(each or 0) & OWES_FLUSH for each in rows.flags]))
+                if self._listing:
+                    self._listing.note_recorded(rows.indexes)
+                self._reporter.record(rows, failures)
+                self.totals.add(rows.states, failures, rows)
+                self.followups.add(followups)
+            self._is_sealed = is_last
+
+    def _record_kept(self, kept: Block, owed: list[Followup], not_kept: list[int | None]) -> None:
+        stored, rows = self._stored, [row for row in kept.stored_rows if row is not None]
+        repeated = stored.settle(not_kept)
+        self._repeated += len(repeated)
+        states = [stored.states[row] for row in rows]
+        self.ledger.index.set(kept.indexes, states, rows)
+        if renamed := stored.renamed(rows, kept.keys):
+            self._rename(kept.take(renamed))
+        if self._listing:
+            self._listing.note_recorded(kept.indexes)
+        failed = [at for at, state in enumerate(states) if state == FAILED]
+        failures = _failures_in(
+            self.ledger.gather([rows[at] for at in failed], ["records"]), [kept.indexes[at] for at in failed]
+        )
+        self._reporter.record_kept(kept.indexes, states, failures, [*repeated, *stored.settle(rows)])
+        self.totals.add(states, failures, OutcomeBlock([]))
+        for _, block in self.ledger.in_blocks(
+            [row for row in rows if stored.flags[row] & HAS_EXTRAS], ("records", "pushes")
+        ):
+            self.totals.add([], [], block)
+        self.followups.add(owed)
+
+    def _rename(self, items: Block) -> None:
+        """They have the same input in the same place, under another name."""
+        start = 0
+        for rows, block in self.ledger.in_blocks(
+            [row or 0 for row in items.stored_rows], ("records", "values", "inputs", "pushes")
+        ):
+            some = items.cut(start, start := start + len(rows))
+            block = replace(block.moved_to(some.indexes), keys=some.keys)
+            if not self._labels.needs_context:
+                block.labels = list(map(self._labels.of, some.arguments, some.filled(some.labels), repeat(None)))
+            self._enter(block)
+
+    def _enter(self, rows: OutcomeBlock) -> None:
+        if rows.states.count(SUCCESS) < len(rows):
+            self._append(self._others.add(rows.take([at for at, state in enumerate(rows.states) if state != SUCCESS])))
+            rows = rows.take(rows.positions_in(SUCCESS))
+        self._append(self._successes.add(rows))
+
+    def _append(self, blocks: Iterable[OutcomeBlock]) -> None:
+        for block in blocks:
+            columns: Iterable[Sequence[int]] = block.indexes, block.states, self.ledger.append(block)
+            if max(block.states) > FAILED:
+                is_outcome = [state <= FAILED for state in block.states]
+                columns = [list(compress(column, is_outcome)) for column in columns]
+            self.ledger.index.set(*columns)
+
+    # -- For the callbacks of items whose rows are stored
+
+    def _row_of(self, index: int) -> OutcomeBlock:
+        return self.ledger.gather([self.ledger.index.row_of(index)]).moved_to([index])
+
+    def _settle_callback(self, row: OutcomeBlock, *, has_pushed: bool) -> None:
+        """Note that it has run: with the whole row if it has changed that, and else with a short one."""
+        with self._writing:
+            if has_pushed:
+                (row := row.without_flags(OWES_CALLBACK)).flag(0, HAS_PUSHES * bool(row.pushes[0]))
+                self.totals.add_keys(row)
+                self._enter(row)
+            else:
+                self._enter(OutcomeBlock(row.indexes, [CALLED_BACK], [fingerprint.NONE], keys=row.keys))
+
+
+def _failures_in(records: OutcomeBlock, indexes: list[int]) -> list[FailedItem]:
+    columns = (
+        records.filled(each) for each in (records.labels, records.faults, records.microseconds, records.attempts)
+    )
+    return [
+        FailedItem(index, label, fault or Fault("Failed", ""), (microseconds or 0) / 1e6, attempts or 1, None)
+        for index, label, fault, microseconds, attempts in zip(indexes, *columns, strict=True)
+    ]

@@ -11,13 +11,13 @@ from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.features import airflow_version
 from taskiter_runner.sdk.state import CheckpointStorage
-from taskiter_runner.storage import leftovers
+from taskiter_runner.storage import orphans
 from taskiter_runner.storage.basis import Basis, bounded
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
+from taskiter_runner.storage.checkpoints.resumption import Resumption
 from taskiter_runner.storage.checkpoints.trust import REVISION, Try
-from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
 
 log = logging.getLogger("taskiter")
 
@@ -46,21 +46,20 @@ def this_try(parent: Parent, fingerprints: ItemFingerprints, upstreams: dict[str
         is_wiped_on_success=conf.getboolean("state_store", "clear_on_success", fallback=False),
         clear_number=parent.context["dag_run"].clear_number,
         may_hide_clear=airflow_version() == "3.3",
+        splits_pushes=parent.policy.batch_size is not None and not parent.node.multiple_outputs,
     )
 
 
-def resumed(parent: Parent, this: Try, ledger: Ledger, earlier: Earlier) -> Checkpoint:
+def resume(parent: Parent, this: Try, ledger: Ledger, stored: StoredOutcomes) -> Resumption:
     storage = CheckpointStorage(parent.ti, parent.context["task_state_store"])
-    checkpoint = Checkpoint(storage, ledger, earlier, this)
+    resumption = Resumption(storage, ledger, stored, this, parent.stop.check)
     if this.number == 1:
-        checkpoint.resume(parent.stop.check)
-        return checkpoint
-    checkpoint.resume(parent.stop.check, rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
-    if rerun.withdraw_overtaken(earlier, this.number, checkpoint.header.reruns):
-        checkpoint.note_overtaken(rerun)
-    leftovers.purge(storage)
+        resumption.run()
+        return resumption
+    checkpoint = resumption.run(rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
+    orphans.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)
     if not rerun.remove(parent.ti):
         checkpoint.outdate_requests()
-    return checkpoint
+    return resumption

@@ -36,7 +36,7 @@ def _may_have_made_something(ti: Any, setup: Any) -> bool:
     if not (failed := _states(ti, holder.task_id, map_index).count("failed")) and holder.task_id == setup.task_id:
         return False
     accounts = accounts_of(holder, map_index)
-    if any((account.result.notes or {}).get("success") for account in accounts):
+    if any(account.result.records.get("success") for account in accounts):
         return True
     return sum(account.state == "failed" and account.error is None for account in accounts) < failed
 

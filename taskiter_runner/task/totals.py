@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.core.outcome import FailedItem
+from taskiter_runner.core.outcome_block import SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.engine.retries import FORBID_A_RETRY
 from taskiter_runner.sdk.assets import AssetEvents
-from taskiter_runner.storage import rows
 from taskiter_runner.storage.results.keyed import MOST_SEPARATE
 
 FAILURES_NAMED = 5
@@ -28,11 +28,11 @@ class Totals:
         self.held = 0
         """How many of the failures are an earlier try's, which a rerun of other items leaves as they are."""
         self.keys: set[str] = set()
-        """The XCom keys that items pushed, until there are too many for each to have a column."""
+        """The XCom keys that items pushed, until there are too many for each to have a result."""
         self.assets = AssetEvents()
-        self.first_failures: list[Outcome] = []
+        self.first_failures: list[FailedItem] = []
         """Those with the lowest indexes, in order."""
-        self.forbids_retry: Outcome | None = None
+        self.forbids_retry: FailedItem | None = None
         self.extent = extent
         self.tolerated = tolerated
         self._is_closed = is_closed
@@ -59,32 +59,28 @@ class Totals:
         """Once the items have ended. Over a source, ``fail_fast`` may have judged by a part of them."""
         return self.failed > self.allowed or (self._is_closed() and (self.unfinished > 0 or not self.extent.is_known))
 
-    def add(self, batch: list[Outcome]) -> None:
-        """Raises if the items have passed a limit."""
-        others = [outcome for outcome in batch if outcome.state != "success"]
-        failed = [outcome for outcome in others if outcome.state == "failed"]
-        self.skipped += len(others) - len(failed)
-        self.assets.successes += len(batch) - len(others)
-        self._add_failures(failed)
-        for row in [row for outcome in batch if (row := outcome.row) and "\t" in row]:
-            self._add_extras(rows.extras_of(row))
+    def add(self, states: Sequence[int], failures: Sequence[FailedItem], rows: OutcomeBlock) -> None:
+        """
+        Raises if the items have passed a limit.
 
-    def add_keys(self, extras: str) -> None:
-        if len(self.keys) <= MOST_SEPARATE:
-            self.keys.update(key for key, _ in rows.pushed_in(extras))
-
-    def _add_failures(self, failed: list[Outcome]) -> None:
-        self.failed += len(failed)
+        :param rows: With at least those that have pushed XComs or asset events.
+        """
+        self.skipped += states.count(SKIPPED)
+        self.assets.successes += states.count(SUCCESS)
+        self.failed += len(failures)
         first = self.first_failures
-        for outcome in failed:
-            self.held += outcome.kept
-            if len(first) < FAILURES_NAMED or outcome.index < first[-1].index:
-                insort(first, outcome, key=lambda each: each.index)
+        for failure in failures:
+            self.held += failure.error is None
+            if len(first) < FAILURES_NAMED or failure.index < first[-1].index:
+                insort(first, failure, key=lambda each: each.index)
                 del first[FAILURES_NAMED:]
-            if self.forbids_retry is None and isinstance(outcome.error, FORBID_A_RETRY):
-                self.forbids_retry = outcome
-
-    def _add_extras(self, extras: str) -> None:
-        self.add_keys(extras)
-        if assets := rows.assets_in(extras):
+            if self.forbids_retry is None and isinstance(failure.error, FORBID_A_RETRY):
+                self.forbids_retry = failure
+        self.add_keys(rows)
+        for assets in filter(None, rows.assets):
             self.assets.add(assets)
+
+    def add_keys(self, rows: OutcomeBlock) -> None:
+        for pushed in filter(None, rows.pushes):
+            if len(self.keys) <= MOST_SEPARATE:
+                self.keys.update(pushed)

@@ -17,8 +17,8 @@ from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.sdk.upstreams import durations_in_run
 from taskiter_runner.storage.basis import bounded
-from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.fetching import accounts_of
+from taskiter_runner.storage.xcom_access import XComOwner
 
 log = logging.getLogger("taskiter")
 

@@ -7,17 +7,22 @@ from typing import Any, NoReturn, TypeVar
 
 from airflow.sdk.exceptions import AirflowSkipException
 
-from taskiter_runner.core.outcome import Fault, State
-from taskiter_runner.items.inputs import encoded_input
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.outcome import Fault
+from taskiter_runner.core.outcome_block import CODES, FAILED, SKIPPED, SUCCESS, OutcomeBlock
+from taskiter_runner.items.previews import encoded_input
 from taskiter_runner.sdk.in_memory import RUN_ID
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.storage import codec, notes
-from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.results.format import VERSION, Handle
 from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.results.pieces import inline_links
+from taskiter_runner.storage.segments import Part
 
 T = TypeVar("T")
 
 _TASK_ID = "make_result"
+_PARTS: tuple[Part, ...] = ("records", "inputs")
 
 
 def make_result(
@@ -39,34 +44,26 @@ def make_result(
             raise ValueError(f"make_result() got {len(outcomes)} outcomes and {len(given)} {name}; give one for each")
     if not all(isinstance(each, Mapping) for each in inputs or ()):
         raise TypeError('each of the inputs of make_result() is a dict of arguments by name, such as {"x": 1}')
-    values: dict[int, str] = {}
-    noted: dict[State, dict[int, str]] = {}
-    arguments: dict[State, dict[int, str]] = {}
+    size = len(outcomes)
+    rows = OutcomeBlock(list(range(size)), [SUCCESS] * size, [fingerprint.NONE] * size)
+    rows.tries, rows.attempts, rows.microseconds = [1] * size, [1] * size, [0] * size
+    rows.keys, rows.labels = [str(key) for key in keys or ()], [*(labels or ())]
+    rows.inputs = [encoded_input(dict(each)) for each in inputs or ()]
     for index, outcome in enumerate(outcomes):
-        note = notes.Note(1, 1, 0, key=str(keys[index]) if keys else None, label=labels[index] if labels else None)
-        state: State = "success"
         if isinstance(outcome, AirflowSkipException):
-            state = "skipped"
+            rows.states[index] = SKIPPED
         elif isinstance(outcome, BaseException):
-            state, note.fault = "failed", Fault(*describe(outcome).partition(": ")[::2])
+            rows.states[index] = FAILED
+            rows.put("faults", index, Fault(*describe(outcome).partition(": ")[::2]))
         else:
-            values[index] = codec.encode(outcome)
-        noted.setdefault(state, {})[index] = f"0 {notes.encode([note])[0]}"
-        if inputs:
-            arguments.setdefault(state, {})[index] = encoded_input(dict(inputs[index]))
-    handle = Handle(
-        *(VERSION, "", RUN_ID, _TASK_ID, len(outcomes), _column(values)),
-        notes={state: _column(lines) for state, lines in noted.items()},
-        inputs={state: _column(lines) for state, lines in arguments.items()},
-        has_names=bool(keys or labels),
-    )
+            rows.put("values", index, codec.encode(outcome))
+    handle = Handle(VERSION, "", RUN_ID, _TASK_ID, size, inline_links(_TASK_ID, rows, "values"))
+    handle.has_names = bool(keys or labels)
+    for state, code in CODES.items():
+        own = rows.take(rows.positions_in(code))
+        handle.records[state], handle.inputs[state] = (inline_links(_TASK_ID, own, part) for part in _PARTS)
     return XComIterable([handle], _no_page)
 
 
-def _column(lines: dict[int, str]) -> list[Part]:
-    page = Page(VERSION, "inline.0", [(index, 1) for index in lines], "\n".join(lines.values()))
-    return [Part(_TASK_ID, "inline", [len(lines)], [page])] if lines else []
-
-
 def _no_page(task_id: str, key: str) -> NoReturn:
-    raise LookupError("every page is inside the handle")
+    raise LookupError("every segment is inside the handle")

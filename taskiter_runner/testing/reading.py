@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from taskiter_runner.core import packing
 from taskiter_runner.sdk.in_memory import XComs
-from taskiter_runner.storage import parcels
+from taskiter_runner.storage import xcom_access
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import RecordState
 from taskiter_runner.storage.results.format import VERSION, Handle, joined, read_account
@@ -78,9 +78,9 @@ def items_in(xcoms: XComs, task_id: str) -> XComIterable[Any]:
     by_key = {key: value for (_, key), stored in xcoms.items() for value in stored.values()}  # Pages' keys are unique.
 
     def whole(first: Any) -> Any:
-        return packing.whole(first, lambda key: parcels.loaded(key, by_key.get(key)))
+        return packing.whole(first, lambda key: xcom_access.loaded(key, by_key.get(key)))
 
     firsts = xcoms.get((task_id + SHARES_SUFFIX, RECORDS_KEY)) or xcoms.get((task_id, RECORDS_KEY), {})
     accounts = [read_account(firsts[index], whole) for index in sorted(firsts)]
-    handle = joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0, [])
-    return XComIterable([handle], lambda _, key: whole(parcels.loaded(key, by_key.get(key))))
+    handle = joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0)
+    return XComIterable([handle], lambda _, key: whole(xcom_access.loaded(key, by_key.get(key))))

@@ -6,6 +6,8 @@ import re
 import zlib
 from contextlib import suppress
 
+import zstandard
+
 from .reference import require
 
 
@@ -96,6 +98,14 @@ def check_no_secret(secret, key, stored):
     require(not _reveals(secret.encode(), key.encode() + b" " + stored), "a secret is stored in clear", key)
 
 
+def _without_zstd(data):
+    """Add what each frame in it holds. In a checkpoint's chunk there are frames inside a frame."""
+    for found in list(re.finditer(re.escape(zstandard.FRAME_HEADER), data)):
+        with suppress(zstandard.ZstdError):
+            data += _without_zstd(zstandard.ZstdDecompressor().decompressobj().decompress(data[found.start() :]))
+    return data
+
+
 def _reveals(secret, data):
     """Encoding and compressing hide nothing. A new way to do either belongs here."""
     if secret in data:
@@ -105,6 +115,7 @@ def _reveals(secret, data):
             data = base64.b64decode(text)
             with suppress(zlib.error):
                 data = zlib.decompressobj().decompress(data)
+            data = _without_zstd(data)
             if _reveals(secret, data):
                 return True
     return False

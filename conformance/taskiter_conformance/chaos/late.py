@@ -11,8 +11,8 @@ from collections.abc import Callable
 from taskiter_conformance.proxy import Exchange, Response
 
 _WRITE = re.compile(r"(PUT|POST|DELETE) .*/(taskiter\.[^/]*|return_value)")
-_ROWS = re.compile(r"PUT .*/taskiter\.checkpoint\.\d+")
-_REMOVAL = re.compile(r"DELETE .*/taskiter\.checkpoint.*")
+_ROWS = re.compile(r"PUT .*/taskiter\.checkpoint\.\w+\.\d+")
+_REMOVAL = re.compile(r"DELETE .*/taskiter\.checkpoint")
 _PART = 0.4
 _TIMEOUT_SECONDS = 1.1
 """A client sends a request again only after it has waited for the answer."""
@@ -24,7 +24,7 @@ class LateWrites:
     def __init__(self, seed: int, forward: Callable[[Exchange], Response]) -> None:
         self.landed = 0
         self.has_removed_rows = False
-        """Whether the removal of an old checkpoint may have hit a newer one."""
+        """Whether the removal of an old checkpoint's header may have hit a newer one."""
         self._draw = random.Random(seed)
         self._forward = forward
         self._lock = threading.Lock()

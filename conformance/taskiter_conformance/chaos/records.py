@@ -32,7 +32,7 @@ def of_try(run: Run, task: str, try_number: int) -> TryRecords | None:
         if account.try_number != try_number:
             return None
         entries = Entries(account.result, lambda _, key: packing.whole(stored(key), stored))
-        succeeded = {(int(entry.key), entry.note.try_number or 0) for entry in entries.all("success")}
+        succeeded = {(int(entry.key), entry.try_number or 0) for entry in entries.all("success")}
     except ResultUnavailable as error:
         raise Broken(f"the try's records can't be read: {error}") from None
     return TryRecords(account.state != "running", succeeded)

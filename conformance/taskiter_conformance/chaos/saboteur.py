@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import re
@@ -15,16 +16,16 @@ from typing import Any
 from taskiter_conformance.chaos.journal import Journal
 from taskiter_conformance.chaos.plan import API_FAULTS, MAPPED_CHUNK, MAPPED_ITEMS, Strike
 from taskiter_conformance.proxy import Exchange, Response
-from taskiter_runner.core import packing
+from taskiter_runner.storage import segments
 
 _HEADER = r".*/taskiter\.checkpoint"
-_SLOT = rf"{_HEADER}\.\d+"
+_CHUNK = rf"{_HEADER}\.\w+\.\d+"
 _LAST_HEADER = r".*/taskiter\.ended\.\d+"
-_CHECKPOINT = rf"{_HEADER}(\.\d+)?"
+_CHECKPOINT = rf"{_HEADER}(\.\w+\.\d+)?"
 _REQUESTS = {
     "input": r"GET .*/xcoms/.*/items/.*",
     "fingerprint": r"GET .*/xcoms/.*/shared/.*",
-    "mid-write": rf"PUT {_SLOT}",
+    "mid-write": rf"PUT {_CHUNK}",
     "result": r"POST .*/xcoms/.*/(return_value|taskiter\.share)",
     "page": r"POST .*/xcoms/.*/taskiter\.page\..*",
     "clean-up": rf"DELETE {_CHECKPOINT}",
@@ -49,7 +50,7 @@ class Traffic:
     all_writes: list[Write] = field(default_factory=list)
     """Heartbeats aside."""
     stored: set[int] = field(default_factory=set)
-    """The items that finished in this try, and are in a slot of the checkpoint that the server took."""
+    """The items that finished in this try, and are in a chunk of the checkpoint that the server took."""
     finished: bool | None = None
     """What the last header that the server took says."""
     removed: bool = False
@@ -81,7 +82,8 @@ class Saboteur:
         self._held: Exchange | None = None
         self._failing: set[int] = set()
         self._writes: dict[int, Write] = {}
-        self._pieces: dict[str, dict[int, Any]] = {}
+        self._streams: dict[str, tuple[bytearray, int]] = {}
+        """By name, the beginning of a segment that is not whole yet, and how far the stream has got."""
 
     def reach(self) -> None:
         self.reached_at = time.monotonic()
@@ -161,7 +163,7 @@ class Saboteur:
             return False
         if strike.body_limit is not None:
             return len(exchange.body) > strike.body_limit
-        return bool(re.fullmatch(f"PUT {_SLOT}", exchange.route)) and len(self.traffic.refused) < strike.size
+        return bool(re.fullmatch(f"PUT {_CHUNK}", exchange.route)) and len(self.traffic.refused) < strike.size
 
     def _fails(self, strike: Strike, exchange: Exchange) -> bool:
         if strike.fault not in API_FAULTS or strike.fault == "too-large" or not self.reached.is_set():
@@ -185,20 +187,29 @@ class Saboteur:
             self.traffic.finished = bool(_value(exchange).get("finished"))
         elif re.fullmatch(f"DELETE {_HEADER}", exchange.route):
             self.traffic.removed = bool(self.traffic.failed_routes)
-        elif re.fullmatch(f"PUT {_SLOT}", exchange.route):
-            stored = _value(exchange)["stored"]
-            if isinstance(stored, str):
-                try:
-                    stored = json.loads(Path(stored.removeprefix("file://")).read_bytes())
-                except FileNotFoundError:  # The task has given this write up.
-                    return
-            if piece := packing.piece_in(stored):
-                (pieces := self._pieces.setdefault(piece.name, {}))[piece.number] = stored
-                if len(pieces) < piece.pieces:
-                    return
-                stored = packing.unpack([pieces[number] for number in range(piece.pieces)])
-            executions = set(_EXECUTION.findall(stored["rows"]))
+        elif re.fullmatch(f"PUT {_CHUNK}", exchange.route):
+            with self._lock:
+                values = [value for segment in self._landed(exchange) for value in segment.decode("values").values]
+            executions = set(_EXECUTION.findall(" ".join(filter(None, values))))
             self.traffic.stored |= {entry.item for entry in self._journal("finish") if entry.detail in executions}
+
+    def _landed(self, exchange: Exchange) -> list[segments.Segment]:
+        """Return the segments that a chunk of the checkpoint has made whole."""
+        chunk, name = _value(exchange), exchange.route.rsplit(".", 2)[1]
+        if isinstance(stored := chunk["stored"], str):
+            try:
+                stored = json.loads(Path(stored.removeprefix("file://")).read_bytes())
+            except FileNotFoundError:  # The task has given this write up.
+                return []
+        data = segments.decompressed(base64.b64decode(stored["segments"]))
+        buffer, at = self._streams.get(name, (bytearray(), -1))
+        if not 0 <= at - chunk["start"] <= len(data):
+            if chunk["first"] is None:
+                return []
+            buffer, at = bytearray(), chunk["first"]
+        buffer += data[at - chunk["start"] :]
+        self._streams[name] = buffer, chunk["stop"]
+        return list(segments.take_framed(buffer))
 
 
 def _value(exchange: Exchange) -> Any:

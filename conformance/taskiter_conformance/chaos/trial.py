@@ -187,7 +187,7 @@ class Trial:
         files = [path for path in self._rig.objects.glob(f"*/*{self._run.run_id}*/**/*") if path.is_file()]
         if self._plan.object_storage and not files:
             raise Broken("the results are not in object storage")
-        orphans = [path.name for path in files if path.read_bytes().startswith(b'{"rows"')]
+        orphans = [path.name for path in files if path.read_bytes().startswith(b'{"segments"')]
         if orphans and not self._may_leave_objects:
             raise Broken(f"objects of a checkpoint were orphaned: {orphans}")
 

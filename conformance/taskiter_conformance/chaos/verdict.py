@@ -197,7 +197,7 @@ def seconds_waited(writes: Iterable[Write], start: float, end: float) -> float:
 
 
 def _may_give_up_outcomes(strike: Strike) -> bool:
-    """An input that fails stops the running items, and a slot that is refused however small is left out."""
+    """An input that fails stops the running items, and a chunk that is refused however small is left out."""
     if strike.fault == "upstream-cleared":
         return strike.upstream == "items"
     return strike.fault == "too-large" and strike.body_limit is None

@@ -5,16 +5,14 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from airflow.sdk.exceptions import AirflowSkipException
-
 from taskiter_runner import options
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.block import Slice
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.processes import wire
 from taskiter_runner.engine.processes.pool import Pool, WorkerProcess
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.task import IndexedTask
-from taskiter_runner.storage import rows
 
 
 class ProcessTask(IndexedTask):
@@ -24,8 +22,8 @@ class ProcessTask(IndexedTask):
     may_wait = False
     has_on_kill = True
 
-    def __init__(self, factory: TaskFactory, pool: Pool, item: Item) -> None:
-        super().__init__(factory.builder, item)
+    def __init__(self, factory: TaskFactory, pool: Pool, given: Slice) -> None:
+        super().__init__(factory.builder, given)
         self._factory = factory
         self._pool = pool
         self._process: WorkerProcess | None = None
@@ -36,9 +34,10 @@ class ProcessTask(IndexedTask):
         """For a plain function, whose own operator is made only if something asks for it."""
 
     def prepare(self) -> None:
-        if call := self._factory.call_for(self.item):
+        if call := self._factory.call_for(self.slice):
             self._twin = call.operator  # First, as a log line from here on may ask for the context.
-            self.fingerprint = self.builder.fingerprints.of(self.item, None)
+            if self.slice.is_batch:
+                self._log_items()
         else:
             super().prepare()
 
@@ -62,19 +61,18 @@ class ProcessTask(IndexedTask):
         return self._label or super().label
 
     def execute(self) -> Any:
-        """Return the row that the worker made."""
+        """Return the worker's reply, if the call has returned there."""
         reply = self._pool.reply_of(self._hand_over())
         self._give_back()
         self._label, self.is_unflushed = reply.label, reply.is_unflushed
         self.xcoms.update(reply.pushed)
-        if reply.state == "skipped":
-            raise AirflowSkipException
         if reply.error is not None:
             raise reply.error.unpack()
-        return reply.row
+        return reply
 
-    def row_for(self, result: Any) -> str:
-        return rows.with_fingerprint(result, self.fingerprint)
+    def outcome_of(self, result: Any) -> Outcome:
+        values, errors, *rest = result.returned
+        return Outcome(self, self.slice, values, {offset: each.unpack() for offset, each in errors.items()}, *rest)
 
     def on_kill(self) -> None:
         """Returns once the worker has ended."""
@@ -93,10 +91,10 @@ class ProcessTask(IndexedTask):
         return rendered
 
     def _hand_over(self) -> WorkerProcess:
-        item = self.item
+        given = self.slice
         try:
-            fields = item.index, item.arguments, tuple(item.literals), None, item.key, item.label
-            request = wire.dumps((*fields, None, self.state_name))
+            fields = range(len(given.positions)), given.index, given.arguments, tuple(given.literals), None
+            request = wire.dumps((*fields, given.key, given.label, given.is_batch, self.state_name))
         except Exception as error:
             self._give_back()
             source = self.builder.parent.recipe.inputs.source

@@ -22,8 +22,8 @@ import psutil
 
 from taskiter_runner import options
 from taskiter_runner.core import current, thread_life
-from taskiter_runner.core.item import Item
-from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.core.block import Block, Slice
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
 from taskiter_runner.engine.children import descendants, kill_all
@@ -40,7 +40,7 @@ from taskiter_runner.sdk.lookups import Lookups
 EQUIP = b"equip"
 """Asks a worker to open the resources."""
 CLOSE = b"close"
-"""Asks it to close what it keeps, and to check the shared values. Any other request is a pickled item."""
+"""Asks it to close what it keeps, and to check the shared values. Any other request has the fields of a slice."""
 
 _WORK_PER_CHECK = 20
 """Comparing the shared values with their originals takes at most one part in so many of a worker's time."""
@@ -49,8 +49,8 @@ _WORK_PER_CHECK = 20
 class WorkerReply(NamedTuple):
     """The answer to any request."""
 
-    state: State | None = None
-    row: str | None = None
+    returned: tuple[Any, ...] | None = None
+    """Unless the call has failed: the fields of its outcome, from ``values`` to ``assets``, with the errors packed."""
     error: PackedError | None = None
     pushed: Mapping[str, str] = {}
     label: str | None = None
@@ -117,9 +117,9 @@ class Worker:
                 failure = self._resources.teardown_error
                 return WorkerReply(error=PackedError.of(failure) if failure else None, changed=self._changed_value())
             self._share_lookups()
-            reply = self._equip() if request == EQUIP else self._run(Item(*pickle.loads(request)))
+            reply = self._equip() if request == EQUIP else self._run(Slice(Block([]), *pickle.loads(request)))
         except BaseException as error:
-            reply = WorkerReply("failed", error=PackedError.of(error))
+            reply = WorkerReply(error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
         refusal = str(self._builder.refusal) if self._builder.refusal else None
         return reply._replace(secrets=self._secrets.take(), changed=changed, refusal=refusal)
@@ -140,8 +140,8 @@ class Worker:
             self._runner.get_loop().run_until_complete(self._resources.aclose())
         thread_life.close_mine()
 
-    def _run(self, item: Item) -> WorkerReply:
-        attempt = Attempt(self._rules, item)
+    def _run(self, given: Slice) -> WorkerReply:
+        attempt = Attempt(self._rules, given)
         attempt.prepare(time.monotonic())
         if attempt.phase is not ENDED and not attempt.task.is_equipped:
             attempt.task.equip()  # They are all open, and every step is on this thread.
@@ -150,13 +150,15 @@ class Worker:
             attempt.end_step(time.monotonic())
         self._stop.check()
         outcome, task = self._outcomes.pop(), attempt.task
-        error = None if outcome.error is None else PackedError.of(outcome.error)
         label = task.label if self._builder.labels.needs_context else None
         task.release()
-        row: Any = outcome.row
-        if row is not None and not isinstance(row, str):  # A batch's answers.
-            row = row.with_errors(PackedError.of)
-        return WorkerReply(outcome.state, row, error, dict(task.xcoms), label, task.is_unflushed)
+        reply = WorkerReply(pushed=dict(task.xcoms), label=label, is_unflushed=task.is_unflushed)
+        if outcome.errors and outcome.has_raised:
+            return reply._replace(error=PackedError.of(outcome.errors[0]))
+        errors = {offset: PackedError.of(error) for offset, error in (outcome.errors or {}).items()}
+        return reply._replace(
+            returned=(outcome.values, errors, outcome.skips, outcome.pushed, outcome.outputs, outcome.assets)
+        )
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""

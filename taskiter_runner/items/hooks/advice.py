@@ -14,8 +14,8 @@ from time import monotonic
 from typing import Any
 
 from taskiter_runner.items.hooks import clients
+from taskiter_runner.items.hooks.cache import ThreadCache, cache_of_step
 from taskiter_runner.items.hooks.keys import Key, SetUp, TooDeep, is_object, state_of
-from taskiter_runner.items.hooks.cache import Shelf, shelf_of_step
 from taskiter_runner.sdk.hooks import HookClasses
 
 log = logging.getLogger("taskiter")
@@ -65,9 +65,9 @@ class Adviser:
         self._right_to_advise = right_to_advise
         self._waste: Waste | None = Waste()
         self._lock = threading.Lock()
-        self._last_ends: dict[Shelf, float] = {}
+        self._last_ends: dict[ThreadCache, float] = {}
 
-    def time(self, shelf: Shelf, set_up: SetUp, *, only_if_kept: bool = False) -> Any:
+    def time(self, cache: ThreadCache, set_up: SetUp, *, only_if_kept: bool = False) -> Any:
         """:param only_if_kept: Reuse would help only if the hook keeps what the set-up returns."""
         if self._waste is None:
             return set_up.run()
@@ -75,36 +75,36 @@ class Adviser:
             key = set_up.key(_plain_state(set_up.hook))
         except TooDeep:
             key = object()
-        began, result = monotonic(), shelf.build(set_up)
+        began, result = monotonic(), cache.build(set_up)
         if not only_if_kept or clients.is_kept_by_hook(set_up, result):
-            self._note(shelf, set_up.hook, key, monotonic() - began)
+            self._note(cache, set_up.hook, key, monotonic() - began)
         return result
 
-    def time_connecting(self, shelf: Shelf, set_up: SetUp) -> Any:
+    def time_connecting(self, cache: ThreadCache, set_up: SetUp) -> Any:
         """For an HTTP request, which opens its socket on the way."""
         if self._waste is None:
             return set_up.run()
         _time_sockets()
         key = type(set_up.hook), set_up.hook.base_url
-        shelf.notes[_time_sockets] = partial(self._note, shelf, set_up.hook, key)
+        cache.step_state[_time_sockets] = partial(self._note, cache, set_up.hook, key)
         try:
             return set_up.run()
         finally:
-            shelf.notes.pop(_time_sockets, None)
+            cache.step_state.pop(_time_sockets, None)
 
-    def _note(self, shelf: Shelf, hook: object, key: Key, seconds: float) -> None:
-        if self not in shelf.notes:
-            shelf.notes[self] = set_ups = list[tuple[str, Key, float]]()
-            shelf.at_end_of_step(lambda has_failed: self._count_item(shelf, set_ups))
-        shelf.notes[self].append((type(hook).__name__, key, seconds))
+    def _note(self, cache: ThreadCache, hook: object, key: Key, seconds: float) -> None:
+        if self not in cache.step_state:
+            cache.step_state[self] = set_ups = list[tuple[str, Key, float]]()
+            cache.at_end_of_step(lambda has_failed: self._count_item(cache, set_ups))
+        cache.step_state[self].append((type(hook).__name__, key, seconds))
 
-    def _count_item(self, shelf: Shelf, set_ups: list[tuple[str, Key, float]]) -> None:
+    def _count_item(self, cache: ThreadCache, set_ups: list[tuple[str, Key, float]]) -> None:
         """An item's time is that since the end of the thread's last one, so any wait for a turn is part of it."""
         with self._lock:
             if (waste := self._waste) is None:
                 return
-            last_end, self._last_ends[shelf] = self._last_ends.get(shelf), monotonic()
-            advice = waste.add(last_end and self._last_ends[shelf] - last_end, set_ups)
+            last_end, self._last_ends[cache] = self._last_ends.get(cache), monotonic()
+            advice = waste.add(last_end and self._last_ends[cache] - last_end, set_ups)
             if advice or waste.items >= MOST_ITEMS:
                 self._waste = None
         if advice and HookClasses.current is not None and os.read(self._right_to_advise, 1):
@@ -122,7 +122,7 @@ def _time_sockets() -> None:
         @wraps(connect)
         def timed_connect(*args: Any, **kwargs: Any) -> Any:
             began, result = monotonic(), connect(*args, **kwargs)
-            if (shelf := shelf_of_step()) is not None and (note := shelf.notes.get(_time_sockets)):
+            if (cache := cache_of_step()) is not None and (note := cache.step_state.get(_time_sockets)):
                 note(monotonic() - began)
             return result
 

@@ -21,8 +21,8 @@ from typing import Any
 
 from airflow.sdk.configuration import conf
 
+from taskiter_runner.items.hooks.cache import ThreadCache
 from taskiter_runner.items.hooks.keys import Key, Same, SetUp, TooDeep, state_of, version_of
-from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk import hooks
 
 BASE = "airflow.providers.amazon.aws.hooks.base_aws.AwsGenericHook"
@@ -98,16 +98,16 @@ class Client:
         return noted
 
 
-def client(shelf: Shelf, set_up: SetUp) -> Any:
+def client(cache: ThreadCache, set_up: SetUp) -> Any:
     hook = set_up.hook
     hook.conn_config  # noqa: B018  It looks the connection up, which thereby becomes part of the state.
     try:
         key = set_up.key(state_of(hook, without=_DERIVED)), _surroundings()
     except TooDeep:
-        return shelf.build(set_up)
-    if (kept := shelf.take(key)) is None:
+        return cache.build(set_up)
+    if (kept := cache.take(key)) is None:
         with _sharing_models(hook):
-            made = shelf.build(set_up)
+            made = cache.build(set_up)
         if not type(made).__module__.startswith(("botocore.", "boto3.")):
             return made
         try:
@@ -116,7 +116,7 @@ def client(shelf: Shelf, set_up: SetUp) -> Any:
             return made
     else:
         kept.set_up = set_up
-    shelf.at_end_of_step(lambda has_failed: shelf.put(key, kept) if kept.is_as_new else None)
+    cache.at_end_of_step(lambda has_failed: cache.put(key, kept) if kept.is_as_new else None)
     return kept.made
 
 

@@ -31,9 +31,9 @@ class Kept(Protocol):
     def close(self) -> None: ...
 
 
-class Shelf:
+class ThreadCache:
     """
-    Only its own thread uses it. What is in use is off the shelf, so no two hooks ever have the same thing.
+    Only its own thread uses it. What is in use is out of the cache, so no two hooks ever have the same thing.
 
     It goes when its thread ends, and a thread on which an item has timed out ends with that item.
     """
@@ -43,7 +43,7 @@ class Shelf:
         """The indexed task whose blocking step is running, once that has used a hook."""
         self.is_building = False
         """Whether a set-up is running. What that makes on the way is part of what it builds."""
-        self.notes: dict[object, Any] = {}
+        self.step_state: dict[object, Any] = {}
         """For each way of reuse, what it needs to remember until the step ends."""
         self._kept: list[tuple[Key, Kept]] = []
         self._endings: list[Callable[[bool], object]] = []
@@ -83,7 +83,7 @@ class Shelf:
         has_failed = isinstance(error, Exception) and not isinstance(
             error, AirflowSkipException | AirflowRescheduleException
         )
-        self.task, self.notes = None, {}
+        self.task, self.step_state = None, {}
         while self._endings:
             try:
                 self._endings.pop()(has_failed)
@@ -99,29 +99,29 @@ class Shelf:
 
 class _Own(threading.local):
     def __init__(self) -> None:
-        self.shelf = Shelf()
+        self.cache = ThreadCache()
 
 
 _own = _Own()
-_stocked: set[Shelf] = set()
+_stocked: set[ThreadCache] = set()
 """A forked child must not let go of its parent's connections, as some drivers would then log out."""
 
 
-def shelf_of_step() -> Shelf | None:
+def cache_of_step() -> ThreadCache | None:
     """
-    Return the thread's shelf if the caller is the blocking step of an item, on the thread that runs it.
+    Return the thread's cache if the caller is the blocking step of an item, on the thread that runs it.
 
     Anywhere else, such as in a coroutine, a callback, a resource or a thread that the item has started, a hook may be
     in use for longer than the step, or beside another item's.
     """
     if (task := CURRENT.get()) is None or asyncio._get_running_loop() is not None:
         return None
-    shelf = _own.shelf
-    if shelf.task is not task:
-        if shelf.task is not None or not _is_in_step(sys._getframe()):
+    cache = _own.cache
+    if cache.task is not task:
+        if cache.task is not None or not _is_in_step(sys._getframe()):
             return None
-        shelf.begin_step(task)
-    return None if shelf.is_building else shelf
+        cache.begin_step(task)
+    return None if cache.is_building else cache
 
 
 def _is_in_step(frame: FrameType | None) -> bool:
@@ -134,8 +134,8 @@ def _is_in_step(frame: FrameType | None) -> bool:
 
 
 def _start_afresh_in_child() -> None:
-    _stocked.add(_own.shelf)
-    _own.shelf = Shelf()
+    _stocked.add(_own.cache)
+    _own.cache = ThreadCache()
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)

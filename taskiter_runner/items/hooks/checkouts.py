@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 import wrapt
 
+from taskiter_runner.items.hooks.cache import ThreadCache, cache_of_step
 from taskiter_runner.items.hooks.keys import Key
-from taskiter_runner.items.hooks.cache import Shelf, shelf_of_step
 from taskiter_runner.items.hooks.statements import is_harmless
 
 _HARMLESS = frozenset(
@@ -43,61 +43,63 @@ class Session(Protocol):
     def close(self) -> None: ...
 
 
-class Lender:
+class Checkouts:
     """The connections that are out during one step."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._out: dict[Loan, tuple[Key, Session]] = {}
-        shelf.at_end_of_step(self._end)
+    def __init__(self, cache: ThreadCache) -> None:
+        self._cache = cache
+        self._out: dict[Checkout, tuple[Key, Session]] = {}
+        cache.at_end_of_step(self._end)
 
     @staticmethod
-    def of(shelf: Shelf) -> Lender:
-        lender: Lender = shelf.notes.get(Lender) or shelf.notes.setdefault(Lender, Lender(shelf))
-        return lender
+    def of(cache: ThreadCache) -> Checkouts:
+        checkouts: Checkouts = cache.step_state.get(Checkouts) or cache.step_state.setdefault(
+            Checkouts, Checkouts(cache)
+        )
+        return checkouts
 
     def take(self, key: Key) -> Any:
         """Return a session that works, if the thread has one."""
         self._take_back_dropped()
-        while (session := self._shelf.take(key)) is not None and not session.is_alive():
+        while (session := self._cache.take(key)) is not None and not session.is_alive():
             session.close()
         return session
 
-    def lend(self, key: Key, session: Session, hook: Any, terms: type[Loan]) -> Any:
-        self._out[loan := terms(session.connection, self._take_back)] = key, session
-        stand_in = loan.stand_in()
+    def check_out(self, key: Key, session: Session, hook: Any, terms: type[Checkout]) -> Any:
+        self._out[checkout := terms(session.connection, self._take_back)] = key, session
+        stand_in = checkout.stand_in()
         vars(hook).update(dict.fromkeys(session.attributes, stand_in))
         return stand_in
 
     def _take_back_dropped(self) -> None:
-        for loan in [loan for loan in self._out if not loan.is_in_use]:
-            self._out.pop(loan) if loan.is_altered else self._keep(loan)
+        for checkout in [checkout for checkout in self._out if not checkout.is_in_use]:
+            self._out.pop(checkout) if checkout.is_altered else self._keep(checkout)
 
-    def _take_back(self, loan: Loan) -> None:
-        if loan in self._out and not loan.is_altered and shelf_of_step() is self._shelf:
-            self._keep(loan)
+    def _take_back(self, checkout: Checkout) -> None:
+        if checkout in self._out and not checkout.is_altered and cache_of_step() is self._cache:
+            self._keep(checkout)
         else:
-            self._out.pop(loan, None)
-            loan.connection.close()
+            self._out.pop(checkout, None)
+            checkout.connection.close()
 
-    def _keep(self, loan: Loan) -> None:
-        key, session = self._out.pop(loan)
+    def _keep(self, checkout: Checkout) -> None:
+        key, session = self._out.pop(checkout)
         try:
             session.reset()
         except Exception:
             session.close()
         else:
-            self._shelf.put(key, session)
+            self._cache.put(key, session)
 
     def _end(self, has_failed: bool) -> None:
         self._take_back_dropped()
         self._out.clear()
 
 
-class Loan:
+class Checkout:
     """The terms on which one ``get_conn()`` has a connection."""
 
-    def __init__(self, connection: Any, hand_back: Callable[[Loan], None]) -> None:
+    def __init__(self, connection: Any, hand_back: Callable[[Checkout], None]) -> None:
         self.connection = connection
         self.is_closed = self.is_altered = False
         self._hand_back = hand_back
@@ -109,7 +111,7 @@ class Loan:
         return self._stand_in() is not None or bool(self._users)
 
     def stand_in(self) -> Any:
-        self._stand_in = weakref.ref(made := LentConnection(self))
+        self._stand_in = weakref.ref(made := CheckedOutConnection(self))
         return made
 
     def execute(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +134,7 @@ class Loan:
             self._hand_back(self)
 
 
-class WatchedLoan(Loan):
+class WatchedCheckout(Checkout):
     """For a session that can't be reset. It counts as altered by whatever is not known to be harmless."""
 
     def execute(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -148,16 +150,16 @@ class WatchedLoan(Loan):
 
 
 class WatchedCursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, cursor: Any, loan: WatchedLoan) -> None:
+    def __init__(self, cursor: Any, checkout: WatchedCheckout) -> None:
         super().__init__(cursor)
-        self._self_loan = loan
+        self._self_checkout = checkout
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__wrapped__, name)
         if name in _EXECUTING:
             return partial(self._self_execute, value)
         is_way_to_session = callable(value) or hasattr(value, "cursor")
-        self._self_loan.is_altered |= is_way_to_session and name not in _HARMLESS_OF_CURSORS
+        self._self_checkout.is_altered |= is_way_to_session and name not in _HARMLESS_OF_CURSORS
         return value
 
     def __iter__(self) -> Any:
@@ -170,67 +172,67 @@ class WatchedCursor(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_or(self.__wrapped__.__enter__())
 
     def _self_execute(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._self_loan.note_statement(args)
+        self._self_checkout.note_statement(args)
         return self._self_or(method(*args, **kwargs))
 
     def _self_or(self, result: Any) -> Any:
         return self if result is self.__wrapped__ else result
 
 
-class LentConnection:
+class CheckedOutConnection:
     """Passes for the driver's connection, also in ``isinstance``."""
 
-    __slots__ = ("__loan", "__weakref__")
-    __loan: Loan
+    __slots__ = ("__checkout", "__weakref__")
+    __checkout: Checkout
 
-    def __init__(self, loan: Loan) -> None:
-        object.__setattr__(self, "_LentConnection__loan", loan)
+    def __init__(self, checkout: Checkout) -> None:
+        object.__setattr__(self, "_CheckedOutConnection__checkout", checkout)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.__loan.connection)
+        return type(self.__checkout.connection)
 
     def __repr__(self) -> str:
-        return repr(self.__loan.connection)
+        return repr(self.__checkout.connection)
 
     def __getattr__(self, name: str) -> Any:
-        loan = self.__loan
-        if loan.is_closed and name == "closed":
+        checkout = self.__checkout
+        if checkout.is_closed and name == "closed":
             return True
-        value = getattr(loan.connection, name)
-        if loan.is_closed and (callable(value) or name not in _HARMLESS):
+        value = getattr(checkout.connection, name)
+        if checkout.is_closed and (callable(value) or name not in _HARMLESS):
             raise self.__closed_error()
         if name in _EXECUTING:
-            return partial(loan.execute, value)
+            return partial(checkout.execute, value)
         if name == "cursor":
-            return lambda *args, **kwargs: loan.note_cursor(value(*args, **kwargs))
-        loan.is_altered |= name not in _HARMLESS
+            return lambda *args, **kwargs: checkout.note_cursor(value(*args, **kwargs))
+        checkout.is_altered |= name not in _HARMLESS
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
-        if (loan := self.__loan).is_closed:
+        if (checkout := self.__checkout).is_closed:
             raise self.__closed_error()
-        loan.is_altered |= name != "autocommit"
-        setattr(loan.connection, name, value)
+        checkout.is_altered |= name != "autocommit"
+        setattr(checkout.connection, name, value)
 
     def close(self) -> None:
-        self.__loan.close()
+        self.__checkout.close()
 
     def __enter__(self) -> Any:
-        if (loan := self.__loan).is_closed:
+        if (checkout := self.__checkout).is_closed:
             raise self.__closed_error()
-        entered = loan.connection.__enter__()
-        return self if entered is loan.connection else loan.note_cursor(entered)
+        entered = checkout.connection.__enter__()
+        return self if entered is checkout.connection else checkout.note_cursor(entered)
 
     def __exit__(self, kind: type[BaseException] | None, *more: Any) -> Any:
-        if (loan := self.__loan).is_closed:
+        if (checkout := self.__checkout).is_closed:
             return None
-        if type(loan.connection).__module__.partition(".")[0] != "psycopg":
-            return loan.connection.__exit__(kind, *more)
-        if kind is None and not loan.connection.closed:  # Its own would close the connection, too.
-            loan.connection.commit()
-        return loan.close()
+        if type(checkout.connection).__module__.partition(".")[0] != "psycopg":
+            return checkout.connection.__exit__(kind, *more)
+        if kind is None and not checkout.connection.closed:  # Its own would close the connection, too.
+            checkout.connection.commit()
+        return checkout.close()
 
     def __closed_error(self) -> Exception:
-        kind: type[Exception] = getattr(self.__loan.connection, "InterfaceError", RuntimeError)
+        kind: type[Exception] = getattr(self.__checkout.connection, "InterfaceError", RuntimeError)
         return kind("the connection is closed; call get_conn() for another")

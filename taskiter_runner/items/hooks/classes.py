@@ -14,8 +14,8 @@ from airflow.sdk.bases.hook import BaseHook
 
 from taskiter_runner.items.hooks import aws, clients, http, sql, ssh
 from taskiter_runner.items.hooks.advice import Adviser
+from taskiter_runner.items.hooks.cache import cache_of_step
 from taskiter_runner.items.hooks.keys import SetUp
-from taskiter_runner.items.hooks.cache import shelf_of_step
 from taskiter_runner.sdk.hooks import HookClasses, Treatments
 
 _lock = threading.Lock()
@@ -97,9 +97,9 @@ def _intercept(owner: type, name: str) -> None:
     def intercepted(hook: Any, /, *args: Any, **kwargs: Any) -> Any:
         classes = HookClasses.current
         treatment = classes and classes.treatments.get(type(hook), {}).get(place)
-        if not treatment or (shelf := shelf_of_step()) is None:
+        if not treatment or (cache := cache_of_step()) is None:
             return function(hook, *args, **kwargs)
-        return treatment(shelf, SetUp(hook, name, function, args, kwargs))
+        return treatment(cache, SetUp(hook, name, function, args, kwargs))
 
     if isinstance(member, cached_property):
         member.func = intercepted

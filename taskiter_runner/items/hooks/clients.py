@@ -15,8 +15,8 @@ from functools import cached_property, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+from taskiter_runner.items.hooks.cache import ThreadCache
 from taskiter_runner.items.hooks.keys import Key, SetUp, TooDeep, frozen, is_object, state_of
-from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk.isolation import is_data, private_copy
 
 _CLIENT = r"(\w+_)?(conn|connection|client|session|service)"
@@ -74,46 +74,46 @@ class Built:
         return frozen([data, of_http], looks_inside=False)
 
 
-def construct(shelf: Shelf, set_up: SetUp) -> None:
-    _reuse(shelf, set_up, runs_anyway=False)
+def construct(cache: ThreadCache, set_up: SetUp) -> None:
+    _reuse(cache, set_up, runs_anyway=False)
 
 
-def compute(shelf: Shelf, set_up: SetUp) -> Any:
+def compute(cache: ThreadCache, set_up: SetUp) -> Any:
     """For a cached property."""
 
     def and_store(hook: Any) -> None:
         vars(hook)[set_up.name] = set_up.function(hook)
 
-    _reuse(shelf, set_up._replace(function=and_store), runs_anyway=False, known_as=set_up)
+    _reuse(cache, set_up._replace(function=and_store), runs_anyway=False, known_as=set_up)
     return vars(set_up.hook)[set_up.name]
 
 
-def connect(shelf: Shelf, set_up: SetUp) -> Any:
+def connect(cache: ThreadCache, set_up: SetUp) -> Any:
     """For a method that keeps its client on the hook. It finds that there, and can check that it is still alive."""
-    return _reuse(shelf, set_up, runs_anyway=True)
+    return _reuse(cache, set_up, runs_anyway=True)
 
 
-def close(shelf: Shelf, set_up: SetUp) -> Any:
-    _lent(shelf).pop(id(set_up.hook), None)
-    return shelf.build(set_up)
+def close(cache: ThreadCache, set_up: SetUp) -> Any:
+    _lent(cache).pop(id(set_up.hook), None)
+    return cache.build(set_up)
 
 
 def is_kept_by_hook(set_up: SetUp, result: object) -> bool:
     return result is not None and any(value is result for value in vars(set_up.hook).values())
 
 
-def _reuse(shelf: Shelf, set_up: SetUp, *, runs_anyway: bool, known_as: SetUp | None = None) -> Any:
-    hook, lent = set_up.hook, _lent(shelf)
+def _reuse(cache: ThreadCache, set_up: SetUp, *, runs_anyway: bool, known_as: SetUp | None = None) -> Any:
+    hook, lent = set_up.hook, _lent(cache)
     clients = {id(client) for _, _, built in lent.get(id(hook), ()) for client in built.clients.values()}
     try:
         before = state_of(hook, clients=clients)
         key = (known_as or set_up).key(before)
     except TooDeep:
-        return shelf.build(set_up)
-    built: Built | None = shelf.take(key)
+        return cache.build(set_up)
+    built: Built | None = cache.take(key)
     if built is not None:
         built.give_to(set_up)
-    result = shelf.build(set_up) if runs_anyway or built is None else None
+    result = cache.build(set_up) if runs_anyway or built is None else None
     if built is None or any(vars(hook).get(name) is not client for name, client in built.clients.items()):
         try:
             after = state_of(hook, clients=clients)
@@ -128,20 +128,20 @@ def _reuse(shelf: Shelf, set_up: SetUp, *, runs_anyway: bool, known_as: SetUp | 
     return result
 
 
-def _lent(shelf: Shelf) -> dict[int, list[tuple[Any, Key, Built]]]:
+def _lent(cache: ThreadCache) -> dict[int, list[tuple[Any, Key, Built]]]:
     """By the id of the hook that has it during this step."""
-    if Built not in shelf.notes:
-        shelf.notes[Built] = {}
-        shelf.at_end_of_step(partial(_take_back, shelf, shelf.notes[Built]))
-    return shelf.notes[Built]  # type: ignore[no-any-return]
+    if Built not in cache.step_state:
+        cache.step_state[Built] = {}
+        cache.at_end_of_step(partial(_take_back, cache, cache.step_state[Built]))
+    return cache.step_state[Built]  # type: ignore[no-any-return]
 
 
-def _take_back(shelf: Shelf, lent: dict[int, list[tuple[Any, Key, Built]]], has_failed: bool) -> None:
+def _take_back(cache: ThreadCache, lent: dict[int, list[tuple[Any, Key, Built]]], has_failed: bool) -> None:
     """A failed item's clients may be why it failed, so its retry gets new ones."""
-    for loans in () if has_failed else lent.values():
-        if all(built.is_left_in_order_by(hook) for hook, _, built in loans):
-            for _, key, built in loans:
-                shelf.put(key, built)
+    for checkouts in () if has_failed else lent.values():
+        if all(built.is_left_in_order_by(hook) for hook, _, built in checkouts):
+            for _, key, built in checkouts:
+                cache.put(key, built)
 
 
 def _arguments(set_up: SetUp) -> dict[int | str, Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from taskiter_runner.items.hooks.cache import ThreadCache
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, frozen
-from taskiter_runner.items.hooks.cache import Shelf
 
 BASE = "airflow.providers.http.hooks.http.HttpHook"
 
@@ -28,8 +28,8 @@ class Sockets:
             pools.clear()
 
 
-def session(shelf: Shelf, set_up: SetUp) -> Any:
-    hook, made = set_up.hook, shelf.build(set_up)
+def session(cache: ThreadCache, set_up: SetUp) -> Any:
+    hook, made = set_up.hook, cache.build(set_up)
     for adapter in set(getattr(made, "adapters", {}).values()) - {getattr(hook, "adapter", None)}:
         try:
             # Some ways of logging in hold for the socket, and not for the request.
@@ -38,7 +38,7 @@ def session(shelf: Shelf, set_up: SetUp) -> Any:
             key = type(hook), type(adapter), frozen((login, schemes, adapter.poolmanager.connection_pool_kw))
         except (AttributeError, TooDeep):  # An adapter of another kind.
             continue
-        sockets = shelf.take(key) or Sockets(adapter)
+        sockets = cache.take(key) or Sockets(adapter)
         sockets.give_to(adapter)
-        shelf.put(key, sockets)
+        cache.put(key, sockets)
     return made

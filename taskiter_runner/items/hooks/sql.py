@@ -12,10 +12,10 @@ from functools import cache, cached_property
 from time import monotonic
 from typing import Any
 
+from taskiter_runner.items.hooks.cache import ThreadCache
+from taskiter_runner.items.hooks.checkouts import CheckedOutConnection, Checkout, Checkouts, WatchedCheckout
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, state_of
-from taskiter_runner.items.hooks.checkouts import Lender, LentConnection, Loan, WatchedLoan
 from taskiter_runner.items.hooks.resets import can_reset, execute, reset_for
-from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.items.hooks.statements import is_harmless
 from taskiter_runner.sdk import hooks
 
@@ -68,36 +68,36 @@ class Session:
             self.connection.close()
 
 
-def connection(shelf: Shelf, set_up: SetUp) -> Any:
-    hook, lender = set_up.hook, Lender.of(shelf)
-    held = [name for name, value in vars(hook).items() if type(value) is LentConnection]
+def connection(cache: ThreadCache, set_up: SetUp) -> Any:
+    hook, checkouts = set_up.hook, Checkouts.of(cache)
+    held = [name for name, value in vars(hook).items() if type(value) is CheckedOutConnection]
     if any(not _is_closed(vars(hook)[name]) for name in held):  # Whether it wants that one again is the hook's to say.
-        return shelf.build(set_up)
+        return cache.build(set_up)
     vars(hook).update(dict.fromkeys(held))
     with suppress(Exception):  # If it needs one and there is none, its own code says so.
         hook.connection  # noqa: B018  It looks the connection up, which thereby becomes part of the state.
     try:
         key = set_up.key(state_of(hook, without=_derived(hook.__class__)))
     except TooDeep:
-        return shelf.build(set_up)
-    if (session := lender.take(key)) is None:
-        steward, made = copy.copy(hook), shelf.build(set_up)
+        return cache.build(set_up)
+    if (session := checkouts.take(key)) is None:
+        steward, made = copy.copy(hook), cache.build(set_up)
         if not all(hasattr(made, name) for name in ("cursor", "rollback", "close")):
             return made
         session = Session(made, steward, [name for name, value in vars(hook).items() if value is made])
-    return lender.lend(key, session, hook, Loan if can_reset(hook) else WatchedLoan)
+    return checkouts.check_out(key, session, hook, Checkout if can_reset(hook) else WatchedCheckout)
 
 
-def run(shelf: Shelf, set_up: SetUp) -> Any:
+def run(cache: ThreadCache, set_up: SetUp) -> Any:
     """Statements that may leave a trace on the session, or read one, get a connection of their own."""
     sql = set_up.args[0] if set_up.args else set_up.kwargs.get("sql")
     statements = sql if isinstance(sql, list | tuple) else [sql]
     if can_reset(set_up.hook) or all(map(is_harmless, statements)):
         return set_up.run()
-    return shelf.build(set_up)
+    return cache.build(set_up)
 
 
-def _is_closed(stand_in: LentConnection) -> bool:
+def _is_closed(stand_in: CheckedOutConnection) -> bool:
     return bool(getattr(stand_in, "closed", False))
 
 

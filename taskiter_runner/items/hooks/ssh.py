@@ -12,9 +12,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from taskiter_runner.items.hooks.cache import ThreadCache
+from taskiter_runner.items.hooks.checkouts import Checkout, Checkouts
 from taskiter_runner.items.hooks.keys import SetUp, TooDeep, state_of, version_of
-from taskiter_runner.items.hooks.checkouts import Lender, Loan
-from taskiter_runner.items.hooks.cache import Shelf
 from taskiter_runner.sdk import hooks
 
 BASE = "airflow.providers.ssh.hooks.ssh.SSHHook"
@@ -57,7 +57,7 @@ class Login:
             self.connection.close()
 
 
-class ClientLoan(Loan):
+class ClientLoan(Checkout):
     _of_sftp: frozenset[int] = frozenset()
     """The channels of its SFTP clients. Those say whether they are in use, as paramiko may hold on to a channel."""
 
@@ -85,25 +85,25 @@ class ClientLoan(Loan):
         super().close()
 
 
-def client(shelf: Shelf, set_up: SetUp) -> Any:
-    hook, lender = set_up.hook, Lender.of(shelf)
+def client(cache: ThreadCache, set_up: SetUp) -> Any:
+    hook, checkouts = set_up.hook, Checkouts.of(cache)
     if hook.client is not None and hook.client.get_transport() is not None:  # The hook's own code sees to that one.
-        return shelf.build(set_up)
+        return cache.build(set_up)
     if vars(hook).get("host_proxy") is not None and not getattr(hook, "host_proxy_cmd", None):  # The item's own.
-        return shelf.build(set_up)
+        return cache.build(set_up)
     try:
         state = state_of(hook, without=(*_KEYS, *hooks.NOT_OF_SSH_LOGIN))
     except TooDeep:
-        return shelf.build(set_up)
+        return cache.build(set_up)
     keys = [key and key.asbytes() for key in (getattr(hook, name) for name in _KEYS)]
     key = set_up.key(state, keys, hook.key_file and version_of(hook.key_file))
-    if (login := lender.take(key)) is None:
+    if (login := checkouts.take(key)) is None:
         # Logging in leaves the hook in a cycle, through which it would seem to hold its client beyond the item.
-        made = shelf.build(set_up._replace(hook=(twin := copy.copy(hook))))
+        made = cache.build(set_up._replace(hook=(twin := copy.copy(hook))))
         try:
             login = Login(made, vars(twin).get("host_proxy"))
         except AttributeError:  # A release of paramiko that we can't look into.
             vars(hook).update(vars(twin))
             return made
     vars(hook)["host_proxy"] = login.proxy  # Or asking for it would start another.
-    return lender.lend(key, login, hook, ClientLoan)
+    return checkouts.check_out(key, login, hook, ClientLoan)

@@ -8,14 +8,14 @@ from typing import Literal
 
 import msgspec
 
+from taskiter_runner.core.outcome_block import INPUT_HAS_SECRET, INPUT_IS_MASKED, VALUE_HAS_SECRET
 from taskiter_runner.report.accounts import KeptElsewhere
 from taskiter_runner.report.items import values
 from taskiter_runner.report.items.listing import Listing, Row, row_of
-from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.items.of_instance import InstanceItems
+from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.rest import ENDED, RestError
 from taskiter_runner.report.text import duration
-from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import ResultUnavailable
 
@@ -40,9 +40,9 @@ async def detail_of(listing: Listing, index: int) -> Detail:
     if index not in listing.indexes:
         known = f"its indexes are {listing.indexes[0]} to {listing.indexes[-1]}" if listing.indexes else "it shows none"
         raise RestError(404, f"The task has no item {index}; {known}.")
-    if stretch := listing.stretch_of(index):
-        return await stretch.read(partial(_read, stretch, index))
-    detail = _bare(await listing.entry(index), index, listing.stretches[0].report.name)
+    if items := listing.instance_of(index):
+        return await items.read(partial(_read, items, index))
+    detail = _bare(await listing.entry(index), index, listing.instances[0].report.name)
     detail.notes.append("The share that has this item has no report of this try.")
     return detail
 
@@ -68,28 +68,28 @@ async def index_named(listing: Listing, name: str, by: By | None) -> int:
 
 
 def _bare(entry: Entry | None, index: int, task: str) -> Detail:
-    known = entry or Entry(index, "unfinished", Note())
+    known = entry or Entry(index, "unfinished")
     detail = Detail(**msgspec.structs.asdict(row_of(known)), name=known.name_in(task))
     detail.state = entry.state if entry else "unknown"
     return detail
 
 
-def _read(stretch: InstanceItems, index: int, entries: Entries) -> Detail:
-    report, instance = stretch.report, stretch.instance
-    detail = _bare(entry := stretch.entry(entries, index), index, report.name)
+def _read(items: InstanceItems, index: int, entries: Entries) -> Detail:
+    report, instance = items.report, items.instance
+    detail = _bare(entry := items.entry(entries, index), index, report.name)
     detail.share = instance["map_index"] if report.size != report.total else None
     running = next((item for item in report.longest_running if item.index == index), None)
     if running and instance["state"] not in ENDED and detail.state in ("unfinished", "unknown"):
         detail.state, detail.label = "running", running.label
-        detail.name = Entry(index, "unfinished", Note(label=running.label)).name_in(report.name)
+        detail.name = Entry(index, "unfinished", label=running.label).name_in(report.name)
         detail.notes.append(f"At the last report it had been running for {duration(running.seconds)}.")
     elif entry is None:
         detail.notes.append(f"It is not among the failures of try {report.try_number}, and only those are stored.")
     elif entry.state == "unfinished":
-        detail.notes.append("No outcome is stored for it" + (" so far." if stretch.is_behind else "."))
+        detail.notes.append("No outcome is stored for it" + (" so far." if items.is_behind else "."))
     else:
-        _add_outcome(detail, entry, entries, is_whole=not stretch.has_only_failures)
-        if (number := entry.note.try_number) and number < report.try_number:
+        _add_outcome(detail, entry, entries, is_whole=not items.has_only_failures)
+        if (number := entry.try_number) and number < report.try_number:
             detail.notes.append(f"It ran in try {number}, and try {report.try_number} has kept that outcome.")
         if report.batch_size:
             detail.notes.append("Its time and attempts are those of its batch.")
@@ -97,20 +97,20 @@ def _read(stretch: InstanceItems, index: int, entries: Entries) -> Detail:
 
 
 def _add_outcome(detail: Detail, entry: Entry, entries: Entries, *, is_whole: bool) -> None:
-    detail.traceback = entry.note.fault.traceback if entry.note.fault else None
-    if entry.state == "failed" and entry.note.fault is None:
+    detail.traceback = entry.fault.traceback if entry.fault else None
+    if entry.state == "failed" and entry.fault is None:
         detail.notes.append("It is beyond the failures whose errors are stored.")
     if not is_whole:
         return
     shown = partial(_shown, detail, entry)
     detail.input, detail.result = shown("input", entries.input_of), shown("value", entries.value_of)
-    if detail.input and entry.note.input_is_masked:
+    if detail.input and entry.has(INPUT_IS_MASKED):
         detail.notes.append("A secret in its input is masked.")
 
 
 def _shown(detail: Detail, entry: Entry, part: str, read: Callable[[Entry], str | None]) -> str | None:
     reason = "it holds a secret"
-    if part not in (entry.note.secret_in or ()):
+    if not entry.has(VALUE_HAS_SECRET if part == "value" else INPUT_HAS_SECRET):
         try:
             return None if (stored := read(entry)) is None else values.as_text(stored)
         except ValueError as error:

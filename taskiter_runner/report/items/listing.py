@@ -8,13 +8,12 @@ from itertools import islice
 
 import msgspec
 
-from taskiter_runner.core.item import Key
-from taskiter_runner.report.items.search import Search
+from taskiter_runner.core.keys import Key
 from taskiter_runner.report.items.of_instance import InstanceItems
+from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.rest import Rest
 from taskiter_runner.report.shares import causes_of
 from taskiter_runner.report.tries import TaskTry
-from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.entries import Entries, Entry
 
 _SHARES_AT_ONCE = 5
@@ -43,41 +42,40 @@ class Found(msgspec.Struct):
 
 
 def row_of(entry: Entry) -> Row:
-    note = entry.note
     return Row(
         index=entry.index,
         state=entry.state,
-        key=note.key,
-        label=note.label,
-        preview=note.preview,
-        error_type=note.fault.type if note.fault else None,
-        error_message=note.fault.message if note.fault else None,
-        attempts=note.attempts,
-        seconds=note.seconds,
-        try_number=note.try_number,
+        key=entry.own_key,
+        label=entry.label,
+        preview=entry.preview,
+        error_type=entry.fault.type if entry.fault else None,
+        error_message=entry.fault.message if entry.fault else None,
+        attempts=entry.attempts,
+        seconds=entry.seconds,
+        try_number=entry.try_number,
     )
 
 
 class Listing:
-    """Between the stretches are the indexes of shares that have not reported. Their items are unfinished."""
+    """Between the instances are the indexes of shares that have not reported. Their items are unfinished."""
 
     def __init__(self, rest: Rest, found: TaskTry) -> None:
         reports = [report for _, report in found.reported]
-        self.stretches = [InstanceItems(rest, each, report) for each, report in found.reported]
+        self.instances = [InstanceItems(rest, each, report) for each, report in found.reported]
         self.indexes = range(0)
         if reports:
-            self.indexes = range(reports[0].total) if found.shares else self.stretches[0].indexes
+            self.indexes = range(reports[0].total) if found.shares else self.instances[0].indexes
         self._is_earlier = found.is_earlier
         self._causes: Container[str] = {cause.id for cause in causes_of(reports)[0]}
 
-    def stretch_of(self, index: int) -> InstanceItems | None:
-        return next((stretch for stretch in self.stretches if index in stretch.indexes), None)
+    def instance_of(self, index: int) -> InstanceItems | None:
+        return next((items for items in self.instances if index in items.indexes), None)
 
     async def entry(self, index: int) -> Entry | None:
         """None if there is no such item, or if all that is known is that it did not fail."""
-        if stretch := self.stretch_of(index):
-            return await stretch.read(lambda entries: stretch.entry(entries, index))
-        return Entry(index, "unfinished", Note()) if index in self.indexes and not self._is_earlier else None
+        if items := self.instance_of(index):
+            return await items.read(lambda entries: items.entry(entries, index))
+        return Entry(index, "unfinished") if index in self.indexes and not self._is_earlier else None
 
     async def find(self, search: Search, start: int | None, limit: int) -> Found:
         """:param start: None at first, and then a `Found.next`. The item whose index the text spells comes first."""
@@ -88,16 +86,16 @@ class Listing:
         stop, read = min(search.indexes.stop, self.indexes.stop), 0
         while found.next is not None and found.next < stop and len(found.rows) <= limit and read < _SHARES_AT_ONCE:
             room = limit + 1 - len(found.rows)  # One more shows whether there are more.
-            if (stretch := self.stretch_of(found.next)) is None:
+            if (items := self.instance_of(found.next)) is None:
                 entries, end = self._unreported(search, range(found.next, stop), room)
-            elif search.state == "failed" and not (stretch.report.counts.failed or stretch.report.state == "running"):
-                entries, end = [], stretch.indexes.stop
+            elif search.state == "failed" and not (items.report.counts.failed or items.report.state == "running"):
+                entries, end = [], items.indexes.stop
             else:
-                indexes = range(found.next, min(stop, stretch.indexes.stop))
-                entries, end = await stretch.read(partial(self._some, stretch, search, indexes, room))
+                indexes = range(found.next, min(stop, items.indexes.stop))
+                entries, end = await items.read(partial(self._some, items, search, indexes, room))
                 read += 1 if end == indexes.stop else _SHARES_AT_ONCE
-                found.has_only_failures |= stretch.has_only_failures
-                found.is_behind |= stretch.is_behind and not self._is_earlier
+                found.has_only_failures |= items.has_only_failures
+                found.is_behind |= items.is_behind and not self._is_earlier
             found.rows += map(row_of, entries)
             found.next = end
         if len(found.rows) > limit:
@@ -114,14 +112,14 @@ class Listing:
             start = found.next
 
     def _some(
-        self, stretch: InstanceItems, search: Search, indexes: range, room: int, entries: Entries
+        self, items: InstanceItems, search: Search, indexes: range, room: int, entries: Entries
     ) -> tuple[list[Entry], int]:
-        candidates, end = stretch.scan(entries, search, indexes)
+        candidates, end = items.scan(entries, search, indexes)
         fitting = (entry for entry in candidates if search.has_words(entry) and search.admits(entry, self._causes))
         return list(islice((entry for entry in fitting if entry.index != search.index), room)), end
 
     def _unreported(self, search: Search, indexes: range, room: int) -> tuple[list[Entry], int]:
-        later = (stretch.indexes.start for stretch in self.stretches if stretch.indexes.start > indexes.start)
+        later = (items.indexes.start for items in self.instances if items.indexes.start > indexes.start)
         indexes = range(indexes.start, min([indexes.stop, *later]))
         fits = search.state in (None, "unfinished") and not (search.words or search.cause or self._is_earlier)
-        return [Entry(index, "unfinished", Note()) for index in indexes[:room] if fits], indexes.stop
+        return [Entry(index, "unfinished") for index in indexes[:room] if fits], indexes.stop

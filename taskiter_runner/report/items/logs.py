@@ -78,13 +78,13 @@ class Sieve:
 
 async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     """Return the lines of the try in which it ran. Raises `RestError` for a user who may not read logs."""
-    if (stretch := listing.stretch_of(index)) is None:
+    if (items := listing.instance_of(index)) is None:
         return ItemLog()
-    report, entry = stretch.report, await listing.entry(index)
-    log = ItemLog(number := (entry and entry.note.try_number) or report.try_number)
-    ran_at = index if entry is None or entry.note.ran_at is None else entry.note.ran_at
+    report, entry = items.report, await listing.entry(index)
+    log = ItemLog(number := (entry and entry.try_number) or report.try_number)
+    ran_at = index if entry is None or entry.ran_at is None else entry.ran_at
     sieve, seen = Sieve(report.name, ran_at, is_batched=bool(report.batch_size)), 0
-    async for stored in rest.log(stretch.instance, number):
+    async for stored in rest.log(items.instance, number):
         sieve.add(stored)
         if (seen := seen + 1) % 500 == 0:
             await asyncio.sleep(0)

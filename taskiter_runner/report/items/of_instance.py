@@ -16,16 +16,15 @@ from taskiter_runner.report.format import Failure, Report
 from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.rest import Rest
 from taskiter_runner.report.tries import InstanceTry
-from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.entries import Entries, Entry
-from taskiter_runner.storage.results.format import Handle, ResultUnavailable
+from taskiter_runner.storage.results.format import VERSION, Handle, ResultUnavailable
 
 T = TypeVar("T")
 
-_PAGES_AT_ONCE = 10
+_SEGMENTS_AT_ONCE = 10
 _INDEXES_AT_ONCE = 100_000
-"""Where there are no pages to count."""
-_NO_RECORDS = Handle(3, "", "", "", 0, [], notes={})
+"""Where there are no segments to count."""
+_NO_RECORDS = Handle(VERSION, "", "", "", 0)
 
 
 class InstanceItems:
@@ -50,7 +49,7 @@ class InstanceItems:
         return self._records.account.state == "running" if self._records else self.report.state == "running"
 
     async def read(self, reader: Callable[[Entries], T]) -> T:
-        """A running task replaces its pages, so one that has gone is looked for again under its new name."""
+        """A running task replaces its segments, so one that has gone is looked for again under its new name."""
         for _ in range(2):
             with suppress(ResultUnavailable):
                 return await self._read(reader)
@@ -59,7 +58,7 @@ class InstanceItems:
 
     def scan(self, entries: Entries, search: Search, indexes: range) -> tuple[Iterator[Entry], int]:
         """For a reader. Return the entries that may fit, and the index at which they stop, for a bounded effort."""
-        indexes = entries.reach(indexes, search.state, _PAGES_AT_ONCE)
+        indexes = entries.reach(indexes, search.state, _SEGMENTS_AT_ONCE)
         found: Iterable[Entry] = ()
         if self._records:
             found = entries.between(indexes, search.state, search.may_match if search.words else None)
@@ -86,18 +85,28 @@ class InstanceItems:
 
     def _failures(self, indexes: range) -> Iterator[Entry]:
         for index in takewhile(lambda index: index < indexes.stop, self.report.failed_indexes(indexes.start)):
-            yield self._described.get(index) or Entry(index, "failed", Note())
+            yield self._described.get(index) or Entry(index, "failed")
 
     @cached_property
     def _described(self) -> dict[int, Entry]:
-        listed = (Entry(one.index, "failed", self._note_of(one)) for one in self.report.failures)
+        listed = map(self._entry_of, self.report.failures)
         return {entry.index: entry for entry in (*listed, *(self._past.failed_entries() if self._past else ()))}
 
-    def _note_of(self, failure: Failure) -> Note:
+    def _entry_of(self, failure: Failure) -> Entry:
         cause = next(cause for cause in self.report.causes if cause.id == failure.cause)
         kind, _, message = failure.message.partition(": ")
         fault = Fault(kind, message) if cause.id == OTHER else Fault(cause.type, failure.message, cause.where)
-        return Note(None, failure.attempts, round(failure.seconds * 1e6), None, None, failure.label, fault)
+        return Entry(
+            failure.index,
+            "failed",
+            None,
+            failure.label,
+            None,
+            fault,
+            None,
+            failure.attempts,
+            round(failure.seconds * 1e6),
+        )
 
 
 def _within(entries: Iterable[Entry], indexes: range) -> Iterator[Entry]:

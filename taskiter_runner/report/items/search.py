@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from taskiter_runner.core.extent import MOST_ITEMS
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report.causes import ids_of
 from taskiter_runner.storage.results.entries import Entry, RecordState
 
@@ -37,26 +38,19 @@ class Search:
     def words(self) -> list[str]:
         return self.text.lower().split()
 
-    def may_match(self, stored_notes: str) -> bool:
-        stored = stored_notes.lower()
-        for word in self._words_as_stored:  # noqa: SIM110 - This runs for every item, and all() takes twice as long.
-            if word not in stored:
-                return False
-        return True
+    def may_match(self, block: OutcomeBlock) -> bool:
+        """A quick test for many records. Most have nothing to do with the text."""
+        texts = (map(str, filter(None, column)) for column in (block.keys, block.labels, block.previews, block.faults))
+        text = " ".join(chain(*texts)).lower() + " 0"  # A key that is left out for being false.
+        return all(word in text for word in self.words)
 
     def admits(self, entry: Entry, causes: Container[str]) -> bool:
         """Say whether it fits all but the text. ``causes`` are the ids of those that the report has."""
-        fault = entry.note.fault
+        fault = entry.fault
         is_of_cause = self.cause is None or (fault is not None and ids_of(fault).among(causes) == self.cause)
         return self.state in (None, entry.state) and entry.index in self.indexes and is_of_cause
 
     def has_words(self, entry: Entry) -> bool:
-        note = entry.note
-        names = [note.preview] if note.key is None and note.label is None else [note.key, note.label]
-        text = " ".join(str(part) for part in (*names, note.fault) if part is not None).lower()
+        names = [entry.preview] if entry.own_key is None and entry.label is None else [entry.own_key, entry.label]
+        text = " ".join(str(part) for part in (*names, entry.fault) if part is not None).lower()
         return all(word in text for word in self.words)
-
-    @cached_property
-    def _words_as_stored(self) -> list[str]:
-        """A note is ASCII JSON, where case shows in a character's number, and has an error's type on its own."""
-        return [json.dumps(word.rstrip(":"))[1:-1] if word.isascii() else "\\u" for word in self.words]

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from taskiter_runner.sdk.masking import is_sensitive, masked
-from taskiter_runner.storage.notes import MOST_SHOWN_BYTES
+from taskiter_runner.storage.masking import MOST_SHOWN_BYTES
 
 _SEQUENCES = ("builtins.tuple", "builtins.set", "builtins.frozenset")
 

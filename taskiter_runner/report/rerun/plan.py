@@ -9,14 +9,13 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from taskiter_runner.core.item import is_policy_key
+from taskiter_runner.core.keys import is_policy_key
 from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of, requests_to
-from taskiter_runner.report.rerun.unchosen import Unchosen, unchosen_in
+from taskiter_runner.report.rerun.forecast import Unchosen, unchosen_in
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, task_of
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage import reruns
-from taskiter_runner.storage.checkpoints.slots import KEY as CHECKPOINT_KEY
-from taskiter_runner.storage.keys import PAGE_KEY, RECORDS_KEY, SHARE_KEY
+from taskiter_runner.storage.keys import CHECKPOINT_KEY, PAGE_KEY, RECORDS_KEY, SHARE_KEY
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account, ResultUnavailable
 
@@ -221,7 +220,7 @@ def _why_fewer(records: InstanceRecords, choice: Choice, header: Any) -> str | N
     if records.account.state == "running":
         return "any that the checkpoint has and the records, after a kill, do not"
     # A header without that field is a reference into a worker's backend.
-    if isinstance(header, dict) and header.get("holds", "generation" not in header) and not choice.failed:
+    if isinstance(header, dict) and header.get("holds", "inputs" not in header) and not choice.failed:
         return "any whose failure an earlier rerun left standing"
     return None
 
@@ -259,12 +258,12 @@ def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> Insta
         else:
             request.indexes.append((entry.index, 1))
     if plan.chosen or (choice.failed and plan.unfinished):
-        plan.unchosen = unchosen_in(entries, records.indexes, chosen)
+        plan.unchosen = unchosen_in(records.account, entries, chosen)
     return plan
 
 
 def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]:
-    """In index order, and reading only the pages that it must."""
+    """In index order, and reading only the segments that it must."""
     wanted = {
         each
         for asked in choice.indexes
@@ -280,13 +279,13 @@ def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]
 async def _keys_to_copy(rest: Rest, records: InstanceRecords, header: Any) -> list[str]:
     """Refuse if the outcomes that are to be kept are not there."""
     instance, account = records.instance, records.account
-    has_outcomes = (account.result.notes or {}).keys() - {"failed"}
+    has_outcomes = account.result.records.keys() - {"failed"}
     if not account.is_finished and has_outcomes and header is None:
         raise Refused(f"The checkpoint of {task_of(instance)} is no longer stored. A clear runs all its items.")
     keys: list[str] = []
     while not records.request and (some := (await rest.xcoms(instance).listing(len(keys), 100))[0]):
         keys += some
-    if records.request or (missing := _page_keys(account) - set(keys)):
+    if records.request or (missing := _linked_keys(account) - set(keys)):
         if other := records.request or getattr(await records_in_a_request(rest, instance), "request", None):
             return other.copied
         raise Refused(f"The outcomes of {task_of(instance)} are no longer stored: the XCom {min(missing)} is gone.")
@@ -297,9 +296,8 @@ async def _keys_to_copy(rest: Rest, records: InstanceRecords, header: Any) -> li
     ]
 
 
-def _page_keys(account: Account) -> set[str]:
+def _linked_keys(account: Account) -> set[str]:
     result = account.result
-    columns = [*(result.notes or {}).values()]
-    columns += [result.parts, *result.inputs.values(), *account.pushed.values()] if account.is_finished else []
-    parts = (part for parts in columns for part in parts if not part.inline)
-    return {f"{part.name}.{number}" for part in parts for number in range(len(part.counts))}
+    lists = [*result.records.values()]
+    lists += [result.values, *result.inputs.values(), *account.pushed.values()] if account.is_finished else []
+    return {key for links in lists for link in links for key in link.xcom_keys()}

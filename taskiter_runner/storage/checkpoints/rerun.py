@@ -8,27 +8,23 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from airflow.sdk.configuration import conf
 
 from taskiter_runner.core import packing
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.features import airflow_version
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.state import CheckpointStorage
-from taskiter_runner.storage import notes, parcels, reruns, rows
-from taskiter_runner.storage.checkpoints.slots import Storage
-from taskiter_runner.storage.earlier import Earlier
+from taskiter_runner.storage import reruns, xcom_access
+from taskiter_runner.storage.checkpoints.stream import Storage
 from taskiter_runner.storage.keys import PAGE_KEY
-from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import Account
-from taskiter_runner.storage.results.keyed import pushed_by
-from taskiter_runner.storage.results.pages import Pages
+from taskiter_runner.storage.results.keyed import whole_blocks
 
 log = logging.getLogger("taskiter")
 
-_RESTORED_AT_ONCE = 1_000_000
 _LOOK_SECONDS = 0.2
 
 
@@ -47,7 +43,7 @@ class Rerun:
         self._found: dict[str, reruns.Request] = {}
         for key in self._listed(start):
             with suppress(LookupError):  # Whoever asked has withdrawn it.
-                self._found[key] = _parsed(self._whole(key), reruns.Request)
+                self._found[key] = reruns.read(self._whole(key), reruns.Request)
         receipts = self._receipts(check_stop)
         if presumed := start.presumed_receipt():
             receipts |= {key: presumed for key, request in self._found.items() if not request.gets_receipt}
@@ -86,39 +82,18 @@ class Rerun:
             return set()
         return {key for request in self._found.values() for key in request.copied if key.startswith(PAGE_KEY)}
 
-    def copied_rows(self, check_stop: Callable[[], None]) -> Iterator[str]:
-        """Yield the rows that the `account` was made from, many at a time. Raises `ResultUnavailable`."""
-        account = self.account
-        entries = Entries(account.result, self._page)
-        pushed = {key: Pages(parts, self._page) for key, parts in account.pushed.items()}
-        some, size = [], 0
-        for mark, entry in ((mark, entry) for state, mark in rows.MARK_OF.items() for entry in entries.all(state)):
-            some.append(row := _row(entry, mark, entries, pushed))
-            if (size := size + len(row)) > _RESTORED_AT_ONCE:
-                check_stop()
-                yield "".join(some)
-                some, size = [], 0
-        yield "".join(some)
+    def copied_blocks(self) -> Iterator[OutcomeBlock]:
+        """Yield the rows that the `account` was made from. Raises `ResultUnavailable`."""
+        return whole_blocks(self.account, self._page)
 
-    def withdraw_overtaken(self, earlier: Earlier, try_number: int, taken_over: Container[str]) -> bool:
-        """
-        Have the items run that were promised to, by requests that another clear has overtaken. Say if there are such.
-
-        Such a request keeps nothing. But a plain clear resumes a task that failed, and would not run them.
-        """
+    def overtaken(self, taken_over: Container[str]) -> list[reruns.Request]:
+        """Return the requests whose items were promised a run, and whose clear another has overtaken."""
         if self._found and not self:
             log.warning(
                 "A rerun of chosen items was asked for, but the task's latest clear is not known to be the one made "
                 "for that, so it runs as after a plain clear"
             )
-        if requests := [request for key, request in self._overtaken.items() if key not in taken_over]:
-            earlier.withdraw(
-                (index for each in requests for first, count in each.indexes for index in range(first, first + count)),
-                (key for each in requests for key in each.keys),
-                lambda number: any(each.failed and number <= each.account.try_number for each in requests),
-                try_number,
-            )
-        return bool(requests)
+        return [request for key, request in self._overtaken.items() if key not in taken_over]
 
     def remove(self, ti: Any) -> bool:
         """Once the checkpoint holds all that matters of it. Say whether that worked."""
@@ -144,7 +119,7 @@ class Rerun:
                 ) from error
             if stored is not None:
                 self._read_keys.add(name)
-                keys.update(_parsed(stored, reruns.Pending).keys)
+                keys.update(reruns.read(stored, reruns.Pending).keys)
         return sorted(keys)
 
     def _receipts(self, check_stop: Callable[[], None] | None) -> dict[str, reruns.Receipt]:
@@ -155,7 +130,7 @@ class Rerun:
             is_last_look = time.monotonic() >= deadline
             for key in sorted(awaited - receipts.keys()):
                 with suppress(LookupError):
-                    receipts[key] = _parsed(self._get(reruns.receipt_key(key)), reruns.Receipt)
+                    receipts[key] = reruns.read(self._get(reruns.receipt_key(key)), reruns.Receipt)
             if is_last_look or check_stop is None or len(receipts) == len(awaited):
                 return receipts
             check_stop()
@@ -165,7 +140,7 @@ class Rerun:
         return packing.whole(self._copied(key), self._copied)
 
     def _copied(self, key: str) -> Any:
-        return parcels.loaded(key, self._whole(reruns.copy_key(key))["stored"])
+        return xcom_access.loaded(key, self._whole(reruns.copy_key(key))["stored"])
 
     def _whole(self, key: str) -> Any:
         return packing.whole(self._get(key), self._get)
@@ -191,18 +166,3 @@ def pages_to_spare(context: Any, pages: set[str]) -> set[str]:
         storage = CheckpointStorage(context["ti"], context["task_state_store"])
         return set() if xcoms.is_default_backend() else Rerun(storage, start_of(context)).backend_pages
     return pages
-
-
-def _row(entry: Entry, mark: str, entries: Entries, pushed: dict[str, Pages]) -> str:
-    own = pushed_by(entry.index, pushed)
-    row = rows.write(entry.index, int(entry.fingerprint, 16), entries.value_of(entry) or mark, own)
-    ending = [*notes.encode([msgspec.structs.replace(entry.note, owes=None)]), *filter(None, [entries.input_of(entry)])]
-    return rows.SEPARATOR.join([rows.with_assets(row, entry.assets), *ending]) + "\n"
-
-
-def _parsed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, dict) or value.get("version") != reruns.VERSION:
-        raise ValueError(
-            "a rerun was asked for in a form that this worker's airflow-taskiter does not know; upgrade it"
-        )
-    return msgspec.convert(value, kind)

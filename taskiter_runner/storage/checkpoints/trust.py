@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from taskiter_runner.storage.basis import Basis
-from taskiter_runner.storage.checkpoints.slots import Header
+from taskiter_runner.storage.checkpoints.header import Header
 from taskiter_runner.storage.results.format import Account
 
 REVISION = "the revision"
@@ -39,6 +39,8 @@ class Try(NamedTuple):
     """That of the Dag run, which a clear of any of its tasks raises."""
     may_hide_clear: bool = False
     """Whether Airflow keeps the round if a running task is cleared, and its worker then fails or is lost."""
+    splits_pushes: bool = False
+    """Whether it has batches, and what an item has pushed may be a whole call's and not from ``multiple_outputs``."""
 
 
 class Objection(NamedTuple):

@@ -3,146 +3,155 @@
 from __future__ import annotations
 
 import heapq
-import json
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import repeat
+from operator import attrgetter
 from typing import Literal, NamedTuple, get_args
 
-from taskiter_runner.core.item import Key, Origin
+from taskiter_runner.core.keys import Key, Origin
 from taskiter_runner.core.outcome import Fault, State
-from taskiter_runner.storage import notes
+from taskiter_runner.core.outcome_block import STATES, OutcomeBlock
 from taskiter_runner.storage.results.format import Handle
-from taskiter_runner.storage.results.pages import Fetch, Pages
+from taskiter_runner.storage.results.reader import Fetch, PartReader
 
 RecordState = Literal["success", "skipped", "failed", "unfinished"]
 RECORD_STATES: tuple[RecordState, ...] = get_args(RecordState)
 
 _RAREST_FIRST: tuple[State, ...] = ("failed", "skipped", "success")
+_COLUMNS = attrgetter("keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags")
 
 
 class Entry(NamedTuple):
+    """One item's row, but for its values. What is not known is None."""
+
     index: int  # type: ignore[assignment]
     state: RecordState
-    note: notes.Note
-    fingerprint: str = "0"
-    assets: str = ""
+    own_key: Key | None = None
+    label: str | None = None
+    preview: str | None = None
+    fault: Fault | None = None
+    try_number: int | None = None
+    attempts: int | None = None
+    microseconds: int | None = None
+    ran_at: int | None = None
+    flags: int | None = None
+
+    @classmethod
+    def at(cls, block: OutcomeBlock, position: int) -> Entry:
+        fields = [column[position] if column else None for column in _COLUMNS(block)]
+        return cls(block.indexes[position], STATES[block.states[position]], *fields)
+
+    @classmethod
+    def all_in(cls, block: OutcomeBlock) -> Iterator[Entry]:
+        columns = (column or repeat(None) for column in _COLUMNS(block))
+        return map(cls, block.indexes, map(STATES.__getitem__, block.states), *columns)
 
     @property
     def key(self) -> Key:
-        return self.index if self.note.key is None else self.note.key
+        return self.index if self.own_key is None else self.own_key
 
     @property
     def origin(self) -> Origin:
-        return self.key, self.note.label
+        return self.key, self.label
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.microseconds is None else self.microseconds / 1e6
+
+    def has(self, flag: int) -> bool:
+        return bool((self.flags or 0) & flag)
 
     def name_in(self, task: str) -> str:
-        names = [f"key {self.key}" if self.key != self.index else None, self.note.label]
+        names = [f"key {self.key}" if self.key != self.index else None, self.label]
         return f"{task}[{self.index}]" + (f" ({', '.join(filter(None, names))})" if any(names) else "")
 
 
 class Entries:
-    """
-    Any thread may read. In order, that takes one request for each page of the columns that are asked for.
-
-    A handle without notes knows only its values and its failures. The other items were skipped.
-    """
+    """Any thread may read. In order, that fetches each segment's parts once, and only those that are asked for."""
 
     def __init__(self, handle: Handle, fetch: Fetch) -> None:
         self.handle = handle
-        self.values = Pages(handle.parts, fetch)
-        self._inputs = {state: Pages(parts, fetch) for state, parts in handle.inputs.items()}
-        self._rest: RecordState = "skipped" if handle.notes is None else "unfinished"
-        self._notes: dict[RecordState, Pages]
-        if handle.notes is None:
-            self._notes = {"failed": Pages(handle.failures, fetch), "success": self.values}
-        else:
-            self._notes = {state: Pages(handle.notes[state], fetch) for state in _RAREST_FIRST if state in handle.notes}
+        self.values = PartReader(handle.values, fetch, "values")
+        self.inputs = {state: PartReader(links, fetch, "inputs") for state, links in handle.inputs.items()}
+        states = [state for state in _RAREST_FIRST if state in handle.records and state != handle.rest]
+        self.records: dict[RecordState, PartReader] = {
+            state: PartReader(handle.records[state], fetch, "records") for state in states
+        }
+        self._rest: RecordState = handle.rest
 
     def count(self, state: RecordState | None) -> int:
         if state is None:
             return self.handle.items
         if state == self._rest:
-            return self.handle.items - sum(pages.length for pages in self._notes.values())
-        return self._notes[state].length if state in self._notes else 0
+            return self.handle.items - sum(reader.length for reader in self.records.values())
+        return self.records[state].length if state in self.records else 0
 
     def at(self, state: RecordState | None, position: int) -> Entry:
         """Return the entry at a position below `count`, among those in a state."""
         if state is None:
             return self.of(position)
         if state == self._rest:
-            return Entry(self._rest_indexes[position], state, notes.Note())
-        return self._entry(state, *self._notes[state].at(position))
+            return Entry(self._rest_indexes[position], state)
+        return Entry.at(*self.records[state].at(position))
 
     def of(self, index: int) -> Entry:
-        for state, pages in self._notes.items():
-            if (line := pages.find(index)) is not None:
-                return self._entry(state, index, line)
-        return Entry(index, self._rest, notes.Note())
+        for reader in self.records.values():
+            if found := reader.find(index):
+                return Entry.at(*found)
+        return Entry(index, self._rest)
 
     def all(self, state: RecordState | None = None) -> Iterator[Entry]:
-        if state in self._notes:
-            return (self._entry(state, index, line) for index, line in self._notes[state].items())
+        if state in self.records:
+            return _entries_in(self.records[state])
         return (self.at(state, position) for position in range(self.count(state)))
 
     def between(
-        self, indexes: range, state: RecordState | None, may_match: Callable[[str], bool] | None = None
+        self, indexes: range, state: RecordState | None, may_match: Callable[[OutcomeBlock], bool] | None = None
     ) -> Iterator[Entry]:
         """
-        Yield the entries of some indexes in order, holding one page of each state.
+        Yield the entries of some indexes in order, holding one segment of each state.
 
-        :param may_match: Sees one note or many as stored, which spares decoding them. Items with none are left out.
+        :param may_match: Spares making the entries of the blocks that it refuses. Items with no record are left out.
         """
         has_rest = state in (None, self._rest) and not may_match
         following = indexes.start
-        columns = self._columns_for(state).items()
-        lines = [zip(pages.between(indexes, may_match), repeat(each)) for each, pages in columns]
-        for (index, line), each in heapq.merge(*lines):
-            if has_rest and index > following:
-                yield from (Entry(at, self._rest, notes.Note()) for at in range(following, index))
-            following = index + 1
-            if state in (None, each):
-                yield self._entry(each, index, line)
+        by_state = (_entries_in(filter(may_match, each.between(indexes))) for each in self._readers_for(state))
+        for entry in heapq.merge(*by_state):
+            if has_rest and entry.index > following:
+                yield from (Entry(at, self._rest) for at in range(following, entry.index))
+            following = entry.index + 1
+            if state in (None, entry.state):
+                yield entry
         if has_rest:
-            yield from (Entry(at, self._rest, notes.Note()) for at in range(following, indexes.stop))
+            yield from (Entry(at, self._rest) for at in range(following, indexes.stop))
 
-    def reach(self, indexes: range, state: RecordState | None, pages: int) -> range:
-        """Return as many of the first indexes as `between` can do with so many pages of each state."""
-        stops = (column.reach(indexes.start, pages) for column in self._columns_for(state).values())
+    def reach(self, indexes: range, state: RecordState | None, segments: int) -> range:
+        """Return as many of the first indexes as `between` can do with so many segments of each state."""
+        stops = (reader.reach(indexes.start, segments) for reader in self._readers_for(state))
         return range(indexes.start, min([indexes.stop, *filter(None, stops)]))
 
     def value_of(self, entry: Entry) -> str | None:
-        return self.values.find(entry.index) if entry.state == "success" else None
+        return self.values.text_of(entry.index) if entry.state == "success" else None
 
     def input_of(self, entry: Entry) -> str | None:
-        return (
-            None
-            if entry.state == "unfinished" or entry.state not in self._inputs
-            else self._inputs[entry.state].find(entry.index)
-        )
+        has_one = entry.state != "unfinished" and entry.state in self.inputs
+        return self.inputs[entry.state].text_of(entry.index) if has_one else None  # type: ignore[index]
 
-    def _columns_for(self, state: RecordState | None) -> dict[RecordState, Pages]:
-        return {each: pages for each, pages in self._notes.items() if state in (None, each, self._rest)}
-
-    def _entry(self, state: RecordState, index: int, line: str) -> Entry:
-        if self.handle.notes is not None:
-            fingerprint, _, rest = line.partition(" ")
-            note, _, assets = rest.partition("\t")
-            return Entry(index, state, notes.decode(note), fingerprint, assets)
-        if state == "success":
-            return Entry(index, state, notes.Note())
-        label, error = json.loads(line)
-        kind, _, message = error.partition(": ")
-        return Entry(index, state, notes.Note(label=label, fault=Fault(kind, message)))
+    def _readers_for(self, state: RecordState | None) -> list[PartReader]:
+        return [reader for each, reader in self.records.items() if state in (None, each, self._rest)]
 
     @cached_property
     def _rest_indexes(self) -> array[int]:
-        is_noted = bytearray(self.handle.items)
-        for pages in self._notes.values():
-            for first, count in (run for lines in pages for run in lines.page.runs):
-                is_noted[first : first + count] = b"\1" * count
-        return array("i", (index for index, noted in enumerate(is_noted) if not noted))
+        has_record = bytearray(self.handle.items)
+        for index in (index for reader in self.records.values() for block in reader for index in block.indexes):
+            has_record[index] = 1
+        return array("i", (index for index, found in enumerate(has_record) if not found))
+
+
+def _entries_in(blocks: Iterable[OutcomeBlock]) -> Iterator[Entry]:
+    return (entry for block in blocks for entry in Entry.all_in(block))
 
 
 def checked_state(state: object) -> RecordState | None:

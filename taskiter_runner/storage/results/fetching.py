@@ -1,4 +1,4 @@
-"""Getting handles, accounts and pages from the XComs of another task."""
+"""Getting handles, accounts and segments from the XComs of another task."""
 
 from __future__ import annotations
 
@@ -9,29 +9,26 @@ import msgspec
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import HANDLE_MARK, RECORDS_KEY
-from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.format import (
-    READABLE_VERSIONS,
     VERSION,
     Account,
     Handle,
     ResultUnavailable,
     read_account,
+    upgraded_handle,
 )
-from taskiter_runner.storage.results.pages import Fetch
+from taskiter_runner.storage.results.reader import Fetch
+from taskiter_runner.storage.xcom_access import XComOwner
 
 
-def read_handle(stored: dict[str, Any], previous_pass: bool | None) -> Handle:
-    """A handle that is too long for one XCom costs a request for each further piece."""
+def whole_handle(stored: dict[str, Any], previous_pass: bool | None) -> tuple[Handle, Any]:
+    """Return it, and the value that was stored. One that is too long for an XCom costs a request for each piece."""
     version = stored.get(HANDLE_MARK)
     if type(version) is int and version > VERSION:
         raise ResultUnavailable(f"a result has format version {version}; upgrade airflow-taskiter on this worker")
     try:
-        if type(version) is not int or version not in READABLE_VERSIONS:
-            raise ValueError(f"its format version is {version!r:.40}")
-        address = msgspec.convert({**stored, "parts": []}, Handle)
-        holder = XComOwner(address.dag_id, address.run_id, address.task_id, previous_pass)
-        return msgspec.convert(holder.whole(stored), Handle)
+        whole = XComOwner(stored["dag_id"], stored["run_id"], stored["task_id"], previous_pass).whole(stored)
+        return msgspec.convert(upgraded_handle(whole), Handle), whole
     except Exception as error:
         raise ResultUnavailable(
             f"the handle of a result is damaged or can't be read: {error}. Clear its task with downstream tasks"

@@ -1,25 +1,23 @@
-"""The stored form of a result: a handle or an account, and the pages that it names. docs/formats.md describes them."""
+"""The manifests of a result, a handle and an account, which list segments. docs/formats.md describes them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import msgspec
 
 from taskiter_runner.core.outcome import State
 from taskiter_runner.storage.basis import Basis
 from taskiter_runner.storage.keys import HANDLE_MARK
+from taskiter_runner.storage.legacy import results as legacy
 
-VERSION = 3
-READABLE_VERSIONS = (1, 2, 3)
+VERSION = 4
 
 FINISHED_STATES = ("success", "skipped")
 
 HANDLE_FIELDS = (HANDLE_MARK, "dag_id", "run_id", "task_id", "items", "try_number", "map_index")
 ACCOUNT_FIELDS = ("version", "state", "try_number", "map_index", "ti_id", "start", "stop")
-PAGE_FIELDS = ("version", "name")
 """The fields that stay readable when the rest is packed."""
 
 
@@ -27,47 +25,43 @@ class ResultUnavailable(RuntimeError):
     """A result can't be read whole. It is no IndexError or KeyError, which Airflow's wrappers would swallow."""
 
 
-class Page(msgspec.Struct):
-    version: int
-    name: str
-    """The XCom key that it was written for, which holds a token of the producer's try."""
-    runs: list[tuple[int, int]]
-    """The indexes of its values, as runs of (first index, count)."""
-    values: str
-    """One value a line."""
-
-    def indexes(self) -> Iterator[int]:
-        return chain.from_iterable(range(first, first + count) for first, count in self.runs)
-
-
-class Part(msgspec.Struct, omit_defaults=True):
-    """Consecutive pages that one task instance wrote."""
+class Link(msgspec.Struct, omit_defaults=True):
+    """Where one part of a segment is stored."""
 
     task_id: str
     name: str
-    """Page ``n`` is the XCom ``{name}.{n}``, unless the pages are inline."""
-    counts: list[int]
-    """How many values each page holds."""
-    inline: list[Page] = []
-    firsts: list[int] = []
-    """Each page's first index. From version 3."""
+    """Piece ``n`` is the XCom ``{name}.{n}``. The name has a random token, and is never used again."""
+    count: int
+    """How many of its rows have something in it."""
+    first: int | None
+    """The index of its first row."""
+    pieces: int = 1
+    inline: dict[str, Any] | None = None
+    """Its one piece, if that is small enough to stand here."""
+    legacy: str | None = None
+
+    def xcom_keys(self) -> list[str]:
+        if self.inline:
+            return []
+        return [self.name] if self.legacy else [f"{self.name}.{number}" for number in range(self.pieces)]
 
 
 class Handle(msgspec.Struct, omit_defaults=True):
+    """Each list of links is in index order, and its segments don't overlap."""
+
     version: int = msgspec.field(name=HANDLE_MARK)
     dag_id: str
     run_id: str
     task_id: str
     items: int
     """How many items the task had. With fewer values than that, the result has gaps."""
-    parts: list[Part]
-    failures: list[Part] = []
-    """If there are no `notes`: the tolerated failures, each as ``[label, error]``."""
-    notes: dict[State, list[Part]] | None = None
-    """For every finished item: its fingerprint, a space, its note, and if it has asset events, a tab and those."""
-    inputs: dict[State, list[Part]] = {}
+    values: list[Link] = []
+    records: dict[State, list[Link]] = {}
+    inputs: dict[State, list[Link]] = {}
+    rest: Literal["unfinished", "skipped"] = "unfinished"
+    """The state of the items that have no record."""
     has_names: bool = False
-    """Whether a note may have a key or a label."""
+    """Whether a record may have a key or a label."""
     try_number: int | None = None
     map_index: int | None = None
     """Those of the task instance that has pushed it."""
@@ -85,7 +79,7 @@ class Account(msgspec.Struct, kw_only=True):
     """Its own indexes, which for a share are not all."""
     is_total_known: bool
     result: Handle
-    pushed: dict[str, list[Part]]
+    pushed: dict[str, list[Link]]
     """By XCom key, once every item has finished. A rerun needs these and the two digests of the checkpoint's header."""
     inputs: str
     code: str
@@ -108,13 +102,24 @@ class Account(msgspec.Struct, kw_only=True):
 
     @property
     def is_finished(self) -> bool:
-        """If so, its pages hold all that its checkpoint did."""
+        """If so, its segments hold all that its checkpoint did."""
         return self.state in FINISHED_STATES
 
 
-def to_stored(struct: Page | Handle | Account) -> Any:
+def to_stored(struct: msgspec.Struct) -> Any:
     """Return a struct as nothing but JSON's own types, which any XCom backend can keep."""
     return msgspec.json.decode(msgspec.json.encode(struct))
+
+
+def upgraded_handle(handle: Any) -> Any:
+    """Return a whole stored handle in today's format. Raises `LookupError`, `TypeError` or `ValueError`."""
+    if type(version := handle[HANDLE_MARK]) is not int or version not in (*legacy.VERSIONS, VERSION):
+        raise ValueError(f"its format version is {version!r:.40}")
+    return handle if version == VERSION else legacy.upgraded_handle(handle)
+
+
+def upgraded_account(account: Any) -> Any:
+    return legacy.upgraded_account(account) if account["version"] in legacy.VERSIONS else account
 
 
 def read_account(first: Any, whole: Callable[[Any], Any]) -> Account:
@@ -123,14 +128,14 @@ def read_account(first: Any, whole: Callable[[Any], Any]) -> Account:
     if type(version) is int and version > VERSION:
         raise ResultUnavailable(f"the items' records have format version {version}; upgrade airflow-taskiter here")
     try:
-        return msgspec.convert(whole(first), Account)
-    except (LookupError, ValueError) as error:
+        return msgspec.convert(upgraded_account(whole(first)), Account)
+    except (LookupError, TypeError, ValueError) as error:
         raise ResultUnavailable(f"the items' records are damaged or can't be read: {error}") from error
 
 
 def joined(accounts: Sequence[Account]) -> Handle:
     """Return one handle for the accounts of a spread task's shares. An absent share's items are unfinished."""
-    whole = msgspec.structs.replace(accounts[0].result, parts=[], notes={}, inputs={})
+    whole = msgspec.structs.replace(accounts[0].result, values=[], records={}, inputs={})
     stop = 0
     for account in accounts:
         if stop == whole.items:  # Removed instances may have left more.
@@ -140,14 +145,14 @@ def joined(accounts: Sequence[Account]) -> Handle:
                 f"the shares of {whole.task_id} ran over different inputs; clear them with downstream tasks"
             )
         stop = account.stop
-        add_pages(whole, account.result)
+        add_links(whole, account.result)
     return whole
 
 
-def add_pages(whole: Handle, later: Handle) -> None:
-    whole.parts += later.parts
+def add_links(whole: Handle, later: Handle) -> None:
+    whole.values = [*whole.values, *later.values]
     whole.has_names |= later.has_names
-    for columns, more in ((whole.notes, later.notes), (whole.inputs, later.inputs)):
-        for state, parts in (more or {}).items():
-            if columns is not None:
-                columns[state] = [*columns.get(state, []), *parts]
+    whole.rest = "skipped" if later.rest == "skipped" else whole.rest
+    for by_state, more in ((whole.records, later.records), (whole.inputs, later.inputs)):
+        for state, links in more.items():
+            by_state[state] = [*by_state.get(state, []), *links]

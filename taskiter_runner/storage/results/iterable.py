@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from taskiter_runner.core.item import Origin
+from taskiter_runner.core.keys import Origin
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.keys import PUSHING, RESULT_CLASS
 from taskiter_runner.storage.results import passing
 from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
-from taskiter_runner.storage.results.fetching import fetch_for, read_handle
-from taskiter_runner.storage.results.format import Handle
-from taskiter_runner.storage.results.pages import Fetch, Pages, SplitPage
+from taskiter_runner.storage.results.fetching import fetch_for, whole_handle
+from taskiter_runner.storage.results.format import Handle, add_links, to_stored
+from taskiter_runner.storage.results.reader import Fetch, Fetched, PartReader
 from taskiter_runner.storage.results.records import ItemRecord, Records
 from taskiter_runner.storage.results.sequence import StoredSequence
 
@@ -40,11 +41,15 @@ class XComIterable(StoredSequence[T]):
 
     __module__ = "taskiter_runner"  # Stored values name the class by this path.
 
-    def __init__(self, handles: Sequence[Handle], fetch: Fetch) -> None:
-        """:param handles: One, or one for each pass of a loop."""
+    def __init__(self, handles: Sequence[Handle], fetch: Fetch, stored: Any = None) -> None:
+        """
+        :param handles: One, or one for each pass of a loop.
+        :param stored: The value that the one was read from.
+        """
+        self._stored = stored
         self._handles = handles
         self._fetch = fetch
-        self._values = Pages([part for handle in handles for part in handle.parts], fetch)
+        self._values = PartReader([link for handle in handles for link in handle.values], fetch, "values")
         self._copies: dict[Any, Any] = {}
         """The handle of the copy that a task instance has made to pass it on, by the instance's id."""
 
@@ -52,12 +57,12 @@ class XComIterable(StoredSequence[T]):
         return self._values.length
 
     def __iter__(self) -> Iterator[T]:
-        for lines in self._values:
-            yield from map(codec.decode, lines.texts)
+        for block in self._values:
+            yield from _decoded(block)
 
     def items(self) -> Iterator[tuple[int, T]]:
         """Yield ``(index, value)``, where the index is that of the item which gave the value."""
-        return ((index, codec.decode(text)) for index, text in self._values.items())
+        return ((index, codec.decode(text)) for index, text in self._values.texts())
 
     def records(self, state: RecordState | None = None) -> Sequence[ItemRecord[T]]:
         """Return a lazy sequence of every item's record in index order, or of those in one state."""
@@ -67,7 +72,7 @@ class XComIterable(StoredSequence[T]):
     def failures(self) -> list[ItemFailure]:
         """The items that failed within ``tolerated_failures``, in index order: ``index``, ``label`` and ``error``."""
         failed = (entry for entries in self._entries() for entry in entries.all("failed"))
-        return [ItemFailure(entry.index, entry.note.label, str(entry.note.fault)) for entry in failed]
+        return [ItemFailure(entry.index, entry.label, str(entry.fault)) for entry in failed]
 
     async def aget(self, position: int) -> T:
         """Return ``self[position]`` without blocking the event loop."""
@@ -77,10 +82,10 @@ class XComIterable(StoredSequence[T]):
     async def __aiter__(self) -> AsyncIterator[T]:
         position = 0
         while position < len(self):
-            lines = await self._page_around(position)
-            for text in lines.texts:
-                yield codec.decode(text)
-            position = lines.positions.stop
+            positions, block = await self._page_around(position)
+            for value in _decoded(block):
+                yield value
+            position = positions.stop
 
     def __repr__(self) -> str:
         return f"<XComIterable of {len(self):,} from {self._handles[0].task_id}>"
@@ -97,38 +102,49 @@ class XComIterable(StoredSequence[T]):
         handle, values = self._handles[0], self._values
         if len(self._handles) > 1:  # Their keys would repeat.
             return None
+
+        def index_at(position: int) -> int:
+            block, at = values.at(position)
+            return block.indexes[at]
+
         if handle.has_names:
             (entries,) = self._entries()
-            return lambda position: entries.of(values.at(position)[0]).origin
-        return None if handle.items == len(self) else lambda position: (values.at(position)[0], None)
+            return lambda position: entries.of(index_at(position)).origin
+        return None if handle.items == len(self) else lambda position: (index_at(position), None)
 
     def _entries(self) -> list[Entries]:
         return [Entries(handle, self._fetch) for handle in self._handles]
 
-    async def _page_around(self, position: int) -> SplitPage:
+    async def _page_around(self, position: int) -> Fetched:
         return self._values.held(position) or await xcoms.awaited(self._values.around, position)
 
 
 def open_result(stored: dict[str, Any], *, previous_pass: bool | None = False) -> XComIterable[Any]:
-    handle = read_handle(stored, previous_pass)
-    return XComIterable([handle], fetch_for(handle, previous_pass))
+    handle, whole = whole_handle(stored, previous_pass)
+    return XComIterable([handle], fetch_for(handle, previous_pass), whole)
 
 
 def handle_of(result: XComIterable[Any]) -> Handle:
-    """For the passes of a loop, it has only their values."""
+    """For the passes of a loop, whose indexes repeat, it has only their values, successes and failures."""
     first, *others = result._handles
     if not others:
         return first
-    parts, items = (
-        [part for each in result._handles for part in each.parts],
-        sum(each.items for each in result._handles),
+    whole = Handle(
+        first.version, first.dag_id, first.run_id, first.task_id, sum(each.items for each in result._handles)
     )
-    return msgspec.structs.replace(first, items=items, parts=parts, failures=[], notes=None, inputs={}, has_names=False)
+    for each in result._handles:
+        add_links(whole, msgspec.structs.replace(each, inputs={}, has_names=False, rest="skipped"))
+    return whole
+
+
+def stored_form_of(result: XComIterable[Any]) -> Any:
+    """Return what tells it from any other result without reading a value: it names the try that stored those."""
+    return result._stored or to_stored(handle_of(result))
 
 
 def value_at_index(result: XComIterable[Any], index: int) -> Any:
     """Past a gap, an index is not a position. None if the item left no value."""
-    return None if (text := result._values.find(index)) is None else codec.decode(text)
+    return None if (text := result._values.text_of(index)) is None else codec.decode(text)
 
 
 def refuse_gaps(sequence: object) -> None:
@@ -140,15 +156,17 @@ def refuse_gaps(sequence: object) -> None:
         )
 
 
-def _value(lines: SplitPage, position: int) -> Any:
-    return codec.decode(lines.texts[position - lines.positions.start])
+def _value(fetched: Fetched, position: int) -> Any:
+    return codec.decode(fetched.block.values[position - fetched.positions.start] or "")
+
+
+def _decoded(block: OutcomeBlock) -> Iterator[Any]:
+    return map(codec.decode, filter(None, block.values))
 
 
 def _passed_on(result: XComIterable[Any]) -> tuple[Any, str, int, bool]:
-    """For Airflow's serde. An item's result has its pages inline, since a checkpoint outlasts the try's XComs."""
+    """For Airflow's serde. An item's result has its segments inline, since a checkpoint outlasts the try's XComs."""
     handle = handle_of(result)
-    if len(result._handles) > 1:
-        handle.failures = passing.as_part(handle, result.failures)
     if (ti := PUSHING.get()) is None:
         return passing.copied_inline(handle, result._fetch), RESULT_CLASS, 1, True
     if ti.id not in result._copies:  # One push may serialize a value several times.

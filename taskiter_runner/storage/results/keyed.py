@@ -1,8 +1,8 @@
 """
-The XComs that items push, as columns by key.
+The XComs that items push, as a result for each key.
 
-Each key has a column and a handle of its own, which costs requests. So where there are many keys, as when each item
-returns a dict with its own, one column holds them all: an item's line is a JSON object of its encoded values.
+Each has segments and a handle of its own, which costs requests. So where there are many keys, as when each item returns
+a dict with its own, one result holds them all: an item's value in it is a JSON object of its encoded values.
 """
 
 from __future__ import annotations
@@ -17,60 +17,93 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from taskiter_runner.core.indexes import runs_of
+from taskiter_runner.core.outcome_block import HAS_PUSHES, OWES_CALLBACK, OWES_FLUSH, SUCCESS, OutcomeBlock
 from taskiter_runner.storage.keys import COMBINED_KEY
-from taskiter_runner.storage.xcom_access import XComWriter
+from taskiter_runner.storage.results import pieces, writer
+from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.fetching import fetch_for
-from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
-from taskiter_runner.storage.results.pages import Fetch, Pages
-from taskiter_runner.storage.results.writer import PartWriter
+from taskiter_runner.storage.results.format import Account, Handle, Link
+from taskiter_runner.storage.results.reader import Fetch, PartReader
+from taskiter_runner.storage.segments import MOST_BYTES, MOST_ROWS
+from taskiter_runner.storage.xcom_access import XComWriter
 
 MOST_SEPARATE = 100
 
-Columns = dict[str, list[Part]]
+ByKey = dict[str, list[Link]]
 
-_last_read: dict[tuple[str, ...], dict[str, list[tuple[int, str]]]] = {}
-"""By the names of its parts, one combined column, so that a task may ask for each of its keys."""
+_last_read: dict[tuple[str, ...], dict[str, OutcomeBlock]] = {}
+"""By the names of its links, one combined result, so that a task may ask for each of its keys."""
 
 
 def write(
-    parcels: XComWriter, pushes: Iterable[tuple[int, dict[str, str]]], *, combines: bool, may_inline: bool
-) -> Columns:
+    xcoms: XComWriter, pushes: Iterable[tuple[int, dict[str, str]]], *, combines: bool, may_inline: bool
+) -> ByKey:
     """:param pushes: In order, each item's index and its encoded values."""
-    writers: dict[str, PartWriter] = defaultdict(lambda: PartWriter(parcels))
+    links: ByKey = defaultdict(list)
+    blocks: dict[str, OutcomeBlock] = defaultdict(lambda: OutcomeBlock([]))
+    sizes: dict[str, int] = defaultdict(int)
     for index, pushed in pushes:
         for key, text in ({COMBINED_KEY: json.dumps(pushed)} if combines and pushed else pushed).items():
-            writers[key].add([index], [text])
-    return {key: writer.finish(may_inline=may_inline) for key, writer in writers.items()}
+            if sizes[key] and (sizes[key] + len(text) > MOST_BYTES or len(blocks[key]) == MOST_ROWS):
+                links[key] += writer.store_block(xcoms, blocks.pop(key), "values", may_inline=False)
+                sizes[key] = 0
+            blocks[key].indexes.append(index)
+            blocks[key].values.append(text)
+            sizes[key] += len(text)
+    for key, block in blocks.items():
+        links[key] += writer.store_block(xcoms, block, "values", may_inline=may_inline and not links[key])
+    return dict(links)
 
 
-def as_combined(parcels: XComWriter, columns: Columns, fetch: Fetch) -> Columns:
-    """Return the columns as one, which is stored here unless they are that already."""
-    if COMBINED_KEY in columns:
-        return columns
-    lines = heapq.merge(*(zip(Pages(parts, fetch).items(), repeat(key)) for key, parts in columns.items()))
-    return write(parcels, _by_item(lines), combines=True, may_inline=False)
-
-
-def pushed_by(index: int, columns: dict[str, Pages]) -> dict[str, str]:
-    found = {key: text for key, pages in columns.items() if (text := pages.find(index)) is not None}
-    return json.loads(found[COMBINED_KEY]) if COMBINED_KEY in found else found
+def as_combined(xcoms: XComWriter, by_key: ByKey, fetch: Fetch) -> ByKey:
+    """Return them as one, which is stored here unless they are that already."""
+    if COMBINED_KEY in by_key:
+        return by_key
+    texts = (zip(PartReader(links, fetch, "values").texts(), repeat(key)) for key, links in by_key.items())
+    return write(xcoms, _by_item(heapq.merge(*texts)), combines=True, may_inline=False)
 
 
 def handle_for(key: str, combined: Handle) -> Handle | None:
-    """Return the handle that a key would have had, given that of the combined column. None if no item pushed it."""
-    if (by_key := _last_read.get(names := tuple(part.name for part in combined.parts))) is None:
-        by_key = {}
-        for index, line in Pages(combined.parts, fetch_for(combined)).items():
+    """Return the handle that a key would have had, given the combined one. None if no item pushed it."""
+    if (by_key := _last_read.get(names := tuple(link.name or str(link.inline) for link in combined.values))) is None:
+        by_key = defaultdict(lambda: OutcomeBlock([]))
+        for index, line in PartReader(combined.values, fetch_for(combined), "values").texts():
             for each, text in json.loads(line).items():
-                by_key.setdefault(each, []).append((index, text))
+                by_key[each].indexes.append(index)
+                by_key[each].values.append(text)
         _last_read.clear()
         _last_read[names] = by_key
-    if key not in by_key:
-        return None
-    indexes, texts = zip(*by_key[key], strict=True)
-    page = Page(VERSION, "inline.0", runs_of(list(indexes)), "\n".join(texts))
-    return replace(combined, parts=[Part(combined.task_id, "inline", [len(texts)], [page])])
+    return (
+        replace(combined, values=pieces.inline_links(combined.task_id, by_key[key], "values"))
+        if key in by_key
+        else None
+    )
+
+
+def whole_blocks(account: Account, fetch: Fetch) -> Iterator[OutcomeBlock]:
+    """Yield the rows of a finished try with all their columns, in bounded memory. They owe nothing any more."""
+    entries = Entries(account.result, fetch)
+    by_key = {key: PartReader(links, fetch, "values") for key, links in account.pushed.items()}
+    for records in (block for reader in entries.records.values() for block in reader):
+        records, start, size = records.without_flags(OWES_CALLBACK | OWES_FLUSH | HAS_PUSHES), 0, 0
+        values, inputs, pushes = list[Any](), list[Any](), list[Any]()
+        has_inputs = Entry.at(records, 0).state in entries.inputs
+        for position, index in enumerate(records.indexes):
+            values.append(entries.values.text_of(index) if records.states[position] == SUCCESS else None)
+            inputs.append(entries.input_of(Entry.at(records, position)) if has_inputs else None)
+            pushes.append(pushed := _pushed_by(index, by_key) if by_key else None)
+            size += len(values[-1] or "") + len(inputs[-1] or "")
+            if pushed:
+                records.flag(position, HAS_PUSHES)
+                size += sum(map(len, pushed.values()))
+            if size > MOST_BYTES or position == len(records) - 1:
+                yield replace(records.cut(start, position + 1), values=values, inputs=inputs, pushes=pushes)
+                values, inputs, pushes, start, size = [], [], [], position + 1, 0
+
+
+def _pushed_by(index: int, by_key: dict[str, PartReader]) -> dict[str, str] | None:
+    found = {key: text for key, reader in by_key.items() if (text := reader.text_of(index)) is not None}
+    return json.loads(found[COMBINED_KEY]) if COMBINED_KEY in found else found or None
 
 
 def _by_item(lines: Iterable[tuple[tuple[int, str], str]]) -> Iterator[tuple[int, dict[str, Any]]]:

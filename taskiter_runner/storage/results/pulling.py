@@ -16,12 +16,12 @@ from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import ABSENCE_KEY, RECORDS_KEY
-from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
 from taskiter_runner.storage.results.format import VERSION, Account, Handle, joined
 from taskiter_runner.storage.results.iterable import XComIterable, handle_of, value_at_index
 from taskiter_runner.storage.results.records import Records
+from taskiter_runner.storage.xcom_access import XComOwner
 
 _CUT_OFF = "the task is still running, or was killed before it could say how it ended"
 
@@ -79,7 +79,7 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
         is_silent = reference.key == xcoms.RETURN_KEY and not node.do_xcom_push  # It still has its failures to tell.
         accounts = accounts_of(*runners_of(node, ti)) if is_silent else []
         handles = _handles_in(accounts, node) if all(account.is_finished for account in accounts) else []
-        handles = handles or [Handle(VERSION, node.dag_id, ti.run_id, node.task_id, 0, [])]
+        handles = handles or [Handle(VERSION, node.dag_id, ti.run_id, node.task_id, 0)]
         return XComIterable(handles, fetch_for(handles[0]))
     return value
 

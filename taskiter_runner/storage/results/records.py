@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from airflow.sdk import serde
 
-from taskiter_runner.core.item import Origin
+from taskiter_runner.core.keys import Origin
+from taskiter_runner.core.outcome_block import INPUT_IS_MASKED
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.results.entries import Entries, Entry, RecordState
@@ -89,19 +90,19 @@ class Records(StoredSequence[ItemRecord[T]]):
 
 
 def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
-    note, value, arguments = entry.note, entries.value_of(entry), entries.input_of(entry)
+    value, arguments = entries.value_of(entry), entries.input_of(entry)
     return ItemRecord(
         index=entry.index,
         key=entry.key,
-        label=note.label,
+        label=entry.label,
         state=entry.state,
         value=None if value is None else codec.decode(value),
         input=None if arguments is None else {name: _argument(each) for name, each in json.loads(arguments).items()},
-        error=None if note.fault is None else str(note.fault),
-        attempts=note.attempts,
-        seconds=note.seconds,
-        try_number=note.try_number,
-        input_is_masked=bool(note.input_is_masked),
+        error=None if entry.fault is None else str(entry.fault),
+        attempts=entry.attempts,
+        seconds=entry.seconds,
+        try_number=entry.try_number,
+        input_is_masked=entry.has(INPUT_IS_MASKED),
     )
 
 

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, overload
 
-from taskiter_runner.core.item import Origin
+from taskiter_runner.core.keys import Origin
 
 T = TypeVar("T", covariant=True)
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import COMBINED_KEY, Origin
-from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results import keyed
-from taskiter_runner.storage.results.fetching import accounts_of, fetch_for, read_handle
-from taskiter_runner.storage.results.format import Account, Handle, joined
+from taskiter_runner.storage.results.fetching import accounts_of, fetch_for, whole_handle
+from taskiter_runner.storage.results.format import Account, Handle, Link, joined
 from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.xcom_access import XComOwner
 
 
 def find(origin: Origin, node: Any) -> XComIterable[Any] | None:
@@ -32,7 +32,7 @@ def _in_combined_column(origin: Origin) -> Handle | None:
         holder = holder._replace(run_id=found["run_id"])
     if found is not None or xcoms.is_iterated(origin.dag_id, origin.task_id):
         found = finals.latest(holder, COMBINED_KEY, found, -1)
-    return None if found is None else keyed.handle_for(origin.key, read_handle(found, False))
+    return None if found is None else keyed.handle_for(origin.key, whole_handle(found, False)[0])
 
 
 def _in_accounts(origin: Origin, node: Any) -> Handle | None:
@@ -43,12 +43,12 @@ def _in_accounts(origin: Origin, node: Any) -> Handle | None:
         return None
     whole = joined(accounts)
     if origin.key != xcoms.RETURN_KEY:
-        whole = replace(whole, parts=[part for account in accounts for part in _pushed(account, origin.key)])
-    return whole if whole.parts else None
+        whole = replace(whole, values=[link for account in accounts for link in _pushed(account, origin.key)])
+    return whole if whole.values else None
 
 
-def _pushed(account: Account, key: str) -> list[Any]:
+def _pushed(account: Account, key: str) -> list[Link]:
     if COMBINED_KEY not in account.pushed:
         return account.pushed.get(key, [])
-    handle = keyed.handle_for(key, replace(account.result, parts=account.pushed[COMBINED_KEY]))
-    return handle.parts if handle else []
+    handle = keyed.handle_for(key, replace(account.result, values=account.pushed[COMBINED_KEY]))
+    return handle.values if handle else []

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowFailException, XComNotFound
 
@@ -19,17 +18,8 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.xcom_args import LAZY_SEQUENCES, Reference
 from taskiter_runner.storage.basis import bounded
-from taskiter_runner.storage.results.format import to_stored
-from taskiter_runner.storage.results.iterable import XComIterable, handle_of
-
-
-class Identity(msgspec.Struct, frozen=True):
-    input: str
-    """Literal items, every upstream value that the task takes, and the revision. Shares must agree on it."""
-    arguments: str
-    """Literal partial arguments and params. They must agree on that too."""
-    parts: dict[str, str] | None = None
-    """The same and the default arguments, by what a message calls each. None from an earlier release."""
+from taskiter_runner.storage.results.iterable import XComIterable, stored_form_of
+from taskiter_runner.storage.results.summary import Identity
 
 
 def of(parent: Parent) -> Identity:
@@ -76,7 +66,7 @@ def _upstream(source: XComArg, parent: Parent, canon: Fingerprinter) -> Any:
     except XComNotFound:
         return None
     if isinstance(value, XComIterable):
-        value = to_stored(handle_of(value))  # It names the try that wrote the pages.
+        value = stored_form_of(value)
     elif isinstance(value, LAZY_SEQUENCES):
         value = [_stored(value, position, parent, canon) for position in range(chunks_of(value).length())]
     with _comparing(f"the value of {source}", parent):

@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core.policy import failures_allowed
-from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage.checkpoints.trust import differing, listed
-from taskiter_runner.storage.results.format import add_pages
+from taskiter_runner.storage.results.format import add_links
+from taskiter_runner.storage.results.summary import Identity, Summary
 from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread import across as acrosses
-from taskiter_runner.task.spread.identity import Identity
-from taskiter_runner.task.spread.share import Summary
 
 _SHARES_NAMED = 10
 
@@ -100,11 +98,10 @@ class Join:
         for share in shares:
             whole.skipped += share.skipped
             whole.failed += share.failed
-            add_pages(whole.handle, share.handle(whole.handle))
+            add_links(whole.handle, share.result)
             whole.assets.merge(share.assets)
-            for key, parts in share.parts.items():
-                if key != RETURN_KEY:
-                    whole.pushed.setdefault(key, []).extend(parts)
+            for key, links in share.pushed.items():
+                whole.pushed.setdefault(key, []).extend(links)
         if whole.failed > (allowed := failures_allowed(tolerated, whole.handle.items)):
             failing = [share.number for share in shares if share.failed]
             raise SharesUnusable(

@@ -3,13 +3,13 @@ import json
 from collections import Counter
 
 import pytest
+from taskiter_runner.storage.earlier import Earlier
 
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.packing import TooLarge
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.trust import Try
-from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from taskiter_runner.storage.earlier import Earlier
 
 from taskiter_runner.core import packing
 from taskiter_runner.core.stop import Stopped
@@ -12,7 +13,6 @@ from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
 from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.checkpoints.trust import Try
-from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results.format import Account, Handle, to_stored
 

@@ -3,12 +3,12 @@ import random
 import tracemalloc
 
 import pytest
+from taskiter_runner.storage.earlier import Earlier
 
 from taskiter_runner.core import fingerprint
-from taskiter_runner.core.item import Item
 from taskiter_runner.core.key_table import KeyTable
+from taskiter_runner.core.keys import Item
 from taskiter_runner.storage import notes, rows
-from taskiter_runner.storage.earlier import Earlier
 from taskiter_runner.storage.ledger import Ledger
 
 

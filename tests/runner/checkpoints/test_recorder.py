@@ -5,14 +5,14 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from taskiter_runner.task.bookkeeper import Bookkeeper
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.storage import rows
 from taskiter_runner.task import recorder as recorders
-from taskiter_runner.task.bookkeeper import Bookkeeper
 from taskiter_runner.task.recorder import Recorder
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.storage import notes, reruns, rows
 from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.reruns import Receipt, Start

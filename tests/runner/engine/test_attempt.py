@@ -16,7 +16,7 @@ from airflow.sdk.exceptions import (
 
 from taskiter_runner import ItemPolicy
 from taskiter_runner.core.ambient.owners import Owner
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import attempt as attempts

@@ -5,19 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.exceptions import AirflowSkipException
+from taskiter_runner.engine.batch_attempt import BatchAttempt
+from taskiter_runner.engine.batch_feed import LONGEST_WAIT, Gathering
+from taskiter_runner.items.batch import Batch, Member
+from taskiter_runner.items.batch_task import Answers
 
 from taskiter_runner import ItemPolicy
 from taskiter_runner.core.ambient.owners import Owner
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import BACKING_OFF, READY, Rules
-from taskiter_runner.engine.batch_attempt import BatchAttempt
-from taskiter_runner.engine.batch_feed import LONGEST_WAIT, Gathering
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
-from taskiter_runner.items.batch import Batch, Member
-from taskiter_runner.items.batch_task import Answers
 from taskiter_runner.storage import rows
 
 LABELS = SimpleNamespace(needs_context=False)

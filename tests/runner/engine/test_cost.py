@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.engine import cost as costs
 from taskiter_runner.engine.cost import BadCost, Cost

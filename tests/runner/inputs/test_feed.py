@@ -2,10 +2,10 @@ import itertools
 import threading
 
 import pytest
+from taskiter_runner.inputs.feed import Feed
 
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.inputs.columns import InputError
-from taskiter_runner.inputs.feed import Feed
 from taskiter_runner.inputs.items import Product
 
 

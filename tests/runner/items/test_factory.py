@@ -7,7 +7,7 @@ import pytest
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory

@@ -1,10 +1,11 @@
 """What a rerun announces."""
 
+from taskiter_runner.report.rerun.unchosen import Unchosen, unchosen_in
+from taskiter_runner.storage.notes import Note
+
 from taskiter_runner.core import fingerprint
 from taskiter_runner.report.rerun.plan import InstancePlan, Plan
-from taskiter_runner.report.rerun.unchosen import Unchosen, unchosen_in
 from taskiter_runner.storage import notes
-from taskiter_runner.storage.notes import Note
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
 

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.keys import HANDLE_MARK, Origin
-from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.storage.results import writer
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
 from taskiter_runner.storage.results.iterable import handle_of
 from taskiter_runner.storage.results.opening import opened
+from taskiter_runner.storage.xcom_access import XComWriter
 
 SAMPLES = Path(__file__).parent / "samples"
 ORIGIN = Origin("dag", "producer", "return_value")

@@ -1,11 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
+from taskiter_runner.storage.results.pages import Pages
 
 from taskiter_runner.storage import rows
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results import shelf as shelves
-from taskiter_runner.storage.results.pages import Pages
 
 
 class Stored(dict):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread.across import window
 from taskiter_runner.task.spread.identity import Identity

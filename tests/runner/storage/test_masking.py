@@ -3,7 +3,7 @@ import json
 import pytest
 from airflow.sdk.log import mask_secret
 
-from taskiter_runner.core.item import identity_of
+from taskiter_runner.core.keys import identity_of
 from taskiter_runner.core.outcome import Fault
 from taskiter_runner.sdk.masking import fit_to_store, masked_key
 from taskiter_runner.storage import notes, rows

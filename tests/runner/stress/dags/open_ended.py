@@ -6,7 +6,7 @@ import threading
 from airflow.sdk import Connection, dag, task
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.core.item import Item
+from taskiter_runner.core.keys import Item
 from taskiter_runner.inputs.items import Items, Product
 
 

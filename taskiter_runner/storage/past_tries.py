@@ -11,11 +11,13 @@ from typing import Any
 
 import msgspec
 
-from taskiter_runner.report.format import Report, UnreadableReport, decode
-from taskiter_runner.storage import notes
+from taskiter_runner.storage.legacy import rows as legacy
+from taskiter_runner.storage.results import pieces
 from taskiter_runner.storage.results.entries import Entry
+from taskiter_runner.storage.results.format import Link
+from taskiter_runner.storage.results.reader import PartReader
 
-VERSION = 1
+VERSION = 2
 TRIES = 5
 MOST_FAILURES = 10_000
 FIELDS = ("version", "try_number")
@@ -26,16 +28,13 @@ class PastTry(msgspec.Struct):
     version: int
     try_number: int
     report: Any
-    failures: str
-    """For each of the first `MOST_FAILURES`, a line with its index, a space and its note."""
-
-    def read_report(self) -> Report:
-        return decode(self.report)
+    failures: list[Link]
+    """The records of the first `MOST_FAILURES`, inline."""
 
     def failed_entries(self) -> Iterator[Entry]:
-        for line in self.failures.splitlines():
-            index, _, note = line.partition(" ")
-            yield Entry(int(index), "failed", notes.decode(note))
+        return (
+            entry for block in PartReader(self.failures, lambda *_: None, "records") for entry in Entry.all_in(block)
+        )
 
 
 def keys_of(try_number: int) -> tuple[str, str]:
@@ -44,9 +43,11 @@ def keys_of(try_number: int) -> tuple[str, str]:
 
 
 def read(whole: Any) -> PastTry:
-    try:
-        if (past := msgspec.convert(whole, PastTry)).version != VERSION:
-            raise ValueError(f"it has format version {past.version}; upgrade airflow-taskiter")
-    except ValueError as error:
-        raise UnreadableReport(f"What is stored of an earlier try can't be read: {error}") from None
-    return past
+    """Raises `ValueError`."""
+    version = whole.get("version") if isinstance(whole, dict) else None
+    if version == 1:
+        links = pieces.inline_links("", legacy.block_of_failures(whole.get("failures", "")), "records")
+        whole = {**whole, "failures": msgspec.to_builtins(links)}
+    elif version != VERSION:
+        raise ValueError(f"it has format version {version}; upgrade airflow-taskiter")
+    return msgspec.convert(whole, PastTry)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from taskiter_runner.report.rest import RestError
-from taskiter_runner.ui import inward
+from taskiter_runner.ui import own_api
 
 INSTANCE = {"dag_id": "d", "dag_run_id": "r", "task_id": "t", "map_index": -1}
 
@@ -17,11 +17,11 @@ INSTANCE = {"dag_id": "d", "dag_run_id": "r", "task_id": "t", "map_index": -1}
 def ask(monkeypatch):
     def ask(app, work):
         async def as_a_user():
-            async with inward.rest_as(None) as rest:
+            async with own_api.rest_as(None) as rest:
                 return await work(rest)
 
         monkeypatch.setitem(sys.modules, "airflow.api_fastapi.main", SimpleNamespace(app=app))
-        monkeypatch.setattr(inward, "get_auth_manager", lambda: SimpleNamespace(generate_jwt=str))
+        monkeypatch.setattr(own_api, "get_auth_manager", lambda: SimpleNamespace(generate_jwt=str))
         with ThreadPoolExecutor(1) as thread:  # Playwright has a loop on this one.
             return thread.submit(asyncio.run, as_a_user()).result()
 

@@ -1,0 +1,75 @@
+"""`OutcomeBlock`: the rows of many items as columns. All that is stored about items is in this form."""
+
+# ruff: noqa: RUF012 - msgspec gives each block empty lists of its own.
+from __future__ import annotations
+
+from itertools import compress
+from typing import Self
+
+from msgspec.structs import replace
+
+from taskiter_runner.core.block import Columnar
+from taskiter_runner.core.keys import Key
+from taskiter_runner.core.outcome import Fault, State
+
+SUCCESS, SKIPPED, FAILED = 1, 2, 3
+WITHDRAWN = 4
+"""The item is to run again, whatever an earlier row says."""
+UNFINISHED = 5
+"""A source has given the item, and it has no outcome yet."""
+CALLED_BACK = 6
+"""The callback that the item's earlier row owes has run."""
+
+CODES: dict[State, int] = {"success": SUCCESS, "skipped": SKIPPED, "failed": FAILED}
+STATES = {code: state for state, code in CODES.items()}
+
+OWES_CALLBACK = 1
+OWES_FLUSH = 2
+"""A resource that the item used may hold its work until the teardown."""
+HAS_PUSHES = 4
+VALUE_HAS_SECRET = 8
+INPUT_HAS_SECRET = 16
+"""The task found one, so that value is not shown to people."""
+INPUT_IS_MASKED = 32
+
+
+class OutcomeBlock(Columnar):
+    """docs/formats.md describes the columns. Users' values are in it as `storage.codec` writes them."""
+
+    states: list[int] = []
+    fingerprints: list[int] = []
+    of_arguments: list[int | None] = []
+    """None where the item's own arguments are all that its fingerprint covers."""
+    keys: list[Key | None] = []
+    labels: list[str | None] = []
+    previews: list[str | None] = []
+    tries: list[int | None] = []
+    attempts: list[int | None] = []
+    microseconds: list[int | None] = []
+    faults: list[Fault | None] = []
+    flags: list[int | None] = []
+    ran_at: list[int | None] = []
+    """The index that an item had in that try, if it has moved since. The try's log knows it by that."""
+    calls: list[tuple[int, int] | None] = []
+    """If its batch's call pushed XComs or has callbacks: the index of the item that holds those, and its size."""
+    assets: list[str | None] = []
+    values: list[str | None] = []
+    inputs: list[str | None] = []
+    pushes: list[dict[str, str] | None] = []
+
+    def flag(self, position: int, flag: int) -> None:
+        self.put("flags", position, (self.flags[position] or 0 if self.flags else 0) | flag)
+
+    def without_flags(self, flags: int) -> Self:
+        return replace(self, flags=[(each and each & ~flags) or None for each in self.flags])
+
+    def moved_to(self, indexes: list[int]) -> Self:
+        if indexes == self.indexes:
+            return self
+        moves = zip(self.filled(self.ran_at), self.indexes, indexes, strict=True)
+        return replace(
+            self, indexes=indexes, ran_at=[old if at is None and old != new else at for at, old, new in moves]
+        )
+
+    def positions_in(self, state: int) -> list[int]:
+        return list(compress(range(len(self)), map(state.__eq__, self.states)))

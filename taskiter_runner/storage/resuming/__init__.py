@@ -1,0 +1,1 @@
+"""Which stored outcomes are kept: the table of them, and the one function that decides."""

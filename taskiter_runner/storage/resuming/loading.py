@@ -1,0 +1,44 @@
+"""Bringing stored segments into a try: into its ledger and its table of stored outcomes, which number rows alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from taskiter_runner.sdk.xcom_keys import check_key
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
+from taskiter_runner.storage.segments import Segment
+
+
+def restore(segment: Segment, ledger: Ledger, stored: StoredOutcomes) -> list[Exception]:
+    """Return the errors of what can't be had again."""
+    try:
+        records, values, pushes = segment.decode("records"), segment.decode("values"), segment.decode("pushes")
+    except ValueError as error:
+        return [error]
+    errors: dict[int, Exception] = {}
+    texts, pushed = records.filled(values.values), records.filled(pushes.pushes)
+    if pushes or codec.needs_serde("".join(filter(None, texts))):
+        for position, (text, own) in enumerate(zip(texts, pushed, strict=True)):
+            try:
+                _check(text or "", own or {})
+            except Exception as error:
+                errors[position] = error
+    ledger.restore(segment, records.indexes)
+    stored.add(records, errors)
+    return list(errors.values())
+
+
+def withdraw(rows: Sequence[int], try_number: int, ledger: Ledger, stored: StoredOutcomes) -> None:
+    """Have the items of some rows run again."""
+    for some, block in ledger.in_blocks(rows, ("records", "inputs")):
+        ledger.append(withdrawal := stored.withdrawal(some, block, try_number))
+        stored.add(withdrawal)
+
+
+def _check(value: str, pushed: dict[str, str]) -> None:
+    for key in pushed:
+        check_key(key)  # One that Airflow would refuse could never be published.
+    for text in filter(codec.needs_serde, (value, *pushed.values())):
+        codec.decode(text)

@@ -1,0 +1,119 @@
+"""
+The one function that decides which items keep their stored outcome, and which run. Plain logic.
+
+A try asks it about each block of its input, and the plan of a rerun about the task's records. The rules:
+
+- An outcome is kept if it still counts, and the item's fingerprint is that of its row. An item that has none is never
+  kept, unless it was made from that very row because its source no longer gives it.
+- A failure is kept only if a rerun or a finished try holds it.
+- What a batch's call has pushed, and its callback, are in one item's row. Its items are kept together or not at all.
+- An error that is not the item's own never replaces a stored success. Such an item is in doubt: it neither runs nor is
+  kept, its row stays for the next try, and this try fails.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.errors import with_causes
+from taskiter_runner.core.outcome_block import FAILED
+from taskiter_runner.storage.resuming.stored import Call, StoredOutcomes
+
+
+class Resolution(NamedTuple):
+    kept: Block
+    to_run: Block
+    in_doubt: Block
+
+
+class Resolver:
+    """
+    For one thread. Blocks must have their ``stored_rows``, and the final fingerprints of their `candidates`.
+
+    :param is_batched: Whether this try has batches, without which the items of a call can't be kept together.
+    :param lookup_errors: Those that mean that an item's input could not be read, and not that it is bad.
+    """
+
+    def __init__(
+        self, stored: StoredOutcomes, *, is_batched: bool, lookup_errors: tuple[type[BaseException], ...] = ()
+    ) -> None:
+        self._stored = stored
+        self._is_batched = is_batched
+        self._lookup_errors = lookup_errors
+        self._waiting: dict[Call, list[Block]] = {}
+        """The items that would be kept, of the calls whose other items are yet to come."""
+        self._broken: set[Call] = set()
+
+    def candidates(self, block: Block) -> list[int]:
+        """Return the positions of the items whose rows would be kept, given the right fingerprint."""
+        states, tries, held = self._stored.states, self._stored.tries, self._stored.holds_failures_up_to
+        return [
+            position
+            for position, row in enumerate(block.stored_rows)
+            if row is not None and states[row] and (states[row] != FAILED or tries[row] <= held)
+        ]
+
+    def resolve(self, block: Block) -> Resolution:
+        """An item may be held back, and be part of a later resolution or of the `rest`."""
+        then, now, rows, is_restored = (
+            self._stored.fingerprints,
+            block.fingerprints,
+            block.stored_rows,
+            block.is_restored,
+        )
+        kept = [
+            at
+            for at in self.candidates(block)
+            if then[rows[at]] == now[at] != fingerprint.NONE or (is_restored and is_restored[at])  # type: ignore[index]
+        ]
+        if self._stored.has_calls:
+            return self._by_whole_calls(block, set(kept))
+        if len(kept) == len(block):
+            return Resolution(block, Block([]), Block([]))
+        return self._with_doubts(block.take(kept), block.take(sorted(set(range(len(block))).difference(kept))))
+
+    def rest(self) -> Resolution:
+        """At the end of the input: the items of the calls from which one has left."""
+        return self._with_doubts(Block([]), Block.joined([item for items in self._waiting.values() for item in items]))
+
+    def _by_whole_calls(self, block: Block, would_be_kept: set[int]) -> Resolution:
+        kept: list[Block] = []
+        to_run: list[Block] = []
+        for position, row in enumerate(block.stored_rows):
+            item, call = block.cut(position, position + 1), None if row is None else self._stored.call_of(row)
+            if call is None:
+                (kept if position in would_be_kept else to_run).append(item)
+            elif position not in would_be_kept or call in self._broken or not self._is_batched:
+                self._broken.add(call)
+                to_run += [*self._waiting.pop(call, ()), item]
+            else:
+                self._waiting.setdefault(call, []).append(item)
+                kept += self._waiting.pop(call) if len(self._waiting[call]) == call.size else ()
+        return self._with_doubts(Block.joined(kept), Block.joined(to_run))
+
+    def _with_doubts(self, kept: Block, others: Block) -> Resolution:
+        positions = range(len(others) if others.errors or others.render_errors else 0)
+        if not (in_doubt := [at for at in positions if self._is_in_doubt(others, at)]):
+            return Resolution(kept, others, Block([]))
+        return Resolution(kept, others.take(sorted(set(positions).difference(in_doubt))), others.take(in_doubt))
+
+    def _is_in_doubt(self, block: Block, at: int) -> bool:
+        stored, row, error = self._stored, block.stored_rows[at], block.errors[at] if block.errors else None
+        if block.is_restored and block.is_restored[at]:
+            return error is not None and row is not None and stored.is_owed_through_no_fault(row)
+        if error is not None:
+            if not any(isinstance(each, self._lookup_errors) for each in with_causes(error)):
+                return False
+            # Without its arguments it has no key either.
+            return stored.has_keys and block.indexes[at] in self._done_at if row is None else stored.is_done(row)
+        if row is None or not (block.render_errors and block.render_errors[at]):
+            return False
+        # With the same arguments, the same templates have rendered before.
+        return stored.is_done(row) and stored.of_arguments(row) == block.of_arguments[at] != fingerprint.NONE
+
+    @cached_property
+    def _done_at(self) -> set[int]:
+        return {item.index for item in self._stored.items() if item.is_done}

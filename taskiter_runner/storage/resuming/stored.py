@@ -1,0 +1,321 @@
+"""
+The rows that earlier tries have left, and which of them stands for which item. Plain logic. The rules:
+
+- A row with a key from an ``ItemPolicy.key`` is that key's, and any other is its index's. Of two, the later counts.
+- An item gets the row of its key, or failing that, of its index.
+- A success or a skip no longer counts if it was withdrawn, or if a resource may have lost its work.
+- Until its item is reached, one that counts is presumed to be kept, at the index that it had.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from taskiter_runner.core import fingerprint
+from taskiter_runner.core import outcome_block as stored_as
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.key_table import KeyTable
+from taskiter_runner.core.keys import Key, identity_of, is_policy_key
+from taskiter_runner.core.outcome_block import CALLED_BACK, FAILED, SKIPPED, UNFINISHED, WITHDRAWN, OutcomeBlock
+
+OWES_CALLBACK, HAS_EXTRAS, _HAS_PUSHES, _HAS_FINISHED, _IS_KEYED, _IS_SETTLED, _IS_DISPLACED, _IS_REPLACED = (
+    1 << bit for bit in range(8)
+)
+_NONE = -1
+
+
+class Call(NamedTuple):
+    """A batch's call, by its try and the index of the item whose row has what it pushed."""
+
+    try_number: int
+    holder: int
+    size: int
+
+
+class StoredItem(NamedTuple):
+    row: int
+    index: int  # type: ignore[assignment]
+    try_number: int
+    of_arguments: int
+    is_plain: bool
+    """Whether its arguments are all that its fingerprint covers."""
+    is_keyed: bool
+    has_finished: bool
+    """Whether it has succeeded or skipped, even if that no longer counts."""
+    is_done: bool
+    """Whether it counts."""
+    is_skipped: bool
+
+
+class StoredOutcomes:
+    """
+    Rows are numbered in the order in which they are added, as in the ledger. One takes 18 bytes, or 36 with a key.
+
+    Adding comes before all else. Then any thread may read, and one at a time may `settle`.
+
+    :param window: The indexes that this try may have.
+    :param expected: About how many items there are.
+    """
+
+    def __init__(self, window: range, expected: int = 0) -> None:
+        self.holds_failures_up_to = 0
+        """The failures of this try and those before it are kept."""
+        self.withdrawals = 0
+        """How many rows have taken an outcome back."""
+        self.states = bytearray()
+        """0 for a row that is no outcome, or no longer counts."""
+        self.flags = bytearray()
+        self.indexes, self.tries, self.fingerprints = array("i"), array("I"), array("Q")
+        self._window = window
+        self._expected = expected
+        self._unflushed: Collection[int] = ()
+        self._voided: Collection[int] = ()
+        self._lost: set[int] = set()
+        """The rows whose work a resource may have lost."""
+        self._restarts: dict[int, int] = {}
+        self._by_key: KeyTable | None = None
+        self._by_index = array("i")
+        self._of_arguments, self._inherited_keys, self._call_numbers = array("Q"), array("i"), array("i")
+        """Each ends with the last row that has needed it."""
+        self._calls: dict[Call, int] = {}
+        self._numbered: list[Call] = []
+        self._holders: dict[int, int] = {}
+        """By a call's number, the row that has what it pushed."""
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    # -- Before the items
+
+    def distrust(self, *, unflushed: Collection[int], voided: Collection[int]) -> None:
+        """Before any row: name the tries, as the checkpoint's header does."""
+        self._unflushed, self._voided = unflushed, voided
+
+    def add(self, block: OutcomeBlock, unreadable: Iterable[int] = ()) -> None:
+        """:param unreadable: The positions of the rows whose values can't be had again."""
+        first = len(self)
+        self._add_columns(block)
+        self._add_states(block, first)
+        for position, key in enumerate(block.filled(block.keys)):
+            self._enter(first + position, key, block.states[position])
+        for position in compress(range(len(block)), block.calls):
+            self._add_call(first + position, block, position)
+        for position in unreadable:
+            self.states[first + position] = 0
+
+    def chosen(self, indexes: Iterable[int], keys: Iterable[str], is_for_failure: Callable[[int], bool]) -> list[int]:
+        """
+        Return the rows of some items, in order.
+
+        :param is_for_failure: Says so for the failures of a try, by its number.
+        """
+        wanted = set(indexes)  # Whoever chose an item that had no record yet did not know its key.
+        rows = {self._with_key(key) for key in keys}
+        rows.update(compress(range(len(self)), map(wanted.__contains__, self.indexes)) if wanted else ())
+        failed = compress(range(len(self)), map(FAILED.__eq__, self.states))
+        rows.update(row for row in failed if is_for_failure(self.tries[row]))
+        return sorted(row for row in rows if row is not None and not self.flags[row] & (_IS_DISPLACED | _IS_REPLACED))
+
+    def standing(self) -> list[int]:
+        return [row for row, flags in enumerate(self.flags) if not flags & (_IS_DISPLACED | _IS_REPLACED)]
+
+    def withdrawal(self, rows: Sequence[int], block: OutcomeBlock, try_number: int) -> OutcomeBlock:
+        """
+        Return the rows by which some items run again, in this try and in any that resumes from it.
+
+        :param block: Their records, and their inputs, with which they can run without their source.
+        """
+        block = block.without_flags(stored_as.OWES_CALLBACK | stored_as.OWES_FLUSH | stored_as.HAS_PUSHES)
+        tries, attempts = block.filled(block.tries).copy(), block.filled(block.attempts).copy()
+        for position, row in enumerate(rows):
+            if self.flags[row] & _HAS_FINISHED and self.states[row]:  # One that a clear has dropped stays so.
+                tries[position], attempts[position] = try_number, 1
+        return replace(block, states=[WITHDRAWN] * len(block), tries=tries, attempts=attempts, calls=[], assets=[])
+
+    @property
+    def has_unflushed(self) -> bool:
+        return bool(self._lost)
+
+    def has_pushes_of_unknown_calls(self) -> bool:
+        """Say whether batches could split up items that have shared a call, whose rows don't say which."""
+        rows = (row for row, flags in enumerate(self.flags) if flags & _HAS_PUSHES and self.states[row])
+        return any(_at(self._call_numbers, row) == _NONE for row in rows)
+
+    # -- For the items
+
+    def rows_for(self, block: Block) -> list[int | None]:
+        by_index, first = self._by_index, self._window.start
+        rows: list[int | None] = [
+            row if index - first < len(by_index) and (row := by_index[index - first]) != _NONE else None
+            for index in block.indexes
+        ]
+        for position, key in enumerate(block.keys if self._by_key is not None else ()):
+            if is_policy_key(key) and (row_of_key := self._with_key(key)) is not None:
+                rows[position] = row_of_key
+        return rows
+
+    def is_done(self, row: int) -> bool:
+        return self.states[row] not in (0, FAILED)
+
+    def is_owed_through_no_fault(self, row: int) -> bool:
+        """For an item that has to run: say whether it had finished, and nobody has taken that back."""
+        return row in self._lost or self.is_done(row)
+
+    @property
+    def has_keys(self) -> bool:
+        return self._by_key is not None
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    def call_of(self, row: int) -> Call | None:
+        """Return the call that it was in, if it can be kept only together with all the other items of that."""
+        if (number := _at(self._call_numbers, row)) == _NONE:
+            return None
+        holder = self._holders.get(number)
+        is_bound = holder is None or self.flags[holder] & (_HAS_PUSHES | OWES_CALLBACK | _IS_REPLACED)
+        return self._numbered[number] if is_bound else None
+
+    def restarts_of(self, row: int | None) -> int:
+        """Return how often an outcome of its item has been taken back."""
+        return 0 if row is None else self._restarts.get(row, 0)
+
+    def of_arguments(self, row: int) -> int:
+        return self._of_arguments[row] if row < len(self._of_arguments) else self.fingerprints[row]
+
+    def renamed(self, rows: Sequence[int], keys: Sequence[Key | None]) -> list[int]:
+        """Return the positions of the items whose rows name them otherwise than they are named now."""
+        if not (keys or self._inherited_keys or self.has_keys):
+            return []
+        return [
+            position
+            for position, (row, key) in enumerate(zip(rows, keys or [None] * len(rows), strict=True))
+            if bool(self.flags[row] & _IS_KEYED) != (type(key) is str)
+            or _at(self._inherited_keys, row) != (key if type(key) is int else _NONE)
+        ]
+
+    def items(self) -> Iterator[StoredItem]:
+        return (self.item(row) for row, flags in enumerate(self.flags) if not flags & _IS_REPLACED)
+
+    def item(self, row: int) -> StoredItem:
+        of_arguments, flags = self.of_arguments(row), self.flags[row]
+        return StoredItem(
+            row,
+            self.indexes[row],
+            self.tries[row],
+            of_arguments,
+            is_plain=self.fingerprints[row] == of_arguments != fingerprint.NONE,
+            is_keyed=bool(flags & _IS_KEYED),
+            has_finished=bool(flags & _HAS_FINISHED),
+            is_done=self.is_done(row),
+            is_skipped=self.states[row] == SKIPPED,
+        )
+
+    def presumed(self) -> Iterator[int]:
+        """Yield the rows that are presumed to be kept."""
+        pairs = enumerate(zip(self.states, self.flags, strict=True))
+        return (row for row, (state, flags) in pairs if state and state != FAILED and not flags & _IS_SETTLED)
+
+    def settle(self, rows: Iterable[int | None]) -> list[int]:
+        """Their items have been reached. Return the indexes at which some of them were presumed to be kept."""
+        states, flags, indexes, presumed = self.states, self.flags, self.indexes, []
+        for row in rows:
+            if row is not None and not flags[row] & _IS_SETTLED:
+                flags[row] |= _IS_SETTLED
+                if states[row] and states[row] != FAILED:
+                    presumed.append(indexes[row])
+        return presumed
+
+    # -- Adding
+
+    def _add_columns(self, block: OutcomeBlock) -> None:
+        if block.of_arguments:
+            self._of_arguments += self.fingerprints[len(self._of_arguments) :]
+            pairs = zip(block.of_arguments, block.fingerprints, strict=True)
+            self._of_arguments.extend([whole if own is None else own for own, whole in pairs])
+        if int in set(map(type, block.keys)):
+            _fill(self._inherited_keys, len(self))
+            self._inherited_keys.extend([key if type(key) is int else _NONE for key in block.keys])
+        self.indexes.extend(block.indexes)
+        self.fingerprints.extend(block.fingerprints)
+        self.tries.extend([number or 0 for number in block.filled(block.tries)])
+
+    def _add_states(self, block: OutcomeBlock, first: int) -> None:
+        self.states.extend(block.states)
+        self.flags += bytes([_HAS_FINISHED]) * len(block)
+        if not (block.flags or block.assets or self._voided or max(block.states) > SKIPPED):
+            return
+        columns = (block.filled(column) for column in (block.flags, block.assets, block.faults, block.attempts))
+        for row, (state, own, assets, fault, attempts) in enumerate(zip(block.states, *columns, strict=True), first):
+            own, number = own or 0, self.tries[row]
+            has_finished = state != FAILED if state <= FAILED else fault is None and attempts is not None
+            flags = _HAS_FINISHED * has_finished + OWES_CALLBACK * bool(own & stored_as.OWES_CALLBACK)
+            if own & stored_as.HAS_PUSHES or assets:
+                flags += HAS_EXTRAS + _HAS_PUSHES * bool(own & stored_as.HAS_PUSHES)
+            is_lost = number in self._voided or (own & stored_as.OWES_FLUSH and number in self._unflushed)
+            if state < FAILED and is_lost:
+                self._lost.add(row)
+            self.flags[row], self.states[row] = flags, 0 if state > FAILED or row in self._lost else state
+            self.withdrawals += state == WITHDRAWN
+
+    def _enter(self, row: int, key: Key | None, state: int) -> None:
+        """Make it its item's row."""
+        at, before = self.indexes[row] - self._window.start, _NONE
+        if state == CALLED_BACK:
+            owing = self._with_key(key) if type(key) is str else _at(self._by_index, at)
+            if owing is not None and owing != _NONE:
+                self.flags[owing] &= ~OWES_CALLBACK
+            return self._retire(row)
+        if type(key) is str:
+            if self._by_key is None:
+                self._by_key = KeyTable(self._expected)
+            self.flags[row] |= _IS_KEYED
+            before = self._by_key.swap(identity_of(key), row, _NONE)
+        elif 0 <= at < len(self._window):
+            if at >= len(self._by_index):
+                _fill(self._by_index, at + 1024)
+            before, self._by_index[at] = self._by_index[at], row
+        else:
+            return self._retire(row)
+        if before != _NONE:
+            if before in self._restarts:  # Even if it is another item: that has run under this count.
+                self._restarts[row] = self._restarts[before]
+            if type(key) is str or self.of_arguments(before) == self.of_arguments(row):
+                self._retire(before)
+            else:  # It is never kept, but a source still owes it.
+                self.flags[before] |= _IS_DISPLACED | _IS_SETTLED
+                self._lost.discard(before)
+        if not self.states[row] and state != UNFINISHED:
+            self._restarts[row] = self._restarts.get(row, 0) + 1
+
+    def _retire(self, row: int) -> None:
+        self.flags[row] |= _IS_REPLACED
+        self.states[row] = 0
+        self._lost.discard(row)
+
+    def _add_call(self, row: int, block: OutcomeBlock, position: int) -> None:
+        call = Call(self.tries[row], *block.calls[position])  # type: ignore[misc]
+        if (number := self._calls.setdefault(call, len(self._numbered))) == len(self._numbered):
+            self._numbered.append(call)
+        _fill(self._call_numbers, row)
+        self._call_numbers.append(number)
+        ran_at = block.ran_at[position] if block.ran_at else None
+        if call.holder == (block.indexes[position] if ran_at is None else ran_at):
+            self._holders[number] = row
+
+    def _with_key(self, key: str) -> int | None:
+        return None if self._by_key is None else self._by_key.get(identity_of(key))
+
+
+def _at(column: array[int], position: int) -> int:
+    return column[position] if 0 <= position < len(column) else _NONE
+
+
+def _fill(column: array[int], length: int) -> None:
+    column += array("i", [_NONE]) * (length - len(column))

@@ -1,0 +1,128 @@
+"""Making the rows of calls that have ended: outcomes go in, and one block comes out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.outcome import FailedItem, Fault, Outcome
+from taskiter_runner.core.outcome_block import (
+    FAILED,
+    HAS_PUSHES,
+    OWES_CALLBACK,
+    OWES_FLUSH,
+    SKIPPED,
+    SUCCESS,
+    OutcomeBlock,
+)
+from taskiter_runner.items import previews
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.sdk.faults import fault_of
+from taskiter_runner.task.followups import Followup
+
+
+class Ended(NamedTuple):
+    rows: OutcomeBlock
+    failures: list[FailedItem]
+    followups: list[Followup]
+
+
+class RowMaker:
+    """For one thread at a time."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._labels = builder.labels
+        self._try_number = builder.parent.ti.try_number
+        self._keep_inputs = builder.parent.policy.keep_inputs
+        self._has_source = builder.parent.recipe.inputs.source is not None
+
+    def rows_of(self, outcomes: Sequence[Outcome]) -> Ended:
+        by_block = defaultdict(list)
+        for outcome in outcomes:
+            by_block[id(outcome.slice.block)].append(outcome)
+        ended = Ended(OutcomeBlock([]), [], [])
+        return ended._replace(rows=OutcomeBlock.joined([self._of_one_block(each, ended) for each in by_block.values()]))
+
+    def _of_one_block(self, outcomes: list[Outcome], ended: Ended) -> OutcomeBlock:
+        positions = [position for outcome in outcomes for position in outcome.slice.positions]
+        items = outcomes[0].slice.block
+        items = items if positions == list(range(len(items))) else items.take(positions)
+        calls = outcomes if len(outcomes) == len(items) else [each for each in outcomes for _ in each.values]
+        rows = OutcomeBlock(items.indexes, [SUCCESS] * len(items), items.fingerprints, keys=items.keys)
+        rows.of_arguments = [] if items.of_arguments == items.fingerprints else [*items.of_arguments]
+        rows.values = [value for outcome in outcomes for value in outcome.values]
+        rows.tries, rows.attempts = [self._try_number] * len(items), [each.attempts for each in calls]
+        rows.microseconds = [int(each.seconds * 1e6) for each in calls]
+        rows.labels = self._labels_of(items, calls)
+        if self._keep_inputs != "none":
+            rows.previews = (
+                items.previews if items.previews and all(items.previews) else [*previews.previews(items.arguments)]
+            )
+        if self._keep_inputs == "all":
+            rows.inputs = [*map(previews.encoded_input, items.arguments)]
+        first = 0
+        for each in outcomes:
+            if (
+                each.errors
+                or each.skips
+                or each.pushed
+                or each.outputs
+                or each.assets
+                or each.has_followup
+                or each.is_unflushed
+            ):
+                self._add_particulars(each, first, items, ended._replace(rows=rows))
+            first += len(each.values)
+        return rows
+
+    def _labels_of(self, items: Block, calls: list[Outcome]) -> list[str | None]:
+        labels = self._labels
+        if labels.needs_context:
+            of_calls = {id(each): each.task.label for each in {id(each): each for each in calls}.values()}
+            return [of_calls[id(each)] for each in calls]
+        return [labels.of(arguments, None, None) for arguments in items.arguments] if labels.are_own else items.labels
+
+    def _add_particulars(self, outcome: Outcome, first: int, items: Block, ended: Ended) -> None:
+        """:param first: The position of its first item."""
+        rows, errors, size, holder = ended.rows, outcome.errors or {}, len(outcome.values), outcome.holder
+        is_bound = (
+            holder is not None and outcome.slice.is_batch and (outcome.pushed or (outcome.has_followup and not errors))
+        )
+        faults: dict[int, Fault] = {}
+        for offset, at in enumerate(range(first, first + size)):
+            if (error := errors.get(offset)) is not None:
+                fault = faults[id(error)] = faults.get(id(error)) or fault_of(error)
+                rows.states[at] = FAILED
+                rows.put("faults", at, fault)
+                label = rows.labels[at] if rows.labels else None
+                ended.failures.append(
+                    FailedItem(rows.indexes[at], label, fault, outcome.seconds, outcome.attempts, error)
+                )
+            else:
+                self._add_finished(outcome, offset, at, rows, is_holder=offset == holder)
+            if is_bound:
+                rows.put("calls", at, (rows.indexes[first + (holder or 0)], size))
+            # A retry runs the whole call again, by when the source may no longer give the items that succeeded.
+            is_needed = rows.states[at] != SUCCESS or (is_bound and errors and self._has_source)
+            if is_needed and self._keep_inputs == "failed":
+                rows.put("inputs", at, previews.encoded_input(items.arguments[at]))
+        if outcome.has_followup:
+            followed = min(errors) if errors else holder or 0
+            ended.followups.append(
+                Followup(outcome.task, rows.indexes[first + followed], outcome.state, errors.get(followed))
+            )
+            if not errors:
+                rows.flag(first + followed, OWES_CALLBACK)
+
+    def _add_finished(self, outcome: Outcome, offset: int, at: int, rows: OutcomeBlock, *, is_holder: bool) -> None:
+        if offset in outcome.skips:
+            rows.states[at] = SKIPPED
+        elif outcome.assets:
+            rows.put("assets", at, outcome.assets)
+        if pushed := ((outcome.pushed or {}) if is_holder else {}) | (outcome.outputs or {}).get(offset, {}):
+            rows.put("pushes", at, pushed)
+            rows.flag(at, HAS_PUSHES)
+        if outcome.is_unflushed:
+            rows.flag(at, OWES_FLUSH)
