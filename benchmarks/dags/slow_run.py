@@ -5,11 +5,11 @@ import time
 from airflow.sdk import DAG, task
 from common import check, numbers
 
-from taskiter_runner.task import recorder
+from taskiter_runner.task import recorder, saver
 
-# No option brings checkpoints closer together than this pause between batches.
-assert recorder._BATCH_SECONDS
-recorder._BATCH_SECONDS = 0.002
+# No option brings checkpoints closer together than these pauses.
+assert recorder._SECONDS_BETWEEN_BLOCKS and saver._LOOK_SECONDS
+recorder._SECONDS_BETWEEN_BLOCKS = saver._LOOK_SECONDS = 0.002
 
 with DAG("slow_run"):
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import socket
 import time
 from collections import deque
@@ -43,11 +44,14 @@ class Dispatcher:
         self._failure: tuple[Turn[Any], float] | None = None
         self.endings_started = 0
         self.endings_finished = 0
+        self.last_deletion_at = -math.inf
 
     def take(self, payload: bytes) -> None:
         if (request := self._answers.decode(payload)) is None:
             return
         access = Access.of(request.body)
+        if (request.body or {}).get("type") == "DeleteTaskStateStore":
+            self.last_deletion_at = time.monotonic()
         if access.kind is Kind.LOCAL:
             self._answers.serve(request)
         elif access.kind is Kind.UNKNOWN and (objection := self._answers.objection(request)):

@@ -51,6 +51,11 @@ def heartbeat(wrapped: Wrapped, operations: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
+def overtime(wrapped: Wrapped, process: Any, args: Any, kwargs: Any) -> Any:
+    session = _sessions.get(id(process))
+    return None if session and session.is_cleaning_up else wrapped(*args, **kwargs)
+
+
 def wait(wrapped: Wrapped, process: Any, args: Any, kwargs: Any) -> Any:
     try:
         return wrapped(*args, **kwargs)

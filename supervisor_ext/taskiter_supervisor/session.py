@@ -22,6 +22,8 @@ _READ_BYTES = 1 << 18
 # While a grandchild holds the sockets, nothing on them tells of the task's exit.
 _POLL_SECONDS = 0.1
 _LAST_LINES_SECONDS = 0.25
+_SECONDS_BETWEEN_DELETIONS = 10.0
+"""Twice the time after which Airflow's client sends a request again."""
 
 
 class Session:
@@ -64,6 +66,11 @@ class Session:
                     with suppress(OSError):
                         sock.shutdown(socket.SHUT_RD)
         return exit_code
+
+    @property
+    def is_cleaning_up(self) -> bool:
+        """Whether the task has lately asked for some of its state to be deleted."""
+        return time.monotonic() < self._dispatcher.last_deletion_at + _SECONDS_BETWEEN_DELETIONS
 
     def is_stock_heartbeat(self, client: object) -> bool:
         return client is self._clients.stock and threading.current_thread() is self._thread

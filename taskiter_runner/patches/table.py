@@ -94,6 +94,14 @@ _SUPERVISOR = (
         "self",
         needed_for=features.CONCURRENT_SUPERVISOR,
     ),
+    Patch(
+        "supervisor-overtime",
+        "airflow.sdk.execution_time.supervisor:ActivitySubprocess._handle_process_overtime_if_needed",
+        "taskiter_supervisor.hooks:overtime",
+        "A task that has succeeded is not killed for as long as it is deleting task state, such as a large checkpoint.",
+        "self",
+        needed_for=features.LONG_CLEAN_UP,
+    ),
 )
 
 # -- The last try's XComs

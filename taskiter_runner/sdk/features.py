@@ -63,6 +63,7 @@ DAG_DEPENDENCIES = _done_without("The dependency graph omits the Dags that itera
 GROUP_ADVICE = _done_without("A task group's .iterate() doesn't say what to write instead")
 HOOKS = _done_without("Items don't reuse what their hooks build")
 LINEAGE = _done_without("OpenLineage doesn't get the items' datasets")
+LONG_CLEAN_UP = _done_without("Part of the checkpoint of very large results may be left to expire")
 NAMES = _done_without("The UI may show this package as an operator's module, and a policy can't rename items' loggers")
 PAGED_COPIES = _done_without("A result that a task passes on with axcom_push() is stored as one XCom")
 POLICIES = _done_without("Cluster policies can't test an iterated task's class, or read a spread task's partial_kwargs")

@@ -82,12 +82,12 @@ class Saver:
     def finish_followups(self) -> None:
         """The same after a `save`, for a try that won't succeed: store what callbacks push, for the next one."""
         self.wait_for_followups()
-        while self._recorder.has_uncut_rows:
+        is_due = bool(self.checkpoint.unsaved_bytes)
+        while is_due or self._recorder.has_uncut_rows:
+            is_due = False
             if not self.save() and self._followups.pushed_keys:
                 log_undelivered("an item", self._followups.pushed_keys, "the checkpoint can't be written")
             self._followups.finish()  # The callbacks of rows that only this save has stored.
-        if self.checkpoint.unsaved_bytes and not self._is_failing:
-            self.save()
 
     def note_flush(self, flush: Flush) -> None:
         """Once the resources are closed, or there is no more time for that."""

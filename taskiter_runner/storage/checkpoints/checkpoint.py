@@ -8,6 +8,7 @@ One try's checkpoint in the task state store: a header, and a stream of segments
 from __future__ import annotations
 
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,9 @@ from taskiter_runner.storage.checkpoints.stream import Storage, StreamWriter
 from taskiter_runner.storage.keys import CHECKPOINT_KEY
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.reruns import PENDING_KEY
+
+_SECONDS_BETWEEN_COUNTS = 5.0
+"""The header's count of this try's chunks is renewed so often. It is how the loss of one shows after a hard kill."""
 
 
 class Checkpoint:
@@ -37,6 +41,7 @@ class Checkpoint:
         self._writer = StreamWriter(storage, ledger)
         self._lock = threading.Lock()
         self._stored_header: Header | None = None
+        self._counted = 0, 0.0
         self._has_outdated_requests = self._has_ended = self._is_discarded = False
 
     @property
@@ -107,7 +112,8 @@ class Checkpoint:
         """Remove it all, as far as the stores allow."""
         self.settle_write()
         with self._lock:
-            headers.discard(self._storage, replace(self._whole_header(), finished=None))
+            streams = (*self.header.streams, self._writer.closed)
+            headers.discard(self._storage, replace(self.header, streams=streams))
             # For the sake of `end`: whatever lands late now belongs to no header.
             self._is_discarded = True
             self.change(streams=(), withdrawals=0, holds=None, listed=0)
@@ -122,11 +128,13 @@ class Checkpoint:
     def _write_header(self, **changes: Any) -> None:
         self.change(**changes)
         self._remove_outdated_requests()
-        # How far a source has got is not worth a request of its own, and nor is how many chunks there are.
-        if (header := replace(self.header, listed=0)) != self._stored_header:
+        chunks, now = self._writer.stream.chunks, time.monotonic()
+        is_count_due = chunks != self._counted[0] and now >= self._counted[1] + _SECONDS_BETWEEN_COUNTS
+        # How far a source has got is not worth a request of its own.
+        if (header := replace(self.header, listed=0)) != self._stored_header or is_count_due:
             self._stored_header = None  # Unknown, should the reply be lost.
             write_header(self._storage, CHECKPOINT_KEY, self._whole_header())
-            self._stored_header = header
+            self._stored_header, self._counted = header, (chunks, now)
 
     def _write_copy(self, key: str) -> None:
         self._remove_outdated_requests()

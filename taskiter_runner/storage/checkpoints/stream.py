@@ -107,6 +107,8 @@ class StreamWriter:
         self.stored_up_to = self._start = ledger.file.end
         """The ledger's segments before this offset would survive a hard kill, but for any that the server refuses."""
         self.has_left_out = False
+        self._has_dropped_a_write = False
+        """Its chunk may yet land."""
         self._storage = storage
         self._ledger = ledger
         self._most = packing.MOST_BYTES
@@ -129,6 +131,12 @@ class StreamWriter:
                 write.may_land_again = was_sent or time.monotonic() - began >= _RESENT_AFTER_SECONDS
                 self._confirm(write)
 
+    @property
+    def closed(self) -> Stream:
+        """The stream for its removal. Unless a write is in doubt, nobody need look for more chunks."""
+        is_sure = not (self._unconfirmed or self._has_dropped_a_write)
+        return Stream(self.stream.name, self.stream.chunks, self.stored_up_to - self._start if is_sure else None)
+
     def settle(self) -> bool:
         """Confirm a write that raised or drop it, and say whether it had landed. Raises if that can't be found out."""
         if (write := self._unconfirmed) is None:
@@ -137,7 +145,7 @@ class StreamWriter:
             if _read(self._storage, self.stream, write.number).stop == write.chunk.stop:
                 self._confirm(write)
                 return True
-        self._unconfirmed = None
+        self._unconfirmed, self._has_dropped_a_write = None, True
         _purge(self._storage, [write.chunk.reference])
         return False
 

@@ -1,16 +1,19 @@
 import itertools
 import json
 from collections import Counter
+from unittest import mock
 
 import pytest
-from taskiter_runner.storage.earlier import Earlier
 
-from taskiter_runner.core.keys import Item
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.outcome_block import HAS_PUSHES, STATES, SUCCESS, OutcomeBlock
 from taskiter_runner.core.packing import TooLarge
-from taskiter_runner.storage import rows
-from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.checkpoints import checkpoint, stream
+from taskiter_runner.storage.checkpoints.resumption import Resumption
 from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import Ledger
+from taskiter_runner.storage.resuming.resolve import Resolver
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
 
 
 class Killed(BaseException):
@@ -87,34 +90,48 @@ class OneTry:
         **of_try,
     ):
         self.ledger = Ledger(range(items))
-        self.earlier = Earlier(self.ledger)
+        self.stored = StoredOutcomes(range(items))
         this_try = Try(next(storage.tries), this_round, expected, inputs, code, **of_try)
-        self.checkpoint = Checkpoint(storage, self.ledger, self.earlier, this_try)
-        self.checkpoint.resume(lambda: None, rerun)
-        self.ledger.places = self.earlier.with_presumed(self.ledger.places, range(items))
-        self.kept = {index for index in range(items) if self.kept_state(index, index + fingerprints)}
+        self.checkpoint = Resumption(storage, self.ledger, self.stored, this_try, lambda: None).run(rerun)
+        kept = self.resolve(Block([*range(items)], fingerprints=[index + fingerprints for index in range(items)]))
+        self.states = {index: STATES[self.stored.states[row]] for index, row in kept.items()}
+        self.ledger.index.set(list(kept), [self.stored.states[row] for row in kept.values()], kept.values())
+        self.kept = set(kept)
 
-    def kept_state(self, index, fingerprint):
-        return self.earlier.kept_state(Item(index, {}, ()), fingerprint)
+    def resolve(self, block):
+        """Return the rows of the items that are kept, by index."""
+        block.stored_rows = self.stored.rows_for(block)
+        kept = Resolver(self.stored, is_batched=False).resolve(block).kept
+        return dict(zip(kept.indexes, kept.stored_rows, strict=True))
 
-    def finish(self, indexes, value='"value"', pushed=None):
-        written = [rows.write(index, index + 1, value, pushed) for index in indexes]
-        self.ledger.append(indexes, ["success"] * len(written), written)
+    def finish(self, indexes, value='"value"', pushed=None, **columns):
+        indexes, size = list(indexes), len(indexes)
+        block = OutcomeBlock(indexes, [SUCCESS] * size, [i + 1 for i in indexes], values=[value] * size, **columns)
+        if pushed:
+            block.pushes, block.flags = [pushed] * size, [HAS_PUSHES] * size
+        self.ledger.index.set(indexes, block.states, self.ledger.append(block))
         return self
 
     def save(self):
-        self.checkpoint.save(self.ledger.end)
+        self.checkpoint.save(self.ledger.file.end)
         return self
 
-    def save_in_slots(self, *sizes):
-        """Each size must be under half of the one before, or they are merged."""
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
-            self.finish(range(start, stop)).save()
+    def save_in_chunks(self, *sizes):
+        """Store so many rows in a chunk each, and a header that counts those."""
+        with mock.patch.object(stream, "GROWS_TO", 0), mock.patch.object(checkpoint, "_SECONDS_BETWEEN_COUNTS", 0):
+            for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+                self.finish(range(start, stop)).save()
+            self.checkpoint.begin()
         return self
+
+    def key_of(self, number):
+        """Return that of one of its own chunks."""
+        return self.checkpoint._writer.stream.key(number)
 
     @property
     def values(self):
-        return {index: value for index, _, value, _ in (rows.read(row) for _, row in self.ledger.in_order())}
+        blocks = self.ledger.in_order(None, "values")
+        return {index: value for each in blocks for index, value in zip(each.indexes, each.filled(each.values))}  # noqa: B905
 
 
 @pytest.fixture(params=[False, True], ids=["database", "objects"])
@@ -130,8 +147,6 @@ def new_try(storage):
 @pytest.fixture
 def warnings(monkeypatch):
     """What the package has warned of."""
-    from taskiter_runner.storage.checkpoints.checkpoint import log
-
     seen = []
-    monkeypatch.setattr(log, "warning", lambda message, *values: seen.append(message % values))
+    monkeypatch.setattr(stream.log, "warning", lambda message, *values: seen.append(message % values))
     return seen

@@ -4,17 +4,19 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from taskiter_runner.storage.earlier import Earlier
 
 from taskiter_runner.core import packing
+from taskiter_runner.core.block import Block
 from taskiter_runner.core.stop import Stopped
-from taskiter_runner.storage import codec, reruns, rows
-from taskiter_runner.storage.checkpoints import checkpoint as checkpoints
-from taskiter_runner.storage.checkpoints.checkpoint import KEY, Checkpoint
+from taskiter_runner.storage import codec, reruns
+from taskiter_runner.storage.checkpoints import stream
 from taskiter_runner.storage.checkpoints.rerun import Rerun
+from taskiter_runner.storage.checkpoints.resumption import Resumption
 from taskiter_runner.storage.checkpoints.trust import Try
+from taskiter_runner.storage.keys import CHECKPOINT_KEY as KEY
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.storage.results.format import Account, Handle, to_stored
+from taskiter_runner.storage.results.format import VERSION, Account, Handle, to_stored
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
 
 
 def noise(seed, length):
@@ -69,22 +71,36 @@ def test_a_save_after_the_finish_does_not_undo_it(new_try):
 
 @pytest.mark.parametrize("failing", [(), ("delete",), ("delete", "get")])
 def test_a_crash_in_the_rerun_resumes_from_the_rerun_alone(new_try, storage, failing):
-    new_try().save_in_slots(80, 15, 5).checkpoint.end(is_finished=True)
+    new_try().save_in_chunks(80, 15, 5).checkpoint.end(is_finished=True)
     storage.fault = lambda method, key: "refused" if method in failing else None
     new_try(this_round="second").finish([0], '"again"').save()
     storage.heal()
     assert new_try(this_round="second").values == {0: '"again"'}
 
 
-def test_a_slot_of_another_generation_is_not_taken_for_one_that_never_landed(new_try, storage):
-    new_try().finish(range(100)).save().checkpoint.end(is_finished=True)
-    storage.fault = lambda method, key: (
-        "refused" if method == "delete" or (method, key) == ("set", f"{KEY}.0") else None
-    )
-    with pytest.raises(ConnectionError):
-        new_try(this_round="second").finish([0]).save()
+@pytest.mark.parametrize("fault", ["killed before", "refused"])
+def test_a_removal_that_was_cut_off_is_finished_by_the_next_try(new_try, storage, fault):
+    first = new_try().save_in_chunks(50, 30, 10, 10)
+    first.checkpoint.end(is_finished=True)
+    storage.fault = lambda method, key: fault if (method, key) == ("delete", first.key_of(2)) else None
+    with suppress(storage.Killed):
+        first.checkpoint.discard()
+    assert storage.checkpoint_keys
     storage.heal()
     assert not new_try(this_round="second").kept
+    assert not storage.checkpoint_keys and not storage.objects
+
+
+def test_a_chunk_that_grows_late_adds_nothing_to_a_stream_that_the_next_try_has_closed(new_try, storage):
+    first = new_try().finish([0]).save()
+    before = dict(storage.keys), dict(storage.objects)
+    first.finish([1]).save()
+    late = storage.keys[first.key_of(0)]
+    storage.keys = before[0]
+    storage.objects |= before[1]
+    new_try().finish([2]).save()
+    storage.keys[first.key_of(0)] = late
+    assert new_try().kept == {0, 2}
 
 
 def test_a_finish_that_cannot_be_noted_fails_the_task(new_try, storage):
@@ -95,7 +111,7 @@ def test_a_finish_that_cannot_be_noted_fails_the_task(new_try, storage):
 
 
 def test_a_finish_whose_replies_are_all_lost_leaves_a_checkpoint_that_the_retry_keeps_and_removes(new_try, storage):
-    first = new_try().save_in_slots(80, 15, 5)
+    first = new_try().save_in_chunks(80, 15, 5)
     storage.fault = lambda method, key: "reply lost"
     with pytest.raises(ConnectionError):
         first.checkpoint.end(is_finished=True)
@@ -107,7 +123,7 @@ def test_a_finish_whose_replies_are_all_lost_leaves_a_checkpoint_that_the_retry_
 
 
 def test_other_inputs_discard_the_checkpoint(new_try, storage):
-    new_try().save_in_slots(50, 10)
+    new_try().save_in_chunks(50, 10)
     assert not new_try(inputs="other").kept
     assert not storage.checkpoint_keys and not storage.objects
 
@@ -117,10 +133,9 @@ def test_a_stopped_try_discards_nothing(new_try, storage):
         raise Stopped
 
     new_try().finish([1]).save()
-    ledger = Ledger(range(100))
-    stopped = Checkpoint(storage, ledger, Earlier(ledger), Try(2, "first", True, "half read", "code"))
+    stopped = Try(2, "first", True, "half read", "code")
     with pytest.raises(Stopped):
-        stopped.resume(check_stop)
+        Resumption(storage, Ledger(range(100)), StoredOutcomes(range(100)), stopped, check_stop).run()
     assert new_try().kept == {1}
 
 
@@ -141,9 +156,9 @@ def test_a_missing_checkpoint_is_a_warning_only_for_a_retry(new_try, warnings):
     assert "No checkpoint" in warnings[0]
 
 
-@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 4}, {"slots": "many"}, "{"])
+@pytest.mark.parametrize("header", ['"text"', "[]", '{"version": 1}', {"version": 5}, {"streams": "many"}, "{"])
 def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings, header):
-    new_try().save_in_slots(50, 10)
+    new_try().save_in_chunks(50, 10)
     if isinstance(header, dict):
         edit(storage, KEY, **header)
     else:
@@ -153,22 +168,24 @@ def test_a_bad_header_runs_everything_and_is_replaced(new_try, storage, warnings
     assert new_try().kept == {70}
 
 
+def swapped(text):
+    return text[:-40] + text[-40:].swapcase()
+
+
 DAMAGE = {
     "expired": lambda storage, key: storage.keys.pop(key),
-    "not a slot": lambda storage, key: storage.keys.update({key: "[1]"}),
-    "a later version": lambda storage, key: edit(storage, key, version=4),
-    "a changed value": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"].replace("l", "1")}),
-    "cut short": lambda storage, key: edit_rows(storage, key, lambda s: {"rows": s["rows"][:-4]}),
+    "not a chunk": lambda storage, key: storage.keys.update({key: "[1]"}),
+    "changed": lambda storage, key: edit_rows(storage, key, lambda s: {"segments": swapped(s["segments"])}),
+    "cut short": lambda storage, key: edit_rows(storage, key, lambda s: {"segments": s["segments"][:-8]}),
     "rows gone": lambda storage, key: edit_rows(storage, key, lambda s: None),
     "unreachable": lambda storage, key: setattr(storage, "fault", lambda *call: {("get", key): "refused"}.get(call)),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize(("slot", "lost"), [(0, range(60)), (1, range(60, 80)), (2, range(80, 85))])
-def test_a_bad_slot_costs_only_its_own_items(new_try, storage, warnings, damage, slot, lost):
-    new_try().save_in_slots(60, 20, 5)
-    DAMAGE[damage](storage, f"{KEY}.{slot}")
+@pytest.mark.parametrize(("chunk", "lost"), [(0, range(60)), (1, range(60, 80)), (2, range(80, 85))])
+def test_a_bad_chunk_costs_only_its_own_items(new_try, storage, warnings, damage, chunk, lost):
+    DAMAGE[damage](storage, new_try().save_in_chunks(60, 20, 5).key_of(chunk))
     second = new_try()
     assert second.kept == {*range(85)} - {*lost}
     assert len(warnings) == 1 and "run again" in warnings[0]
@@ -191,16 +208,16 @@ def test_a_result_whose_class_is_gone_runs_again(new_try, warnings):
 
 @pytest.mark.parametrize("fault", ["refused", "reply lost"])
 def test_a_failed_write_is_made_up_for_by_the_next(new_try, storage, fault):
-    first = new_try().save_in_slots(20, 5)
-    stored_up_to = first.checkpoint.stored_up_to
+    first = new_try().save_in_chunks(20, 5)
+    saved = first.ledger.file.end
     storage.fault = lambda method, key: fault
     for index in range(25, 60):
         with pytest.raises(ConnectionError):
             first.finish([index]).save()
-    assert first.checkpoint.stored_up_to == stored_up_to
+    assert first.checkpoint.unsaved_bytes == first.ledger.file.end - saved
     assert len(storage.objects) <= 3
     storage.heal()
-    assert first.save().checkpoint.stored_up_to == first.ledger.end
+    assert not first.save().checkpoint.unsaved_bytes
     assert new_try().kept == {*range(60)}
     first.checkpoint.discard()
     assert not storage.checkpoint_keys and not storage.objects
@@ -208,7 +225,7 @@ def test_a_failed_write_is_made_up_for_by_the_next(new_try, storage, fault):
 
 @pytest.mark.parametrize("can_read", [True, False])
 @pytest.mark.parametrize("fault", ["refused", "reply lost"])
-def test_a_last_write_that_fails_while_merging_loses_nothing_older(new_try, storage, fault, can_read):
+def test_a_last_write_that_fails_while_a_chunk_grows_loses_nothing_older(new_try, storage, fault, can_read):
     first = new_try().finish(range(10)).save()
     storage.fault = lambda method, key: fault if method == "set" or not can_read else None
     with pytest.raises(ConnectionError):
@@ -221,8 +238,8 @@ def test_a_last_write_that_fails_while_merging_loses_nothing_older(new_try, stor
 
 
 @pytest.mark.parametrize("inputs", ["inputs", "other"])
-def test_the_next_try_purges_what_a_merge_replaced_just_before_the_end(new_try, storage, inputs):
-    first = new_try().save_in_slots(20, 5)
+def test_the_next_try_purges_what_a_longer_chunk_replaced_just_before_the_end(new_try, storage, inputs):
+    first = new_try().finish(range(25)).save()
     storage.fault = lambda method, key: "killed after"
     with pytest.raises(storage.Killed):
         first.finish(range(25, 60)).save()
@@ -246,7 +263,7 @@ def test_a_write_that_is_refused_at_any_size_blocks_no_later_one(new_try, storag
     first.finish([1]).save().finish([2]).save()
     storage.heal()
     first.finish([3]).save()
-    assert first.checkpoint.stored_up_to == first.ledger.end
+    assert not first.checkpoint.unsaved_bytes
     assert len(warnings) == 1
     assert new_try().kept == {0, 3}
     assert len(storage.objects) == 2 * storage.holds_data_elsewhere
@@ -255,8 +272,9 @@ def test_a_write_that_is_refused_at_any_size_blocks_no_later_one(new_try, storag
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, storage, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(checkpoints, "SLOT_BYTES", draw.choice([60, 400, 10**6]))
-    monkeypatch.setattr(packing, "MOST_BYTES", draw.choice([200, 400, 190_000]))
+    monkeypatch.setattr(stream, "GROWS_TO", draw.choice([0, 400, 10**6]))
+    monkeypatch.setattr(packing, "MOST_BYTES", draw.choice([700, 1200, 190_000]))
+    monkeypatch.setattr(stream, "_OBJECT_BYTES", draw.choice([100, 10**6]))
     faults = [None] * 12 + ["refused", "reply lost"] * 2 + ["killed before", "killed after"] * (seed % 2)
     confirmed, written = set(), {}
     for number in range(12):
@@ -270,11 +288,13 @@ def test_whatever_fails_a_confirmed_row_is_kept_and_no_other_appears(new_try, st
             for _ in range(draw.randrange(12)):
                 for index in [left.pop() for _ in range(min(len(left), draw.choice([1, 1, 2, 9])))]:
                     written[index] = json.dumps(f"{number} {draw.randbytes(draw.choice([0, 3, 50, 150])).hex()}")
-                    ends[index] = current.finish([index], written[index]).ledger.end
+                    ends[index] = current.finish([index], written[index]).ledger.file.end
                 with suppress(ConnectionError):
                     current.save()
             current.checkpoint.settle_write()
-        confirmed |= {index for index, end in ends.items() if end <= current.checkpoint.stored_up_to}
+        confirmed |= {
+            index for index, end in ends.items() if end <= current.ledger.file.end - current.checkpoint.unsaved_bytes
+        }
     assert confirmed
     storage.heal()
     new_try(items=300).checkpoint.discard()
@@ -291,14 +311,14 @@ START = reruns.Start("cleared", try_number=2, max_tries=1, retries=0, clear_numb
 def ask_for(storage, *indexes):
     """As for a task whose first try failed. Return what the next try reads."""
     account = Account(
-        version=3,
+        version=VERSION,
         state="failed",
         try_number=1,
         ti_id="id",
         start=0,
         stop=100,
         is_total_known=True,
-        result=Handle(3, "dag", "run", "work", 100, []),
+        result=Handle(VERSION, "dag", "run", "work", 100),
         pushed={},
         inputs="inputs",
         code="code",
@@ -324,10 +344,9 @@ def test_a_request_for_a_rerun_that_cannot_be_read_fails_the_try_and_stays(new_t
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("is_healed", [False, True])
-def test_losing_the_slot_with_a_reruns_choice_brings_back_no_old_result(new_try, storage, warnings, damage, is_healed):
-    new_try().save_in_slots(60)
-    new_try(rerun=ask_for(storage, 3, 4)).finish([3], '"all new"').save()
-    DAMAGE[damage](storage, f"{KEY}.1")
+def test_losing_the_chunk_with_a_reruns_choice_brings_back_no_old_result(new_try, storage, warnings, damage, is_healed):
+    new_try().save_in_chunks(60)
+    DAMAGE[damage](storage, new_try(rerun=ask_for(storage, 3, 4)).finish([3], '"all new"').save().key_of(0))
     third = new_try()
     assert not third.kept and "every item runs" in warnings[0]
     assert not new_try().kept
@@ -338,25 +357,24 @@ def test_losing_the_slot_with_a_reruns_choice_brings_back_no_old_result(new_try,
 
 
 def test_a_choice_that_was_refused_as_too_large_brings_back_no_old_result(new_try, storage):
-    new_try().save_in_slots(60)
-    storage.refuses = lambda text: '"serial"' in text
+    new_try().save_in_chunks(60)
+    storage.refuses = lambda text: '"stop"' in text
     assert new_try(rerun=ask_for(storage, 3)).kept == {*range(60)} - {3}
     storage.heal()
     assert not new_try().kept
 
 
-def test_a_rerun_still_loses_only_the_items_of_a_slot_without_its_choice(new_try, storage):
-    new_try().save_in_slots(60, 20)
+def test_a_rerun_still_loses_only_the_items_of_a_chunk_without_its_choice(new_try, storage):
+    first = new_try().save_in_chunks(60, 20)
     new_try(rerun=ask_for(storage, 3))
     new_try(rerun=ask_for(storage, 4))
     assert new_try().kept == {*range(80)} - {3, 4}
-    DAMAGE["expired"](storage, f"{KEY}.1")
+    DAMAGE["expired"](storage, first.key_of(1))
     assert new_try().kept == {*range(60)} - {3, 4}
 
 
-def test_a_slot_that_was_unreachable_when_a_rerun_began_brings_back_no_old_result(new_try, storage):
-    new_try().save_in_slots(60, 20)
-    DAMAGE["unreachable"](storage, f"{KEY}.0")
+def test_a_chunk_that_was_unreachable_when_a_rerun_began_brings_back_no_old_result(new_try, storage):
+    DAMAGE["unreachable"](storage, new_try().save_in_chunks(60, 20).key_of(0))
     new_try(rerun=ask_for(storage, 3, 70))
     storage.heal()
     assert new_try().kept == {*range(60, 80)} - {70}
@@ -392,10 +410,10 @@ def test_resuming_after_5000_intervals_takes_few_reads(new_try, storage, row_byt
     for index in range(5000):
         first.finish([index], json.dumps("x" * row_bytes)).save()
     assert storage.calls["set"] < 5100
-    assert storage.bytes_written < 30 * first.ledger.end + 200 * 5100
+    assert storage.bytes_written < 10 * first.ledger.file.end + 1000 * 5100
     storage.calls.clear()
     assert len(new_try(items=5000).kept) == 5000
-    assert storage.calls.total() <= 25
+    assert storage.calls.total() <= 10 + first.ledger.file.end // 60_000
 
 
 def test_no_stored_value_passes_200_000_bytes_however_large_a_row_is(new_try, storage):
@@ -411,8 +429,9 @@ def test_no_stored_value_passes_200_000_bytes_however_large_a_row_is(new_try, st
 @pytest.mark.parametrize("storage", [False], indirect=True)
 @pytest.mark.parametrize("lost", [1, 2, 3])
 def test_a_lost_piece_costs_only_its_own_rows(new_try, storage, warnings, lost):
-    new_try().finish([0]).save().finish([1], noise(1, 600_000)).save().finish([2]).save()
-    del storage.keys[f"{KEY}.{lost}"]
+    first = new_try().save_in_chunks(1).finish([1], noise(1, 900_000)).save().finish([2]).save()
+    first.checkpoint.end(is_finished=False)
+    del storage.keys[first.key_of(lost)]
     assert new_try().kept == {0, 2}
     assert len(warnings) == 1
 
@@ -429,10 +448,12 @@ def load_sample(storage, version):
 def test_a_half_done_checkpoint_of_format_version_1_is_carried_on(new_try, storage, warnings):
     load_sample(storage, 1)
     edit(storage, KEY, finished=None)
-    second = new_try(this_round="after a clear").finish([6], noise(6, 600_000)).save()
+    second = new_try(this_round="after a clear", fingerprints=0xA0).finish([6], noise(6, 600_000)).save()
     assert len(second.values) == 7
-    assert new_try(this_round="after a clear").values == second.values
-    assert json.loads(storage.keys[KEY])["version"] == 3
+    third = new_try(this_round="after a clear", fingerprints=0xA0)
+    assert third.values == {index: second.values[index] for index in range(6)}
+    assert list(third.resolve(Block([6], fingerprints=[7]))) == [6]
+    assert json.loads(storage.keys[KEY])["version"] == 4
     assert not warnings
 
 
@@ -441,15 +462,11 @@ def test_a_stored_checkpoint_of_each_format_opens(new_try, storage, warnings, ve
     load_sample(storage, version)
     current = new_try(items=7, fingerprints=0xA0)
     assert not warnings
-    assert [current.kept_state(index, index + 0xA0) for index in range(7)] == [
-        *["success"] * 4,
-        "skipped",
-        "success",
-        None,
-    ]
-    found = [rows.read(row) for _, row in current.ledger.in_order()]
+    assert current.states == dict(enumerate([*["success"] * 4, "skipped", "success"]))
+    found = current.ledger.gather([current.ledger.index.row_of(index) for index in range(6)])
     decimal = '{"__classname__":"decimal.Decimal","__version__":1,"__data__":"1.5"}'
-    assert [value for _, _, value, _ in found] == ["1", '"caf\\u00e9"', decimal, "null", rows.SKIPPED, rows.NO_VALUE]
-    assert list(rows.pushed_in(found[5][3])) == [("key", "[1,2]")]
-    assert json.loads(rows.assets_in(found[5][3])) == [[{"name": "a", "uri": "a", "type": "Asset"}], []]
-    assert not new_try(this_round="after a clear").earlier
+    assert found.values == ["1", '"caf\\u00e9"', decimal, "null", None, None]
+    assert found.pushes[5] == {"key": "[1,2]"}
+    assert json.loads(found.assets[5]) == [[{"name": "a", "uri": "a", "type": "Asset"}], []]
+    assert not new_try(this_round="after a clear").stored
+    assert not storage.checkpoint_keys and not (storage.objects and storage.holds_data_elsewhere)

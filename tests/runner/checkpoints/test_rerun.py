@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from taskiter_runner.core.keys import Item
-from taskiter_runner.storage import notes, reruns, rows
+from taskiter_runner.core.block import Block
+from taskiter_runner.storage import reruns
 from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.reruns import Receipt, Start
 from taskiter_runner.storage.results.format import to_stored
@@ -84,16 +84,12 @@ def test_a_request_that_does_not_count_still_runs_what_was_promised(storage, new
         storage.keys[KEY] = json.dumps(RELEASED_REQUEST)
     rerun = Rerun(storage, FIRST._replace(clear_number=6))
     assert not rerun
-    rerun.withdraw_overtaken((second := new_try(rerun=rerun)).earlier, 2, ())
-    second.save()
+    new_try(rerun=rerun)
     assert {*range(10)} - new_try().kept == runs
 
 
 def test_a_keyed_item_that_the_records_lacked_is_chosen_by_its_index(storage, new_try):
-    first = new_try()
-    keyed = [rows.with_note(rows.write(x, 7, "1", None), notes.encode([notes.Note(1, key=f"k{x}")])[0]) for x in (2, 3)]
-    first.ledger.append([2, 3], ["success"] * 2, keyed)
-    first.save()
+    new_try().finish([2, 3], keys=["k2", "k3"]).save()
     ask(storage, receipt())
-    earlier = new_try(rerun=Rerun(storage, FIRST)).earlier
-    assert [earlier.kept_state(Item(x, {}, (), key=f"k{x}"), 7) for x in (2, 3)] == ["success", None]
+    second = new_try(rerun=Rerun(storage, FIRST))
+    assert list(second.resolve(Block([2, 3], keys=["k2", "k3"], fingerprints=[3, 4]))) == [2]

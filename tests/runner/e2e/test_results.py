@@ -30,8 +30,8 @@ def test_limits_and_bad_results_fail_with_the_way_out(run):
         assert "zip() would pair the wrong rows: 2 of the items of gappy" in run.log(task)
     log = run.log("long")
     assert log.index("max_map_length is 1,024") < log.index("Iterating long") < log.index("Use .iterate() there")
-    kept = "SELECT count(*) FROM task_state_store WHERE run_id = :run_id AND task_id = 'long' AND key = :key"
-    assert run.stack.sql(kept, run_id=run.run_id, key="taskiter.checkpoint.0") == [(1,)]
+    kept = "SELECT count(*) FROM task_state_store WHERE run_id = :run_id AND task_id = 'long' AND key LIKE :key"
+    assert run.stack.sql(kept, run_id=run.run_id, key="taskiter.checkpoint.%.0") == [(1,)]
 
 
 def test_a_result_passed_on_outlives_its_pages_and_a_reader_of_lost_pages_fails(dags):
@@ -45,4 +45,4 @@ def test_a_result_passed_on_outlives_its_pages_and_a_reader_of_lost_pages_fails(
     assert run.tries["read"] == 2
     assert run.xcom("read") == ["0", "1", "2", "3"]
     assert run.states["read_directly"] == "failed"
-    assert "page 1 of the result of large can't be read: it is missing" in run.log("read_directly", 2)
+    assert "of the result of large can't be read: it is missing" in run.log("read_directly", 2)

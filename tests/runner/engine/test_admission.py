@@ -123,9 +123,9 @@ def test_it_closes_once_more_items_have_failed_than_may(closes_after, expected):
 def test_over_a_source_it_closes_once_many_have_failed_and_more_than_the_tolerated_part(passed, closes_at):
     admission = Admission(3, tolerated="10%")
     for _ in range(passed):
-        admission.count_pass()
+        admission.count_passes(1)
     assert [admission.count_failure() or admission.is_closed for _ in range(closes_at)].index(True) == closes_at - 1
     for _ in range(100_000):
-        admission.count_pass()
+        admission.count_passes(1)
     admission.count_failure()
     assert admission.is_closed

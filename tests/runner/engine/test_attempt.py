@@ -16,7 +16,8 @@ from airflow.sdk.exceptions import (
 
 from taskiter_runner import ItemPolicy
 from taskiter_runner.core.ambient.owners import Owner
-from taskiter_runner.core.keys import Item
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import attempt as attempts
@@ -31,14 +32,15 @@ DEFERRAL = TaskDeferred(trigger=None, method_name="finish")
 class Scripted(Owner):
     """Each step takes the next entry of the script: an error to raise, a function to call or a value to return."""
 
-    index, name, fingerprint, has_on_kill, after_step = 0, "work[0]", 7, False, None
+    index, name, has_on_kill, after_step = 0, "work[0]", False, None
     buffers, is_unflushed = (), False
 
     def __init__(self, script, *, is_async=False, timeout=None, preparing=None):
         self.script, self.is_async, self.timeout = script, is_async, timeout
         self.prepare = preparing or (lambda: None)
         self.reserve = self.release = self.end = lambda *_, **__: None
-        self.row_for, self.row_for_skip = "row of {}".format, lambda: "row of a skip"
+        self.outcome_of = lambda result: Outcome(self, None, [f"row of {result}"])
+        self.outcome_of_skip = lambda: Outcome(self, None, ["row of a skip"], skips=[0])
 
     def execute(self):
         if isinstance(entry := self.script.pop(0), BaseException):
@@ -50,7 +52,7 @@ class Scripted(Owner):
 
 
 class Rig:
-    def __init__(self, *script, rate=None, closes_after=None, kept=None, error=None, task=None, **policy):
+    def __init__(self, *script, rate=None, closes_after=None, error=None, task=None, **policy):
         self.now, self.outcomes, self.script = 100.0, [], list(script)
         self.admission, self.running, self.stop = Admission(1, rate, closes_after=closes_after), Running(), Stop()
         self.rules = Rules(
@@ -61,9 +63,8 @@ class Rig:
             stop=self.stop,
             retries=Retries(ItemPolicy(**policy), self.admission),
             timeout=policy.get("timeout"),
-            kept_state=kept,
         )
-        self.prepare(Attempt(self.rules, Item(0, {}, (), error)))
+        self.prepare(Attempt(self.rules, Block([0], [{}], [()], [error]).single(0)))
 
     def prepare(self, attempt):
         self.attempt = attempt
@@ -82,7 +83,9 @@ class Rig:
 
     @property
     def seen(self):
-        return [(each.state, each.row or str(each.error), each.attempts, each.seconds) for each in self.outcomes]
+        return [
+            (each.state, each.values[0] or str(each.errors[0]), each.attempts, each.seconds) for each in self.outcomes
+        ]
 
 
 @pytest.fixture(autouse=True)
@@ -112,12 +115,6 @@ def test_a_step_ends_the_attempt_with_its_outcome(entry, state, text, is_async):
     ((found_state, found_text, number, seconds),) = rig.seen
     assert (found_state, number, seconds, rig.attempt.phase, len(rig.running)) == (state, 1, 2, ENDED, 0)
     assert found_text.startswith(text)
-
-
-def test_an_outcome_that_is_kept_runs_nothing():
-    rig = Rig("a", kept=lambda item, fingerprint: "skipped" if (item.index, fingerprint) == (0, 7) else None)
-    assert [(each.state, each.kept) for each in rig.outcomes] == [("skipped", True)]
-    assert (rig.attempt.phase, rig.script) == (ENDED, ["a"])
 
 
 def test_an_items_own_error_is_never_retried_and_a_templates_is():
@@ -178,7 +175,7 @@ def test_the_shorter_of_the_policys_and_the_operators_timeout_applies(policy, ow
     rig = Rig(timeout=policy, task={"timeout": own})
     assert rig.attempt.time_left(rig.now) == 3
     rig.attempt.time_out(rig.now)
-    error = rig.outcomes[0].error
+    error = rig.outcomes[0].errors[0]
     assert isinstance(error, TimeoutError)
     assert isinstance(error, AirflowTaskTimeout) == ("execution_timeout" in str(error)) == is_own
 
@@ -262,5 +259,5 @@ def test_a_failure_keeps_its_traceback_and_lets_go_of_its_variables():
     rig = Rig(parse)
     rig.step()
     assert held.payload() is None
-    text = "".join(traceback.format_exception(rig.outcomes[0].error))
+    text = "".join(traceback.format_exception(rig.outcomes[0].errors[0]))
     assert "(lambda: {}[len(payload)])()" in text and 'raise ValueError("bad") from error' in text

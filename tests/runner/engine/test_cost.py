@@ -3,14 +3,14 @@ from decimal import Decimal
 import pytest
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.core.keys import Item
+from taskiter_runner.core.block import Block
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.engine import cost as costs
 from taskiter_runner.engine.cost import BadCost, Cost
 
 
 def cost_of(function, **arguments):
-    return Cost(function, Rate(100, 60), lambda: {"model": "large"}).of(Item(0, arguments, ()))
+    return Cost(function, Rate(100, 60), lambda: {"model": "large"}).of(Block([0], [arguments], [()]).single(0))
 
 
 @pytest.mark.parametrize(

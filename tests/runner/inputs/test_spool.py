@@ -27,7 +27,7 @@ def read_inner_input(monkeypatch):
 
 @pytest.mark.parametrize("path", ["/dev/full", "/dev/full/no folder"], ids=["on writing", "on opening"])
 def test_a_full_temporary_folder_fails_the_input_and_names_the_way_out(read_inner_input, monkeypatch, path):
-    assert [item.arguments["b"] for item in read_inner_input()] == ["value", "value"]
+    assert [arguments["b"] for arguments, *_ in read_inner_input()] == ["value", "value"]
     monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, path, "w+b"))
     with pytest.raises(InputError, match=r"the argument 'b' .* temporary file.* set TMPDIR"):
         read_inner_input()

@@ -6,9 +6,12 @@ import numpy
 import pytest
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from taskiter_runner.core.keys import Item
+from taskiter_runner.core.block import Block
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.items import previews
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.function import FunctionTask
@@ -54,9 +57,15 @@ def factory_for(target, **partial):
     return TaskFactory(Builder(Parent(node, node.recipe, node._item_fields, context, Stop(), Lookups(0))))
 
 
+def task_for(factory, x, index=0, *, is_literal=True):
+    factory.builder.fingerprints.take(block := Block([index], [{"x": x}], [["x"] * is_literal]))
+    return factory.task_for(block.single(0))
+
+
 def prepared(factory, x, index=0, *, is_literal=True):
-    indexed = factory.task_for(Item(index, {"x": x}, ["x"] * is_literal))
+    indexed = task_for(factory, x, index, is_literal=is_literal)
     indexed.prepare()
+    (indexed.fingerprint,) = indexed.slice.block.fingerprints
     return indexed
 
 
@@ -80,7 +89,7 @@ EITHER = pytest.mark.parametrize("target", [task(pair), Classic], ids=["function
     ],
 )
 def test_a_function_is_called_directly_only_if_its_operator_would_add_nothing(target, partial, x, is_direct):
-    indexed = factory_for(target, **partial).task_for(Item(0, {"x": x}, ["x"]))
+    indexed = task_for(factory_for(target, **partial), x)
     assert isinstance(indexed, FunctionTask) is is_direct
 
 
@@ -123,7 +132,7 @@ def test_a_large_value_is_shared_and_its_change_stops_the_task(target):
 def test_a_fingerprint_of_rendered_fields_is_of_what_was_given_and_not_of_its_twin(value):
     factory = factory_for(task(pair), shared=value)
     value = factory.builder.function_arguments.values["shared"]
-    as_given = factory.builder.fingerprints.of(Item(3, {"x": "{{ ti.index }}"}, ["x"]), [{"shared": value, "x": "3"}])
+    as_given = factory.builder.fingerprints.of({"x": "{{ ti.index }}"}, 3, [{"shared": value, "x": "3"}])
     assert prepared(factory, "{{ ti.index }}", 3).fingerprint == as_given
 
 
@@ -136,8 +145,32 @@ def test_a_fingerprint_follows_the_item_and_what_is_rendered_for_it(target):
 
 def test_an_item_whose_operator_cannot_be_made_still_has_a_context_for_its_callbacks():
     factory = factory_for(Classic, on_failure_callback=print)
-    indexed = factory.task_for(Item(4, {"x": "bad"}, ["x"]))
+    indexed = task_for(factory, "bad", 4)
     with pytest.raises(ValueError, match="a bad item"):
         indexed.prepare()
     assert (indexed.name, indexed.context["ti"].index, indexed.operator.on_failure_callback) == ("work[4]", 4, [print])
     assert prepared(factory, "good").execute() == ["good", None]
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=60) | st.binary(max_size=3)
+FLAT = SCALARS | st.lists(SCALARS, max_size=4) | st.lists(SCALARS, max_size=4).map(tuple)
+NAMES = st.lists(st.sampled_from(["x", "x1", "x:", "é", "%s", "password"]), min_size=1, max_size=3, unique=True)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(NAMES, st.data())
+def test_a_column_at_a_time_gives_the_fingerprints_and_previews_of_an_item_at_a_time(names, data):
+    kinds = {
+        name: data.draw(st.sampled_from([st.integers(), SCALARS, st.tuples(st.integers(), st.text("a' ")), FLAT]))
+        for name in names
+    }
+    arguments = data.draw(st.lists(st.fixed_dictionaries(kinds), min_size=1, max_size=3))
+    fingerprints = factory_for(task(pair)).builder.fingerprints
+    fingerprints.take(block := Block([*range(len(arguments))], arguments))
+    assert block.fingerprints == block.of_arguments == [fingerprints.of(each, 0) for each in arguments]
+    assert block.previews in ([], previews.previews(arguments))
+
+
+def test_items_of_plain_rows_take_that_short_cut():
+    factory_for(task(pair)).builder.fingerprints.take(block := Block([0], [{"x": (1, "a"), "y": 0.5}]))
+    assert block.previews == ["{'x': (1, 'a'), 'y': 0.5}"]

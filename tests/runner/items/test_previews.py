@@ -4,7 +4,7 @@ from airflow.sdk.log import mask_secret
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.items import inputs
+from taskiter_runner.items import previews
 
 SECRET = "pre\\view's-secret"
 _TEXT = st.text(max_size=60) | st.sampled_from(["password", "api_key", SECRET, f"{'x' * 80}{SECRET}"])
@@ -21,9 +21,9 @@ _VALUES = st.recursive(
 @given(st.lists(st.dictionaries(st.sampled_from(["x", "y", "token"]), _VALUES, max_size=2), max_size=3))
 def test_previews_made_together_equal_those_made_one_by_one(all_arguments):
     mask_secret(SECRET)
-    together = inputs.previews(all_arguments)
-    assert together == list(map(inputs.preview, all_arguments))
-    assert not [text for text in together if "view" in text or len(text) > inputs.PREVIEW_LENGTH]
+    together = previews.previews(all_arguments)
+    assert together == list(map(previews.preview, all_arguments))
+    assert not [text for text in together if "view" in text or len(text) > previews.PREVIEW_LENGTH]
 
 
 def test_a_preview_reads_like_python_and_runs_no_code_of_an_unknown_class():
@@ -32,4 +32,4 @@ def test_a_preview_reads_like_python_and_runs_no_code_of_an_unknown_class():
             raise AssertionError("it might show a secret")
 
     arguments = {"x": [1, "a"], "day": datetime.date(2026, 1, 2), "client": Client(), "password": "hunter2"}
-    assert inputs.preview(arguments) == "{'x': [1, 'a'], 'day': 2026-01-02, 'client': <Client>, 'password': '***'}"
+    assert previews.preview(arguments) == "{'x': [1, 'a'], 'day': 2026-01-02, 'client': <Client>, 'password': '***'}"

@@ -1,36 +1,37 @@
 """What a rerun announces."""
 
-from taskiter_runner.report.rerun.unchosen import Unchosen, unchosen_in
-from taskiter_runner.storage.notes import Note
+from types import SimpleNamespace
 
-from taskiter_runner.core import fingerprint
+from taskiter_runner.core.outcome_block import HAS_PUSHES, OWES_CALLBACK, SUCCESS, OutcomeBlock
+from taskiter_runner.report.rerun.forecast import Unchosen, unchosen_in
 from taskiter_runner.report.rerun.plan import InstancePlan, Plan
-from taskiter_runner.storage import notes
 from taskiter_runner.storage.results.entries import Entries, Entry
-from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
+from taskiter_runner.storage.results.format import VERSION, Handle
+from taskiter_runner.storage.results.pieces import inline_links
 
 
-def entries_of(*items):
-    """Each is a fingerprint and a note."""
-    lines = [f"{digest:x} {notes.encode([note])[0]}" for digest, note in items]
-    page = Page(version=VERSION, name="notes.0", runs=[(0, len(lines))], values="\n".join(lines))
-    part = Part(task_id="work", name="notes", counts=[len(lines)], firsts=[0], inline=[page])
-    return Entries(Handle(VERSION, "d", "r", "work", len(lines), [], [], {"success": [part]}), fetch=None)
+def unchosen(chosen, fingerprints, calls, flag=HAS_PUSHES):
+    size = len(calls)
+    rows = OutcomeBlock([*range(size)], [SUCCESS] * size, fingerprints, tries=[1] * size, calls=calls)
+    rows.flags = [flag if call and call[0] == index else None for index, call in enumerate(calls)]
+    handle = Handle(VERSION, "d", "r", "work", size, records={"success": inline_links("work", rows, "records")})
+    account = SimpleNamespace(start=0, stop=size, try_number=1, state="success")
+    return unchosen_in(account, Entries(handle, fetch=None), chosen)
 
 
 def test_the_rest_of_a_call_and_items_without_a_fingerprint_are_counted():
-    first, second, of_another_try = Note(1, call=(0, 3)), Note(1, call=(3, 2)), Note(2, call=(0, 2))
-    entries = entries_of(*[(7, note) for note in [first] * 3 + [second] * 2 + [of_another_try] * 2 + [Note(1)]])
-    assert unchosen_in(entries, range(8), {1}) == Unchosen(in_calls=2)
-    assert unchosen_in(entries, range(8), {0, 1, 4}) == Unchosen(in_calls=2)
-    assert unchosen_in(entries, range(8), {7}) == Unchosen()
+    calls = [(0, 3)] * 3 + [(3, 2)] * 2 + [None]
+    assert unchosen({1}, [7] * 6, calls) == unchosen({0, 1, 4}, [7] * 6, calls) == Unchosen(in_calls=2)
+    assert unchosen({5}, [7] * 6, calls) == Unchosen()
+    assert unchosen({4}, [0, 7, 0, 16, 0], [(0, 2)] * 2 + [None] * 3) == Unchosen(without_fingerprint=2, in_calls=1)
 
-    entries = entries_of((0, second), (7, second), (fingerprint.joined(9, 0), Note(1)), (16, Note(1)), (0, Note(1)))
-    assert unchosen_in(entries, range(5), {4}) == Unchosen(without_fingerprint=2, in_calls=1)
+
+def test_a_call_whose_callback_has_run_does_not_run_again_for_one_of_its_items():
+    assert unchosen({1}, [7] * 3, [(0, 3)] * 3, OWES_CALLBACK) == Unchosen()
 
 
 def test_a_count_that_is_not_certain_says_so_and_why():
-    part = InstancePlan({}, object(), chosen=1, unfinished=2, first=[Entry(3, "failed", Note())])
+    part = InstancePlan({}, object(), chosen=1, unfinished=2, first=[Entry(3, "failed")])
     assert Plan("work", [part], {}, []).lines()[:3] == [
         "1 item of work will run again:",
         "  work[3], failed",

@@ -61,7 +61,7 @@ def test_bad_keys_and_inputs_are_named_and_lose_nothing(run):
     assert "(not kept: TypeError: cannot serialize" in lock[2].replace("Cannot", "cannot")
     assert secret[0].startswith("***~") and secret[1] == "ValueError: refused ***"
     assert "'swordfish', 'day': datetime.date(2026, 1, 2)" in secret[2]
-    notes = json.dumps(run.xcom("picky", "taskiter.records")["result"]["notes"])
+    notes = json.dumps(run.xcom("picky", "taskiter.records")["result"]["records"])
     assert "2026-01-02" in notes and "hunter2" not in notes and "swordfish" not in notes
 
 

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.outcome import FailedItem, Fault
+from taskiter_runner.core.outcome_block import CODES, OutcomeBlock
 from taskiter_runner.report.format import decode
 from taskiter_runner.sdk.faults import fault_of
 
@@ -23,7 +25,7 @@ class Outcome:
 
     @property
     def fault(self):
-        return self.error and fault_of(self.error)
+        return fault_of(self.error) if self.error else Fault("Failed", "")
 
 
 class Rig:
@@ -46,12 +48,24 @@ class Rig:
             "concurrency": 4,
             "policy": None,
             "presumed": (),
-            "failed_notes": str,
+            "failed_records": list,
             "running": lambda: 4,
         }
         self.extent = Extent(total, window)
         self.reporter = Reporter(ti, extent=self.extent, **{**defaults, **options})
         return self.reporter
+
+    def record(self, outcomes, settled=()):
+        """As the recorder does."""
+        kept, ran = [each for each in outcomes if each.kept], [each for each in outcomes if not each.kept]
+        self.reporter.record_kept([each.index for each in kept], [CODES[each.state] for each in kept], [], settled)
+        rows = OutcomeBlock([each.index for each in ran], [CODES[each.state] for each in ran])
+        rows.microseconds = [round(each.seconds * 1e6) for each in ran]
+        rows.labels, rows.attempts = [each.label for each in ran], [each.attempts for each in ran]
+        failed = (each for each in ran if each.state == "failed")
+        self.reporter.record(
+            rows, [FailedItem(x.index, x.label, x.fault, x.seconds, x.attempts, x.error) for x in failed]
+        )
 
     def failure(self, index, error, **fields):
         try:
@@ -63,7 +77,7 @@ class Rig:
         """Report one batch a second into a try, and return the final report."""
         reporter = self.start(total, window)
         self.now += 1
-        reporter.record(list(outcomes))
+        self.record(list(outcomes))
         reporter.close(state)
         return self.report
 
@@ -88,5 +102,5 @@ def rig(monkeypatch):
     monkeypatch.setattr(reporter, "time", SimpleNamespace(monotonic=lambda: rig.now, time=lambda: 1.7e9 + rig.now))
     monkeypatch.setattr(reporter, "log", SimpleNamespace(info=keep, warning=keep, error=keep))
     yield rig
-    if hasattr(rig, "reporter") and not rig.reporter._closed:
+    if hasattr(rig, "reporter") and not rig.reporter._closed.is_set():
         rig.reporter.close("stopped")

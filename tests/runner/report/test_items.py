@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskiter_runner.core.outcome import Fault
+from taskiter_runner.core.outcome_block import CODES, FAILED, OutcomeBlock
 from taskiter_runner.report.items.logs import Sieve
 from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.items.values import as_text
-from taskiter_runner.storage import notes
 from taskiter_runner.storage.results.entries import RECORD_STATES, Entries, Entry
-from taskiter_runner.storage.results.format import Handle, Page, Part
+from taskiter_runner.storage.results.format import VERSION, Handle
+from taskiter_runner.storage.results.pieces import inline_links
 
 TEXTS = st.text('aB :"\\/É山\n', max_size=8)
 
@@ -25,27 +26,24 @@ def test_ordinary_spellings_of_an_index_are_understood(text, index):
 
 
 @given(TEXTS, TEXTS, st.integers(0, 20), st.integers(0, 20))
-def test_the_quick_look_at_a_stored_note_misses_no_match(label, message, start, length):
-    note = notes.Note(1, 1, 1, None, None, label, Fault("KeyError", message))
-    search = Search(text=f"{label} {note.fault}".upper()[start : start + length])
-    assert search.has_words(Entry(0, "failed", note))
-    assert search.may_match(notes.encode([note])[0])
+def test_the_quick_look_at_a_block_misses_no_match(label, message, start, length):
+    block = OutcomeBlock([0], [FAILED], labels=[label], faults=[fault := Fault("KeyError", message)])
+    search = Search(text=f"{label} {fault}".upper()[start : start + length])
+    assert search.has_words(Entry.at(block, 0))
+    assert search.may_match(block) and not Search(text="absent").may_match(block)
 
 
 @given(
     st.lists(st.sampled_from(RECORD_STATES), max_size=30), st.sampled_from([None, *RECORD_STATES]), st.integers(0, 30)
 )
-def test_reading_a_stretch_at_a_time_gives_each_entry_once(states, state, start):
-    def part(indexes):
-        groups = [indexes[at : at + 3] for at in range(0, len(indexes), 3)]
-        pages = [
-            Page(3, f"p.{number}", [(index, 1) for index in group], "\n".join(["0 []"] * len(group)))
-            for number, group in enumerate(groups)
-        ]
-        return Part("t", "p", list(map(len, groups)), pages, [group[0] for group in groups])
+def test_reading_a_few_segments_at_a_time_gives_each_entry_once(states, state, start):
+    def links(wanted):
+        indexes = [at for at, one in enumerate(states) if one == wanted]
+        whole = OutcomeBlock(indexes, [CODES[wanted]] * len(indexes))
+        return [link for at in range(0, len(whole), 3) for link in inline_links("t", whole.cut(at, at + 3), "records")]
 
-    columns = {each: [part([at for at, one in enumerate(states) if one == each])] for each in RECORD_STATES[:3]}
-    entries, found, at = Entries(Handle(3, "d", "r", "t", len(states), [], notes=columns), None), [], start
+    handle = Handle(VERSION, "d", "r", "t", len(states), records={each: links(each) for each in CODES})
+    entries, found, at = Entries(handle, None), [], start
     while at < len(states):
         indexes = entries.reach(range(at, len(states)), state, 2)
         some = list(entries.between(indexes, state))

@@ -11,8 +11,8 @@ def wide_text(seed, length):
 def test_a_final_report_is_whole_in_small_pieces_and_a_live_one_is_cut_to_one(rig):
     failed = sorted(random.Random(1).sample(range(4_000_000), 60_000))
     reporter = rig.start(4_000_000)
-    reporter.record([rig.failure(index, ValueError(wide_text(index, 300))) for index in failed[:300]])
-    reporter.record([rig.outcome(index, "failed") for index in failed[300:]])
+    rig.record([rig.failure(index, ValueError(wide_text(index, 300))) for index in failed[:300]])
+    rig.record([rig.outcome(index, "failed") for index in failed[300:]])
     rig.now = 1
     reporter.tick()
     [live] = rig.sent

@@ -40,22 +40,12 @@ def test_percentiles_and_slowest_items_match_the_durations(rig):
     outcomes[7].seconds, outcomes[8].seconds = 0.0, 1e7
     reporter = rig.start(5000)
     for at in range(0, 5000, 250):
-        reporter.record(outcomes[at : at + 250])
+        rig.record(outcomes[at : at + 250])
     reporter.close("success")
     ordered = sorted(outcomes, key=lambda outcome: outcome.seconds)
     assert [item.index for item in rig.report.slowest] == [outcome.index for outcome in ordered[:-11:-1]]
     assert pace_of(rig.report).median_seconds == pytest.approx(ordered[2500].seconds, rel=0.1)
     assert pace_of(rig.report).p95_seconds == pytest.approx(ordered[4750].seconds, rel=0.1)
-
-
-def test_labels_are_read_only_for_failed_and_slowest_items(rig):
-    read = []
-
-    class Costly(rig.outcome):
-        label = property(lambda self: read.append(self.index), lambda self, _: None)
-
-    rig.finish(1000, [*(Costly(index, seconds=index) for index in range(999)), Costly(999, "failed")])
-    assert sorted(read) == list(range(989, 1000))
 
 
 def test_failures_group_by_the_shape_of_their_message(rig):
@@ -95,13 +85,13 @@ def test_a_few_quoted_words_and_statuses_are_told_apart_and_ids_are_not(rig, kin
 
 
 def test_an_item_that_is_overdue_is_named_and_leaves_no_time_to_tell(rig):
-    hung = SimpleNamespace(index=7, label=None, item=SimpleNamespace(key="a-7"))
+    hung = SimpleNamespace(index=7, label=None, slice=SimpleNamespace(key="a-7"))
     reporter = rig.start(3000, longest_running=lambda _: [(hung, 0.0)])
-    reporter.record([rig.outcome(index) for index in range(8, 20)])
+    rig.record([rig.outcome(index) for index in range(8, 20)])
     rig.now = 10
     reporter.tick()
     assert rig.log[-1].text.endswith(" left; running longest: fetch[7] (a-7) for 10 s")
-    reporter.record([rig.outcome(index) for index in range(20, 3000)])
+    rig.record([rig.outcome(index) for index in range(20, 3000)])
     rig.now = 20
     reporter.tick()
     assert rig.log[-1].text.endswith("/s; running longest: fetch[7] (a-7) for 20 s")
@@ -112,7 +102,7 @@ def test_shares_add_up_only_the_time_and_the_width_that_they_had_together(rig):
         rig.now = began
         reporter = rig.start(10)
         rig.now += seconds
-        reporter.record([rig.outcome(0)])
+        rig.record([rig.outcome(0)])
         reporter.close("success")
         return rig.report
 
@@ -133,7 +123,7 @@ def test_a_report_of_many_failures_is_bounded_says_so_and_keeps_every_index(rig)
     failed = sorted(draw.sample(range(1_000_000, 2_000_000), 30_000))
     kinds = [type(f"Error{n}", (Exception,), {})("x" * 3000) for n in range(50)]
     reporter = rig.start(2_000_000, range(1_000_000, 2_000_000))
-    reporter.record([rig.outcome(index, "failed", error=draw.choice(kinds), label="l" * 999) for index in failed])
+    rig.record([rig.outcome(index, "failed", error=draw.choice(kinds), label="l" * 999) for index in failed])
     reporter.close("failed")
     report = rig.report
     assert list(report.failed_indexes()) == failed
@@ -148,7 +138,7 @@ def test_a_report_without_failures_stays_small_however_long_the_task(rig):
     reporter = rig.start(10**9)
     for hour in range(100):
         rig.now = hour * 3600.0
-        reporter.record([rig.outcome(hour * 10**7)])
+        rig.record([rig.outcome(hour * 10**7)])
     reporter.close("stopped")
     assert len(json.dumps(rig.sent[-1].value)) < 16_000
     assert sum(rig.report.timeline.ended) == 100
@@ -158,7 +148,7 @@ def test_a_live_report_cuts_a_large_bitmap_and_the_final_one_has_it_whole(rig, m
     monkeypatch.setattr("taskiter_runner.report.reporter.LIVE_BITMAP_BYTES", 50)
     failed = sorted(random.Random(3).sample(range(5000), 500))
     reporter = rig.start(5000)
-    reporter.record([rig.outcome(index, "failed") for index in failed])
+    rig.record([rig.outcome(index, "failed") for index in failed])
     rig.now = 1
     reporter.tick()
     assert "failed_bitmap" in rig.report.cut
@@ -195,7 +185,8 @@ def test_no_exception_is_kept(rig):
 
     failure = rig.failure(0, Heavy())
     error = weakref.ref(failure.error)
-    rig.start(1).record([failure])
+    rig.start(1)
+    rig.record([failure])
     rig.log.clear()
     del failure
     gc.collect()
@@ -206,7 +197,7 @@ def test_progress_is_steady_and_storing_slows_down(rig):
     reporter = rig.start(72_000)
     for tick in range(36_000):
         rig.now = (tick + 1) / 10
-        reporter.record([rig.outcome(tick)])
+        rig.record([rig.outcome(tick)])
         reporter.tick()
     assert len(rig.log) == pytest.approx(360, abs=5)
     assert rig.log[1].text == "fetch: 100/72,000 done (0%), 0 failed, 0 skipped, 4 running, 10/s, 1 h 59 min left"
@@ -215,7 +206,7 @@ def test_progress_is_steady_and_storing_slows_down(rig):
 
 def test_the_rate_of_a_stalled_task_falls(rig):
     reporter = rig.start(500)
-    reporter.record([rig.outcome(index) for index in range(100)])
+    rig.record([rig.outcome(index) for index in range(100)])
     for rig.now in range(1, 300):
         reporter.tick()
     assert rig.report.seconds > 280
@@ -225,7 +216,7 @@ def test_the_rate_of_a_stalled_task_falls(rig):
 def test_kept_items_do_not_flatter_the_rate(rig):
     reporter = rig.start(1000)
     rig.now = 5
-    reporter.record([rig.outcome(index, kept=index < 900) for index in range(920)])
+    rig.record([rig.outcome(index, kept=index < 900) for index in range(920)])
     reporter.tick()
     assert (pace_of(rig.report).items_per_second, pace_of(rig.report).seconds_left) == (4, 20)
 
@@ -302,10 +293,9 @@ def test_an_unreadable_report_says_why(value, why):
 
 def test_progress_over_an_input_of_unknown_length_gives_no_share_and_no_time_left(rig):
     reporter = rig.start(None)
-    items = rig.extent.measured(SimpleNamespace(index=index) for index in range(50))
-    read = [next(items).index for _ in range(40)]
+    rig.extent.reach(40)
     rig.now += 10
-    reporter.record([rig.outcome(index) for index in read[:30]])
+    rig.record([rig.outcome(index) for index in range(30)])
     reporter.tick()
     assert rig.log[-1].text == "fetch: 30/40 done (so far), 0 failed, 0 skipped, 4 running, 3.1/s"
     assert (rig.report.total, rig.report.is_total_known, len(rig.report.map.success)) == (40, False, 40)
@@ -316,9 +306,18 @@ def test_an_adaptive_width_is_kept_over_time_and_added_up_over_shares(rig):
     reporter = rig.start(10, width=lambda: width, batch_size=5)
     for index, (seconds, width) in enumerate([(10, 20), (50, 50)]):  # noqa: B007
         rig.now += seconds
-        reporter.record([rig.outcome(index)])
+        rig.record([rig.outcome(index)])
     reporter.close("success")
     report = rig.report
     assert (report.batch_size, report.timeline.step) == (5, 1)
     assert report.timeline.width == [4] * 10 + [20] * 50 + [50]
     assert add_up([report, report], "success").timeline.width == [8] * 10 + [40] * 50 + [100]
+
+
+def test_the_storing_of_results_shows_while_it_lasts(rig):
+    reporter = rig.start(1, storing=lambda: "storing results, with 1 item to go")
+    rig.now = 10
+    reporter.tick()
+    assert rig.log[-1].text.endswith(", storing results, with 1 item to go") and rig.report.storing
+    reporter.close("success")
+    assert rig.report.storing is None

@@ -1,19 +1,20 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskiter_runner.storage import codec
-from taskiter_runner.storage.results.format import VERSION, Handle, Page, Part
+from taskiter_runner.core.outcome_block import OutcomeBlock
+from taskiter_runner.storage.results.format import VERSION, Handle
 from taskiter_runner.storage.results.iterable import XComIterable, value_at_index
+from taskiter_runner.storage.results.pieces import inline_links
 
 
 def result_with(indexes, page_size, lists_firsts):
-    chunks = [indexes[start : start + page_size] for start in range(0, len(indexes), page_size)]
-    pages = [
-        Page(VERSION, f"p.{number}", [(index, 1) for index in chunk], "\n".join(codec.encode(-i) for i in chunk))
-        for number, chunk in enumerate(chunks)
-    ]
-    part = Part("t", "p", [len(chunk) for chunk in chunks], pages, [chunk[0] for chunk in chunks if lists_firsts])
-    return XComIterable([Handle(VERSION, "d", "r", "t", 40, [part])], fetch=None)
+    links = []
+    for start in range(0, 40, page_size):
+        own = list(range(start, start + page_size))
+        links += inline_links("t", OutcomeBlock(own, values=[str(-i) if i in indexes else None for i in own]), "values")
+    for link in () if lists_firsts else links:
+        link.first = None
+    return XComIterable([Handle(VERSION, "d", "r", "t", 40, links)], fetch=None)
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -2,10 +2,12 @@ import asyncio
 import copy
 import datetime
 import decimal
+import itertools
 import json
 import pickle
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import serde
@@ -14,10 +16,11 @@ from airflow.sdk.definitions.xcom_arg import _MapResult, _ZipResult
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.keys import HANDLE_MARK, Origin
 from taskiter_runner.storage.results import writer
-from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Part, ResultUnavailable, to_stored
+from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Link, ResultUnavailable, to_stored
 from taskiter_runner.storage.results.iterable import handle_of
 from taskiter_runner.storage.results.opening import opened
 from taskiter_runner.storage.xcom_access import XComWriter
@@ -28,14 +31,18 @@ ORIGIN = Origin("dag", "producer", "return_value")
 
 @pytest.fixture
 def result_of(server, ti, monkeypatch):
-    """Stores values by index, three to a page."""
-    monkeypatch.setattr(writer, "PAGE_VALUES", 3)
+    """Stores values by index, three to a segment. The pieces of the second are under ``{name}-1``."""
 
     def store(values, name="pages"):
-        part = writer.PartWriter(XComWriter(ti))
-        part._part.name = name
-        part.add(list(values), list(map(codec.encode, values.values())))
-        result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, part.finish())), ORIGIN)
+        names = (f"{name}-{number}" for number in itertools.count())
+        monkeypatch.setattr(writer, "secrets", SimpleNamespace(token_hex=lambda _: next(names)))
+        whole, links = OutcomeBlock(list(values), values=list(map(codec.encode, values.values()))), []
+        size = 3 if max(map(len, whole.values)) < 1000 else 1
+        for start in range(0, len(whole), size):
+            links += writer.store_block(
+                XComWriter(ti), whole.cut(start, start + size), "values", may_inline=len(whole) < 3
+            )
+        result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, links)), ORIGIN)
         server.requests.clear()
         return result
 
@@ -84,12 +91,12 @@ def test_a_value_that_is_changed_reads_as_before(result_of):
 def test_a_bad_page_is_an_error_that_no_wrapper_swallows(result_of, server, fault):
     result = result_of(dict.fromkeys(range(6), 1))
     result_of(dict.fromkeys(range(6), 2), "other")
-    [page] = server.values["pages.1"]
-    server.values["pages.1"] = {
+    [page] = server.values["taskiter.page.pages-1.0"]
+    server.values["taskiter.page.pages-1.0"] = {
         "missing": [],
-        "another run": server.values["other.1"],
+        "another run": server.values["taskiter.page.other-1.0"],
         "a path": ["file:///gone"],
-        "cut short": [{**page, "values": "1\n1"}],
+        "cut short": [{**page, "text": page["text"].replace('"1",', "", 1)}],
     }[fault]
     for reader in (result, _MapResult(result, [str]), _ZipResult([result], fillvalue=0)):
         with pytest.raises(ResultUnavailable, match="page 1 of the result of producer"):
@@ -97,8 +104,11 @@ def test_a_bad_page_is_an_error_that_no_wrapper_swallows(result_of, server, faul
 
 
 def test_a_class_outside_the_allow_list_is_refused_at_its_own_position(result_of, server):
-    result = result_of(dict.fromkeys(range(4), 1))
-    server.values["pages.0"][0]["values"] = '1\n{"__classname__":"shlex.shlex","__version__":0,"__data__":{}}\n1'
+    result = result_of({0: 1, 1: 2, 2: 1})
+    [page] = server.values["taskiter.page.pages-0.0"]
+    page["text"] = page["text"].replace(
+        '"2"', json.dumps('{"__classname__":"shlex.shlex","__version__":0,"__data__":{}}')
+    )
     assert result[0] == result[2] == 1
     with pytest.raises(ImportError, match="allow list"):
         result[1]
@@ -144,9 +154,9 @@ def test_a_stored_result_of_each_format_opens(server, form, version):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({HANDLE_MARK: 4}, "format version 4; upgrade"),
+        ({HANDLE_MARK: 5}, "format version 5; upgrade"),
         ({HANDLE_MARK: "2"}, "damaged"),
-        ({"parts": None}, "damaged"),
+        ({"values": None}, "damaged"),
         ({"run_id": None}, "damaged"),
         ({"packed": {"name": "gone", "number": 0, "pieces": 2, "data": ""}}, "can't be read: it is missing"),
     ],
@@ -158,8 +168,8 @@ def test_a_damaged_or_later_handle_says_what_to_do(server, change, message):
 
 def test_a_handle_over_a_thousand_shares_and_many_pages_is_stored_in_small_values(server, ti):
     draw = random.Random(1)
-    parts = [Part("shares", draw.randbytes(6).hex(), draw.choices(range(1, 50_000), k=100)) for _ in range(1024)]
-    handle = Handle(VERSION, "dag", "run", "producer", 10**10, parts)
+    links = [Link("shares", draw.randbytes(6).hex(), draw.randrange(10_000), number) for number in range(20 * 1024)]
+    handle = Handle(VERSION, "dag", "run", "producer", 10**10, links)
     stored = XComWriter(ti).shrunk(to_stored(handle), keep=HANDLE_FIELDS)
     assert len(json.dumps(stored)) <= 16_000
     assert 1 < len(server.values) < 4 and max(len(json.dumps(value)) for value in server.values.values()) < 200_000
@@ -169,12 +179,12 @@ def test_a_handle_over_a_thousand_shares_and_many_pages_is_stored_in_small_value
 @pytest.mark.parametrize("fault", ["missing", "changed"])
 def test_a_bad_piece_of_a_large_value_is_an_error(result_of, server, fault):
     result = result_of({0: (value := random.Random(1).randbytes(300_000).hex())})
-    [piece] = server.values["pages.0.1"]
-    changed = {"packed": {**piece["packed"], "data": piece["packed"]["data"].swapcase()}}
-    server.values["pages.0.1"] = [] if fault == "missing" else [changed]
+    [piece] = server.values["taskiter.page.pages-0.1"]
+    changed = {**piece, "data": piece["data"].swapcase()}
+    server.values["taskiter.page.pages-0.1"] = [] if fault == "missing" else [changed]
     with pytest.raises(ResultUnavailable, match="page 0 of the result of producer"):
         result[0]
-    server.values["pages.0.1"] = [piece]
+    server.values["taskiter.page.pages-0.1"] = [piece]
     assert result == [value]
 
 
@@ -191,7 +201,7 @@ def test_a_backend_that_keeps_large_values_elsewhere_gets_them_whole(result_of, 
             return objects[result.value] if isinstance(result.value, str) else result.value
 
     monkeypatch.setattr("airflow.sdk.execution_time.xcom.XCom", Backend)
-    values = [random.Random(1).randbytes(length).hex() for length in (600_000, 300_000)]
+    values = [random.Random(1).randbytes(length).hex() for length in (900_000, 300_000)]
     assert result_of(dict(enumerate(values))) == values
-    assert list(objects) == ["pages.0"]
+    assert list(objects) == ["taskiter.page.pages-0.0"]
     assert max(len(json.dumps(value)) for value in server.values.values()) < 200_000

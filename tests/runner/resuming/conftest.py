@@ -1,8 +1,11 @@
 import json
 
+import msgspec
 import pytest
 
 from taskiter_runner.cli import main
+from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.reader import PartReader
 
 
 @pytest.fixture
@@ -10,8 +13,8 @@ def values():
     """``values(run, task)`` is a result that is small enough to be inside its handle."""
 
     def values(run, task="work", key="return_value"):
-        (part,) = run.xcom(task, key)["parts"]
-        return [json.loads(text) for text in part["inline"][0]["values"].split("\n")]
+        links = msgspec.convert(run.xcom(task, key), Handle).values
+        return [json.loads(text) for _, text in PartReader(links, None, "values").texts()]
 
     return values
 

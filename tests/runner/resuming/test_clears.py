@@ -1,8 +1,10 @@
+import base64
 import json
 
 import pytest
 
 from taskiter_conformance.proxy import Fault, Proxy
+from taskiter_runner.storage import segments
 
 DAGS = ["dags/diary.py", "dags/clears.py"]
 
@@ -68,11 +70,12 @@ def test_object_storage_holds_the_checkpoint_and_then_only_the_results(dags, sto
     run = dags.trigger("last_fails_once", {"size": 100_000}, held=True)
     run.execute("work", env=env).wait()
     assert len(json.dumps(stored(run))) < 2000
-    assert 400_000 < sum(map(len, files_in(tmp_path).values())) < 402_000  # The checkpoint, and the records' values.
+    assert len(files_in(tmp_path)) == 2  # The checkpoint, and the records' values.
     run.clear().execute("work", env=env).wait()
     assert run.states == {"work": "success"} and not stored(run)
     (page,) = files_in(tmp_path).values()
-    assert [json.loads(text)[0] for text in json.loads(page)["values"].split("\n")] == [1, 1, 2]
+    texts = segments.decode(base64.b64decode(json.loads(page)["data"])).values
+    assert [json.loads(text)[0] for text in texts] == [1, 1, 2]
 
 
 def test_a_state_store_backend_on_the_worker_holds_the_checkpoint_until_success(dags, values, stored, tmp_path):
@@ -83,8 +86,8 @@ def test_a_state_store_backend_on_the_worker_holds_the_checkpoint_until_success(
     }
     run = dags.trigger("last_fails_once", held=True)
     run.execute("work", env=env).wait()
-    assert stored(run) and "rows" not in json.dumps(stored(run))
-    assert any(b"rows" in content for content in files_in(tmp_path).values())
+    assert stored(run) and "segments" not in json.dumps(stored(run))
+    assert any(b"segments" in content for content in files_in(tmp_path).values())
     run.clear().execute("work", env=env).wait()
     assert values(run) == [1, 1, 2]
     assert not stored(run) and not [path for path in files_in(tmp_path) if "checkpoint" in path.name]

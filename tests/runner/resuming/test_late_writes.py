@@ -50,7 +50,7 @@ def test_a_header_that_lands_late_costs_a_clear_no_finished_item(dags, stored):
         run.execute("work", api_url=proxy.url, env=OFTEN).wait()
         (header,) = firsts(proxy, "PUT */taskiter.checkpoint")
         old = json.loads(header.body)
-        header.body = json.dumps({**old, "value": {**old["value"], "slots": 0}}).encode()
+        header.body = json.dumps({**old, "value": {**old["value"], "streams": []}}).encode()
         assert proxy.forward(header).status < 300
     run.clear().execute("work").wait()
     assert read(run)["values"] == [1] * 17 + [2] * 3

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
-from taskiter_runner.inputs.feed import CutShort
 
 from taskiter_runner import source
 from taskiter_runner.core.extent import MOST_ITEMS
 from taskiter_runner.core.stop import Stop
+from taskiter_runner.inputs.blocks import CutShort
 from taskiter_runner.inputs.items import Product
 from taskiter_runner.inputs.reader import SourceReader
 

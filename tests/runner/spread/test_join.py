@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.summary import Identity, read_summary
 from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread.across import window
-from taskiter_runner.task.spread.identity import Identity
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
-from taskiter_runner.task.spread.share import read_summary
 
 SHARES = XComOwner("dag", "run", "t__shares")
 STORED = json.loads((Path(__file__).parent / "summary-v1.json").read_text())
@@ -21,7 +20,7 @@ INPUT = SAMPLE.identity.input
 
 
 def empty(items):
-    return Results(Handle(3, "dag", "run", "t", items, []))
+    return Results(Handle(4, "dag", "run", "t", items))
 
 
 def summaries(across, total, **fields):
@@ -45,15 +44,15 @@ def test_windows_are_even_and_cover_each_index_once(across, total):
 def test_a_summary_of_the_first_format_is_joined():
     results = Join("t", 2).results(summaries(2, 6), empty(6), "34%")
     assert (results.handle.items, results.skipped, results.failed, results.assets.successes) == (6, 0, 2, 4)
-    assert [part.counts for part in results.handle.parts] == [[2], [2]]
+    assert [link.count for link in results.handle.values] == [2, 2]
 
 
 def test_a_packed_summary_of_the_second_format_opens():
     stored = json.loads((Path(__file__).parent / "summary-v2.json").read_text())
-    assert read_summary(stored, SHARES) == replace(SAMPLE, version=2)
+    assert read_summary(stored, SHARES) == replace(SAMPLE, version=2, result=replace(SAMPLE.result, version=2))
 
 
-@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 4}, {**STORED, "parts": 1}])
+@pytest.mark.parametrize("stored", [None, "s3://gone", {**STORED, "version": 5}, {**STORED, "parts": 1}])
 def test_an_unknown_or_damaged_summary_is_refused(stored):
     with pytest.raises(ValueError, match=r"format version|damaged"):
         read_summary(stored, SHARES)

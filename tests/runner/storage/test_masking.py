@@ -5,32 +5,29 @@ from airflow.sdk.log import mask_secret
 
 from taskiter_runner.core.keys import identity_of
 from taskiter_runner.core.outcome import Fault
+from taskiter_runner.core.outcome_block import INPUT_IS_MASKED, VALUE_HAS_SECRET, OutcomeBlock
 from taskiter_runner.sdk.masking import fit_to_store, masked_key
-from taskiter_runner.storage import notes, rows
-from taskiter_runner.storage.masking import masked_rows
+from taskiter_runner.storage.masking import masked_block
 
 SECRET = 'row\\"sécret\t'
 
 
-def row_of(value, note, arguments):
-    return rows.SEPARATOR.join(
-        [rows.write(3, 7, json.dumps(value), None), *notes.encode([note]), json.dumps(arguments)]
-    )
-
-
 @pytest.mark.parametrize("padding", ["", "." * 100_000], ids=["short", "long"])
 def test_a_row_leaves_with_its_value_whole_and_all_else_masked(padding):
-    note = notes.Note(1, 1, 1, f"<{SECRET}>", f"k{SECRET}", SECRET, Fault("OSError", SECRET, "", SECRET))
-    clean = row_of(1, notes.Note(key="a"), {"x": "a"})
+    clean = OutcomeBlock([2], keys=["a"], values=["1"], inputs=['{"x":"a"}'])
+    row = OutcomeBlock([3], keys=[f"k{SECRET}"], labels=[SECRET], previews=[f"<{SECRET}>"])
+    row.faults, row.values = [Fault("OSError", SECRET, "", SECRET)], [json.dumps(SECRET + padding)]
+    row.inputs = [json.dumps({"x": [{SECRET: 31415926}, f"a{SECRET}", 5]})]
     mask_secret(SECRET)
     mask_secret("31415926")
-    first, row = masked_rows([clean, row_of(SECRET + padding, note, {"x": [{SECRET: 31415926}, f"a{SECRET}", 5]})])
-    assert first == clean and rows.read(row) == (3, 7, json.dumps(SECRET + padding), "")
-    assert json.loads(rows.input_in(row)) == {"x": [{"***": "***"}, "a***", 5]}
-    key, fault = f"k***~{identity_of(note.key)}", Fault("OSError", "***", "", "***")
-    expected = notes.Note(1, 1, 1, "<***>", key, "***", fault, ["value"], input_is_masked=True)
-    assert notes.decode(rows.note_in(row)) == expected
-    assert masked_rows([row]) == [row]
+    masked = masked_block(OutcomeBlock.joined([clean, row]))
+    assert masked_block(clean) is clean and masked.values == ["1", *row.values]
+    assert list(map(json.loads, masked.inputs)) == [{"x": "a"}, {"x": [{"***": "***"}, "a***", 5]}]
+    assert masked.keys == ["a", f"k***~{identity_of(row.keys[0])}"]
+    assert (masked.labels, masked.previews) == ([None, "***"], [None, "<***>"])
+    assert masked.faults == [None, Fault("OSError", "***", "", "***")]
+    assert masked.flags == [None, VALUE_HAS_SECRET | INPUT_IS_MASKED]
+    assert masked_block(masked) is masked
 
 
 @pytest.mark.parametrize("form", ["{}", "{}" + "x" * 300, "x" * 190 + "{}", "\0{}", "{}***~0123456789abcdef"])

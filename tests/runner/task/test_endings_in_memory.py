@@ -9,8 +9,9 @@ from airflow.sdk.exceptions import AirflowSkipException
 from taskiter_runner import ItemPolicy, resource, source
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
+from taskiter_runner.storage.results.reader import PartReader
 from taskiter_runner.task.publisher import Publisher
-from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.saver import Saver
 from taskiter_runner.testing import run_task
 
 
@@ -21,7 +22,7 @@ def then_skips():
 
 
 def test_a_shared_value_that_changes_after_the_last_checkpoint_fails_the_task(monkeypatch):
-    seen, saved, save, publish = [], threading.Event(), Recorder.save, Publisher.publish
+    seen, saved, save, publish = [], threading.Event(), Saver.save, Publisher.publish
 
     def publish_after_a_change(*args, **kwargs):
         saved.wait()
@@ -29,7 +30,7 @@ def test_a_shared_value_that_changes_after_the_last_checkpoint_fails_the_task(mo
         return publish(*args, **kwargs)
 
     monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", "3600")
-    monkeypatch.setattr(Recorder, "save", lambda recorder: (save(recorder), saved.set())[0])
+    monkeypatch.setattr(Saver, "save", lambda saver: (save(saver), saved.set())[0])
     monkeypatch.setattr(Publisher, "publish", publish_after_a_change)
     work = task(lambda x, table: seen.append(table), task_id="work").partial(table=list(range(100_000)))
     ran = run_task(work, {"x": [1, 2]})
@@ -41,7 +42,7 @@ def test_the_account_of_a_source_that_skips_has_what_its_items_pushed(monkeypatc
     monkeypatch.setattr(Publisher, "publish", lambda self, *a, **k: publishers.append(self) or publish(self, *a, **k))
     ran = run_task(task(lambda x: {"double": 2 * x}, task_id="work", multiple_outputs=True), {"x": then_skips()})
     assert ran.state == "skipped"
-    assert [part.inline[0].values for part in publishers[0].pushed["double"]] == ["2\n4"]
+    assert list(PartReader(publishers[0].pushed["double"], None, "values").texts()) == [(0, "2"), (1, "4")]
 
 
 def test_a_source_that_skips_hides_no_failure():
@@ -100,7 +101,7 @@ def test_a_callback_fires_even_if_only_the_very_last_checkpoint_stores_its_item(
 def test_the_account_is_stored_while_items_run_even_if_there_are_always_pages_to_pack(monkeypatch):
     is_stored, store = threading.Event(), Publisher._store
     monkeypatch.setenv("AIRFLOW__TASKITER__CHECKPOINT_SECONDS", "0.05")
-    monkeypatch.setattr("taskiter_runner.task.publisher.SECTION_BYTES", -8)
+    monkeypatch.setattr("taskiter_runner.task.publisher._BYTES_WORTH_A_LOOK", 0)
     monkeypatch.setattr(Publisher, "_store", lambda *args: (store(*args), is_stored.set())[0])
     assert list(run_task(task(lambda x: is_stored.wait(60), task_id="work"), {"x": [1]}).result) == [True]
 

@@ -8,7 +8,7 @@ from taskiter_conformance.proxy import Proxy
 pytestmark = pytest.mark.needs("chromium")
 
 
-def test_the_tab_opens_and_finds_an_index_in_a_few_requests_and_searches_a_stretch_at_a_time(million, viewer):
+def test_the_tab_opens_and_finds_an_index_in_a_few_requests_and_searches_a_few_segments_at_a_time(million, viewer):
     asked = []
     viewer.page.on("request", lambda request: "items.json" in request.url and asked.append(request.url))
     tab = viewer.tab(million, "load")

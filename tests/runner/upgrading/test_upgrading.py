@@ -78,6 +78,6 @@ def test_a_rerun_that_was_asked_for_is_carried_out(carried_on):
 def test_the_failures_of_an_earlier_try_open(carried_on, dags):
     async def failures(rest):
         past = await rest.past_try(await rest.instance(Task("stored", "0.2.0", "finished")), 1)
-        return [[each.index, each.note.label, str(each.note.fault)] for each in past.failed_entries()]
+        return [[each.index, each.label, str(each.fault)] for each in past.failed_entries()]
 
     assert with_rest(dags.url, dags.login("admin"), failures) == [FAILURE]

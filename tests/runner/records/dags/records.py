@@ -99,7 +99,7 @@ with DAG("records_can_be_read_however_the_task_has_ended"):
     def stuck(x, ending, ti=None):
         while x == "stuck" and ending == "killed":
             stored = ti.xcom_pull(ti.task_id, key="taskiter.records", include_prior_dates=True)
-            if stored and stored["result"]["parts"]:
+            if stored and stored["result"].get("values"):
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.2)
         if x == "stuck":

@@ -11,6 +11,9 @@ from airflow.sdk import dag, task
 from airflow.sdk.log import mask_secret
 
 from taskiter_runner import ItemPolicy, records, resource, source
+from taskiter_runner.sdk.state import CheckpointStorage
+from taskiter_runner.storage.checkpoints.header import read_header
+from taskiter_runner.storage.checkpoints.stream import StreamReader
 
 RETRIED = {"retries": 1, "task_concurrency": 1}
 
@@ -27,13 +30,14 @@ def read_records(found):
 
 def stored(item_state, count):
     """Wait until the checkpoint has so many rows."""
-    slots = [f"taskiter.checkpoint.{number}" for number in range(4)]
-    while len({row for key in slots for row in rows_in(item_state._store.get(key))}) < count:
+    while rows_in(CheckpointStorage(None, item_state._store)) < count:
         time.sleep(0.05)
 
 
-def rows_in(slot):
-    return slot["stored"]["rows"].split("\n")[:-1] if slot else []
+def rows_in(storage):
+    header = read_header(storage, 1)
+    readers = [StreamReader(storage, each, print) for each in (header.streams if header else ())]
+    return sum(segment.counts[0] for reader in readers for segment in reader.segments(lambda: None))
 
 
 @dag(tags=["steered"])

@@ -6,7 +6,6 @@ import threading
 from airflow.sdk import Connection, dag, task
 
 from taskiter_runner import ItemPolicy
-from taskiter_runner.core.keys import Item
 from taskiter_runner.inputs.items import Items, Product
 
 
@@ -15,7 +14,7 @@ def of_unknown_length(output, values):
 
     class Unknown(Product):
         def open(self, context, check_stop):
-            return Items(None, lambda _: (Item(index, {"x": x}, ()) for index, x in enumerate(values(context["ti"]))))
+            return Items(None, lambda _: (({"x": x}, (), None) for x in values(context["ti"])))
 
     recipe = output.operator.recipe
     object.__setattr__(recipe, "inputs", Unknown(recipe.inputs.value))
