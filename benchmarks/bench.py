@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -24,8 +26,9 @@ T = TypeVar("T")
 HERE = Path(__file__).parent
 TIMEOUT = 900
 ENOUGH_SECONDS = 60
-"""After so long, a comparison begins no further round."""
-FIRST_RELEASE = "f015a3d"
+"""After so long, a comparison that has had its `FEWEST_ROUNDS` begins no further one."""
+FEWEST_ROUNDS = 3
+RELEASES = {"0.1.0": "f015a3d", "0.2.0": "2958f90"}
 
 
 class Bench:
@@ -64,14 +67,23 @@ class Bench:
         items = self.scaled(100)
         return items / self.run("expanded", items).seconds("work")
 
-    @cached_property
-    def first_release(self) -> Path:
-        """A folder with the code of release 0.1.0, from this clone's history."""
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=HERE.parent, check=True, capture_output=True)
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder := self.stack.home / "first-release", filter="data")
-        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
-        return folder
+    def env_of(self, release: str | None) -> dict[str, str]:
+        """Return what makes a task run the code of an earlier release, from this clone's history."""
+        if release is None:
+            return {}
+        if not (folder := self.stack.home / release).exists():
+            archive = subprocess.check_output(["git", "archive", RELEASES[release]], cwd=HERE.parent)
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(folder, filter="data")
+            subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        return {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in ("", "comms", "supervisor_ext"))}
+
+    def seconds_under(self, release: str | None, dag_id: str, items: int) -> float:
+        """Return the time of ``work`` under an earlier release, or under this code."""
+        run = self.trigger(dag_id, items, held=True)
+        for task in (each for each in ("numbers", "table", "work", "check") if each in run.states):
+            execute(run, task, env=self.env_of(release) if task == "work" else {})
+        return checked(run, items).seconds("work")
 
     @cached_property
     def crm(self) -> Crm:
@@ -114,10 +126,10 @@ def checked(run: Run, items: int) -> Run:
     return run
 
 
-def best_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
-    """Return each variant's shortest time. They take turns, so that a slow spell of the machine meets all of them."""
+def median_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
+    """Return each variant's median time. They take turns, so that a slow spell of the machine meets all of them."""
     times: list[list[float]] = []
     until = time.monotonic() + ENOUGH_SECONDS
-    while len(times) < rounds and time.monotonic() < until:
+    while len(times) < min(rounds, FEWEST_ROUNDS) or (len(times) < rounds and time.monotonic() < until):
         times.append([measure(variant) for variant in variants])
-    return dict(zip(variants, map(min, zip(*times, strict=True)), strict=True))
+    return dict(zip(variants, map(statistics.median, zip(*times, strict=True)), strict=True))

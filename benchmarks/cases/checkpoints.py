@@ -3,21 +3,31 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from benchmarks.bench import Bench, checked, execute
+from benchmarks.bench import Bench, checked, execute, median_of
 from benchmarks.rows import Row
 from taskiter_conformance.stack import Run
 
 
 def retry(bench: Bench) -> Iterator[Row]:
-    """The retry of a task in which one item failed."""
-    items = bench.scaled(100_000)
-    runs = [bench.run("one_failure", items) for _ in range(bench.scaled(2))]
-    first, second = map(min, zip(*map(_seconds_by_try, runs), strict=True))
+    """The retry of a task in which one item failed, against the first try of release 0.2.0."""
+    items, again = bench.scaled(100_000), []
+
+    def seconds(release: str | None) -> float:
+        run = bench.trigger("one_failure", items, held=True)
+        execute(run, "numbers")
+        execute(run, "work", ends="up_for_retry", env=bench.env_of(release))
+        if release:
+            return _seconds_by_try(run)[0]
+        for task in ("work", "check", "count_by_process"):
+            execute(run, task)
+        again.append(checked(run, items).xcom("count_by_process")[str(run.instances["work"]["pid"])])
+        return run.seconds("work")
+
+    second, first = median_of(bench.scaled(3), [None, "0.2.0"], seconds).values()
     work = f"Retry of {items:,} items with one failure"
-    again = max(run.xcom("count_by_process")[str(run.instances["work"]["pid"])] for run in runs)
-    yield Row(f"{work}: items run", again, "{:,.0f}", "results that the retry's process made", "=", 1)
-    source = f"{second:.2f} s against {first:.2f} s for the first try"
-    yield Row(f"{work}: time", second / first, "{:.2f}x", source, "≤", 1)
+    yield Row(f"{work}: items run", max(again), "{:,.0f}", "results that the retry's process made", "=", 1)
+    source = f"{second:.2f} s against {first:.2f} s"
+    yield Row(f"{work}: time against the first try of release 0.2.0", second / first, "{:.2f}x", source, "≤", 0.3)
 
 
 def long_resume(bench: Bench) -> Iterator[Row]:
@@ -58,4 +68,5 @@ def _seconds_by_try(run: Run) -> list[float]:
     return [
         (datetime.fromisoformat(each["end_date"]) - datetime.fromisoformat(each["start_date"])).total_seconds()
         for each in sorted(tries, key=lambda each: each["try_number"])
+        if each["end_date"]
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from benchmarks.bench import Bench, best_of
+from benchmarks.bench import Bench, median_of
 from benchmarks.rows import Row
 from benchmarks.service import ALLOWED_PER_SECOND
 
@@ -23,7 +23,7 @@ def processes(bench: Bench) -> Iterator[Row]:
     """CPU-bound items in two processes against two threads."""
     items = bench.scaled(300)
     dag_ids = ["cpu_in_processes", "cpu_in_threads"]
-    ours, threads = best_of(bench.scaled(3), dag_ids, lambda name: bench.run(name, items).seconds("work")).values()
+    ours, threads = median_of(bench.scaled(3), dag_ids, lambda name: bench.run(name, items).seconds("work")).values()
     source = f"{ours:.1f} s against {threads:.1f} s in 2 threads"
     yield Row(f"{items:,} CPU-bound items in 2 processes", threads / ours, "{:.2f}x", source, "≥", 1.7)
 

@@ -4,10 +4,11 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bench import Bench, best_of, execute
+from benchmarks.bench import Bench, execute, median_of
 from benchmarks.rows import Row
 from taskiter_conformance.stack import copy_environment
 
@@ -16,15 +17,29 @@ def features(bench: Bench) -> Iterator[Row]:
     """The cost of reporting, of a default ItemPolicy and of a large .partial() value."""
     items = bench.scaled(100_000)
     dag_ids = ["no_op_sync", "unreported", "default_policy", "large_partial"]
-    best = best_of(bench.scaled(15), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
+    times = median_of(bench.scaled(15), dag_ids, lambda dag_id: bench.run(dag_id, items).seconds("work"))
     for work, having, lacking, comparison, limit in [
         ("Reporting", "no_op_sync", "unreported", "<", 0.05),
         ("A default `ItemPolicy`", "default_policy", "no_op_sync", "<", 0.05),
         ("A 1,000-row upstream value in `.partial()`", "large_partial", "no_op_sync", "≤", 0.10),
     ]:
-        source = f"{best[having]:.2f} s with, {best[lacking]:.2f} s without"
-        added = best[having] / best[lacking] - 1
+        source = f"{times[having]:.2f} s with, {times[lacking]:.2f} s without"
+        added = times[having] / times[lacking] - 1
         yield Row(f"{work}: time added to {items:,} no-op items", added, "{:+.1%}", source, comparison, limit)
+
+
+def last_release(bench: Bench) -> Iterator[Row]:
+    """Cheap items of three kinds, against release 0.2.0, which did less to keep items apart."""
+    for dag_id, count, kind in [
+        ("no_op_sync", 100_000, "no-op items"),
+        ("classic", 20_000, "items of a classic operator"),
+        ("large_partial", 100_000, "no-op items with a 1,000-row value in `.partial()`"),
+    ]:
+        items = bench.scaled(count)
+        measure = partial(bench.seconds_under, dag_id=dag_id, items=items)
+        now, then = median_of(bench.scaled(3), [None, "0.2.0"], measure).values()
+        source = f"{now:.2f} s against {then:.2f} s"
+        yield Row(f"{items:,} {kind}: time against release 0.2.0", now / then, "{:.2f}x", source, "≤", 1.05)
 
 
 def bystanders(bench: Bench) -> Iterator[Row]:
@@ -43,9 +58,9 @@ def bystanders(bench: Bench) -> Iterator[Row]:
         return run.seconds("work")
 
     def added(work: str, measure: Callable[[Path], float], rounds: int, *target: Any) -> Row:
-        best = best_of(bench.scaled(rounds), [having, lacking], measure)
-        source = f"{best[having] * 1000:,.0f} ms with the package, {best[lacking] * 1000:,.0f} ms without"
-        return Row(f"{work}: time added", (best[having] - best[lacking]) * 1000, "{:+.0f} ms", source, *target)
+        times = median_of(bench.scaled(rounds), [having, lacking], measure)
+        source = f"{times[having] * 1000:,.0f} ms with the package, {times[lacking] * 1000:,.0f} ms without"
+        return Row(f"{work}: time added", (times[having] - times[lacking]) * 1000, "{:+.0f} ms", source, *target)
 
     yield added("`import airflow`", importing, 21, "≤", 30)
     # The whole import varies by more than the target from run to run. This part of it can be timed apart.

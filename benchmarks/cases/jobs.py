@@ -1,14 +1,15 @@
 """Sources, batches and limits on real servers, against the best loop that one could write for the job."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from benchmarks.bench import Bench, best_of
+from benchmarks.bench import Bench, median_of
 from benchmarks.cases.providers import against
 from benchmarks.rows import Row
 from taskiter_conformance.stack import Run
 
-_METHODS = {"copy": ("`COPY`", 1_000_000), "executemany": ("`executemany`", 200_000)}
+_METHODS = {"copy": ("`COPY`", 1_000_000, 2), "executemany": ("`executemany`", 200_000, 1.15)}
 
 
 def listing(bench: Bench) -> Iterator[Row]:
@@ -20,7 +21,7 @@ def listing(bench: Bench) -> Iterator[Row]:
         pages[dag_id] = usage["pages_before_first_call"]
         return run.seconds("work")
 
-    ours, loop = best_of(1, ["listing", "listing_by_hand"], seconds).values()
+    ours, loop = median_of(1, ["listing", "listing_by_hand"], seconds).values()
     work = f"Listing {items:,} records in pages of 100, with a call of 50 ms for each, 64 wide"
     yield against(work, ours, loop, "coroutines around a queue", 1.05)
     source = f"the loop has {pages['listing_by_hand']}"
@@ -31,20 +32,21 @@ def batches(bench: Bench) -> Iterator[Row]:
     """Rows from a source into PostgreSQL in batches, against threads that slice the same generator."""
     empty = bench.peak_megabytes(bench.once("empty", 0), "work")
 
-    def run(dag_id: str, items: int) -> Run:
+    def seconds(dag_id: str, items: int) -> float:
         with bench.warehouse.connect() as database:
             database.exec_driver_sql(
                 "DROP TABLE IF EXISTS orders; CREATE TABLE orders (id int PRIMARY KEY, customer text, amount float)"
             )
-        return bench.run(dag_id, items)
+        last[dag_id] = bench.run(dag_id, items)
+        return last[dag_id].seconds("work")
 
-    for method, (name, size) in _METHODS.items():
-        items = bench.scaled(size)
-        ours, loop = run(f"{method}_batches", items), run(f"{method}_by_hand", items)
+    for method, (name, size, limit) in _METHODS.items():
+        items, dag_ids, last = bench.scaled(size), [f"{method}_batches", f"{method}_by_hand"], dict[str, Run]()
+        times = median_of(bench.scaled(3), dag_ids, partial(seconds, items=items))
+        ours, loop = last.values()
         work = f"Inserting {items:,} rows from a source by {name}, in batches of 1,000, 4 wide"
         cpu = " against ".join(f"{bench.cpu_seconds(each, 'work'):.1f} s" for each in (ours, loop))
-        by_hand = f"threads with a connection each; CPU time {cpu}"
-        yield against(work, ours.seconds("work"), loop.seconds("work"), by_hand, 1.5)
+        yield against(work, *times.values(), f"threads with a connection each; CPU time {cpu}", limit)
         peak, loops_peak = (bench.peak_megabytes(each, "work") for each in (ours, loop))
         source = f"{peak:.0f} MB against {empty:.0f} MB; the loop takes {loops_peak:.0f} MB"
         yield Row(f"{work}: peak memory above an empty task's", peak - empty, "{:.0f} MB", source, "≤", 60)

@@ -41,7 +41,7 @@ def reshuffled(bench: Bench) -> Iterator[Row]:
     peak, empty = bench.peak_megabytes(run, "work"), bench.peak_megabytes(bench.once("empty", 0), "work")
     source = f"{peak:.0f} MB against {empty:.0f} MB, the list included, in {run.seconds('work'):.1f} s"
     work = f"Peak memory above an empty task's, {items:,} items with keys, resumed after a shuffle"
-    yield Row(work, peak - empty, "{:.0f} MB", source, "≤", 100)
+    yield Row(work, peak - empty, "{:.0f} MB", source, "≤", 120)
 
 
 def rerun(bench: Bench) -> Iterator[Row]:

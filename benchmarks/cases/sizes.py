@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from benchmarks.bench import TIMEOUT, Bench, checked
+from benchmarks.bench import TIMEOUT, Bench, checked, execute, median_of
 from benchmarks.rows import Row
 
 
@@ -27,6 +27,27 @@ def large_results(bench: Bench) -> Iterator[Row]:
     source = f"{max(sizes):.0f} MB against {sizes[0]:.0f} MB before, in {checked(run.wait(), 1).seconds('work'):.1f} s"
     work = f"Growth of the API server, one result of {megabytes:,} MB"
     yield Row(work, max(sizes) - sizes[0], "{:.0f} MB", source, "≤", 50)
+
+
+def many_large(bench: Bench) -> Iterator[Row]:
+    """Results of 1 MB that don't compress, against a plain task that pushes the same bytes in pieces."""
+    items, stack, left = bench.scaled(2000), bench.stack, []
+    checkpoint = "SELECT count(*) FROM task_state_store WHERE run_id = :run AND key LIKE 'taskiter.checkpoint%'"
+
+    def seconds(dag_id: str) -> float:
+        run = bench.trigger(dag_id, items, held=True)
+        for task in ("numbers", "work", "check"):
+            execute(run, task)  # It returns when the task's process has ended, and so after its clean-up.
+        left.append(stack.sql(checkpoint, run=run.run_id)[0][0])
+        took = checked(run, items).seconds("work")
+        stack.api("DELETE", run.path)
+        return took
+
+    ours, plain = median_of(3, ["megabyte_each", "megabytes_in_pieces"], seconds).values()
+    work = f"{items:,} results of 1 MB"
+    source = f"{ours:.1f} s against {plain:.1f} s for a plain task that pushes the same bytes in pieces"
+    yield Row(f"{work}: time", ours / plain, "{:.2f}x", source, "≤", 2.2)
+    yield Row(f"{work}: rows of checkpoint left behind", max(left), "{:,.0f}", "in the task state store", "=", 0)
 
 
 def _megabytes(server: psutil.Process) -> float:

@@ -13,16 +13,17 @@ from taskiter_runner import ItemPolicy, resource
 
 WIDTH = 32
 
-with DAG("http_operator"):
-    fetched = HttpOperator.partial(
-        task_id="work",
-        http_conn_id="crm",
-        method="GET",
-        response_filter=lambda response: response.json()["id"],
-        task_concurrency=WIDTH,
-        item_policy=ItemPolicy(reuse_hooks=True),
-    ).iterate(endpoint=numbers().map(lambda x: f"customers/{x}"))
-    check(fetched.output)
+for dag_id, policy in {"http_operator": ItemPolicy(reuse_hooks=True), "http_operator_by_default": None}.items():
+    with DAG(dag_id):
+        fetched = HttpOperator.partial(
+            task_id="work",
+            http_conn_id="crm",
+            method="GET",
+            response_filter=lambda response: response.json()["id"],
+            task_concurrency=WIDTH,
+            item_policy=policy,
+        ).iterate(endpoint=numbers().map(lambda x: f"customers/{x}"))
+        check(fetched.output)
 
 with DAG("requests_by_hand"):
 

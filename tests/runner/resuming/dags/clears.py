@@ -1,5 +1,6 @@
 """Each item returns the number of the try that ran it."""
 
+import random
 import threading
 
 import diary
@@ -13,7 +14,11 @@ def last_fails_once():
     def work(x, ti, dag_run):
         if ti.index == 2 and ti.try_number == 1:
             raise ValueError("text of the error")
-        return [ti.try_number, "x" * size] if (size := dag_run.conf.get("size")) else ti.try_number
+        return (
+            [ti.try_number, random.Random(ti.index).randbytes(size // 2).hex()]
+            if (size := dag_run.conf.get("size"))
+            else ti.try_number
+        )
 
     work.iterate(x=["text of the input"] * 3)
 
