@@ -13,7 +13,7 @@ from taskiter_runner import ItemPolicy, resource
 
 WIDTH = 32
 
-for dag_id, policy in {"http_operator": ItemPolicy(reuse_hooks=True), "http_operator_by_default": None}.items():
+for dag_id, policy in {"http_operator": ItemPolicy(reuse_hooks=True), "http_operator_by_default": ItemPolicy()}.items():
     with DAG(dag_id):
         fetched = HttpOperator.partial(
             task_id="work",

@@ -14,7 +14,7 @@ from taskiter_runner import ItemPolicy, resource
 WIDTH = 16
 INSERT = "INSERT INTO numbers VALUES (%s, pg_backend_pid()) RETURNING x"
 
-for dag_id, policy in {"sql_operator": ItemPolicy(reuse_hooks=True), "sql_operator_by_default": None}.items():
+for dag_id, policy in {"sql_operator": ItemPolicy(reuse_hooks=True), "sql_operator_by_default": ItemPolicy()}.items():
     with DAG(dag_id):
         inserted = SQLExecuteQueryOperator.partial(
             task_id="work",

@@ -75,7 +75,7 @@ class Block(Columnar):
     fingerprints: list[int] = []
     """That of all its input. It is final once the item's templates have been rendered."""
     previews: list[str | None] = []
-    """Those that came cheaply with the fingerprints."""
+    """Those that came cheaply with the fingerprints. They show all of an item."""
     render_errors: list[BaseException | None] = []
     """Why its templates could not be rendered for the fingerprint."""
     runs_alone: list[bool | None] = []

@@ -38,7 +38,7 @@ class Outcome(msgspec.Struct, gc=False):
     """How a call has ended for the items of its slice. Like that, it is hidden from the garbage collector."""
 
     task: Any
-    """The indexed task of the call."""
+    """The indexed task of the call, for as long as a callback or a label needs it."""
     slice: Slice
     values: list[str | None]
     """For each item, its encoded result if it has one to store."""
@@ -50,7 +50,7 @@ class Outcome(msgspec.Struct, gc=False):
     outputs: dict[int, dict[str, str]] | None = None
     """By offset, the XComs that ``multiple_outputs`` gives an item of a batch."""
     assets: str | None = None
-    seconds: float = 0.0
+    microseconds: int = 0
     attempts: int = 1
     has_followup: bool = False
     """Whether a callback or a ``retry_policy`` is yet to see the call."""
@@ -58,6 +58,8 @@ class Outcome(msgspec.Struct, gc=False):
     """Whether a resource may hold its work until the teardown."""
     has_raised: bool = False
     """Whether its errors are the call's own, and not among what that has returned."""
+    has_particulars: bool = True
+    """False if it is known to have nothing but values and times."""
 
     @property
     def state(self) -> State:

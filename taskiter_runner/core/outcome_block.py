@@ -4,10 +4,11 @@
 from __future__ import annotations
 
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
+from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Columnar
 from taskiter_runner.core.keys import Key
 from taskiter_runner.core.outcome import Fault, State
@@ -37,7 +38,8 @@ class OutcomeBlock(Columnar):
     """docs/formats.md describes the columns. Users' values are in it as `storage.codec` writes them."""
 
     states: list[int] = []
-    fingerprints: list[int] = []
+    fingerprints: list[int | None] = []
+    """None where it follows from the preview, which saves half of what a small row takes. See `all_fingerprints`."""
     of_arguments: list[int | None] = []
     """None where the item's own arguments are all that its fingerprint covers."""
     keys: list[Key | None] = []
@@ -56,6 +58,20 @@ class OutcomeBlock(Columnar):
     values: list[str | None] = []
     inputs: list[str | None] = []
     pushes: list[dict[str, str] | None] = []
+
+    def all_fingerprints(self) -> list[int]:
+        """The whole preview of one flat argument is its canonical text, but for the space after the name."""
+        stored: list[Any] = self.filled(self.fingerprints)
+        if None not in stored:
+            return stored
+        texts = (
+            str(text).replace("': ", "':", 1) for own, text in zip(stored, self.previews, strict=True) if own is None
+        )
+        found = fingerprint.of_texts(texts)
+        if len(found) == len(stored):
+            return found
+        following = iter(found).__next__
+        return [following() if own is None else own for own in stored]
 
     def flag(self, position: int, flag: int) -> None:
         self.put("flags", position, (self.flags[position] or 0 if self.flags else 0) | flag)

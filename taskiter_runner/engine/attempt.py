@@ -68,6 +68,8 @@ class Rules:
     adaptive: Adaptive | None = None
     splits: bool = False
     """Whether a batch whose call raises is halved."""
+    labels_need_tasks: bool = True
+    """If not, an outcome lets go of its task at once, which spares the garbage collector thousands."""
 
 
 class Attempt:
@@ -127,7 +129,8 @@ class Attempt:
                 self.cost = rules.cost_of(given)
             except BaseException as error:
                 return self._end_with(error, now)
-        task.reserve()
+        if task.is_remote:
+            task.reserve()
         if task.timeout is not None or rules.timeout is not None:
             self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
         self.phase, self.awaits = READY, task.is_async
@@ -236,7 +239,9 @@ class Attempt:
             rules.adaptive.count_success(now)
         self._close(outcome, now)
         self._record(outcome)
-        self._go_on()
+        self.phase = ENDED
+        if self._following:
+            self._go_on()
 
     def _retry_errors(self, retries: Retries, outcome: Outcome, now: float) -> None:
         errors, groups = outcome.errors or {}, dict[Remedy, list[int]]()
@@ -248,7 +253,7 @@ class Attempt:
             self._close(failures := outcome.part(list(errors)), now)
             self._queue(self._slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
             return self._go_on()
-        outcome.seconds, outcome.attempts = now - self._started, self.number
+        outcome.microseconds, outcome.attempts = int((now - self._started) * 1e6), self.number
         for remedy, offsets in groups.items():
             failures = outcome.part(offsets)
             self._queue(failures.slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
@@ -287,18 +292,24 @@ class Attempt:
 
     def _close(self, outcome: Outcome, now: float, *, is_still_running: bool = False) -> None:
         """End the task, and complete its outcome."""
-        task, state = self.task, outcome.state if outcome.errors or outcome.skips else "success"
-        outcome.has_followup = task.end(state, is_still_running=is_still_running)
-        outcome.seconds = now - self._started if self._started < now else 0.0
-        outcome.attempts, outcome.is_unflushed = self.number, task.is_unflushed
+        task, is_mixed = self.task, outcome.errors or outcome.skips
+        outcome.microseconds = int((now - self._started) * 1e6) if self._started < now else 0
+        outcome.attempts = self.number
+        has_followup = task.end(outcome.state if is_mixed else "success", is_still_running=is_still_running)
+        if has_followup or task.is_unflushed:
+            outcome.has_followup, outcome.is_unflushed = has_followup, task.is_unflushed
+        elif not (is_mixed or outcome.pushed or outcome.outputs or outcome.assets):
+            outcome.has_particulars = False
+            if not self._rules.labels_need_tasks:
+                outcome.task = None
 
     def _record(self, outcome: Outcome) -> None:
-        admission = self._rules.admission
-        if admission.tolerated is not None:
-            admission.count_passes(len(outcome.values) - len(outcome.errors or ()))
-        for _ in outcome.errors or ():
-            admission.count_failure()
-        self._rules.record(outcome)
+        rules = self._rules
+        if outcome.errors or rules.admission.tolerated is not None:
+            rules.admission.count_passes(len(outcome.values) - len(outcome.errors or ()))
+            for _ in outcome.errors or ():
+                rules.admission.count_failure()
+        rules.record(outcome)
 
     def _queue(self, given: Slice, retry: Retry, failure: Outcome | None) -> None:
         attempt = Attempt(self._rules, given)

@@ -17,7 +17,7 @@ LONGEST_WAIT = 1.0
 """So many seconds an item of a source waits for others. After that, a free slot takes its batch as it is."""
 
 _FEWEST_AHEAD = 32
-_MOST_AHEAD = 4096
+_MOST_AHEAD = 3072
 
 
 class Upstream(Protocol):

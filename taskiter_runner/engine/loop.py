@@ -122,7 +122,7 @@ class Engine:
         self._holders.add(self._loop.create_task(self._hold_slot(attempt), context=self._variables))
 
     def _next_in_slot(self) -> Attempt | None:
-        """For any thread, whose slot's item has ended."""
+        """For a slot whose item has ended."""
         if self._admission.may_keep_slot() and (given := self._feed.take()) is not None:
             return Attempt(self._rules, given)
         return None
@@ -236,11 +236,12 @@ class Engine:
     def _work(self, first: Attempt) -> Attempt | None:
         """On a thread: run items in one slot until one needs the loop, and return that."""
         is_long = self._advance(first, False)
-        attempt: Attempt | None = first
-        advance, new_variables = self._advance, self._variables.copy
-        while attempt is not None and attempt.phase is ENDED:
-            if (attempt := self._next_in_slot()) is not None:
-                is_long = new_variables().run(advance, attempt, is_long)
+        attempt, advance, new_variables = first, self._advance, self._variables.copy
+        rules, may_keep_slot, take = self._rules, self._admission.may_keep_slot, self._feed.take
+        while attempt.phase is ENDED:
+            if not may_keep_slot() or (given := take()) is None:
+                return None
+            is_long = new_variables().run(advance, attempt := Attempt(rules, given), is_long)
         return attempt
 
     def _advance(self, attempt: Attempt, is_long: bool) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from operator import itemgetter
 from typing import Any
 
 from taskiter_runner.core.block import Block
@@ -36,7 +36,7 @@ class BlockReader:
         self._first = first
         self._stop = stop
         self._close = close
-        self._read: deque[Given] = deque()
+        self._read: list[Given] = []
         self._taken = self._allowed = 0
         self._has_come, self._may_go_on = threading.Event(), threading.Event()
         self._is_awaited = self._is_halted = self._has_ended = False
@@ -68,8 +68,9 @@ class BlockReader:
         """Return what has come, which may be nothing."""
         if not (count := min(most, len(self._read))):
             return Block([])
-        following, start = self._read.popleft, self._first + self._taken
-        arguments, literals, errors = map(list, zip(*[following() for _ in range(count)], strict=True))
+        items, start = self._read[:count], self._first + self._taken
+        del self._read[:count]
+        arguments, literals, errors = (list(map(itemgetter(field), items)) for field in range(3))
         self._taken += count
         has_errors = errors.count(None) < count
         return Block(list(range(start, start + count)), arguments, literals, errors if has_errors else [])

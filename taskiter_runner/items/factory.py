@@ -24,7 +24,7 @@ class TaskFactory:
     def task_for(self, given: Slice) -> IndexedTask:
         """Return a task that is yet to be prepared."""
         call = self.call_for(given)
-        return (IndexedTask if call is None else FunctionTask)(self.builder, given, call)
+        return IndexedTask(self.builder, given) if call is None else FunctionTask(self.builder, given, call)
 
     def call_for(self, given: Slice) -> DirectCall | None:
         """Return how to call the function directly, if that gives for this slice what its operator would."""

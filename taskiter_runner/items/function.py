@@ -12,6 +12,7 @@ from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.core.outcome import Outcome, State
 from taskiter_runner.items.task import IndexedTask
+from taskiter_runner.items.xcoms import encoded
 from taskiter_runner.sdk import execution, lineage, pattern
 from taskiter_runner.sdk.isolation import Copies
 
@@ -29,6 +30,7 @@ class DirectCall:
         self.names = [each.name for each in parameters]
         asks = self.takes_all or any(name in context_keys or _is_in_context(name) for name in self.names)
         self.needs_context = asks or lineage.is_on()  # An item's datasets are read off its operator.
+        self.stores_as_it_is = operator.do_xcom_push and not operator.multiple_outputs
         self.followed = {state for state in get_args(State) if execution.has_followup(operator, state)}
 
     @staticmethod
@@ -75,7 +77,10 @@ class FunctionTask(IndexedTask):
     aexecute = execute  # The function's own coroutine is what the caller awaits.
 
     def outcome_of(self, result: Any) -> Outcome:
-        if type(result) not in SCALARS and execution.holds_assets(result):
+        if type(result) in SCALARS:
+            if self._call.stores_as_it_is and not (self._context or self._xcoms or self.slice.is_batch):
+                return Outcome(self, self.slice, [encoded(result)])
+        elif execution.holds_assets(result):
             execution.note_returned_assets(self.operator, result)
         if self._context is not None:
             return super().outcome_of(result)

@@ -15,7 +15,7 @@ class Labels:
     """Any thread may use it."""
 
     def __init__(self, task_name: str, label: str | None, template: Any, shared: dict[str, Any]) -> None:
-        self._task_name = task_name
+        self.task_name = task_name
         self._label = label
         self._template = template
         self.shared = shared
@@ -40,4 +40,4 @@ class Labels:
         return inherited
 
     def name(self, index: int, label: str | None) -> str:
-        return f"{self._task_name}[{index}] ({label})" if label else f"{self._task_name}[{index}]"
+        return f"{self.task_name}[{index}] ({label})" if label else f"{self.task_name}[{index}]"

@@ -44,7 +44,7 @@ def of_flat(texts: dict[str, list[str]]) -> list[Any]:
 
     A secret would stand in these whole and as it is, and so is masked with the rest of the row.
     """
-    if any(is_sensitive(name) for name in texts):
+    if any(is_sensitive(name) or not name.isidentifier() for name in texts):
         return []
     template = "{" + ", ".join([f"{name!a}: %s" for name in texts]) + "}"
     shown = list(map(template.__mod__, zip(*texts.values(), strict=True)))

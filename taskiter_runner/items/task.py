@@ -90,7 +90,7 @@ class IndexedTask(Owner):
             self.timeout = operator.execution_timeout.total_seconds()
 
     def reserve(self) -> None:
-        """Get what it needs in order to start at once."""
+        """For one that `is_remote`: get what it needs in order to start at once."""
 
     def equip(self) -> None:
         """On the thread of its next step, get its resources. An error is the whole task's."""
@@ -149,7 +149,9 @@ class IndexedTask(Owner):
         labels, given = self.builder.labels, self.slice
         if given.is_batch:
             return labels.name(self.index, self._size())
-        return labels.name(self.index, labels.of(given.arguments, None, None) if labels.are_own else None)
+        if labels.are_own:
+            return labels.name(self.index, labels.of(given.arguments, None, None))
+        return f"{labels.task_name}[{self.index}]"
 
     @property
     def may_wait(self) -> bool:

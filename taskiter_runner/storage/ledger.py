@@ -26,6 +26,7 @@ from taskiter_runner.storage.segments import COLUMNS, MOST_BYTES, MOST_ROWS, PAR
 from taskiter_runner.storage.spill_file import SpillFile
 
 _MOST_DECODED = 4
+_FEW_ROWS = 100
 _WASTED_DECODINGS = 3
 """After so many for a few rows each, as when the input has been shuffled, a part's rows are kept one by one."""
 
@@ -118,6 +119,8 @@ class Ledger:
                 stop, first = bisect_left(ordered, segment.rows.stop, start), segment.rows.start
                 blocks.append(self._rows_of(segment, [row - first for row in ordered[start:stop]], parts))
                 start = stop
+            if len(rows) > _FEW_ROWS:  # Only those who come back for a few rows at a time are worth the memory.
+                self._decoded.clear()
         block = OutcomeBlock.joined(blocks)
         if ordered == list(rows):
             return block

@@ -29,6 +29,7 @@ def masked_block(block: OutcomeBlock) -> OutcomeBlock:
     masked = replace(block, flags=block.flags.copy())
     if _positions_with_secret(block.previews):
         masked.previews = list(map(_masked, block.previews))
+        masked.fingerprints = [*block.all_fingerprints()] if block.states else []
     if _positions_with_secret(block.labels):
         masked.labels = list(map(_masked, block.labels))
     if _positions_with_secret([key if is_policy_key(key) else None for key in block.keys]):

@@ -34,6 +34,10 @@ class RowIndex:
             more = min(highest + _ROOM_AHEAD, len(self.window)) - len(own_states)
             own_rows += array("i", [0]) * more
             own_states += bytes(more)
+        if type(rows) is range and indexes and indexes == list(range(start := indexes[0], start + len(rows))):
+            own_rows[start - first : start - first + len(rows)] = array("i", rows)
+            own_states[start - first : start - first + len(rows)] = bytes(states)
+            return
         for index, state, row in zip(indexes, states, rows, strict=False):
             own_rows[index - first] = row  # First, for a reader's sake.
             own_states[index - first] = state
@@ -53,7 +57,10 @@ class RowIndex:
         mask = states if state is None else states.translate(_ONLY[state])
         if (skipped := len(mask) - len(mask.lstrip(b"\0"))) == len(mask):
             return [], []
-        mask, start = mask[skipped:], start + skipped
+        mask, start = mask[skipped:].rstrip(b"\0"), start + skipped
+        if 0 not in (head := mask[:most]):
+            at = start - self._first
+            return list(range(start, start + len(head))), self._rows[at : at + len(head)].tolist()
         indexes = list(islice(compress(range(start, stop), mask), most))
         return indexes, list(compress(self._rows[start - self._first : indexes[-1] + 1 - self._first], mask))
 

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, chain
 from operator import add
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 import zstandard
 
 from taskiter_runner.core.indexes import runs_of
+from taskiter_runner.core.outcome import Fault
 from taskiter_runner.core.outcome_block import OutcomeBlock
 
 Part = Literal["records", "values", "inputs", "pushes"]
@@ -28,7 +29,7 @@ COLUMNS: dict[Part, tuple[str, ...]] = {
     **{part: (part,) for part in PARTS[1:]},
 }
 
-MOST_ROWS = 10_000
+MOST_ROWS = 12_000
 MOST_BYTES = 512 * 1024
 """Of values, inputs, pushed XComs and errors, unless one row has more."""
 
@@ -129,34 +130,56 @@ class Cutter:
         if block:
             self._blocks.append(block)
             self._rows += len(block)
-            self._bytes += sum(map(sum, _sizes(block)))
+            self._bytes += _size_of(block)
         return self._cut(1.5) if self._rows >= 1.5 * MOST_ROWS or self._bytes >= 1.5 * MOST_BYTES else []
 
     def rest(self) -> list[OutcomeBlock]:
         return self._cut(0)
 
     def _cut(self, held_back: float) -> list[OutcomeBlock]:
-        whole, start, blocks = OutcomeBlock.joined(self._blocks), 0, []
-        if sorted(whole.indexes) != whole.indexes:
-            whole = whole.take(sorted(range(len(whole)), key=whole.indexes.__getitem__))
-        sizes, *others = _sizes(whole) or [[0] * len(whole)]
-        for more in others:
-            sizes = list(map(add, sizes, more))
-        ends = list(accumulate(sizes, initial=0))
-        while (rows := len(whole) - start) and max(
-            rows / MOST_ROWS, (ends[-1] - ends[start]) / MOST_BYTES
-        ) >= held_back:
+        whole, start, blocks = _in_order(self._blocks), 0, []
+        # Where bytes can't be what fills a segment, the rows need not be measured.
+        ends = list(accumulate(_sizes(whole), initial=0)) if self._bytes > MOST_BYTES else [0] * (len(whole) + 1)
+        while rows := len(whole) - start:
+            if max(rows / MOST_ROWS, (ends[-1] - ends[start]) / MOST_BYTES) < held_back:
+                break
             stop = max(start + 1, min(start + MOST_ROWS, bisect_right(ends, ends[start] + MOST_BYTES) - 1))
-            blocks.append(whole.cut(start, stop))
+            blocks.append(whole.cut(start, stop) if stop - start < len(whole) else whole)
             start = stop
         self._blocks = [whole.cut(start, len(whole))] if rows else []
-        self._rows, self._bytes = rows, ends[-1] - ends[start]
+        self._rows, self._bytes = rows, sum(map(_size_of, self._blocks))
         return blocks
 
 
-def _sizes(block: OutcomeBlock) -> list[list[int]]:
-    """Return those of the rows in each column that can be large."""
-    sizes = [[len(text) if text else 0 for text in column] for column in (block.values, block.inputs, block.assets)]
-    sizes.append([sum(map(len, chain(*each.items()))) if each else 0 for each in block.pushes])
-    sizes.append([len(each.message) + len(each.frames) // 8 if each else 0 for each in block.faults])  # Frames repeat.
-    return list(filter(None, sizes))
+def _in_order(blocks: list[OutcomeBlock]) -> OutcomeBlock:
+    whole = OutcomeBlock.joined(sorted(blocks, key=lambda block: block.indexes[0]))
+    indexes = whole.indexes
+    return whole if sorted(indexes) == indexes else whole.take(sorted(range(len(whole)), key=indexes.__getitem__))
+
+
+def _size_of(block: OutcomeBlock) -> int:
+    texts = sum(sum(map(len, filter(None, column))) for column in (block.values, block.inputs, block.assets))
+    return (
+        texts
+        + sum(map(_size_of_pushed, filter(None, block.pushes)))
+        + sum(map(_size_of_fault, filter(None, block.faults)))
+    )
+
+
+def _sizes(block: OutcomeBlock) -> list[int]:
+    """The same for each row."""
+    sizes = [0] * len(block)
+    measures: list[tuple[list[Any], Callable[[Any], int]]] = [
+        (each, len) for each in (block.values, block.inputs, block.assets)
+    ]
+    for column, size_of in [*measures, (block.pushes, _size_of_pushed), (block.faults, _size_of_fault)]:
+        sizes = list(map(add, sizes, [size_of(each) if each else 0 for each in column])) if column else sizes
+    return sizes
+
+
+def _size_of_pushed(pushed: dict[str, str]) -> int:
+    return sum(map(len, chain(pushed, pushed.values())))
+
+
+def _size_of_fault(fault: Fault) -> int:
+    return len(fault.message) + len(fault.frames) // 8  # Frames repeat, and so compress well.

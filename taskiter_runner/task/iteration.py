@@ -196,6 +196,7 @@ class Iteration:
             adaptive=retries.adaptive,
             cost_of=cost.of if cost else None,
             timeout=None if policy.timeout is None else seconds(policy.timeout),
+            labels_need_tasks=factory.builder.labels.needs_context,
             splits=policy.split_failed_batches,
         )
 

@@ -223,6 +223,7 @@ class Listing:
                     block.arguments[at] and block.of_arguments[at] == self._stored.of_arguments(row) != fingerprint.NONE
                 ):
                     block.put("errors", at, _no_longer_given(fault))
+                    block.put("previews", at, None)  # No fingerprint may follow from it.
                     block.of_arguments[at] = block.fingerprints[at] = fingerprint.NONE
             yield block
 

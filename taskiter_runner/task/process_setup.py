@@ -11,6 +11,7 @@ from taskiter_runner.core.ambient import changes, threads
 from taskiter_runner.items import libraries
 from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.sdk import process
+from taskiter_runner.sdk.log_stream import quick_log_stream
 from taskiter_runner.task.job import Job
 
 
@@ -23,7 +24,7 @@ def set_up_for_items(job: Job) -> Iterator[None]:
     threads.install()
     libraries.install()
     try:
-        with process.guarded_forks(), changes.guarded(job.stop), hooks_reused(job.policy):
+        with process.guarded_forks(), quick_log_stream(), changes.guarded(job.stop), hooks_reused(job.policy):
             yield
     finally:
         gc.unfreeze()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from taskiter_runner.core.block import Block
@@ -22,6 +23,11 @@ from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk.faults import fault_of
 from taskiter_runner.task.followups import Followup
 
+_INDEX, _POSITIONS = attrgetter("slice.index"), attrgetter("slice.positions")
+_VALUES, _ATTEMPTS, _MICROSECONDS, _HAS_PARTICULARS = map(
+    attrgetter, ("values", "attempts", "microseconds", "has_particulars")
+)
+
 
 class Ended(NamedTuple):
     rows: OutcomeBlock
@@ -39,40 +45,32 @@ class RowMaker:
         self._has_source = builder.parent.recipe.inputs.source is not None
 
     def rows_of(self, outcomes: Sequence[Outcome]) -> Ended:
-        by_block = defaultdict(list)
-        for outcome in outcomes:
-            by_block[id(outcome.slice.block)].append(outcome)
         ended = Ended(OutcomeBlock([]), [], [])
-        return ended._replace(rows=OutcomeBlock.joined([self._of_one_block(each, ended) for each in by_block.values()]))
+        by_block = groupby(sorted(outcomes, key=_INDEX), key=lambda outcome: id(outcome.slice.block))
+        return ended._replace(rows=OutcomeBlock.joined([self._of_one_block(list(each), ended) for _, each in by_block]))
 
     def _of_one_block(self, outcomes: list[Outcome], ended: Ended) -> OutcomeBlock:
-        positions = [position for outcome in outcomes for position in outcome.slice.positions]
-        items = outcomes[0].slice.block
-        items = items if positions == list(range(len(items))) else items.take(positions)
+        positions = list(chain.from_iterable(map(_POSITIONS, outcomes)))
+        is_run = positions == list(run := range(positions[0], positions[-1] + 1))
+        items = outcomes[0].slice.block.take(run if is_run else positions)
         calls = outcomes if len(outcomes) == len(items) else [each for each in outcomes for _ in each.values]
-        rows = OutcomeBlock(items.indexes, [SUCCESS] * len(items), items.fingerprints, keys=items.keys)
-        rows.of_arguments = [] if items.of_arguments == items.fingerprints else [*items.of_arguments]
-        rows.values = [value for outcome in outcomes for value in outcome.values]
-        rows.tries, rows.attempts = [self._try_number] * len(items), [each.attempts for each in calls]
-        rows.microseconds = [int(each.seconds * 1e6) for each in calls]
+        rows = OutcomeBlock(items.indexes, [SUCCESS] * len(items), keys=items.keys)
+        rows.values = list(chain.from_iterable(map(_VALUES, outcomes)))
+        rows.tries, rows.attempts = [self._try_number] * len(items), list(map(_ATTEMPTS, calls))
+        rows.microseconds = list(map(_MICROSECONDS, calls))
         rows.labels = self._labels_of(items, calls)
+        is_whole = bool(items.previews) and all(items.previews)
         if self._keep_inputs != "none":
-            rows.previews = (
-                items.previews if items.previews and all(items.previews) else [*previews.previews(items.arguments)]
-            )
+            rows.previews = items.previews if is_whole else [*previews.previews(items.arguments)]
+        if items.of_arguments != items.fingerprints:
+            rows.fingerprints, rows.of_arguments = [*items.fingerprints], [*items.of_arguments]
+        elif not (is_whole and set(map(len, items.arguments)) == {1}):
+            rows.fingerprints = [*items.fingerprints]
         if self._keep_inputs == "all":
             rows.inputs = [*map(previews.encoded_input, items.arguments)]
         first = 0
-        for each in outcomes:
-            if (
-                each.errors
-                or each.skips
-                or each.pushed
-                or each.outputs
-                or each.assets
-                or each.has_followup
-                or each.is_unflushed
-            ):
+        for each in outcomes if any(map(_HAS_PARTICULARS, outcomes)) else ():
+            if each.has_particulars:
                 self._add_particulars(each, first, items, ended._replace(rows=rows))
             first += len(each.values)
         return rows
@@ -98,7 +96,7 @@ class RowMaker:
                 rows.put("faults", at, fault)
                 label = rows.labels[at] if rows.labels else None
                 ended.failures.append(
-                    FailedItem(rows.indexes[at], label, fault, outcome.seconds, outcome.attempts, error)
+                    FailedItem(rows.indexes[at], label, fault, outcome.microseconds / 1e6, outcome.attempts, error)
                 )
             else:
                 self._add_finished(outcome, offset, at, rows, is_holder=offset == holder)

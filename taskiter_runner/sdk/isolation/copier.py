@@ -6,6 +6,7 @@ import copy
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -69,8 +70,10 @@ def copy_of_tree(value: Any, seen: set[int], depth: int = 20) -> Any:
         return None
     seen.add(id(value))
     clone = value.copy()
-    if type(value) is list and _are_scalars(map(type, value)):
-        return clone
+    if type(value) is list:
+        kinds = set(map(type, value))
+        if kinds <= SCALARS or (kinds == {tuple} and _are_scalars(map(type, chain.from_iterable(value)))):
+            return clone
     for key, member in value.items() if type(value) is dict else enumerate(value):
         if type(key) not in SCALARS:
             return None

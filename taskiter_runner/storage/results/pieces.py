@@ -14,6 +14,8 @@ FIELD = "segment"
 """It has the key that the piece was written for."""
 INLINE_BYTES = 6 * 1024
 """A part up to this size may go inside its manifest, which saves a request on each side."""
+TINY_BYTES = 150
+"""One that is no larger than a link always does, as when thousands of items return None."""
 
 
 def piece(key: str, data: bytes, *, is_whole: bool) -> dict[str, str]:

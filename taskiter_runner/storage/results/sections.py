@@ -43,6 +43,7 @@ class Sections:
         self._xcoms = xcoms
         self._may_inline = may_inline
         self._sections: list[_Section] = []
+        self._looked_up_to: int | None = None
 
     @property
     def links(self) -> list[Link]:
@@ -66,7 +67,12 @@ class Sections:
         """Write some full sections whose items have all finished, and say whether there may be more."""
         index = self._ledger.index
         start = next((each.stop for each in reversed(self._sections) if each.stop != _NO_END), index.window.start)
-        return self._fill(index, start, index.first_without_row(), most_sections)
+        stop = index.first_without_row()
+        if stop == self._looked_up_to:
+            return False
+        has_more = self._fill(index, start, stop, most_sections)
+        self._looked_up_to = None if has_more else stop
+        return has_more
 
     def _is_up_to_date(self, section: _Section, index: RowIndex) -> bool:
         return section.digest == _digest(*index.select(self._state, section.start, section.stop, section.rows + 1))

@@ -21,7 +21,9 @@ def store(writer: XComWriter, part: Part, data: bytes, count: int, first: int, *
     if not count:
         return []
     # An account bypasses the XCom backend, and users' values must not.
-    if may_inline and len(data) <= pieces.INLINE_BYTES and (part == "records" or xcoms.is_default_backend()):
+    if len(data) <= (pieces.INLINE_BYTES if may_inline else pieces.TINY_BYTES) and (
+        part == "records" or xcoms.is_default_backend()
+    ):
         return [pieces.inline(writer.ti.task_id, data, count, first)]
     name, stored = writer.in_ever_smaller_pieces(partial(_put, writer, part, data))
     return [Link(writer.ti.task_id, name, count, first, stored)]

@@ -235,15 +235,16 @@ class StoredOutcomes:
     # -- Adding
 
     def _add_columns(self, block: OutcomeBlock) -> None:
+        fingerprints = block.all_fingerprints()
         if block.of_arguments:
             self._of_arguments += self.fingerprints[len(self._of_arguments) :]
-            pairs = zip(block.of_arguments, block.fingerprints, strict=True)
+            pairs = zip(block.of_arguments, fingerprints, strict=True)
             self._of_arguments.extend([whole if own is None else own for own, whole in pairs])
         if int in set(map(type, block.keys)):
             _fill(self._inherited_keys, len(self))
             self._inherited_keys.extend([key if type(key) is int else _NONE for key in block.keys])
         self.indexes.extend(block.indexes)
-        self.fingerprints.extend(block.fingerprints)
+        self.fingerprints.extend(fingerprints)
         self.tries.extend([number or 0 for number in block.filled(block.tries)])
 
     def _add_states(self, block: OutcomeBlock, first: int) -> None:

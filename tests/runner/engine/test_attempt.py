@@ -33,7 +33,7 @@ class Scripted(Owner):
     """Each step takes the next entry of the script: an error to raise, a function to call or a value to return."""
 
     index, name, has_on_kill, after_step = 0, "work[0]", False, None
-    buffers, is_unflushed = (), False
+    buffers, is_unflushed, is_remote = (), False, False
 
     def __init__(self, script, *, is_async=False, timeout=None, preparing=None):
         self.script, self.is_async, self.timeout = script, is_async, timeout
@@ -84,7 +84,8 @@ class Rig:
     @property
     def seen(self):
         return [
-            (each.state, each.values[0] or str(each.errors[0]), each.attempts, each.seconds) for each in self.outcomes
+            (each.state, each.values[0] or str(each.errors[0]), each.attempts, each.microseconds / 1e6)
+            for each in self.outcomes
         ]
 
 

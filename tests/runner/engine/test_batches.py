@@ -28,7 +28,7 @@ class Refused(Exception):
 
 class Call(Owner):
     name, after_step, is_async, timeout, is_equipped = "work[0]", None, False, None, True
-    buffers, is_unflushed, _xcoms = (), False, None
+    buffers, is_unflushed, is_remote, _xcoms = (), False, False, None
     outcome_of_skip = IndexedTask.outcome_of_skip
 
     def __init__(self, work, given, pushed):
