@@ -20,6 +20,8 @@ UNFINISHED = 5
 """A source has given the item, and it has no outcome yet."""
 CALLED_BACK = 6
 """The callback that the item's earlier row owes has run."""
+REMOVED = 7
+"""The input no longer has its key, so nothing stands for that, and nothing is owed."""
 
 CODES: dict[State, int] = {"success": SUCCESS, "skipped": SKIPPED, "failed": FAILED}
 STATES = {code: state for state, code in CODES.items()}
@@ -42,9 +44,13 @@ class OutcomeBlock(Columnar):
     """None where it follows from the preview, which saves half of what a small row takes. See `all_fingerprints`."""
     of_arguments: list[int | None] = []
     """None where the item's own arguments are all that its fingerprint covers."""
+    steps: list[str | None] = []
+    """None for the one step of a task."""
     keys: list[Key | None] = []
     labels: list[str | None] = []
     previews: list[str | None] = []
+    run_ids: list[str | None] = []
+    """The Dag run whose try made the outcome, if that is not the one that stores it."""
     tries: list[int | None] = []
     attempts: list[int | None] = []
     microseconds: list[int | None] = []

@@ -259,6 +259,7 @@ class Attempt:
             self._queue(failures.slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
         if rest := sorted(set(range(len(outcome.values))).difference(*groups.values())):
             self._close(ended := outcome.part(rest), now)
+            ended.has_followup &= bool(ended.errors)  # A success callback would be shown the items that failed too.
             self._record(ended)
         else:
             self.task.end("failed")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from airflow.sdk.exceptions import AirflowSkipException
 
@@ -23,9 +23,12 @@ class Rehearsal:
 
     Templates count as they render, but a batch's own rendering would depend on who else is in it. So its partial
     arguments are rendered once, for a batch of no items. Only an item that needs it is rendered as a batch of one.
+
+    :param has_rendered: Says whether the item of a stored row could be rendered without its resources.
     """
 
-    def __init__(self, factory: TaskFactory) -> None:
+    def __init__(self, factory: TaskFactory, has_rendered: Callable[[int | None], bool]) -> None:
+        self._has_rendered = has_rendered
         self._factory = factory
         self._builder = factory.builder
         self._policy = factory.builder.parent.policy
@@ -82,7 +85,9 @@ class Rehearsal:
         """Say whether it could be rendered. If not, the error is noted for an item, whose call will raise it again."""
         while True:
             try:
-                self.prepared(given).release()
+                (task := self.prepared(given)).release()
+                if task.render_error and block.stored_rows and self._has_rendered(block.stored_rows[at]):
+                    raise task.render_error
             except Stopped:
                 raise
             except AirflowSkipException:

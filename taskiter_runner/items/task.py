@@ -46,6 +46,8 @@ class IndexedTask(Owner):
     # Few tasks use these. The others are set on the instance, as Python reads those faster.
     is_remote = False
     """Whether it only blocks until its item has run elsewhere, and its `on_kill` is sure to end that."""
+    render_error: Exception | None = None
+    """Why `prepare` has left it without a fingerprint, if that may be for want of its resources."""
     reschedules = 0
     _is_rendering = False
     buffers: Collection[Buffer] = ()
@@ -79,10 +81,10 @@ class IndexedTask(Owner):
         self.builder.fingerprints.complete(self.slice, None)
         try:
             rendered = turns.in_turn(self._make_operator)
-        except Exception:
+        except Exception as error:
             if self.is_equipped:
                 raise
-            return self._prepare_without_operator()
+            return self._prepare_without_operator(error)
         self.builder.fingerprints.complete(self.slice, rendered)
         operator = self.operator
         self.is_async = pattern.only_awaits(operator.__class__) and operator.is_async and not self.is_remote
@@ -275,10 +277,12 @@ class IndexedTask(Owner):
         """Return the operator, or one with the same fields if that saves making it."""
         return self.operator
 
-    def _prepare_without_operator(self) -> None:
+    def _prepare_without_operator(self, error: Exception) -> None:
         """Its constructor may need more of a resource than a stand-in. If not, its first step raises the same."""
         builder = self.builder
-        if not (builder.has_templates or builder.has_template(self.slice)):
+        if builder.has_templates or builder.has_template(self.slice):
+            self.render_error = error
+        else:
             builder.fingerprints.complete(self.slice, [])
         self.is_async = builder.parent.recipe.pattern.seems_async and not self.is_remote
 

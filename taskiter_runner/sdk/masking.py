@@ -15,6 +15,7 @@ ERROR_LENGTH = 500
 
 # PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
 _UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ESCAPE = re.compile(r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})""")
 
 
 def masked(text: str, limit: int, *, keep_end: bool = False) -> str:
@@ -52,7 +53,11 @@ def describe(error: BaseException) -> str:
 
 
 def without_secrets(text: str) -> str:
-    return str(redact(text))
+    """Also those that ``repr()`` has escaped, as it does inside a list or a dict."""
+    if "\\" not in (text := str(redact(text))):
+        return text
+    plain = _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)
+    return text if (hidden := str(redact(plain))) == plain else hidden
 
 
 def holds_a_secret(text: str) -> bool:

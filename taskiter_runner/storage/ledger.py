@@ -1,8 +1,8 @@
 """
 The segments of one try in a temporary file, in the order in which they came. Rows are numbered through all of them.
 
-The checkpoint is a copy of that file. The result and the records take its segments as they are where they can, and
-gather rows from them where they can't. Whatever leaves here is masked by all the secrets that are known by then.
+The checkpoint takes all its segments in that order. The result and the records take them as they are where they can,
+and gather rows from them where they can't. Whatever leaves here is masked by all the secrets that are known by then.
 """
 
 from __future__ import annotations
@@ -48,6 +48,7 @@ class _StoredPart:
 @dataclass(slots=True)
 class _StoredSegment:
     offset: int
+    end: int
     rows: range
     hash_of_indexes: int
     secrets: int | None
@@ -62,7 +63,10 @@ class Ledger:
     def __init__(self, window: range) -> None:
         self.file = SpillFile()
         self.index = RowIndex(window)
-        self.rows = 0
+        self.rows = self.end = 0
+        """Its number of rows, and the offset in `file` up to which `segment_at` knows it."""
+        self.masked_copies = 0
+        """How often a segment has turned out to show a secret that became known after it was added."""
         self.large_starts: dict[Part, set[int]] = {part: set() for part in PARTS}
         """The first rows of the segments in which that part is worth storing as it is."""
         self._segments: list[_StoredSegment] = []
@@ -83,10 +87,17 @@ class Ledger:
     def has(self, part: Part) -> bool:
         return self._widest_row[part] > 0
 
-    def next_segment_from(self, offset: int) -> int | None:
-        """Return the offset in `file` of the first one that begins there or later."""
-        at = bisect_left(self._segments, offset, key=attrgetter("offset"))
-        return self._segments[at].offset if at < len(self._segments) else None
+    def segment_at(self, offset: int) -> tuple[Segment, int]:
+        """Return the one that begins there in `file`, and where it ends."""
+        stored = self._segments[self._number_at(offset)]
+        parts, counts = zip(*[self.encoded(stored.rows.start, part) for part in PARTS], strict=True)
+        return Segment(parts, counts), stored.end
+
+    def mask_again(self, start: int, stop: int) -> None:
+        """Have `masked_copies` count the segments between two offsets."""
+        for segment in self._segments[self._number_at(start) : self._number_at(stop)]:
+            with self._reading:
+                self._masked(segment)
 
     def whole_segment(self, rows: list[int], indexes: list[int]) -> int:
         """Return how many of the first rows are exactly those of one segment, at the indexes that it gives them."""
@@ -146,11 +157,11 @@ class Ledger:
 
     def _add(self, segment: Segment, indexes: list[int], secrets: int | None) -> range:
         offset, rows = self.file.append(pieces := segment.framed()), range(self.rows, self.rows + len(indexes))
-        stored = _StoredSegment(offset, rows, hash(tuple(indexes)), secrets)
+        stored = _StoredSegment(offset, self.file.end, rows, hash(tuple(indexes)), secrets)
         self._note_parts(stored, segment, self.file, offset + len(pieces[0]))
         self._segments.append(stored)
         self._starts.append(rows.start)
-        self.rows = rows.stop
+        self.rows, self.end = rows.stop, stored.end
         return rows
 
     def _note_parts(self, stored: _StoredSegment, segment: Segment, file: SpillFile, offset: int) -> None:
@@ -161,6 +172,9 @@ class Ledger:
                 if len(stored.rows) >= MOST_ROWS // 3 or size >= MOST_BYTES // 3:
                     self.large_starts[part].add(stored.rows.start)
             offset += len(data)
+
+    def _number_at(self, offset: int) -> int:
+        return bisect_left(self._segments, offset, key=attrgetter("offset"))
 
     def _segment_of(self, row: int) -> _StoredSegment:
         return self._segments[bisect_right(self._starts, row) - 1]
@@ -174,7 +188,7 @@ class Ledger:
         if (secrets := count_of_secrets()) is None or secrets != segment.secrets:
             block = self._rows_of(segment, range(len(segment.rows)), PARTS)
             if (masked := masked_block(block)) is not block:
-                copy = Segment.of(masked)
+                copy, self.masked_copies = Segment.of(masked), self.masked_copies + 1
                 self._note_parts(segment, copy, self._scratch, self._scratch.append(copy.parts))
             segment.secrets = secrets
         return segment

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import compress, islice
+from itertools import compress
 
 from taskiter_runner.core.outcome_block import STATES
 
 _ONLY = {code: bytes(byte == code for byte in range(256)) for code in STATES}
-_ROOM_AHEAD = 16 * 1024
+_ROOM_AHEAD = _LOOKED_AT_ONCE = 16 * 1024
 
 
 class RowIndex:
@@ -53,16 +53,18 @@ class RowIndex:
 
     def select(self, state: int | None, start: int, stop: int, most: int) -> tuple[list[int], list[int]]:
         """Return the first indexes from ``start`` on that are in a state, or in any; and their rows."""
-        states = self._states[start - self._first : stop - self._first]
-        mask = states if state is None else states.translate(_ONLY[state])
-        if (skipped := len(mask) - len(mask.lstrip(b"\0"))) == len(mask):
-            return [], []
-        mask, start = mask[skipped:].rstrip(b"\0"), start + skipped
-        if 0 not in (head := mask[:most]):
-            at = start - self._first
-            return list(range(start, start + len(head))), self._rows[at : at + len(head)].tolist()
-        indexes = list(islice(compress(range(start, stop), mask), most))
-        return indexes, list(compress(self._rows[start - self._first : indexes[-1] + 1 - self._first], mask))
+        indexes: list[int] = []
+        rows: list[int] = []
+        at, end = start - self._first, min(stop - self._first, len(self._states))
+        while at < end and len(rows) < most and (state is None or (at := self._states.find(state, at, end)) >= 0):
+            states = self._states[at : min(end, at + most - len(rows) + _LOOKED_AT_ONCE * bool(rows))]
+            mask, these = states if state is None else states.translate(_ONLY[state]), slice(at, at + len(states))
+            found: Iterable[Iterable[int]] = range(self._first + at, self._first + these.stop), self._rows[these]
+            for column, own in zip((indexes, rows), found, strict=True):
+                column += compress(own, mask) if 0 in mask else own
+            at = these.stop
+        del indexes[most:], rows[most:]
+        return indexes, rows
 
     def copy(self) -> RowIndex:
         other = RowIndex(self.window)

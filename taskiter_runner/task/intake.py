@@ -19,7 +19,7 @@ from taskiter_runner.items.rehearsal import Rehearsal
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.storage.results.format import ResultUnavailable
 from taskiter_runner.storage.resuming.resolve import Resolution, Resolver
-from taskiter_runner.storage.resuming.stored import OWES_CALLBACK, StoredOutcomes
+from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task.followups import Followup
 from taskiter_runner.task.listing import Listing, NoLongerGiven
 from taskiter_runner.task.recorder import Recorder
@@ -57,7 +57,7 @@ class Intake:
         self._keys = Keys(
             builder.parent.shown_name, builder.parent.policy.key, builder.labels.shared, len(extent.indexes)
         )
-        self._rehearsal = Rehearsal(factory)
+        self._rehearsal = Rehearsal(factory, stored.has_fingerprint)
         self._resolver = Resolver(stored, is_batched=self._is_batched, lookup_errors=_OF_A_LOOKUP)
         self._taking = threading.Lock()
         self._is_started = self._is_over = False
@@ -135,7 +135,7 @@ class Intake:
     def _owed_callbacks(self, kept: Block) -> list[Followup]:
         """Make the tasks of the calls whose callbacks an earlier try did not reach."""
         stored, rows = self._stored, _rows(kept)
-        if not (owing := [at for at, row in enumerate(rows) if stored.flags[row] & OWES_CALLBACK]):
+        if not (owing := [at for at, row in enumerate(rows) if stored.owes_callback(row)]):
             return []
         calls = defaultdict(list)
         for at, row in enumerate(rows if self._is_batched else ()):

@@ -10,6 +10,7 @@ from taskiter_comms.adapter import last_words
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome_block import FAILED
 from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_rate, seconds
+from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
 from taskiter_runner.engine.cost import Cost, warn_of_uncounted_unit
@@ -134,7 +135,8 @@ class Iteration:
             return self._close_report(state, error)
         recorder, saver, publisher = self._storing
         if self._intake:
-            self._intake.drain()
+            with suppress(Stopped, Exception):  # As from reading a lazy upstream for a fingerprint.
+                self._intake.drain()
         recorder.close()
         # On a thread, as many records may take longer than there is, and the checkpoint matters more.
         publish = partial(in_own_thread, lambda: conclude.publish_records(publisher, state, error, outlasts_stop=True))

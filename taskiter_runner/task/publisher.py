@@ -80,7 +80,8 @@ class Publisher:
         self._closed.set()
         with self._lock:
             self._outlasts_stop = outlasts_stop
-            self._recorder.standing_rows()  # What callbacks have pushed last may not be in the ledger yet.
+            self._recorder.cut_last_rows()
+            self._recorder.ledger.mask_again(0, self._recorder.ledger.end)
             is_setup = self._node.is_setup  # However it ends, its teardown reads what there is.
             if (state in FINISHED_STATES or is_setup) and (keys := self._recorder.totals.keys):
                 self.pushed = self.write_pushed(self.pushes(), keys)
@@ -169,8 +170,8 @@ class Publisher:
                 with self._lock:
                     if self._closed.is_set():
                         return
-                    if worked_at < 0 or ledger.file.end - worked_at >= _BYTES_WORTH_A_LOOK:
-                        worked_at = size = ledger.file.end
+                    if worked_at < 0 or ledger.end - worked_at >= _BYTES_WORTH_A_LOOK:
+                        worked_at = size = ledger.end
                         # One section each, so that the last publication need not wait for many.
                         worked_at = -1 if sum(sections.work_ahead(1) for sections in self._sections) else size
                     if now >= due and end != updated_at and (worked_at >= 0 or now >= due + _LONGEST_INTERVAL):

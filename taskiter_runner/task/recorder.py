@@ -134,14 +134,19 @@ class Recorder:
         reason = "the input or the place of {} has changed, or that of an item in the same batch"
         return reason.format(plural(self._repeated, "item")) if self._repeated else None
 
-    def standing_rows(self) -> RowIndex:
-        """Return the rows that stand, as far as is known."""
+    def cut_last_rows(self) -> None:
+        """Once it is closed, put into the ledger what callbacks have added since."""
         with self._writing:
             if self._is_sealed:
                 self._append([*self._successes.rest(), *self._others.rest()])
+
+    def standing_rows(self) -> RowIndex:
+        """Return the rows that stand, as far as is known."""
+        self.cut_last_rows()
+        with self._writing:
             index, indexes, stored = self.ledger.index, self.totals.extent.indexes, self._stored
             if stored and index.first_without_row() < indexes.stop:
-                rows = [row for row in stored.presumed() if stored.fingerprints[row] != fingerprint.NONE]
+                rows = [row for row in stored.presumed() if stored.has_fingerprint(row)]
                 rows = [row for row in rows if stored.indexes[row] in indexes and not index.has(stored.indexes[row])]
                 (index := index.copy()).set(
                     [stored.indexes[row] for row in rows], [stored.states[row] for row in rows], rows

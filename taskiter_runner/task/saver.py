@@ -62,7 +62,8 @@ class Saver:
 
     @property
     def has_waiting_callbacks(self) -> bool:
-        return bool(self._unreleased or self._followups.waiting)
+        with self._saving:  # Or some may be on their way from the one list to the other.
+            return bool(self._unreleased or self._followups.waiting)
 
     def save(self) -> bool:
         """Store all that has been recorded, and say whether that worked."""
@@ -114,7 +115,7 @@ class Saver:
         return self._followups.backlog + len(self._unreleased)
 
     def _store(self, listed: tuple[bool, int] | None = None) -> bool:
-        up_to = self._recorder.ledger.file.end
+        up_to = self._recorder.ledger.end
         if distrust := self.distrust():
             self.checkpoint.discard()
             raise distrust

@@ -1,7 +1,7 @@
 """
 One try's checkpoint in the task state store: a header, and a stream of segments for each try so far.
 
-- The header names this try's stream before anything is in it.
+- The header names this try's stream before anything is in it. So does a copy, which no earlier try can overwrite.
 - A try's last header is copied to a key of its own, and says how the try has ended.
 """
 
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from taskiter_runner.core.outcome import Flush
 from taskiter_runner.storage.checkpoints import header as headers
-from taskiter_runner.storage.checkpoints.header import Header, began_key, ended_key, write_header
+from taskiter_runner.storage.checkpoints.header import Header, began_key, ended_key, first_key, write_header
 from taskiter_runner.storage.checkpoints.stream import Storage, StreamWriter
 from taskiter_runner.storage.keys import CHECKPOINT_KEY
 from taskiter_runner.storage.ledger import Ledger
@@ -42,11 +42,12 @@ class Checkpoint:
         self._lock = threading.Lock()
         self._stored_header: Header | None = None
         self._counted = 0, 0.0
+        self._owes_first_copy = header.try_number > 1
         self._has_outdated_requests = self._has_ended = self._is_discarded = False
 
     @property
     def unsaved_bytes(self) -> int:
-        return self._ledger.file.end - self._writer.stored_up_to
+        return self._ledger.end - self._writer.stored_up_to
 
     def change(self, **changes: Any) -> None:
         """The next header that is written has these. Only for before the items, when there is one thread."""
@@ -54,7 +55,7 @@ class Checkpoint:
 
     def begin(self, **once_saved: Any) -> None:
         """Before the items: store the ledger, and then a header with some changes that must not come before it."""
-        self.save(self._ledger.file.end)
+        self.save(self._ledger.end)
         self._write_header(**once_saved)
 
     def note_rerun(self) -> None:
@@ -128,6 +129,11 @@ class Checkpoint:
     def _write_header(self, **changes: Any) -> None:
         self.change(**changes)
         self._remove_outdated_requests()
+        if self._owes_first_copy:
+            key = first_key(self.header.try_number)
+            self.change(copies=tuple(dict.fromkeys([*self.header.copies, key])))
+            write_header(self._storage, key, self._whole_header())
+            self._owes_first_copy = False
         chunks, now = self._writer.stream.chunks, time.monotonic()
         is_count_due = chunks != self._counted[0] and now >= self._counted[1] + _SECONDS_BETWEEN_COUNTS
         # How far a source has got is not worth a request of its own.

@@ -69,6 +69,10 @@ def began_key(try_number: int) -> str:
     return f"taskiter.began.{try_number}"
 
 
+def first_key(try_number: int) -> str:
+    return f"taskiter.first.{try_number}"
+
+
 def write_header(storage: Storage, key: str, header: Header) -> None:
     storage.set(key, msgspec.json.decode(msgspec.json.encode(header)))  # A tuple is no JSON to Airflow.
 
@@ -79,10 +83,12 @@ def read_header(storage: Storage, try_number: int) -> Header | None:
 
     The server may carry out a write late or twice, so what is under the header's own key may be old, or back after its
     removal. A try therefore copies its last header, and the first of a rerun, to a key that is written once. That wins.
+    So does the copy of any try's first header over the header of an earlier try, as only that names its stream.
     """
     header = None if (value := storage.get(CHECKPOINT_KEY)) is None else _parsed(value)
     for number in range(try_number - 1, max(0, header.try_number - 1 if header else 0), -1):
-        for key in (ended_key(number), began_key(number)):
+        is_outdated = header is not None and header.try_number < number
+        for key in (ended_key(number), began_key(number), *[first_key(number)] * is_outdated):
             if (value := storage.get(key)) is not None:
                 copy = msgspec.structs.replace(copy := _parsed(value), copies=(*copy.copies, key))
                 if copy.finished and header is None:
@@ -120,6 +126,6 @@ def delete_copies(storage: Storage, header: Header) -> None:
 
 def _parsed(value: Any) -> Header:
     version = value.get("version") if isinstance(value, dict) else None
-    if version != VERSION and version not in legacy.VERSIONS:
+    if version != VERSION and not legacy.is_header(value):
         raise ValueError("it is damaged, or of a format version that this release does not know")
     return msgspec.convert(value if version == VERSION else legacy.upgraded_header(value), Header)

@@ -1,10 +1,11 @@
 """
-The segments that one try has added to the checkpoint: the bytes of its ledger, in numbered chunks. The rules:
+The segments that one try has added to the checkpoint: their bytes, in numbered chunks. The rules:
 
 - A stream has a random name, so that no late write or delete of another try or checkpoint can reach it.
 - The bytes never change, and a chunk says where in the stream it begins. So any version of a chunk is sound.
 - Only the last chunk is written again, to grow while it is small. So their number follows the bytes stored and not
-  the time taken. It does not grow if its write may have been sent twice, as the first could land after the longer one.
+  the time taken. It does not grow if its write may have been sent twice, as the first could land after the longer one,
+  or if it shows a secret that has become known since.
 - The header names a stream before its first chunk is written. The next try looks past the chunks that the header
   counts, and then closes the stream at the size that it has found. What lands later is ignored.
 - A chunk that is refused for its size is made smaller. If the smallest is refused, its segments are left out.
@@ -21,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -99,13 +100,25 @@ class _Write:
     may_land_again: bool = False
 
 
+class _Taken(NamedTuple):
+    """A segment's place in the stream, and its offset in the ledger."""
+
+    start: int
+    stop: int
+    offset: int
+
+
 class StreamWriter:
     """For one thread at a time. The stream begins where the ledger now ends."""
 
     def __init__(self, storage: Storage, ledger: Ledger) -> None:
         self.stream = Stream(secrets.token_hex(6))
-        self.stored_up_to = self._start = ledger.file.end
-        """The ledger's segments before this offset would survive a hard kill, but for any that the server refuses."""
+        self._taken_up_to = ledger.end
+        """Segments are taken from the ledger as late as can be, and so masked by all the secrets known by then."""
+        self._tail, self._tail_start, self._size = bytearray(), 0, 0
+        """The bytes from the growing chunk on, where in the stream they begin, and how much of that is stored."""
+        self._in_tail: list[_Taken] = []
+        self._masked_copies = 0
         self.has_left_out = False
         self._has_dropped_a_write = False
         """Its chunk may yet land."""
@@ -117,6 +130,15 @@ class StreamWriter:
         self._unconfirmed: _Write | None = None
         """A write that raised. It may have landed, so it is repeated as it is."""
 
+    @property
+    def stored_up_to(self) -> int:
+        """The ledger's segments before this offset would survive a hard kill, but for any that the server refuses."""
+        return self._taken_up_to - (self._end - self._size)
+
+    @property
+    def _end(self) -> int:
+        return self._tail_start + len(self._tail)
+
     def save(self, up_to: int) -> None:
         """Store the ledger up to an offset. If this raises, the next call takes up where it failed."""
         while self._unconfirmed or self.stored_up_to < up_to:
@@ -126,7 +148,7 @@ class StreamWriter:
                 self._storage.set(self.stream.key(write.number), msgspec.to_builtins(write.chunk))
             except packing.TooLarge as refusal:
                 if not self.settle():
-                    self._give_way(write, refusal, up_to)
+                    self._give_way(write, refusal)
             else:
                 write.may_land_again = was_sent or time.monotonic() - began >= _RESENT_AFTER_SECONDS
                 self._confirm(write)
@@ -135,7 +157,7 @@ class StreamWriter:
     def closed(self) -> Stream:
         """The stream for its removal. Unless a write is in doubt, nobody need look for more chunks."""
         is_sure = not (self._unconfirmed or self._has_dropped_a_write)
-        return Stream(self.stream.name, self.stream.chunks, self.stored_up_to - self._start if is_sure else None)
+        return Stream(self.stream.name, self.stream.chunks, self._size if is_sure else None)
 
     def settle(self) -> bool:
         """Confirm a write that raised or drop it, and say whether it had landed. Raises if that can't be found out."""
@@ -152,38 +174,52 @@ class StreamWriter:
     def _next_write(self, up_to: int) -> _Write:
         while True:
             room = _OBJECT_BYTES if self._has_objects else packing.room_in(self._most)
+            self._take(up_to, room)
             growing = self._growing
-            if growing and up_to - self._start - growing.start > min(GROWS_TO, room):
+            if growing and self._end - growing.start > min(GROWS_TO, room):
                 growing = None
-            start = self._start + growing.start if growing else self.stored_up_to
-            stop = min(up_to, start + room)
-            value = {
-                _FIELD: base64.b64encode(segments.compressed(self._ledger.file.read(start, stop - start))).decode()
-            }
+            start = growing.start if growing else self._size
+            stop = min(self._end, start + room)
+            data = bytes(self._tail[start - self._tail_start : stop - self._tail_start])
+            value = {_FIELD: base64.b64encode(segments.compressed(data)).decode()}
             stored = self._storage.store(f"{CHECKPOINT_KEY}.{secrets.token_hex(8)}", value)
             if not self._has_objects or packing.fits(stored, self._most):
                 break
             _purge(self._storage, [packing.reference_in(stored, _FIELD)])  # It would stay in the database.
             self._has_objects = False
-        first = self._ledger.next_segment_from(start)
-        first = first - self._start if first is not None and first < stop else None
-        chunk = Chunk(start - self._start, stop - self._start, first, stored, growing.reference if growing else None)
+        first = next((each.start for each in self._in_tail if start <= each.start < stop), None)
+        chunk = Chunk(start, stop, first, stored, growing.reference if growing else None)
         return _Write(self.stream.chunks - bool(growing), chunk)
+
+    def _take(self, up_to: int, room: int) -> None:
+        if self._growing:
+            self._ledger.mask_again(self._in_tail[0].offset, self._taken_up_to)
+            self._growing = self._growing if self._ledger.masked_copies == self._masked_copies else None
+        start = self._growing.start if self._growing else self._size
+        del self._tail[: start - self._tail_start]
+        self._tail_start, self._in_tail = start, [each for each in self._in_tail if each.stop > start]
+        while self._taken_up_to < up_to and self._end - self._size < room:
+            segment, taken_up_to = self._ledger.segment_at(self._taken_up_to)
+            data = b"".join(segment.framed())
+            self._in_tail.append(_Taken(self._end, self._end + len(data), self._taken_up_to))
+            self._tail += data
+            self._taken_up_to = taken_up_to
+        self._masked_copies = self._ledger.masked_copies
 
     def _confirm(self, write: _Write) -> None:
         self._unconfirmed, self._growing = None, None if write.may_land_again else write.chunk
         self.stream = Stream(self.stream.name, write.number + 1)
-        self.stored_up_to = self._start + write.chunk.stop
+        self._size = write.chunk.stop
         _purge(self._storage, [write.chunk.replaces])
 
-    def _give_way(self, write: _Write, refusal: packing.TooLarge, up_to: int) -> None:
+    def _give_way(self, write: _Write, refusal: packing.TooLarge) -> None:
         self._growing = None
         if write.number < self.stream.chunks:
             return
         if smaller := packing.smaller(min(self._most, (write.chunk.stop - write.chunk.start) * 4 // 3)):
             self._most, self._has_objects = smaller, False
             return
-        self.stored_up_to = up_to
+        self._size = self._end
         if not self.has_left_out:
             log.warning("Some finished items have no checkpoint, and a retry would run them again: %s", refusal)
         self.has_left_out = True

@@ -18,6 +18,11 @@ from taskiter_runner.storage.legacy import rows
 VERSIONS = (1, 2, 3)
 
 
+def is_header(value: Any) -> bool:
+    """Builds between the releases wrote a ``try_number``, and rows that would be misread here."""
+    return isinstance(value, dict) and value.get("version") in VERSIONS and "try_number" not in value
+
+
 def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
     stream = {"name": header.get("generation"), "chunks": header.get("slots", 0), "size": 0, "is_legacy": True}
     return {**header, "streams": [stream]}

@@ -2,8 +2,8 @@
 One part of the rows in one state as links in index order, kept up to date while the items run.
 
 The indexes are cut into sections, with one link each. Where a section's rows are exactly those of a segment of the
-ledger, it stores the very bytes that the checkpoint has. Elsewhere it gathers its rows into a new one. A row never
-changes, so a section whose indexes still have the same rows is up to date, and only the others are written again.
+ledger, it stores the very bytes that the checkpoint has. Elsewhere it gathers its rows into a new one. A row changes
+only by masking, so a section whose indexes still have the same rows is up to date. Only the others are written again.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Sections:
         return has_more
 
     def _is_up_to_date(self, section: _Section, index: RowIndex) -> bool:
-        return section.digest == _digest(*index.select(self._state, section.start, section.stop, section.rows + 1))
+        return section.digest == self._digest(*index.select(self._state, section.start, section.stop, section.rows + 1))
 
     def _fill(self, index: RowIndex, start: int, stop: int, most_full: int | None = None) -> bool:
         """:param most_full: If given, only full sections are written, and only so many."""
@@ -101,7 +101,9 @@ class Sections:
                 links = writer.store_block(self._xcoms, block, part, may_inline=may_inline)
             self._sections = [each for each in self._sections if each.stop <= start or each.start >= end]
             insort(
-                self._sections, _Section(start, end, size, _digest(indexes, rows), links), key=lambda each: each.start
+                self._sections,
+                _Section(start, end, size, self._digest(indexes, rows), links),
+                key=lambda each: each.start,
             )
             start = end
         return False
@@ -112,6 +114,5 @@ class Sections:
         room = _SLACK * MOST_BYTES * (4 if self._part == "records" else 1)  # Records shrink most when compressed.
         return self._ledger.fitting(rows[: next(starts, len(rows))], [self._part], room)
 
-
-def _digest(indexes: list[int], rows: list[int]) -> int:
-    return hash((*indexes, *rows))
+    def _digest(self, indexes: list[int], rows: list[int]) -> int:
+        return hash((self._ledger.masked_copies if self._part in ("records", "inputs") else 0, *indexes, *rows))

@@ -2,7 +2,7 @@
 The rows that earlier tries have left, and which of them stands for which item. Plain logic. The rules:
 
 - A row with a key from an ``ItemPolicy.key`` is that key's, and any other is its index's. Of two, the later counts.
-- An item gets the row of its key, or failing that, of its index.
+- An item gets the row of its key, or failing that, of its index. It never gets one of another step.
 - A success or a skip no longer counts if it was withdrawn, or if a resource may have lost its work.
 - Until its item is reached, one that counts is presumed to be kept, at the index that it had.
 """
@@ -21,12 +21,21 @@ from taskiter_runner.core import outcome_block as stored_as
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.core.keys import Key, identity_of, is_policy_key
-from taskiter_runner.core.outcome_block import CALLED_BACK, FAILED, SKIPPED, UNFINISHED, WITHDRAWN, OutcomeBlock
+from taskiter_runner.core.outcome_block import (
+    CALLED_BACK,
+    FAILED,
+    REMOVED,
+    SKIPPED,
+    UNFINISHED,
+    WITHDRAWN,
+    OutcomeBlock,
+)
 
-OWES_CALLBACK, HAS_EXTRAS, _HAS_PUSHES, _HAS_FINISHED, _IS_KEYED, _IS_SETTLED, _IS_DISPLACED, _IS_REPLACED = (
+_OWES_CALLBACK, HAS_EXTRAS, _HAS_PUSHES, _HAS_FINISHED, _IS_KEYED, _IS_SETTLED, _IS_DISPLACED, _IS_REPLACED = (
     1 << bit for bit in range(8)
 )
 _NONE = -1
+_DONE = (stored_as.SUCCESS, SKIPPED)
 
 
 class Call(NamedTuple):
@@ -102,7 +111,10 @@ class StoredOutcomes:
         self._add_columns(block)
         self._add_states(block, first)
         for position, key in enumerate(block.filled(block.keys)):
-            self._enter(first + position, key, block.states[position])
+            if block.steps and block.steps[position] is not None:
+                self._retire(first + position)
+            else:
+                self._enter(first + position, key, block.states[position])
         for position in compress(range(len(block)), block.calls):
             self._add_call(first + position, block, position)
         for position in unreadable:
@@ -160,7 +172,13 @@ class StoredOutcomes:
         return rows
 
     def is_done(self, row: int) -> bool:
-        return self.states[row] not in (0, FAILED)
+        return self.states[row] in _DONE
+
+    def has_fingerprint(self, row: int | None) -> bool:
+        return row is not None and self.fingerprints[row] != fingerprint.NONE
+
+    def owes_callback(self, row: int) -> bool:
+        return bool(self.flags[row] & _OWES_CALLBACK)
 
     def is_owed_through_no_fault(self, row: int) -> bool:
         """For an item that has to run: say whether it had finished, and nobody has taken that back."""
@@ -179,7 +197,7 @@ class StoredOutcomes:
         if (number := _at(self._call_numbers, row)) == _NONE:
             return None
         holder = self._holders.get(number)
-        is_bound = holder is None or self.flags[holder] & (_HAS_PUSHES | OWES_CALLBACK | _IS_REPLACED)
+        is_bound = holder is None or self.flags[holder] & (_HAS_PUSHES | _OWES_CALLBACK | _IS_REPLACED)
         return self._numbered[number] if is_bound else None
 
     def restarts_of(self, row: int | None) -> int:
@@ -220,7 +238,7 @@ class StoredOutcomes:
     def presumed(self) -> Iterator[int]:
         """Yield the rows that are presumed to be kept."""
         pairs = enumerate(zip(self.states, self.flags, strict=True))
-        return (row for row, (state, flags) in pairs if state and state != FAILED and not flags & _IS_SETTLED)
+        return (row for row, (state, flags) in pairs if state in _DONE and not flags & _IS_SETTLED)
 
     def settle(self, rows: Iterable[int | None]) -> list[int]:
         """Their items have been reached. Return the indexes at which some of them were presumed to be kept."""
@@ -228,7 +246,7 @@ class StoredOutcomes:
         for row in rows:
             if row is not None and not flags[row] & _IS_SETTLED:
                 flags[row] |= _IS_SETTLED
-                if states[row] and states[row] != FAILED:
+                if states[row] in _DONE:
                     presumed.append(indexes[row])
         return presumed
 
@@ -256,7 +274,7 @@ class StoredOutcomes:
         for row, (state, own, assets, fault, attempts) in enumerate(zip(block.states, *columns, strict=True), first):
             own, number = own or 0, self.tries[row]
             has_finished = state != FAILED if state <= FAILED else fault is None and attempts is not None
-            flags = _HAS_FINISHED * has_finished + OWES_CALLBACK * bool(own & stored_as.OWES_CALLBACK)
+            flags = _HAS_FINISHED * has_finished + _OWES_CALLBACK * bool(own & stored_as.OWES_CALLBACK)
             if own & stored_as.HAS_PUSHES or assets:
                 flags += HAS_EXTRAS + _HAS_PUSHES * bool(own & stored_as.HAS_PUSHES)
             is_lost = number in self._voided or (own & stored_as.OWES_FLUSH and number in self._unflushed)
@@ -271,7 +289,7 @@ class StoredOutcomes:
         if state == CALLED_BACK:
             owing = self._with_key(key) if type(key) is str else _at(self._by_index, at)
             if owing is not None and owing != _NONE:
-                self.flags[owing] &= ~OWES_CALLBACK
+                self.flags[owing] &= ~_OWES_CALLBACK
             return self._retire(row)
         if type(key) is str:
             if self._by_key is None:
@@ -292,7 +310,9 @@ class StoredOutcomes:
             else:  # It is never kept, but a source still owes it.
                 self.flags[before] |= _IS_DISPLACED | _IS_SETTLED
                 self._lost.discard(before)
-        if not self.states[row] and state != UNFINISHED:
+        if state == REMOVED:
+            self._retire(row)
+        elif not self.states[row] and state != UNFINISHED:
             self._restarts[row] = self._restarts.get(row, 0) + 1
 
     def _retire(self, row: int) -> None:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from airflow.sdk.log import mask_secret
 
 from taskiter_runner.core import packing
 from taskiter_runner.core.block import Block
@@ -101,6 +102,36 @@ def test_a_chunk_that_grows_late_adds_nothing_to_a_stream_that_the_next_try_has_
     new_try().finish([2]).save()
     storage.keys[first.key_of(0)] = late
     assert new_try().kept == {0, 2}
+
+
+def test_a_header_that_lands_late_hides_no_later_try(new_try, storage):
+    new_try().finish([0]).save().checkpoint.end(is_finished=False)
+    late = storage.keys[KEY]
+    new_try().finish([1]).save()
+    storage.keys[KEY] = late
+    third = new_try()
+    assert third.kept == {0, 1}
+    third.checkpoint.end(is_finished=True)
+    assert [key for key in storage.keys if key not in storage.checkpoint_keys] == ["taskiter.ended.3"]
+
+
+def test_a_row_is_masked_by_a_secret_that_became_known_before_it_was_stored(new_try, storage):
+    secret = f"{storage.holds_data_elsewhere}-and-late"
+    first = new_try().finish([0], labels=[f"a {secret}"]).finish([1])
+    mask_secret(secret)
+    first.save().finish([2]).save()
+    stored = stream.StreamReader(storage, first.checkpoint._writer.stream, pytest.fail).segments(lambda: None)
+    assert [segment.decode("records").labels for segment in stored] == [["a ***"], [], []]
+
+
+def test_a_chunk_that_shows_a_secret_is_not_written_again(new_try, storage):
+    secret = f"{storage.holds_data_elsewhere}-and-unknown"
+    first = new_try().finish([0], labels=[secret]).save()
+    chunk = storage.keys[first.key_of(0)]
+    mask_secret(secret)
+    first.finish([1]).save().finish([2]).save()
+    assert storage.keys[first.key_of(0)] == chunk and first.key_of(2) not in storage.keys
+    assert new_try().kept == {0, 1, 2}
 
 
 def test_a_finish_that_cannot_be_noted_fails_the_task(new_try, storage):

@@ -1,10 +1,12 @@
 from types import SimpleNamespace
 
 import pytest
+from airflow.sdk.log import mask_secret
 
 from taskiter_runner.core.outcome_block import SUCCESS, OutcomeBlock
 from taskiter_runner.storage import ledger as ledgers
 from taskiter_runner.storage import segments
+from taskiter_runner.storage.results import pieces
 from taskiter_runner.storage.results import sections as of_sections
 from taskiter_runner.storage.results.reader import PartReader
 from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
@@ -14,6 +16,7 @@ from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 def rig(monkeypatch, server, ti):
     for module in (of_sections, ledgers):
         monkeypatch.setattr(module, "MOST_ROWS", 10)
+    monkeypatch.setattr(pieces, "TINY_BYTES", 0)
     ledger, encoded, encode = ledgers.Ledger(range(100)), [], segments.encode
     monkeypatch.setattr(segments, "encode", lambda block, part: encoded.append(part) or encode(block, part))
     sections = of_sections.Sections(SUCCESS, "values", ledger, XComWriter(ti), may_inline=False)
@@ -58,3 +61,14 @@ def test_many_small_segments_make_few_sections(rig, server):
     for index in range(100):
         rig.finish([index])
     assert len(rig.values()) == 100 and len(server.values) == 7
+
+
+def test_stored_records_are_written_again_once_they_show_a_secret(server, ti):
+    ledger = ledgers.Ledger(range(1))
+    sections = of_sections.Sections(SUCCESS, "records", ledger, XComWriter(ti), may_inline=True)
+    ledger.index.set([0], [SUCCESS], ledger.append(OutcomeBlock([0], [SUCCESS], [7], labels=["a section-secret"])))
+    sections.refresh(ledger.index)
+    mask_secret("section-secret")
+    ledger.mask_again(0, ledger.end)
+    sections.refresh(ledger.index)
+    assert [block.labels for block in PartReader(sections.links, None, "records")] == [["a ***"]]

@@ -37,6 +37,10 @@ def test_a_failed_lookup_replaces_no_success(run, values):
     assert "the secrets backend is down" in run.log("work", 2) and run.tries["work"] == 3
 
 
+def test_nor_does_it_beside_a_resource(run, values):
+    assert values(run) == [1, 2, 2] and run.tries["work"] == 3
+
+
 def test_an_error_of_no_item_is_in_the_records(run, command):
     error = "ConnectionError: page 2 is gone. The source pages failed after 1 value"
     assert run.xcom("read_records") == {"states": [[0, "success"]], "error": error}

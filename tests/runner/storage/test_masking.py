@@ -6,7 +6,7 @@ from airflow.sdk.log import mask_secret
 from taskiter_runner.core.keys import identity_of
 from taskiter_runner.core.outcome import Fault
 from taskiter_runner.core.outcome_block import INPUT_IS_MASKED, VALUE_HAS_SECRET, OutcomeBlock
-from taskiter_runner.sdk.masking import fit_to_store, masked_key
+from taskiter_runner.sdk.masking import describe, fit_to_store, masked_key
 from taskiter_runner.storage.masking import masked_block
 
 SECRET = 'row\\"sécret\t'
@@ -39,3 +39,10 @@ def test_a_key_is_the_same_item_whenever_its_secret_became_known(form):
     later = [fit_to_store(key), masked_key(before), masked_key(masked_key(before))]
     assert {identity_of(each) for each in later} == {identity_of(before)} != {identity_of(fit_to_store(f"a{key}"))}
     assert not [each for each in later if secret in each or len(each) > 200]
+
+
+@pytest.mark.parametrize("secret", ["back\\slash-x1", "new\nline-x2", "both'\"quotes-x3", "bell\a-x4"])
+def test_a_secret_is_masked_where_repr_has_escaped_it(secret):
+    mask_secret(secret)
+    assert describe(ValueError({"a": secret})) == "ValueError: {'a': '***'}"
+    assert describe(ValueError(["c:\\new"])) == r"ValueError: ['c:\\new']"

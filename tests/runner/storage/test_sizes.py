@@ -4,6 +4,7 @@ import asyncio
 
 import httpx
 
+from taskiter_conformance.proxy import Fault
 from taskiter_runner.report.rest import Rest
 
 DAGS = ["dags/noise.py", "dags/sizes.py"]
@@ -97,3 +98,14 @@ def test_a_task_with_a_success_callback_succeeds_though_every_checkpoint_is_refu
     assert finished(run).xcom("read") is True
     assert noted(run, "callbacks") == ["1:0", "1:1", "1:2"]
     assert run.log("work").count("have no checkpoint, and a retry would run them again") == 1
+
+
+def test_slow_storing_is_shown_and_a_slow_clean_up_outlasts_the_overtime(dags, proxy, state_keys):
+    proxy.add(Fault("POST */taskiter.page*", delay=0.5))
+    proxy.add(Fault("DELETE */taskiter.checkpoint*", delay=1.0))
+    run = dags.trigger("with_callbacks", {"length": 600_000}, held=True)
+    settings = {"AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "0.2", "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1"}
+    run.execute("work", api_url=proxy.url, env=settings).wait()
+    assert not [key for key in state_keys(run) if "checkpoint" in key]
+    assert any(b"storing results, with " in each.body for each in proxy.exchanges("POST */taskiter.report"))
+    assert finished(run).xcom("read") is True

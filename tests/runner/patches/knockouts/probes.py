@@ -463,7 +463,7 @@ def _ask_on_the_channel():
     channel.send(comms.TaskState(state="skipped"))
 
 
-@probe(f.CONCURRENT_SUPERVISOR)
+@probe(f.CONCURRENT_SUPERVISOR, f.LONG_CLEAN_UP)
 def a_real_supervisor():
     from airflow.sdk.api import client
 

@@ -166,6 +166,21 @@ def a_failed_lookup_replaces_no_success():
     work.partial(host="{{ lookup(ti) if ti.index == 0 else '' }}").iterate(x=[0, 1, 2])
 
 
+@resource
+def session():
+    yield "open"
+
+
+@dag(user_defined_macros={"lookup": lookup})
+def nor_does_it_beside_a_resource():
+    @task(retries=2, item_policy=ItemPolicy(tolerated_failures=1))
+    def work(x, host, session, ti):
+        assert x == 0 or ti.try_number > 1
+        return ti.try_number
+
+    work.partial(host="{{ lookup(ti) if ti.index == 0 else '' }}", session=session()).iterate(x=[0, 1, 2])
+
+
 @dag(tags=["steered"])
 def batch_pushes():
     @task(item_policy=ItemPolicy(batch_size=3))
@@ -226,5 +241,6 @@ an_outbox_loses_no_item()
 a_resource_that_commits_in_its_teardown_loses_no_row()
 a_kept_item_gets_the_callback_that_it_missed()
 a_failed_lookup_replaces_no_success()
+nor_does_it_beside_a_resource()
 batch_pushes()
 an_error_of_no_item_is_in_the_records()
