@@ -1,5 +1,7 @@
 """The fixtures of the end-to-end tests; docs/development.md shows how to use them."""
 
+import base64
+import json
 import os
 import shutil
 import tempfile
@@ -122,3 +124,19 @@ def _runs_seen(item, call):
     frames = [entry.frame.f_locals for entry in call.excinfo.traceback] if call.excinfo else []
     values = [*item.funcargs.values(), *(value for frame in frames for value in frame.values())]
     return [value for value in values if isinstance(value, Run) and not value.stack.http.is_closed]
+
+
+@pytest.fixture
+def checkpoint_rows(stack):
+    """``checkpoint_rows(run)`` is the records and inputs in the run's small checkpoints, a block for each."""
+    from taskiter_runner.storage import segments
+
+    statement = "SELECT value FROM task_state_store WHERE run_id = :run_id AND key LIKE 'taskiter.checkpoint.%.0'"
+
+    def rows(run):
+        chunks = [json.loads(value)["stored"]["segments"] for (value,) in stack.sql(statement, run_id=run.run_id)]
+        streams = [bytearray(segments.decompressed(base64.b64decode(chunk))) for chunk in chunks]
+        found = [segment for stream in streams for segment in segments.take_framed(stream)]
+        return [segment.decode(part) for segment in found for part in ("records", "inputs")]
+
+    return rows

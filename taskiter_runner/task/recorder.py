@@ -40,7 +40,7 @@ from taskiter_runner.task.totals import Totals
 _SECONDS_BETWEEN_BLOCKS = 0.02
 _MOST_WAITING_BYTES = 8_000_000
 """With more than this in the outcomes that wait, no more items start until they are recorded."""
-_ROW_BYTES, _FAILURE_BYTES = 1000, 100_000
+_ROW_BYTES, _FAILURE_BYTES = 1000, 250_000
 """What they count for. An error may hold the whole document that it is about."""
 
 

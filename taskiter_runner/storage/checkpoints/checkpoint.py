@@ -15,6 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from taskiter_runner.core.outcome import Flush
+from taskiter_runner.core.packing import TooLarge
 from taskiter_runner.storage.checkpoints import header as headers
 from taskiter_runner.storage.checkpoints.header import Header, began_key, ended_key, first_key, write_header
 from taskiter_runner.storage.checkpoints.stream import Storage, StreamWriter
@@ -70,7 +71,8 @@ class Checkpoint:
         """Store the ledger up to an offset. If this raises, the next call takes up where it failed."""
         with self._lock:
             if self._writer.stored_up_to < up_to:
-                self._write_header()
+                with suppress(TooLarge):  # The chunks are larger, and their refusal is reported.
+                    self._write_header()
             self._writer.save(up_to)
 
     def note_listing(self, count: int, *, is_whole: bool) -> None:

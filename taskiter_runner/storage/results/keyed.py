@@ -23,6 +23,7 @@ from taskiter_runner.storage.results import pieces, writer
 from taskiter_runner.storage.results.entries import Entries, Entry
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import Account, Handle, Link
+from taskiter_runner.storage.results.pieces import INLINE_BYTES
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 from taskiter_runner.storage.segments import MOST_BYTES, MOST_ROWS
 from taskiter_runner.storage.xcom_access import XComWriter
@@ -45,13 +46,14 @@ def write(
     for index, pushed in pushes:
         for key, text in ({COMBINED_KEY: json.dumps(pushed)} if combines and pushed else pushed).items():
             if sizes[key] and (sizes[key] + len(text) > MOST_BYTES or len(blocks[key]) == MOST_ROWS):
-                links[key] += writer.store_block(xcoms, blocks.pop(key), "values", may_inline=False)
+                links[key] += writer.store_block(xcoms, blocks.pop(key), "values")
                 sizes[key] = 0
             blocks[key].indexes.append(index)
             blocks[key].values.append(text)
             sizes[key] += len(text)
     for key, block in blocks.items():
-        links[key] += writer.store_block(xcoms, block, "values", may_inline=may_inline and not links[key])
+        inline = INLINE_BYTES if may_inline and not links[key] else 0
+        links[key] += writer.store_block(xcoms, block, "values", inline_up_to=inline)
     return dict(links)
 
 

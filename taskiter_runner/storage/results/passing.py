@@ -23,7 +23,11 @@ def copied_inline(handle: Handle, fetch: Fetch) -> Any:
 def copied_to(ti: Any, handle: Handle, fetch: Fetch) -> Any:
     """Store the segments as XComs of a task instance, and return a small handle for them."""
     xcoms = XComWriter(ti)
-    copied = _copied(handle, fetch, lambda block, part, alone: writer.store_block(xcoms, block, part, may_inline=alone))
+    copied = _copied(
+        handle,
+        fetch,
+        lambda block, part, alone: writer.store_block(xcoms, block, part, inline_up_to=pieces.INLINE_BYTES * alone),
+    )
     copied = replace(copied, dag_id=ti.dag_id, run_id=ti.run_id, task_id=ti.task_id)
     return xcoms.shrunk(to_stored(copied), keep=HANDLE_FIELDS)
 

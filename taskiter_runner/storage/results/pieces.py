@@ -15,7 +15,7 @@ FIELD = "segment"
 INLINE_BYTES = 6 * 1024
 """A part up to this size may go inside its manifest, which saves a request on each side."""
 TINY_BYTES = 150
-"""One that is no larger than a link always does, as when thousands of items return None."""
+"""So does one of many that is no larger than a link, as when thousands of items return None."""
 
 
 def piece(key: str, data: bytes, *, is_whole: bool) -> dict[str, str]:

@@ -14,7 +14,7 @@ from itertools import compress, count
 from typing import NamedTuple
 
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.storage.results import writer
+from taskiter_runner.storage.results import pieces, writer
 from taskiter_runner.storage.results.format import Link
 from taskiter_runner.storage.row_index import RowIndex
 from taskiter_runner.storage.segments import MOST_BYTES, MOST_ROWS, Part
@@ -91,14 +91,13 @@ class Sections:
                 break
             del indexes[size:], rows[size:]
             end = indexes[-1] + 1 if is_full else stop
-            may_inline = self._may_inline and start == index.window.start and end == _NO_END
+            is_only = start == index.window.start and end == _NO_END
+            inline = (pieces.INLINE_BYTES if is_only else pieces.TINY_BYTES) * self._may_inline
             if size == whole:
-                links = writer.store(
-                    self._xcoms, part, *ledger.encoded(rows[0], part), indexes[0], may_inline=may_inline
-                )
+                links = writer.store(self._xcoms, part, *ledger.encoded(rows[0], part), indexes[0], inline_up_to=inline)
             else:
                 block = ledger.gather(rows, [part]).moved_to(indexes)
-                links = writer.store_block(self._xcoms, block, part, may_inline=may_inline)
+                links = writer.store_block(self._xcoms, block, part, inline_up_to=inline)
             self._sections = [each for each in self._sections if each.stop <= start or each.start >= end]
             insort(
                 self._sections,

@@ -16,23 +16,21 @@ from taskiter_runner.storage.segments import Part
 from taskiter_runner.storage.xcom_access import XComWriter
 
 
-def store(writer: XComWriter, part: Part, data: bytes, count: int, first: int, *, may_inline: bool) -> list[Link]:
+def store(writer: XComWriter, part: Part, data: bytes, count: int, first: int, *, inline_up_to: int) -> list[Link]:
     """Return the link to an encoded part, or none if no row has anything in it."""
     if not count:
         return []
     # An account bypasses the XCom backend, and users' values must not.
-    if len(data) <= (pieces.INLINE_BYTES if may_inline else pieces.TINY_BYTES) and (
-        part == "records" or xcoms.is_default_backend()
-    ):
+    if len(data) <= inline_up_to and (part == "records" or xcoms.is_default_backend()):
         return [pieces.inline(writer.ti.task_id, data, count, first)]
     name, stored = writer.in_ever_smaller_pieces(partial(_put, writer, part, data))
     return [Link(writer.ti.task_id, name, count, first, stored)]
 
 
-def store_block(writer: XComWriter, block: OutcomeBlock, part: Part, *, may_inline: bool) -> list[Link]:
+def store_block(writer: XComWriter, block: OutcomeBlock, part: Part, *, inline_up_to: int = 0) -> list[Link]:
     if not (count := segments.count_in(block, part)):
         return []
-    return store(writer, part, segments.encode(block, part), count, block.indexes[0], may_inline=may_inline)
+    return store(writer, part, segments.encode(block, part), count, block.indexes[0], inline_up_to=inline_up_to)
 
 
 def _put(writer: XComWriter, part: Part, data: bytes, most: int) -> tuple[str, int]:

@@ -73,7 +73,7 @@ def test_a_task_that_failed_keeps_the_failures_that_were_not_chosen(dags, steer,
     async def failures(rest):
         instance = await rest.instance(Task("failed", run.run_id, "work"))
         past = [await rest.past_try(instance, number) for number in (1, 2, 3)]
-        return [each and [(one.key, str(one.note.fault)) for one in each.failed_entries()] for each in past]
+        return [each and [(one.key, str(one.fault)) for one in each.failed_entries()] for each in past]
 
     two, seven = ("k2", "ValueError: 2 is bad"), ("k7", "ValueError: 7 is bad")
     assert with_rest(stack.url, stack.login("admin"), failures) == [[two, seven], [seven], None]
@@ -97,14 +97,15 @@ def test_only_the_shares_with_chosen_items_run_again(dags, steer, rerun, calls):
     assert (calls(run), [run.tries[f"work__shares[{number}]"] for number in range(3)]) == ([1, 8, 9], [2, 1, 2])
 
 
-def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, rerun, calls):
+def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, rerun, calls, checkpoint_rows):
     steer("crashing", fail=[0])
     run = dags.trigger("crashing").wait()
     calls(run)
     steer("crashing", wait=[5], kill=[5, 2])
     assert rerun(run, "work", "--index", "3,5,8")[0] == 0
-    slot = f"/api/v2/dags/crashing/dagRuns/{run.run_id}/taskInstances/work/state-store"
-    dags.wait_until(lambda: "[3,2," in dags.http.get(slot).text)
+    dags.wait_until(
+        lambda: any((3, 1, 2) in zip(b.indexes, b.states, b.tries, strict=False) for b in checkpoint_rows(run))
+    )
     code, said = rerun(run, "work", "--failed")
     assert code == 2 and "is running" in said
     steer("crashing")

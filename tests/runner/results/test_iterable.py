@@ -40,7 +40,7 @@ def result_of(server, ti, monkeypatch):
         size = 3 if max(map(len, whole.values)) < 1000 else 1
         for start in range(0, len(whole), size):
             links += writer.store_block(
-                XComWriter(ti), whole.cut(start, start + size), "values", may_inline=len(whole) < 3
+                XComWriter(ti), whole.cut(start, start + size), "values", inline_up_to=6000 * (len(whole) < 3)
             )
         result = opened(to_stored(Handle(VERSION, "dag", "run", "producer", max(values) + 1, links)), ORIGIN)
         server.requests.clear()

@@ -6,7 +6,6 @@ from airflow.sdk.log import mask_secret
 from taskiter_runner.core.outcome_block import SUCCESS, OutcomeBlock
 from taskiter_runner.storage import ledger as ledgers
 from taskiter_runner.storage import segments
-from taskiter_runner.storage.results import pieces
 from taskiter_runner.storage.results import sections as of_sections
 from taskiter_runner.storage.results.reader import PartReader
 from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
@@ -16,7 +15,6 @@ from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 def rig(monkeypatch, server, ti):
     for module in (of_sections, ledgers):
         monkeypatch.setattr(module, "MOST_ROWS", 10)
-    monkeypatch.setattr(pieces, "TINY_BYTES", 0)
     ledger, encoded, encode = ledgers.Ledger(range(100)), [], segments.encode
     monkeypatch.setattr(segments, "encode", lambda block, part: encoded.append(part) or encode(block, part))
     sections = of_sections.Sections(SUCCESS, "values", ledger, XComWriter(ti), may_inline=False)

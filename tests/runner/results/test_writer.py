@@ -17,6 +17,6 @@ def test_a_value_that_is_refused_for_its_size_is_not_sent_again(server, ti):
             raise TooLarge
 
     server.before = refuse
-    links = writer.store_block(XComWriter(ti), OutcomeBlock([0], values=[value]), "values", may_inline=False)
+    links = writer.store_block(XComWriter(ti), OutcomeBlock([0], values=[value]), "values")
     assert len(refused) == 1
     assert PartReader(links, lambda task, key: XComOwner("dag", "run", task).get(key), "values").text_of(0) == value

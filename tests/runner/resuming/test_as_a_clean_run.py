@@ -47,12 +47,12 @@ def test_an_error_of_no_item_is_in_the_records(run, command):
     assert error in command("report", run, "work") and f'"error":"{error}"' in command("report", run, "work", "--json")
 
 
-def test_no_secret_is_stored(run):
+def test_no_secret_is_stored(run, checkpoint_rows):
     lost, early, late = (f"sftp://me:***@files.invalid/{name}" for name in ("lost", "early", "late"))
     assert run.xcom("describe") == [[lost, None, {"link": lost}, True], [early, 1, None, False], [late, 2, None, False]]
     xcoms = [run.xcom(task, key) for task in ("retried", "failed") for key in run.xcom_keys(task)]
     state = run.stack.sql("SELECT value FROM task_state_store WHERE run_id = :run", run=run.run_id)
-    for stored in map(str, (xcoms, state)):
+    for stored in map(str, (xcoms, state, checkpoint_rows(run))):
         assert "me:***@" in stored and "made-up" not in stored
 
 

@@ -33,17 +33,18 @@ def test_a_finished_checkpoint_that_is_still_there_does_not_outlast_a_clear(dags
     assert sorted(diary("skipped")) == ["1", "1", "2", "2"]
 
 
-def test_a_damaged_checkpoint_makes_its_items_run_again(dags, values):
+def test_a_damaged_checkpoint_makes_its_items_run_again(dags, values, stored):
     run = dags.trigger("last_fails_once").wait()
-    statement = r"UPDATE task_state_store SET value = replace(value, ' 1\u001f', ' 7\u001f') WHERE run_id = :run_id"
-    dags.sql(statement, run_id=run.run_id)
+    statement = "UPDATE task_state_store SET value = replace(value, :sound, :damaged) WHERE run_id = :run_id"
+    (data,) = [json.loads(value)["stored"]["segments"] for key, value in stored(run).items() if key.endswith(".0")]
+    dags.sql(statement, run_id=run.run_id, sound=data, damaged=data[:40] + "AB"[data[40] == "A"] + data[41:])
     assert values(run.clear().wait()) == [2, 2, 2]
-    assert "missing or damaged" in run.log("work", 2)
+    assert "it is damaged" in run.log("work", 2)
 
 
-def test_a_hard_kill_keeps_what_finished_beside_a_slow_item(dags, values, stored):
+def test_a_hard_kill_keeps_what_finished_beside_a_slow_item(dags, values, checkpoint_rows):
     run = dags.trigger("first_hangs_once")
-    dags.wait_until(lambda: any(r"\n4 " in value or '"4 ' in value for value in stored(run).values()))
+    dags.wait_until(lambda: any(4 in block.indexes for block in checkpoint_rows(run)))
     run.process("work").kill()
     assert values(run.wait()) == [2, 1, 1, 1, 1]
 
@@ -73,9 +74,8 @@ def test_object_storage_holds_the_checkpoint_and_then_only_the_results(dags, sto
     assert len(files_in(tmp_path)) == 2  # The checkpoint, and the records' values.
     run.clear().execute("work", env=env).wait()
     assert run.states == {"work": "success"} and not stored(run)
-    (page,) = files_in(tmp_path).values()
-    texts = segments.decode(base64.b64decode(json.loads(page)["data"])).values
-    assert [json.loads(text)[0] for text in texts] == [1, 1, 2]
+    blocks = [segments.decode(base64.b64decode(json.loads(page)["data"])) for page in files_in(tmp_path).values()]
+    assert sorted(json.loads(text)[0] for block in blocks for text in block.values) == [1, 1, 2]
 
 
 def test_a_state_store_backend_on_the_worker_holds_the_checkpoint_until_success(dags, values, stored, tmp_path):

@@ -29,7 +29,7 @@ def a_full_temporary_folder_fails_the_task_with_the_way_out():
     @task
     def work(x):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
-        return "x" * 600_000
+        return os.urandom(600_000).hex()
 
     work.iterate(x=range(3))
 
