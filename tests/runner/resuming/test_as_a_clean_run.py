@@ -52,7 +52,7 @@ def test_no_secret_is_stored(run, checkpoint_rows):
     assert run.xcom("describe") == [[lost, None, {"link": lost}, True], [early, 1, None, False], [late, 2, None, False]]
     xcoms = [run.xcom(task, key) for task in ("retried", "failed") for key in run.xcom_keys(task)]
     state = run.stack.sql("SELECT value FROM task_state_store WHERE run_id = :run", run=run.run_id)
-    for stored in map(str, (xcoms, state, checkpoint_rows(run))):
+    for stored in map(str, (xcoms, [value for (value,) in state], checkpoint_rows(run))):
         assert "me:***@" in stored and "made-up" not in stored
 
 
