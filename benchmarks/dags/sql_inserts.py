@@ -14,17 +14,26 @@ from taskiter_runner import ItemPolicy, resource
 WIDTH = 16
 INSERT = "INSERT INTO numbers VALUES (%s, pg_backend_pid()) RETURNING x"
 
-for dag_id, policy in {"sql_operator": ItemPolicy(reuse_hooks=True), "sql_operator_by_default": ItemPolicy()}.items():
-    with DAG(dag_id):
-        inserted = SQLExecuteQueryOperator.partial(
-            task_id="work",
-            conn_id="dwh",
-            sql=INSERT,
-            output_processor=lambda results, descriptions: [results[0][0][0]],
-            task_concurrency=WIDTH,
-            item_policy=policy,
-        ).iterate(parameters=numbers().map(lambda x: [x]))
-        check(inserted.output)
+with DAG("sql_operator"):
+    inserted = SQLExecuteQueryOperator.partial(
+        task_id="work",
+        conn_id="dwh",
+        sql=INSERT,
+        output_processor=lambda results, descriptions: [results[0][0][0]],
+        task_concurrency=WIDTH,
+        item_policy=ItemPolicy(reuse_hooks=True),
+    ).iterate(parameters=numbers().map(lambda x: [x]))
+    check(inserted.output)
+
+with DAG("sql_operator_by_default"):
+    operator = SQLExecuteQueryOperator.partial(
+        task_id="work",
+        conn_id="dwh",
+        sql=INSERT,
+        output_processor=lambda results, descriptions: [results[0][0][0]],
+        task_concurrency=WIDTH,
+    )
+    check(operator.iterate(parameters=numbers().map(lambda x: [x])).output)
 
 
 def insert(x, connection):

@@ -304,10 +304,15 @@ class Reference:
             return True
         if not self.has_lost_items(this):
             return False
-        if self._can_not_tell_its_clear(this):
+        if self._can_not_tell_its_clear(this) or self._has_lost_work(this):
             return True
         is_in_doubt = not all(each.is_reliable for each in self.since_clear)
         return is_in_doubt or (not self.dag.keyed and "key" in str(this.error))
+
+    def _has_lost_work(self, this):
+        """A success whose work a teardown has lost can't run again without its input, and no tolerance covers that."""
+        debts = [debt for debt in self._no_longer_given(this) if debt.row in debt.call.succeeded]
+        return any(debt.call.during.broken == "teardown" for debt in debts) and "had finished" in str(this.error)
 
     def _can_not_tell_its_clear(self, this):
         has_gone = any(row not in this.listing for each in self.tries for row in each.listing)

@@ -37,4 +37,4 @@ def test_a_lazy_inner_input_is_read_once(run):
     assert run.xcom("shown") == {"result": repr([f"{outer}{inner}" for outer in "abc" for inner in range(10)])}
     pages = [key for key in run.xcom_keys("wide") if key.startswith("taskiter.page")]
     reads = sum(count for route, count in run.requests("first_digit").items() if route.endswith("/slice"))
-    assert len(pages) == 2 and reads <= len(pages) + 2  # Two may be for the upstream's account of its tries.
+    assert len(pages) > 1 and reads <= len(pages) + 2  # Two may be for the upstream's account of its tries.

@@ -1,9 +1,9 @@
-import json
-
 import pytest
 from airflow.sdk import DAG, task
 
 from taskiter_runner import ItemPolicy, records
+from taskiter_runner.storage import segments
+from taskiter_runner.storage.results import pieces
 
 DAGS = "dags/records.py"
 
@@ -61,7 +61,8 @@ def test_bad_keys_and_inputs_are_named_and_lose_nothing(run):
     assert "(not kept: TypeError: cannot serialize" in lock[2].replace("Cannot", "cannot")
     assert secret[0].startswith("***~") and secret[1] == "ValueError: refused ***"
     assert "'swordfish', 'day': datetime.date(2026, 1, 2)" in secret[2]
-    notes = json.dumps(run.xcom("picky", "taskiter.records")["result"]["records"])
+    (link,) = run.xcom("picky", "taskiter.records")["result"]["records"]["failed"]
+    notes = str(segments.decode(pieces.joined([("", link["inline"])])))
     assert "2026-01-02" in notes and "hunter2" not in notes and "swordfish" not in notes
 
 

@@ -1,3 +1,5 @@
+import os
+
 from airflow.sdk import dag, literal, task
 from airflow.sdk.exceptions import AirflowSkipException
 from helpers import Echo, echo, give, named, shown
@@ -65,7 +67,7 @@ def empty_input_skips_and_a_scalar_is_refused():
 def a_lazy_inner_input_is_read_once():
     @task
     def wide(x):
-        return str(x) * 100_000
+        return str(x) + os.urandom(50_000).hex()
 
     @task(task_concurrency=2)
     def first_digit(outer, inner):

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import time
 
 from airflow.sdk import dag, task
@@ -78,7 +79,7 @@ def limits_and_bad_results_fail_with_the_way_out():
 def passed_on():
     @task
     def large(x):
-        return str(x) * 200_000
+        return str(x) + os.urandom(100_000).hex()
 
     @task
     def forward(values):
