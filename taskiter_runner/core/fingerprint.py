@@ -294,6 +294,18 @@ def of_text(text: str) -> int:
     return int.from_bytes(digest.digest()) or 1
 
 
+def of_columns(texts: dict[str, list[str]]) -> list[int]:
+    """For items with the same names, none with a ``%``, from the `flat_texts` of each argument."""
+    names = sorted(texts, key=lambda name: f"{name!a}:")
+    template = "{" + ",".join([f"{name!a}:%s" for name in names]) + "}"
+    return of_texts(map(template.__mod__, zip(*map(texts.__getitem__, names), strict=True)))
+
+
+def of_previews(previews: Iterable[Any]) -> list[int]:
+    """The whole preview of one flat argument is its canonical text, but for the space after the name."""
+    return of_texts(text.replace("': ", "':", 1) for text in previews)
+
+
 def of_texts(texts: Iterable[str]) -> list[int]:
     """The same for many."""
     digests = []

@@ -66,14 +66,10 @@ class OutcomeBlock(Columnar):
     pushes: list[dict[str, str] | None] = []
 
     def all_fingerprints(self) -> list[int]:
-        """The whole preview of one flat argument is its canonical text, but for the space after the name."""
         stored: list[Any] = self.filled(self.fingerprints)
         if None not in stored:
             return stored
-        texts = (
-            str(text).replace("': ", "':", 1) for own, text in zip(stored, self.previews, strict=True) if own is None
-        )
-        found = fingerprint.of_texts(texts)
+        found = fingerprint.of_previews(text for own, text in zip(stored, self.previews, strict=True) if own is None)
         if len(found) == len(stored):
             return found
         following = iter(found).__next__

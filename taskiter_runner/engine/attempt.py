@@ -117,6 +117,8 @@ class Attempt:
         CURRENT.set(task)
         if given.error is not None:
             return self._end_with(given.error, now)
+        if given.is_batch:
+            task.log_items()
         try:
             task.prepare()
         except BaseException as error:

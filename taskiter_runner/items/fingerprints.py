@@ -108,11 +108,7 @@ class ItemFingerprints:
             except (KeyError, ValueError):  # Its items have other names, or an int has too many digits.
                 return False
             texts[name] = column
-        ordered = sorted(names, key=lambda name: f"{name!a}:")
-        template = "{" + ",".join([f"{name!a}:%s" for name in ordered]) + "}"
-        block.of_arguments = fingerprint.of_texts(
-            map(template.__mod__, zip(*[texts[name] for name in ordered], strict=True))
-        )
+        block.of_arguments = fingerprint.of_columns(texts)
         if self._parent.policy.keep_inputs != "none" and (len(names) == 1 or set(map(tuple, rows)) == {tuple(names)}):
             block.previews = previews.of_flat(texts)
         return True

@@ -53,8 +53,6 @@ class FunctionTask(IndexedTask):
 
     def prepare(self) -> None:
         self.is_async = self._call.is_async
-        if self.slice.is_batch:
-            self._log_items()
 
     @property
     def context(self) -> Any:

@@ -36,18 +36,16 @@ class Rehearsal:
         self._of_partials: dict[tuple[str, ...], int] = {}
         """By the names of an item's arguments."""
 
-    def complete_fingerprints(self, block: Block, positions: Sequence[int]) -> None:
-        """Make those of some items final. An item that runs on its own does that itself; one in a batch does not."""
-        is_batched, builder = self._policy.batch_size is not None, self._builder
-        if is_batched and not (builder.has_templates or any(block.literals)):
-            return
-        for at in positions:
-            if (given := block.single(at)).error is not None:
-                continue
-            if is_batched:
-                self._complete_for_batch(given, at)
-            elif self._factory.call_for(given) is None:
-                self._rehearse(given, block, at)
+    def complete_fingerprints(self, block: Block, candidates: Sequence[int]) -> None:
+        """Make those final of the items that may be kept, and of all in batches. Any other does that as it runs."""
+        if self._policy.batch_size is None:
+            for at in candidates:
+                if (given := block.single(at)).error is None and self._factory.call_for(given) is None:
+                    self._rehearse(given, block, at)
+        elif self._builder.has_templates or any(block.literals):
+            for at in range(len(block)):
+                if (given := block.single(at)).error is None:
+                    self._complete_for_batch(given, at)
 
     def prepared(self, given: Slice) -> IndexedTask:
         """Return its task, which for items without their input has only a stand-in for an operator."""

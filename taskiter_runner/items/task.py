@@ -76,8 +76,6 @@ class IndexedTask(Owner):
 
     def prepare(self) -> None:
         """Make the operator, render its templates and complete the fingerprint."""
-        if self.slice.is_batch:
-            self._log_items()
         self.builder.fingerprints.complete(self.slice, None)
         try:
             rendered = turns.in_turn(self._make_operator)
@@ -317,10 +315,10 @@ class IndexedTask(Owner):
     def _size(self) -> str | None:
         return f"batch of {len(self.slice.positions)}" if self.slice.arguments else None
 
-    def _log_items(self) -> None:
-        """Say which items a batch has, unless its name suggests them. In a worker the block is empty."""
+    def log_items(self) -> None:
+        """Say which items a batch has, unless its name suggests them."""
         indexes = self.slice.block.indexes
-        if indexes and indexes != list(range(self.index, self.index + len(indexes))):
+        if indexes != list(range(self.index, self.index + len(indexes))):
             token = CURRENT.set(None)  # A prefix could ask for the context, which is yet to be made.
             log.info("%s has the items %s", self.early_name(), spell_indexes(indexes))
             CURRENT.reset(token)

@@ -94,18 +94,13 @@ class Rest:
             if report.ti_id == instance["id"] or (waiting and report.try_number == instance["try_number"]):
                 return report
         # From 3.4 the waiting instance has the next try's number already, and no XComs.
-        elif waiting:
-            past = await self.past_try(instance, instance["try_number"] - 1)
-            # Release 0.1.0 kept the report alone, under its own key.
-            state = self.state(instance)
-            report = decode(past.report) if past else await self._stored_report(state, await state.get(KEY))
-            if report and report.try_number == instance["try_number"] - 1:
-                return report
+        elif waiting and (past := await self.past_try(instance, instance["try_number"] - 1)):
+            return decode(past.report)
         return None
 
     async def past_try(self, instance: Instance, try_number: int) -> past_tries.PastTry | None:
         """None unless that try had failures or did not succeed, and is among the last."""
-        for key in past_tries.keys_of(try_number):
+        for key in past_tries.keys_to_read(try_number):
             try:
                 past = (whole := await self.state(instance).whole(key)) and past_tries.read(whole)
             except ValueError as error:

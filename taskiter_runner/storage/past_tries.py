@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from taskiter_runner.storage.legacy import rows as legacy
+from taskiter_runner.storage.legacy import past_tries as legacy
 from taskiter_runner.storage.results import pieces
 from taskiter_runner.storage.results.entries import Entry
 from taskiter_runner.storage.results.format import Link
@@ -42,12 +42,16 @@ def keys_of(try_number: int) -> tuple[str, str]:
     return f"taskiter.try-{try_number % TRIES}", f"taskiter.live-try-{try_number % TRIES}"
 
 
+def keys_to_read(try_number: int) -> tuple[str, ...]:
+    return *keys_of(try_number), legacy.KEY
+
+
 def read(whole: Any) -> PastTry:
     """Raises `ValueError`."""
     version = whole.get("version") if isinstance(whole, dict) else None
-    if version == 1:
-        links = pieces.inline_links("", legacy.block_of_failures(whole.get("failures", "")), "records")
-        whole = {**whole, "failures": msgspec.to_builtins(links)}
-    elif version != VERSION:
+    if version != VERSION and version not in legacy.VERSIONS:
         raise ValueError(f"it has format version {version}; upgrade airflow-taskiter")
-    return msgspec.convert(whole, PastTry)
+    if version == VERSION:
+        return msgspec.convert(whole, PastTry)
+    number, report, failures = legacy.past_try(whole)
+    return PastTry(VERSION, number, report, pieces.inline_links("", failures, "records"))

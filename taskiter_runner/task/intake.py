@@ -118,8 +118,7 @@ class Intake:
         return block
 
     def _to_run(self, block: Block) -> Block:
-        positions = range(len(block)) if self._is_batched else self._resolver.candidates(block)
-        self._rehearsal.complete_fingerprints(block, positions)
+        self._rehearsal.complete_fingerprints(block, self._resolver.candidates(block))
         return self._settle(self._resolver.resolve(block)) if block.stored_rows else block
 
     def _settle(self, resolution: Resolution) -> Block:

@@ -117,7 +117,7 @@ class Iteration:
         of_teardown = closing.after_items()
         intake.drain()
         recorder.close()
-        saver.note_flush(job.resources.flush())
+        saver.checkpoint.note_flush(job.resources.flush())
         of_input = intake.error or intake.doubt
         self._conclusion = conclude.after_items(job, self._storing, of_input=of_input, of_teardown=of_teardown)
         self._close_report(self._conclusion.state, self._conclusion.own_error)
@@ -143,7 +143,7 @@ class Iteration:
         records = None if recorder.awaits_flush else publish()
         with suppress(Exception):  # It refuses outcomes that can't be trusted.
             saver.save()
-        saver.note_flush(flush := self._closing.flush_after_stop())
+        saver.checkpoint.note_flush(flush := self._closing.flush_after_stop())
         records = publish() if records is None or flush in ("failed", "emptied") else records
         saver.end_unfinished()
         self._close_report(state, error)

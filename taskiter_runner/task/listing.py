@@ -121,12 +121,16 @@ class Listing:
             is_same = of_arguments in (known.of_arguments, fingerprint.NONE) or self._may_cover_templates(
                 block, at, known
             )
-            return (known.is_done or known.try_number >= self._since) and is_same
+            return is_same and not self._is_dropped(known)
         is_same = bool(known and known.of_arguments == of_arguments and (of_arguments or not known.has_finished))
         if known and (is_same or self._may_cover_templates(block, at, known)):
             self._has_come[known.row] = True
         self._others.append(of_arguments)
         return False
+
+    def _is_dropped(self, known: StoredItem) -> bool:
+        """Say whether a plain clear has ended its being owed."""
+        return not known.is_done and known.try_number < self._since
 
     def _may_cover_templates(self, block: Block, at: int, known: StoredItem) -> bool:
         """Not every row keeps an item's arguments apart from its templates."""
@@ -140,12 +144,12 @@ class Listing:
                 "and a plain clear drop. A rerun was asked for, but the run has had other clears too, so nothing "
                 "tells which of the two this is. Have the source give them again, or clear the task to drop them"
             )
-        if dropped := sum(not each.is_done and each.try_number < self._since for each in missing):
+        if dropped := sum(map(self._is_dropped, missing)):
             log.info(
                 "The clear drops %s that had not succeeded and that the source no longer gives",
                 plural(dropped, "item"),
             )
-            missing = [each for each in missing if each.is_done or each.try_number >= self._since]
+            missing = [each for each in missing if not self._is_dropped(each)]
         if any(not each.is_keyed for each in missing):
             missing = [each for each in missing if each.is_keyed] + self._not_changed(missing)
         if self._header.has_gap and missing:

@@ -121,7 +121,8 @@ class Publisher:
 
     def _store(self, state: str, error: str | None = None) -> Handle:
         ti, extent = self._parent.ti, self._recorder.totals.extent
-        index = RowIndex(extent.possible) if self._saver.distrust() else self._recorder.standing_rows()
+        header = self._saver.checkpoint.header
+        index = RowIndex(extent.possible) if self._saver.distrust() else self._recorder.standing_rows(header.losses)
         for sections in self._sections:
             sections.refresh(index)
         is_known, indexes = extent.is_known, extent.indexes  # Only now, so that they cover all that is stored.
@@ -129,7 +130,6 @@ class Publisher:
         handle.values, handle.has_names = self._values.links, self._has_names
         handle.records = {each: links for each, sections in self._records.items() if (links := sections.links)}
         handle.inputs = {each: links for each, sections in self._inputs.items() if (links := sections.links)}
-        header = self._saver.checkpoint.header
         account = Account(
             version=VERSION,
             state=state,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.backpressure import Backpressure
 from taskiter_runner.core.block import Block
-from taskiter_runner.core.outcome import FailedItem, Fault, Flush, Outcome
+from taskiter_runner.core.outcome import FailedItem, Fault, Outcome
 from taskiter_runner.core.outcome_block import (
     CALLED_BACK,
     FAILED,
@@ -29,7 +29,7 @@ from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, StoredOutcomes
+from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, Losses, StoredOutcomes
 from taskiter_runner.storage.row_index import RowIndex
 from taskiter_runner.storage.segments import Cutter
 from taskiter_runner.task.followups import Followup, Followups
@@ -68,8 +68,7 @@ class Recorder:
         self.is_behind: Callable[[], bool] = lambda: False
         """Says whether what comes after the ledger has fallen behind."""
         self.closed = threading.Event()
-        self.flush: Flush | None = None
-        """Set once the resources are closed."""
+        self._try_number = parent.ti.try_number
         self._labels = builder.labels
         self._rows = RowMaker(builder)
         self._stored, self._reporter, self._listing = stored, reporter, listing
@@ -140,24 +139,28 @@ class Recorder:
             if self._is_sealed:
                 self._append([*self._successes.rest(), *self._others.rest()])
 
-    def standing_rows(self) -> RowIndex:
+    def standing_rows(self, losses: Losses) -> RowIndex:
         """Return the rows that stand, as far as is known."""
         self.cut_last_rows()
         with self._writing:
             index, indexes, stored = self.ledger.index, self.totals.extent.indexes, self._stored
             if stored and index.first_without_row() < indexes.stop:
-                rows = [row for row in stored.presumed() if stored.has_fingerprint(row)]
-                rows = [row for row in rows if stored.indexes[row] in indexes and not index.has(stored.indexes[row])]
+                rows = [
+                    row for row in stored.presumed() if (at := stored.indexes[row]) in indexes and not index.has(at)
+                ]
                 (index := index.copy()).set(
                     [stored.indexes[row] for row in rows], [stored.states[row] for row in rows], rows
                 )
-            hidden: Sequence[int] = () if self.flush == "done" else self._unflushed
-            if self.flush in ("failed", "emptied"):
-                start = self._own_rows_from if self.flush == "failed" else 0
-                finished = (
-                    index.select(state, indexes.start, indexes.stop, len(indexes)) for state in (SUCCESS, SKIPPED)
-                )
-                hidden = [at for each in finished for at, row in zip(*each, strict=True) if row >= start]
+            number, own_from = self._try_number, self._own_rows_from
+            hidden: Sequence[int] = self._unflushed if losses.cover(number, owes_flush=True) else ()
+            if losses.cover(number, owes_flush=False):
+                found = (index.select(state, indexes.start, indexes.stop, len(indexes)) for state in (SUCCESS, SKIPPED))
+                hidden = [
+                    each_index
+                    for each in found
+                    for each_index, row in zip(*each, strict=True)
+                    if row >= own_from or losses.cover(stored.tries[row], owes_flush=False)
+                ]
             if hidden:
                 (index := index.copy()).set(hidden, repeat(0), repeat(0))
             return index

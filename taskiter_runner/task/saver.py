@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from taskiter_runner import options
 from taskiter_runner.core import packing
-from taskiter_runner.core.outcome import Flush
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
@@ -89,11 +88,6 @@ class Saver:
             if not self.save() and self._followups.pushed_keys:
                 log_undelivered("an item", self._followups.pushed_keys, "the checkpoint can't be written")
             self._followups.finish()  # The callbacks of rows that only this save has stored.
-
-    def note_flush(self, flush: Flush) -> None:
-        """Once the resources are closed, or there is no more time for that."""
-        self._recorder.flush = flush
-        self.checkpoint.note_flush(flush)
 
     def end_unfinished(self) -> None:
         """After the last `save` of a try that leaves items to the next."""

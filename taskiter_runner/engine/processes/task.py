@@ -35,9 +35,7 @@ class ProcessTask(IndexedTask):
 
     def prepare(self) -> None:
         if call := self._factory.call_for(self.slice):
-            self._twin = call.operator  # First, as a log line from here on may ask for the context.
-            if self.slice.is_batch:
-                self._log_items()
+            self._twin = call.operator
         else:
             super().prepare()
 

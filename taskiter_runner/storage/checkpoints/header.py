@@ -15,6 +15,7 @@ from taskiter_runner.storage.checkpoints import stream
 from taskiter_runner.storage.checkpoints.stream import Storage, Stream
 from taskiter_runner.storage.keys import CHECKPOINT_KEY
 from taskiter_runner.storage.legacy import checkpoints as legacy
+from taskiter_runner.storage.resuming.stored import Losses
 
 log = logging.getLogger("taskiter")
 
@@ -59,6 +60,10 @@ class Header(msgspec.Struct, frozen=True):
     """That of the Dag run, as the try that wrote it began."""
     removed: tuple[Stream, ...] = ()
     """Set by `read_header`, for a finished checkpoint whose removal has begun. It may have been cut off."""
+
+    @property
+    def losses(self) -> Losses:
+        return Losses(self.unflushed, self.voided)
 
 
 def ended_key(try_number: int) -> str:

@@ -121,7 +121,7 @@ class Resumption:
             ) from error
 
     def _load(self, earlier: Header, *, is_rerun: bool) -> None:
-        self._stored.distrust(unflushed=earlier.unflushed, voided=earlier.voided)
+        self._stored.losses = earlier.losses
         self._readers = [StreamReader(self._storage, each, self._refuse_to_go_without) for each in earlier.streams]
         problems: list[Exception] = []
         for reader in self._readers:

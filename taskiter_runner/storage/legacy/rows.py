@@ -25,12 +25,6 @@ def block_of_lines(text: str) -> OutcomeBlock:
     return block_of(map(_row, text.split("\n")[:-1]))
 
 
-def block_of_failures(text: str) -> OutcomeBlock:
-    """For those of an earlier try: each line is an index, a space and a note."""
-    pairs = (line.partition(" ") for line in text.splitlines())
-    return block_of(record(int(index), rows.FAILED, "0", note) for index, _, note in pairs)
-
-
 def record(index: int, state: int, fingerprint: str, note: str) -> dict[str, Any]:
     """Return a row's fields by the names of their columns."""
     fields = dict(zip(_NOTE, json.loads(note) if note else (), strict=False))

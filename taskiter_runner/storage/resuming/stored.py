@@ -4,7 +4,7 @@ The rows that earlier tries have left, and which of them stands for which item. 
 - A row with a key from an ``ItemPolicy.key`` is that key's, and any other is its index's. Of two, the later counts.
 - An item gets the row of its key, or failing that, of its index. It never gets one of another step.
 - A success or a skip no longer counts if it was withdrawn, or if a resource may have lost its work.
-- Until its item is reached, one that counts is presumed to be kept, at the index that it had.
+- Until its item is reached, one that counts and has a fingerprint is presumed to be kept, at the index that it had.
 """
 
 from __future__ import annotations
@@ -46,6 +46,16 @@ class Call(NamedTuple):
     size: int
 
 
+class Losses(NamedTuple):
+    """The tries whose work a resource may have lost, as a checkpoint's header names them."""
+
+    unflushed: Collection[int] = ()
+    voided: Collection[int] = ()
+
+    def cover(self, try_number: int, *, owes_flush: bool) -> bool:
+        return try_number in self.voided or (owes_flush and try_number in self.unflushed)
+
+
 class StoredItem(NamedTuple):
     row: int
     index: int  # type: ignore[assignment]
@@ -74,6 +84,8 @@ class StoredOutcomes:
     def __init__(self, window: range, expected: int = 0) -> None:
         self.holds_failures_up_to = 0
         """The failures of this try and those before it are kept."""
+        self.losses = Losses()
+        """To be set before any row is added."""
         self.withdrawals = 0
         """How many rows have taken an outcome back."""
         self.states = bytearray()
@@ -82,8 +94,6 @@ class StoredOutcomes:
         self.indexes, self.tries, self.fingerprints = array("i"), array("I"), array("Q")
         self._window = window
         self._expected = expected
-        self._unflushed: Collection[int] = ()
-        self._voided: Collection[int] = ()
         self._lost: set[int] = set()
         """The rows whose work a resource may have lost."""
         self._restarts: dict[int, int] = {}
@@ -100,10 +110,6 @@ class StoredOutcomes:
         return len(self.states)
 
     # -- Before the items
-
-    def distrust(self, *, unflushed: Collection[int], voided: Collection[int]) -> None:
-        """Before any row: name the tries, as the checkpoint's header does."""
-        self._unflushed, self._voided = unflushed, voided
 
     def add(self, block: OutcomeBlock, unreadable: Iterable[int] = ()) -> None:
         """:param unreadable: The positions of the rows whose values can't be had again."""
@@ -237,18 +243,19 @@ class StoredOutcomes:
 
     def presumed(self) -> Iterator[int]:
         """Yield the rows that are presumed to be kept."""
-        pairs = enumerate(zip(self.states, self.flags, strict=True))
-        return (row for row, (state, flags) in pairs if state in _DONE and not flags & _IS_SETTLED)
+        return self._presumed_among(range(len(self)))
 
     def settle(self, rows: Iterable[int | None]) -> list[int]:
         """Their items have been reached. Return the indexes at which some of them were presumed to be kept."""
-        states, flags, indexes, presumed = self.states, self.flags, self.indexes, []
-        for row in rows:
-            if row is not None and not flags[row] & _IS_SETTLED:
-                flags[row] |= _IS_SETTLED
-                if states[row] in _DONE:
-                    presumed.append(indexes[row])
+        known, flags = dict.fromkeys(row for row in rows if row is not None), self.flags
+        presumed = list(map(self.indexes.__getitem__, self._presumed_among(known)))
+        for row in known:
+            flags[row] |= _IS_SETTLED
         return presumed
+
+    def _presumed_among(self, rows: Iterable[int]) -> Iterator[int]:
+        states, flags, fingerprints = self.states, self.flags, self.fingerprints
+        return (row for row in rows if states[row] in _DONE and fingerprints[row] and not flags[row] & _IS_SETTLED)
 
     # -- Adding
 
@@ -268,7 +275,7 @@ class StoredOutcomes:
     def _add_states(self, block: OutcomeBlock, first: int) -> None:
         self.states.extend(block.states)
         self.flags += bytes([_HAS_FINISHED]) * len(block)
-        if not (block.flags or block.assets or self._voided or max(block.states) > SKIPPED):
+        if not (block.flags or block.assets or self.losses.voided or max(block.states) > SKIPPED):
             return
         columns = (block.filled(column) for column in (block.flags, block.assets, block.faults, block.attempts))
         for row, (state, own, assets, fault, attempts) in enumerate(zip(block.states, *columns, strict=True), first):
@@ -277,8 +284,7 @@ class StoredOutcomes:
             flags = _HAS_FINISHED * has_finished + _OWES_CALLBACK * bool(own & stored_as.OWES_CALLBACK)
             if own & stored_as.HAS_PUSHES or assets:
                 flags += HAS_EXTRAS + _HAS_PUSHES * bool(own & stored_as.HAS_PUSHES)
-            is_lost = number in self._voided or (own & stored_as.OWES_FLUSH and number in self._unflushed)
-            if state < FAILED and is_lost:
+            if state < FAILED and self.losses.cover(number, owes_flush=bool(own & stored_as.OWES_FLUSH)):
                 self._lost.add(row)
             self.flags[row], self.states[row] = flags, 0 if state > FAILED or row in self._lost else state
             self.withdrawals += state == WITHDRAWN

@@ -33,7 +33,7 @@ class Call(Owner):
 
     def __init__(self, work, given, pushed):
         self.slice, self.execute, self.pushed = given, lambda: work(given.arguments["x"]), pushed
-        self.prepare = self.reserve = self.end = lambda *_, **__: True
+        self.prepare = self.log_items = self.reserve = self.end = lambda *_, **__: True
 
     def outcome_of(self, result):
         outcome = batch_results.outcome_of(
