@@ -309,6 +309,8 @@ class StoredOutcomes:
         else:
             return self._retire(row)
         if before != _NONE:
+            if state == WITHDRAWN and (number := _at(self._call_numbers, before)) != _NONE:
+                self._set_call(row, number)  # So that the call's items run again in their order.
             if before in self._restarts:  # Even if it is another item: that has run under this count.
                 self._restarts[row] = self._restarts[before]
             if type(key) is str or self.of_arguments(before) == self.of_arguments(row):
@@ -330,11 +332,14 @@ class StoredOutcomes:
         call = Call(self.tries[row], *block.calls[position])  # type: ignore[misc]
         if (number := self._calls.setdefault(call, len(self._numbered))) == len(self._numbered):
             self._numbered.append(call)
-        _fill(self._call_numbers, row)
-        self._call_numbers.append(number)
+        self._set_call(row, number)
         ran_at = block.ran_at[position] if block.ran_at else None
         if call.holder == (block.indexes[position] if ran_at is None else ran_at):
             self._holders[number] = row
+
+    def _set_call(self, row: int, number: int) -> None:
+        _fill(self._call_numbers, row + 1)
+        self._call_numbers[row] = number
 
     def _with_key(self, key: str) -> int | None:
         return None if self._by_key is None else self._by_key.get(identity_of(key))

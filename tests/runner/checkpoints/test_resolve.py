@@ -137,3 +137,10 @@ def test_a_key_table_answers_as_a_dict_does_while_it_grows():
         expected[key] = number
     assert table.add_all([f"new {n}" for n in range(5000)] + [key], range(5001)) == 5000
     assert table.get("new 4999") == 4999
+
+
+def test_a_call_with_a_chosen_item_runs_again_in_its_order():
+    rows = [row(index, calls=(0, 3), tries=1, flags=HAS_PUSHES * (index == 0)) for index in range(3)]
+    stored = stored_of(3, *rows)
+    stored.add(stored.withdrawal([1], rows[1], 2))
+    assert Resolver(stored, is_batched=True).resolve(items(stored, range(3))).to_run.indexes == [0, 1, 2]
