@@ -310,9 +310,10 @@ class Reference:
         return is_in_doubt or (not self.dag.keyed and "key" in str(this.error))
 
     def _has_lost_work(self, this):
-        """A success whose work a teardown has lost can't run again without its input, and no tolerance covers that."""
+        """No tolerance covers a success that must run again, for its teardown or its batch, and has no input."""
         debts = [debt for debt in self._no_longer_given(this) if debt.row in debt.call.succeeded]
-        return any(debt.call.during.broken == "teardown" for debt in debts) and "had finished" in str(this.error)
+        must_run = any(self._has_whole_calls or debt.call.during.broken == "teardown" for debt in debts)
+        return must_run and "had finished" in str(this.error)
 
     def _can_not_tell_its_clear(self, this):
         has_gone = any(row not in this.listing for each in self.tries for row in each.listing)
