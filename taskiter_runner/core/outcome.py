@@ -54,6 +54,8 @@ class Outcome(msgspec.Struct, gc=False):
     attempts: int = 1
     has_followup: bool = False
     """Whether a callback or a ``retry_policy`` is yet to see the call."""
+    followed: Any = None
+    """The indexed task that the callback sees, if that is not `task`."""
     is_unflushed: bool = False
     """Whether a resource may hold its work until the teardown."""
     has_raised: bool = False

@@ -23,6 +23,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -261,11 +262,21 @@ class Attempt:
             self._queue(failures.slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
         if rest := sorted(set(range(len(outcome.values))).difference(*groups.values())):
             self._close(ended := outcome.part(rest), now)
-            ended.has_followup &= bool(ended.errors)  # A success callback would be shown the items that failed too.
+            if groups and ended.has_followup and not ended.errors:
+                ended.followed = self._task_of_only(ended.slice)
             self._record(ended)
         else:
             self.task.end("failed")
         self._go_on()
+
+    def _task_of_only(self, given: Slice) -> IndexedTask:
+        """For the success callback of a call's good items, which must not be shown those that are retried."""
+        token = CURRENT.set(task := self._rules.task_for(given))
+        with suppress(Exception):  # The callback then gets a stand-in for its operator.
+            task.prepare()
+        turns.leave(task)
+        CURRENT.reset(token)
+        return task
 
     def _end_with(self, error: BaseException, now: float, *, is_still_running: bool = False) -> None:
         rules, task, given = self._rules, self.task, self._slice

@@ -48,10 +48,9 @@ def keys_to_read(try_number: int) -> tuple[str, ...]:
 
 def read(whole: Any) -> PastTry:
     """Raises `ValueError`."""
-    version = whole.get("version") if isinstance(whole, dict) else None
-    if version != VERSION and version not in legacy.VERSIONS:
+    if legacy.is_one(whole):
+        number, report, failures = legacy.past_try(whole)
+        return PastTry(VERSION, number, report, pieces.inline_links("", failures, "records"))
+    if (version := whole.get("version") if isinstance(whole, dict) else None) != VERSION:
         raise ValueError(f"it has format version {version}; upgrade airflow-taskiter")
-    if version == VERSION:
-        return msgspec.convert(whole, PastTry)
-    number, report, failures = legacy.past_try(whole)
-    return PastTry(VERSION, number, report, pieces.inline_links("", failures, "records"))
+    return msgspec.convert(whole, PastTry)

@@ -109,7 +109,12 @@ class RowMaker:
         if outcome.has_followup:
             followed = min(errors) if errors else holder or 0
             ended.followups.append(
-                Followup(outcome.task, rows.indexes[first + followed], outcome.state, errors.get(followed))
+                Followup(
+                    outcome.followed or outcome.task,
+                    rows.indexes[first + followed],
+                    outcome.state,
+                    errors.get(followed),
+                )
             )
             if not errors:
                 rows.flag(first + followed, OWES_CALLBACK)

@@ -8,8 +8,11 @@ from taskiter_runner.core.outcome_block import FAILED, OutcomeBlock
 from taskiter_runner.storage.keys import REPORT_KEY
 from taskiter_runner.storage.legacy import rows
 
-VERSIONS = (1,)
 KEY = REPORT_KEY
+
+
+def is_one(whole: Any) -> bool:
+    return isinstance(whole, dict) and (whole.get("version") == 1 or "counts" in whole)
 
 
 def past_try(whole: dict[str, Any]) -> tuple[int, Any, OutcomeBlock]:

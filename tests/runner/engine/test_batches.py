@@ -166,9 +166,12 @@ def test_the_callbacks_follow_one_item_of_a_call_whose_row_owes_them(values, ind
     assert (owing, rig.rows.calls) == (([], []) if state == "failed" else ([index], [(index, 3)] * 3))
 
 
-def test_a_call_with_an_item_to_retry_gets_no_success_callback():
+def test_a_success_callback_does_not_see_an_item_that_is_retried():
     rig = Rig(in_turn(lambda xs: [0, OSError(), 2], lambda xs: [1]), size=3, retries=1)
-    assert [(each.task.slice.arguments["x"], each.state) for each in rig.followups] == [([1], "success")]
+    assert [(each.task.slice.arguments["x"], each.state) for each in rig.followups] == [
+        ([0, 2], "success"),
+        ([1], "success"),
+    ]
 
 
 def test_a_call_that_has_pushed_is_retried_whole_and_its_pushes_are_stored_once():

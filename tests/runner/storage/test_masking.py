@@ -41,7 +41,7 @@ def test_a_key_is_the_same_item_whenever_its_secret_became_known(form):
     assert not [each for each in later if secret in each or len(each) > 200]
 
 
-@pytest.mark.parametrize("secret", ["back\\slash-x1", "new\nline-x2", "both'\"quotes-x3", "bell\a-x4"])
+@pytest.mark.parametrize("secret", ["back\\slash-x1", "tab\tx2", "both'\"quotes-x3", "bell\a-x4"])
 def test_a_secret_is_masked_where_repr_has_escaped_it(secret):
     mask_secret(secret)
     assert describe(ValueError({"a": secret})) == "ValueError: {'a': '***'}"
