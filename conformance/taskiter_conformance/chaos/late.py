@@ -35,7 +35,8 @@ class LateWrites:
     def after(self, exchange: Exchange, response: Response) -> None:
         with self._lock:
             self._requests += 1
-            if is_doubled := bool(_WRITE.fullmatch(exchange.route)) and self._draw.random() < _PART:
+            may_land = response.status != 413 and bool(_WRITE.fullmatch(exchange.route))  # A proxy has refused those.
+            if is_doubled := may_land and self._draw.random() < _PART:
                 self._waiting.append((self._requests + self._draw.choice([2, 5, 12, 25, 50, 1000]), exchange))
         if is_doubled and _ROWS.fullmatch(exchange.route):
             time.sleep(_TIMEOUT_SECONDS)

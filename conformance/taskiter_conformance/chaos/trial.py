@@ -35,6 +35,8 @@ class Trial:
         self._task = "work__shares[0]" if plan.spread else "work"
         self._window = range(plan.items // SHARES if plan.spread else plan.items)
         self._items: list[list[Any]] = [[number, "first"] for number in range(plan.items)]
+        self._first_items = self._items.copy()
+        """Those of the try that began the checkpoint."""
         self._shared = list("abcde"[: plan.shared_values])
         self._cleared_upstream: list[tuple[str, int]] = []
         self._promises: list[verdict.Promise] = []
@@ -92,6 +94,8 @@ class Trial:
         done = set(self._executions.values())
         remaining = [number for number, _ in self._items[: len(self._window)] if number not in done]
         tried = Try(self._rig, self._plan, strike, remaining)
+        if self._was_cleared and self._plan.source and self._items != self._first_items:
+            self._promises, self._first_items = [], self._items.copy()  # The source has other arguments.
         self._was_cleared = False
         tried.run(self._workload(self._task), broken, self._steer, self.late)
         self._finish_upstream()
