@@ -46,7 +46,7 @@ class Trial:
         self._stored_last: set[int] = set()
         self._shuffler = random.Random(plan.seed)
         self._have_others_run = False
-        self._is_finished = False
+        self._is_finished = self._reruns_success = False
         self._was_cleared = False
         self._may_leave_keys = False
         self._may_leave_objects = False
@@ -115,6 +115,9 @@ class Trial:
                 self._expect_all_to_run()
             elif strike and self._rig.clear_discards_state and not strike.keeps_state:
                 self._promises = []
+            elif self._reruns_success and tried.saboteur.traffic.finished is None:
+                self._promises = []  # The rerun had stored no header, so this clear may count as one of the success.
+        self._reruns_success = False
         return state
 
     def _is_out_of_sight(self, state: str | None) -> bool:
@@ -132,7 +135,7 @@ class Trial:
         chosen = {*plan.chosen, *self._failed_last}  # One that failed may have finished in a try that was killed.
         self._executions = {name: number for name, number in self._executions.items() if number not in chosen}
         self._promises = [verdict.Promise(set(self._executions.values()), "the rerun was not for them")]
-        self._is_finished = False
+        self._reruns_success, self._is_finished = state == "success", False
 
     def _run_other_shares(self) -> None:
         if self._plan.spread and not self._have_others_run:
