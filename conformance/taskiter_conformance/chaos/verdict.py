@@ -172,7 +172,9 @@ def check_results(
     for each, item in zip(found, items, strict=True):
         number = item[0]
         if number in plan.lost:
-            _check_record(number, (each.state, each.input, each.error), ("failed", {"item": item}, _PLANNED))
+            met_the_clear = plan.mapped and str(each.error).startswith("UpstreamChanged")  # In its last attempt.
+            error = each.error if met_the_clear else _PLANNED
+            _check_record(number, (each.state, each.input, each.error), ("failed", {"item": item}, error))
         elif each.value != (expected := repr(expected_value(plan, item, shared))):
             raise Broken(f"item {number} differs from a clean run: {each.value!s:.80} is not {expected:.80}")
         elif not each.execution or executions.get(each.execution) != number:
