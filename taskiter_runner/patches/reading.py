@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from taskiter_runner.storage.keys import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
-from taskiter_runner.storage.results.opening import has_mark, may_be_elsewhere, opened
+from taskiter_runner.storage.results.opening import has_mark, is_lost_object, may_be_elsewhere, opened
 
 
 def get_one(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -68,7 +68,8 @@ def _origin(request: dict[str, Any]) -> Origin:
 
 
 def _may_open(value: Any, request: dict[str, Any]) -> bool:
-    return may_be_elsewhere(_origin(request)) if value is None else has_mark(value)
+    origin = _origin(request)
+    return may_be_elsewhere(origin) if value is None else has_mark(value) or is_lost_object(value, origin)
 
 
 def _one_opened(value: Any, request: dict[str, Any]) -> Any:

@@ -16,6 +16,9 @@ def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
             from taskiter_runner.storage.results import unlisted
 
             return None if previous_pass else unlisted.find(origin, node)
+    elif is_lost_object(value, origin):
+        value = _latest(None, origin) or _without_a_later_one(value, origin)
+        return opened(value, origin, previous_pass=previous_pass) if has_mark(value) else value
     elif not has_mark(value) or not _is_handle(value, origin):
         return value
     elif value.get("try_number"):
@@ -25,6 +28,19 @@ def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
     from taskiter_runner.storage.results.iterable import open_result
 
     return open_result(value, previous_pass=previous_pass)
+
+
+def is_lost_object(value: Any, origin: Origin) -> bool:
+    """Object storage answers for a missing object with its path, as after a late write of an earlier try's handle."""
+    return type(value) is str and "://" in value and origin.run_id is not None and _iterated_task(origin) is not None
+
+
+def _without_a_later_one(path: str, origin: Origin) -> str:
+    from taskiter_runner.storage.results.format import ResultUnavailable
+
+    if origin.key == "return_value":
+        raise ResultUnavailable(f"the result of {origin.task_id} is missing from the XCom backend; clear that task")
+    return path  # It may be an operator's link.
 
 
 def may_be_elsewhere(origin: Origin) -> bool:

@@ -1,6 +1,7 @@
 """An overloaded server carries out a request long after its client has sent it again and moved on."""
 
 import json
+from pathlib import Path
 
 from taskiter_conformance.proxy import Proxy
 from taskiter_runner.report.overview import fetch
@@ -54,3 +55,23 @@ def test_a_header_that_lands_late_costs_a_clear_no_finished_item(dags, stored):
         assert proxy.forward(header).status < 300
     run.clear().execute("work").wait()
     assert read(run)["values"] == [1] * 17 + [2] * 3
+
+
+def test_a_handle_whose_object_is_gone_is_never_read_as_its_path(dags, tmp_path):
+    env = {
+        "AIRFLOW__CORE__XCOM_BACKEND": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_PATH": tmp_path.as_uri(),
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_THRESHOLD": "0",
+    }
+    run = dags.trigger("late_writes", held=True)
+    with Proxy(dags.url) as first:
+        run.execute("work", api_url=first.url, env=env).wait()
+        Path(run.xcom("work").removeprefix("file://")).unlink()
+        run.execute("read", env=env).wait()
+        assert "the result of work is missing from the XCom backend" in run.log("read")
+
+        run.clear().execute("work", env=env).wait()
+        for exchange in first.exchanges("POST */xcoms/*"):
+            first.forward(exchange)
+    run.execute("read", env=env).wait()
+    assert json.loads(Path(run.xcom("read").removeprefix("file://")).read_text())["values"] == [2] * 18
