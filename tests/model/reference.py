@@ -334,11 +334,17 @@ class Reference:
         }
         if any(each.broken == "lookup" for each in self.since_clear):
             failed |= {row.name for row in this.listing if row not in self.stored}
+        if self.dag.input in SOURCES and self.dag.secrets:  # Such an item is owed, and its stored input is masked.
+            unrendered = {row for each in self.since_clear if each.broken == "lookup" for row in each.listing}
+            failed |= {row.name for row in unrendered if row not in this.listing and row not in self.stored}
+        # A try that was cut off while it took outcomes back for other arguments leaves its checkpoint incomplete.
+        was_cut_off = any(not each.is_reliable and each.arguments == this.arguments for each in self.tries[:-1])
         return failed | {
             debt.row.name
             for debt in self._no_longer_given(this)
             if self._has_whole_calls
             or (self._was_damaged and debt.call.succeeded)
+            or (was_cut_off and debt.call.succeeded and debt.call.during.arguments != this.arguments)
             or not (self.follows_clear or (debt.is_done and debt.is_sure))
         }
 
