@@ -4,14 +4,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.bench import TIMEOUT, Bench, checked
 from benchmarks.rows import Row
 from taskiter_conformance.stack import StackError
-
-_KEEPING_STATE = {} if version("apache-airflow-core").startswith("3.3") else {"keep_task_state": True}
 
 
 def records(bench: Bench) -> Iterator[Row]:
@@ -34,9 +31,8 @@ def records(bench: Bench) -> Iterator[Row]:
 def reshuffled(bench: Bench) -> Iterator[Row]:
     """A million items with keys, resumed after their list was shuffled."""
     items = bench.scaled(1_000_000)
-    run = bench.trigger("reshuffled", items).wait(TIMEOUT)
-    run.clear("numbers", "work", "check", **_KEEPING_STATE)
-    if (kept := checked(run.wait(TIMEOUT), items).xcom("work", "taskiter.report")["counts"]["kept"]) != items:
+    run = bench.run("reshuffled", items)
+    if (kept := run.xcom("work", "taskiter.report")["counts"]["kept"]) != items:
         raise StackError(f"{run} kept {kept:,} outcomes instead of {items:,}")
     peak, empty = bench.peak_megabytes(run, "work"), bench.peak_megabytes(bench.once("empty", 0), "work")
     source = f"{peak:.0f} MB against {empty:.0f} MB, the list included, in {run.seconds('work'):.1f} s"

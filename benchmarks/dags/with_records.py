@@ -1,12 +1,12 @@
-import random
 import time
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, get_current_context, task
 from common import check, count_in_order, echo, numbers
 
 from taskiter_runner import ItemPolicy, records
 
 FAILURES = 10
+PRIME = 618_041
 
 with DAG("no_op_keyed"):
     check(task(echo, task_id="work", item_policy=ItemPolicy(key="item-{x}")).iterate(x=numbers()))
@@ -37,24 +37,30 @@ with DAG("few_failures"):
 
 with DAG("reshuffled"):
 
-    @task(task_id="numbers")
-    def shuffled(ti=None, dag_run=None):
-        """In another order each time. The item that fails is there only at first."""
-        items = [*range(dag_run.conf["items"]), *[-1] * (ti.try_number == 1)]
-        random.Random(ti.try_number).shuffle(items)
-        return items
+    def scattered(x):
+        """The list is in another order in the retry. The item that fails is there only at first."""
+        context = get_current_context()
+        items, is_first = context["dag_run"].conf["items"], context["ti"].try_number == 1
+        if x == items:
+            return -1 if is_first else x
+        return x if is_first else x * PRIME % items
 
-    @task(item_policy=ItemPolicy(key="item-{x}"))
+    @task(task_id="numbers")
+    def with_one_more(dag_run=None):
+        return list(range(dag_run.conf["items"] + 1))
+
+    @task(item_policy=ItemPolicy(key="item-{x}"), retries=1, retry_delay=0)
     def work(x):
         if x < 0:
             raise ValueError("this item fails")
         return x
 
     @task(task_id="check")
-    def compare(results, items):
-        return sum(result == item for result, item in zip(results, items, strict=True))
+    def compare(results, dag_run=None):
+        items = dag_run.conf["items"]
+        return sum(result == x * PRIME % items for x, result in zip(range(items), results, strict=False))
 
-    compare(work.iterate(x=(items := shuffled())), items)
+    compare(work.iterate(x=with_one_more().map(scattered)))
 
 with DAG("rerun"):
 
