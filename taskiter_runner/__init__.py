@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from taskiter_runner.define.records import records
     from taskiter_runner.inputs.resources import resource
     from taskiter_runner.inputs.sources import source
+    from taskiter_runner.storage.results.entries import StepRecord
     from taskiter_runner.storage.results.iterable import ItemFailure, XComIterable
     from taskiter_runner.storage.results.records import ItemRecord
 
@@ -18,6 +19,7 @@ __all__ = [
     "ItemFailure",
     "ItemPolicy",
     "ItemRecord",
+    "StepRecord",
     "XComIterable",
     "iterate",
     "iterate_kwargs",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "ItemFailure": "storage.results.iterable",
     "ItemRecord": "storage.results.records",
+    "StepRecord": "storage.results.entries",
     "records": "define.records",
     "ItemPolicy": "core.policy",
     "XComIterable": "storage.results.iterable",

@@ -15,8 +15,9 @@ from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.items.logs import ItemLog, log_of
 from taskiter_runner.report.overview import overview_of
 from taskiter_runner.report.rest import Rest, RestError, Task, with_rest
-from taskiter_runner.report.text import duration
+from taskiter_runner.report.text import duration, plural
 from taskiter_runner.report.tries import find_try
+from taskiter_runner.storage.results.entries import StepRecord
 
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -60,9 +61,17 @@ def _as_text(detail: Detail, log: ItemLog) -> str:
     logged = [" ".join(filter(None, [line.timestamp, line.level, line.text])) for line in log.lines]
     blocks = {
         "Input" if detail.input else "Input (preview)": detail.input or detail.preview,
+        "Steps": "\n".join(f"{name}: {_step_in_words(step)}" for name, step in detail.steps.items()),
         "Result": detail.result,
-        "Error": detail.traceback,
+        f"Error in the step {detail.step}" if detail.step else "Error": detail.traceback,
         "Log": "\n".join([*logged, *log.notes]) or "It has logged nothing.",
     }
     lines = [detail.name, *(f"{name}: {value}" for name, value in facts.items() if value is not None), *detail.notes]
     return "\n".join([*lines, *(f"{name}:\n{textwrap.indent(text, '  ')}" for name, text in blocks.items() if text)])
+
+
+def _step_in_words(step: StepRecord) -> str:
+    ran = f" in try {step.try_number}, {plural(step.attempts, 'attempt')}, {duration(step.seconds)}" * bool(
+        step.attempts
+    )
+    return f"{step.state}{ran}" + (f": {step.error}" if step.error else "")

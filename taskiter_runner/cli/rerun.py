@@ -21,13 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--failed", action="store_true", help="the items that failed, tolerated ones too")
     parser.add_argument("--index", type=_indexes, action="extend", default=[], metavar="LIST", help="such as 3,10-20")
     parser.add_argument("--key", action="append", default=[], help="the item with this key; may be repeated")
+    parser.add_argument(
+        "--step",
+        nargs="?",
+        const="",
+        metavar="NAME",
+        help="in a task group, start from this step and keep those before it; with no name, from the one that failed",
+    )
     parser.add_argument("--no-downstream", action="store_true", help="leave the downstream tasks as they are")
     parser.add_argument("--dry-run", action="store_true", help="say what would run, and change nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    choice = Choice(arguments.failed, tuple(arguments.index), frozenset(arguments.key))
-    if choice == Choice():
+    choice = Choice(arguments.failed, tuple(arguments.index), frozenset(arguments.key), arguments.step)
+    if choice == Choice(step=choice.step):
         print("taskiter rerun: choose the items with --failed, --index or --key", file=sys.stderr)
         return 2
 

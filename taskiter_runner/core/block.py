@@ -57,6 +57,19 @@ class Columnar(msgspec.Struct):
         return cls(*columns)
 
 
+class Member(msgspec.Struct, gc=False):
+    """An item of a group, in a call of one of its steps."""
+
+    flight: Any
+    step: int
+    after: int
+    """Which runs of the steps before it the call comes after."""
+    position: int | None = None
+    """In a step that iterates, that of the call's value among the item's."""
+    fingerprint: int = 0
+    """That value's."""
+
+
 class Block(Columnar):
     """Items on their way from the input to their calls. It refers to no task."""
 
@@ -84,6 +97,12 @@ class Block(Columnar):
     """The row of the ledger that earlier tries have left for it."""
     is_restored: list[bool | None] = []
     """Its source no longer gives it, so it was made from that row."""
+    kept_steps: list[Any] = []
+    """For an item of a group that has to run, what stands of its steps."""
+    members: list[Member] = []
+    """If it is on its way to a step."""
+    common: list[dict[str, Any] | None] = []
+    """Arguments that are equal for all items of a batch, and so are not made lists."""
 
     def singly(self) -> list[Slice]:
         """Return a slice for each item. There must be at most `MOST_IN_A_BLOCK`."""
@@ -96,7 +115,11 @@ class Block(Columnar):
     def as_batch(self) -> Slice:
         """Return one slice of all its items, which must have the same argument names."""
         columns = {name: list(map(itemgetter(name), self.arguments)) for name in self.arguments[0]}
-        return self._slice(range(len(self)), columns, is_batch=True)
+        batch = self._slice(range(len(self)), columns, is_batch=True)
+        if self.members:
+            batch.step, batch.members = self.members[0].step, self.members
+            columns.update(self.filled(self.common)[0] or ())
+        return batch
 
     def _slice(self, positions: range, arguments: dict[str, Any], *, is_batch: bool) -> Slice:
         at = positions.start
@@ -123,6 +146,11 @@ class Slice(msgspec.Struct, gc=False):
     is_batch: bool = False
     state_name: str | None = None
     """In a worker process, what its keys in the task state store begin with."""
+    step: int = 0
+    """The number of the step that is called. A task that is no group has one."""
+    members: Sequence[Member] = ()
+    retries: int = 0
+    """How many of the step's own it has used."""
 
     def part(self, offsets: Sequence[int]) -> Slice:
         """Return a slice of some of its items."""

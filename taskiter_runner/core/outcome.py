@@ -17,7 +17,7 @@ Flush = Literal["done", "missed", "failed", "emptied"]
 set-up has emptied a file with that of earlier tries."""
 
 
-class Fault(msgspec.Struct, array_like=True, frozen=True):
+class Fault(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     """An item's error in words that are masked and fit to be stored."""
 
     type: str
@@ -25,6 +25,8 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
     where: str = ""
     frames: str = ""
     """Its traceback, up to but without the last line."""
+    step: str | None = None
+    """In a group, the one that failed."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -32,6 +34,27 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
     @property
     def traceback(self) -> str:
         return f"{self.frames}{self}"
+
+
+class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """How one step of a group has ended for one item."""
+
+    name: str
+    state: int
+    try_number: int
+    after: int
+    """The sum of its parents' stamps when it started."""
+    attempts: int = 0
+    """0 if a trigger rule or a branch has kept it from running."""
+    microseconds: int = 0
+    owes_flush: bool = False
+    error: str | None = None
+    assets: str | None = None
+
+    @property
+    def stamp(self) -> int:
+        """It grows whenever this step runs again, or one before it that it has not run after."""
+        return self.try_number if self.attempts else self.after
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -62,6 +85,11 @@ class Outcome(msgspec.Struct, gc=False):
     """Whether its errors are the call's own, and not among what that has returned."""
     has_particulars: bool = True
     """False if it is known to have nothing but values and times."""
+    held: list[Any] | None = None
+    """Of a step that hands its values on in memory: those, for each item."""
+    steps: list[StepRow] | None = None
+    """Of an item of a group, whose `pushed` has what all its steps have stored."""
+    failed_step: str | None = None
 
     @property
     def state(self) -> State:
@@ -85,9 +113,29 @@ class Outcome(msgspec.Struct, gc=False):
             slice=self.slice.part(offsets),
             values=[self.values[at] for at in offsets],
             errors=of_those(self.errors),
+            held=self.held and [self.held[at] for at in offsets],
             skips=set(of_those(dict.fromkeys(self.skips))),
             outputs=of_those(self.outputs),
         )
+
+
+class StepCounts(msgspec.Struct, omit_defaults=True):
+    """How the items of one try have fared at one step of a group."""
+
+    name: str
+    width: int
+    batch_size: int | None = None
+    success: int = 0
+    kept: int = 0
+    skipped: int = 0
+    failed: int = 0
+    waiting: int = 0
+    """The items that are at it now, running or not."""
+    calls: int = 0
+    seconds: float = 0.0
+    """Those of all its calls."""
+    least_seconds: float = 0.0
+    """How long those take at its width and its rate limit. The step with the most is the bottleneck."""
 
 
 class FailedItem(NamedTuple):

@@ -11,17 +11,19 @@ from msgspec.structs import replace
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Columnar
 from taskiter_runner.core.keys import Key
-from taskiter_runner.core.outcome import Fault, State
+from taskiter_runner.core.outcome import Fault, State, StepRow
 
 SUCCESS, SKIPPED, FAILED = 1, 2, 3
 WITHDRAWN = 4
 """The item is to run again, whatever an earlier row says."""
 UNFINISHED = 5
-"""A source has given the item, and it has no outcome yet."""
+"""The item has no outcome yet. A source has given it, or some of its steps have ended."""
 CALLED_BACK = 6
 """The callback that the item's earlier row owes has run."""
 REMOVED = 7
 """The input no longer has its key, so nothing stands for that, and nothing is owed."""
+UPSTREAM_FAILED = 8
+"""Only a step has this state."""
 
 CODES: dict[State, int] = {"success": SUCCESS, "skipped": SKIPPED, "failed": FAILED}
 STATES = {code: state for state, code in CODES.items()}
@@ -44,8 +46,8 @@ class OutcomeBlock(Columnar):
     """None where it follows from the preview, which saves half of what a small row takes. See `all_fingerprints`."""
     of_arguments: list[int | None] = []
     """None where the item's own arguments are all that its fingerprint covers."""
-    steps: list[str | None] = []
-    """None for the one step of a task."""
+    steps: list[list[StepRow] | None] = []
+    """In a group. With an outcome these are all of them; otherwise they add to those of the item's row before."""
     keys: list[Key | None] = []
     labels: list[str | None] = []
     previews: list[str | None] = []

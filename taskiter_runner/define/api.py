@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from taskiter_runner.sdk import features
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
     from taskiter_runner.define.operator import IteratedOperator
-    from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput, Task
+    from taskiter_runner.define.typed import AsyncTask, Group, Input, ListTask, Output, RowsInput, Task
     from taskiter_runner.items.recipe import Recipe
 
 T = TypeVar("T")
@@ -28,22 +29,19 @@ class Spread(Generic[Made]):
         self._across = across
 
     def iterate(self, /, **inputs: Input) -> Made:
-        from taskiter_runner.define import recipe
-
-        return self._added_to_dag(recipe.of_product(self._target, inputs))
+        made: Made = define_product(self._target, inputs, self._add)
+        return made
 
     stream = iterate
 
     def iterate_kwargs(self, kwargs: RowsInput, *, strict: bool = True) -> Made:
-        from taskiter_runner.define import recipe
+        made: Made = define_rows(self._target, kwargs, strict=strict, add=self._add)
+        return made
 
-        return self._added_to_dag(recipe.of_rows(self._target, kwargs, strict=strict))
-
-    def _added_to_dag(self, recipe: Recipe) -> Made:
+    def _add(self, recipe: Recipe) -> IteratedOperator:
         from taskiter_runner.define.spread import Collector
 
-        made: Made = _as_expand_returns(Collector.spread(recipe, self._across))
-        return made
+        return Collector.spread(recipe, self._across)
 
 
 @overload
@@ -63,6 +61,8 @@ def iterate(target: Task[T], /, **inputs: Input) -> Output[T]: ...
 
 
 @overload
+def iterate(target: Group, /, **inputs: Input) -> Output[Any]: ...
+@overload
 def iterate(target: Spread[T], /, **inputs: Input) -> T: ...
 
 
@@ -70,7 +70,7 @@ def iterate(target: Any, /, **inputs: Any) -> Any:
     """
     Return ``target.iterate(**inputs)``, in a form that a type checker accepts.
 
-    :param target: A ``@task`` function, the result of an operator's ``partial()``, or ``spread()`` of either.
+    :param target: A ``@task`` or ``@task_group`` function, an operator's ``partial()``, or ``spread()`` of any.
     """
     return _method(target, "iterate")(**inputs)
 
@@ -91,6 +91,8 @@ def iterate_kwargs(target: AsyncTask[T], /, kwargs: RowsInput, *, strict: bool =
 def iterate_kwargs(target: Task[T], /, kwargs: RowsInput, *, strict: bool = True) -> Output[T]: ...
 
 
+@overload
+def iterate_kwargs(target: Group, /, kwargs: RowsInput, *, strict: bool = True) -> Output[Any]: ...
 @overload
 def iterate_kwargs(target: Spread[T], /, kwargs: RowsInput, *, strict: bool = True) -> T: ...
 
@@ -116,6 +118,8 @@ def spread(target: AsyncTask[T], /, across: int | XComArg) -> Spread[Output[T]]:
 def spread(target: Task[T], /, across: int | XComArg) -> Spread[Output[T]]: ...
 
 
+@overload
+def spread(target: Group, /, across: int | XComArg) -> Spread[Output[Any]]: ...
 def spread(target: Any, /, across: Any) -> Any:
     """Return ``target.spread(across)``, in a form that a type checker accepts."""
     return _method(target, "spread")(across)
@@ -124,28 +128,47 @@ def spread(target: Any, /, across: Any) -> Any:
 def _method(target: Any, name: str) -> Any:
     import airflow  # noqa: F401 - It loads the entry point.
 
-    features.require(features.ITERATION, _FEATURES[name])
+    features.require(features.ITERATION, _FEATURES[name], *([features.GROUPS] if _is_group(target) else []))
     if not hasattr(target, name):
-        raise TypeError(f"{name}() needs a @task function or an operator's partial(), not a {type(target).__name__}")
+        raise TypeError(
+            f"{name}() needs a @task or @task_group function or an operator's partial(), not a {type(target).__name__}"
+        )
     return getattr(target, name)
 
 
-def define_product(target: Any, inputs: dict[str, Any]) -> Any:
-    from taskiter_runner.define import recipe
-
-    return _added_to_dag(recipe.of_product(target, inputs))
-
-
-def define_rows(target: Any, rows: Any, *, strict: bool) -> Any:
-    from taskiter_runner.define import recipe
-
-    return _added_to_dag(recipe.of_rows(target, rows, strict=strict))
-
-
-def _added_to_dag(recipe: Recipe) -> Any:
+def _add(recipe: Recipe) -> IteratedOperator:
     from taskiter_runner.define.operator import IteratedOperator
 
-    return _as_expand_returns(IteratedOperator.of(recipe))
+    return IteratedOperator.of(recipe)
+
+
+def define_product(target: Any, inputs: dict[str, Any], add: Callable[[Recipe], IteratedOperator] = _add) -> Any:
+    from taskiter_runner.define import recipe
+    from taskiter_runner.inputs.items import Product
+
+    if _is_group(target):
+        return _define_group(target, Product(inputs), add)
+    return _as_expand_returns(add(recipe.of_product(target, inputs)))
+
+
+def define_rows(target: Any, rows: Any, *, strict: bool, add: Callable[[Recipe], IteratedOperator] = _add) -> Any:
+    from taskiter_runner.define import recipe
+    from taskiter_runner.inputs.items import Rows
+
+    if _is_group(target):
+        return _define_group(target, Rows(rows), add)
+    return _as_expand_returns(add(recipe.of_rows(target, rows, strict=strict)))
+
+
+def _is_group(target: Any) -> bool:
+    return hasattr(target, "tg_kwargs")
+
+
+def _define_group(target: Any, inputs: Any, add: Callable[[Recipe], IteratedOperator]) -> Any:
+    features.require(features.GROUPS)  # First, as what follows may not import without it.
+    from taskiter_runner.define import group
+
+    return group.define(target, inputs, add)
 
 
 def _as_expand_returns(node: IteratedOperator) -> Any:

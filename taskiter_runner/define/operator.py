@@ -17,13 +17,14 @@ from taskiter_runner.define import templated
 from taskiter_runner.define.fields import OperatorFields
 from taskiter_runner.define.recipe import with_option
 from taskiter_runner.inputs.calls import calls_in, outputs_in
-from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.items.recipe import Group, Recipe
 from taskiter_runner.sdk import node as nodes
 from taskiter_runner.sdk.constructor import BASE_PARAMETERS
 from taskiter_runner.task.killing import kill, switch_channel_on
 
 if TYPE_CHECKING:
     from taskiter_runner.core.policy import ItemPolicy
+    from taskiter_runner.items.parent import Parent
     from taskiter_runner.sdk.assets import AssetEvents
     from taskiter_runner.sdk.pattern import Pattern
     from taskiter_runner.task.conclude import Conclusion
@@ -149,7 +150,8 @@ class IteratedOperator(nodes.DisguisedOperator):
             value for name, value in pattern.operator_arguments.items() if name in pattern.mapped.template_fields
         ]
         resources = calls_in([pattern.operator_arguments, pattern.defaults])  # In any field.
-        return outputs_in([self.recipe.inputs.value, rendered, pattern.function_arguments, resources])
+        of_steps = self.recipe.group.taken if self.recipe.group else []
+        return outputs_in([self.recipe.inputs.value, rendered, pattern.function_arguments, resources, of_steps])
 
     @property
     def iterated(self) -> str:
@@ -185,7 +187,29 @@ class IteratedOperator(nodes.DisguisedOperator):
         from taskiter_runner.task.job import Job
 
         recipe = templated.rendered(self.recipe, self._options_used, context)
-        return Job(self, recipe, self._item_fields, context, self._stop, Lookups(options.lookup_cache_seconds()))
+        job = Job(self, recipe, self._item_fields, context, self._stop, Lookups(options.lookup_cache_seconds()))
+        return replace(job, steps=self._steps_for(job, recipe.group)) if recipe.group else job
+
+    def _steps_for(self, job: Job, group: Group) -> tuple[Parent, ...]:
+        from taskiter_runner.items.parent import Parent
+        from taskiter_runner.sdk.groups import dag_with
+        from taskiter_runner.sdk.pattern import params_of
+
+        dag, steps = dag_with(group.task_group, self.dag), []
+        for step in group.steps:
+            node = step.node.prepare_for_execution()
+            nodes.check_runnable(node, node._item_fields)
+            recipe = replace(node.recipe, pattern=node.recipe.pattern.in_dag(dag))
+            recipe = templated.rendered(recipe, IteratedOperator._options_used, job.context)
+            context = {**job.context, "params": params_of(node, job.context)}
+            given = recipe.pattern.base_arguments
+            fields = {
+                name: each
+                for name, each in node._item_fields.items()
+                if name in given or name not in step.of_constructor
+            }
+            steps.append(Parent(node, recipe, fields, context, job.stop, job.lookups))
+        return tuple(steps)
 
     def on_kill(self) -> None:
         """Airflow calls this from its SIGTERM handler, and after execution_timeout has ended `execute`."""

@@ -18,57 +18,79 @@ from taskiter_runner.define import calls, templated
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.columns import check_iterable, refuse_generator
 from taskiter_runner.inputs.items import Product, Rows, check_row
-from taskiter_runner.items.recipe import Recipe
+from taskiter_runner.items.recipe import Group, Recipe
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk.node import check_definable, loop_around
+from taskiter_runner.sdk.partials import IN_GROUP
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
+
+OF_A_GROUP = ("key", "label", "tolerated_failures", "fail_fast", "keep_inputs", "revision")
+"""The fields of an `ItemPolicy` that are about whole items. The others are about a step's calls."""
 
 
 def of_product(target: Target, inputs: dict[str, Any]) -> Recipe:
     # Airflow checks the names against empty lists. It would walk the real ones, however long.
     pattern = _pattern(target, lambda each: each.expand(**{name: [] for name in inputs}), "iterate")
-    literals = {name: value for name, value in inputs.items() if not isinstance(value, Reference)}
-    for name, value in literals.items():
-        check_iterable(value, f"the argument {name!r} of {pattern.mapped.task_id}")
-    checked_total(math.prod(map(len, literals.values())))
-    return _checked(pattern, Product(inputs))
+    check_columns(inputs, pattern.mapped.task_id)
+    return _of_task(pattern, Product(inputs))
 
 
 def of_rows(target: Target, rows: Any, *, strict: bool) -> Recipe:
     pattern = _pattern(target, lambda each: each.expand_kwargs([], strict=strict), "iterate_kwargs")
-    if not isinstance(rows, Reference):
-        refuse_generator(rows, f"the kwargs of {pattern.mapped.task_id}")
-        if isinstance(rows, str | bytes) or not isinstance(rows, Sequence):
-            raise TypeError(
-                f"iterate_kwargs() needs a list of mappings or a task's output, not a {type(rows).__name__}"
-            )
-        checked_total(len(rows))
-        names: set[str] = set()
-        for row in rows:
-            if not isinstance(row, Reference):
-                check_row(row)
-                names.update(row)
-        with _reworded("iterate_kwargs"):
-            pattern.check_names(sorted(names))
-    return _checked(pattern, Rows(rows))
+    if names := names_in_rows(rows, pattern.mapped.task_id):
+        with reworded("iterate_kwargs"):
+            pattern.check_names(names)
+    return _of_task(pattern, Rows(rows))
+
+
+def of_step(target: Target) -> Recipe:
+    """For a task of a group that is called once for each item."""
+    return checked(_pattern(target, lambda each: each.expand_kwargs([], strict=False), "iterate"), Rows([]))
+
+
+def check_columns(inputs: dict[str, Any], task: str) -> None:
+    literals = {name: value for name, value in inputs.items() if not isinstance(value, Reference)}
+    for name, value in literals.items():
+        check_iterable(value, f"the argument {name!r} of {task}")
+    checked_total(math.prod(map(len, literals.values())))
+
+
+def names_in_rows(rows: Any, task: str) -> list[str]:
+    """Check those that are written in the Dag file, and return their names."""
+    if isinstance(rows, Reference):
+        return []
+    refuse_generator(rows, f"the kwargs of {task}")
+    if isinstance(rows, str | bytes) or not isinstance(rows, Sequence):
+        raise TypeError(f"iterate_kwargs() needs a list of mappings or a task's output, not a {type(rows).__name__}")
+    checked_total(len(rows))
+    names: set[str] = set()
+    for row in rows:
+        if not isinstance(row, Reference):
+            check_row(row)
+            names.update(row)
+    return sorted(names)
 
 
 def with_option(recipe: Recipe, name: str, value: Any) -> Recipe:
     """For ``task_concurrency`` or ``item_policy`` that is set on the task later, as by a cluster policy."""
     pattern = copy.copy(recipe.pattern)
     pattern.options = {**pattern.options, name: value}
-    return _checked(pattern, recipe.inputs)
+    return checked(pattern, recipe.inputs, recipe.group)
+
+
+def _of_task(pattern: Pattern, inputs: Product | Rows) -> Recipe:
+    _refuse_unsuitable(pattern)
+    return checked(pattern, inputs)
 
 
 def _pattern(target: Target, expand: Callable[[Any], Any], method: str) -> Pattern:
-    with _reworded(method):
+    with reworded(method):
         return Pattern(target, expand)
 
 
-def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
+def checked(pattern: Pattern, inputs: Product | Rows, group: Group | None = None) -> Recipe:
     name = pattern.mapped.task_id
-    _refuse_unsuitable(pattern)
     calls.check(pattern, inputs)
     _refuse_input_from_a_loop(pattern, inputs)
     concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
@@ -77,12 +99,15 @@ def _checked(pattern: Pattern, inputs: Product | Rows) -> Recipe:
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
     check_definable(pattern)
+    if policy and group:  # It may be from default_args, and so be meant for the steps too.
+        policy = ItemPolicy(**{field: getattr(policy, field) for field in OF_A_GROUP})
     if policy and policy.run_in == "process":
         features.require(features.PROCESSES)
-    recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy())
+    recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy(), group)
     templated.check_syntax(recipe)
     if isinstance(inputs, Product):
-        _check_named_arguments(pattern, list(inputs.value), recipe.policy)
+        # A step's key is of no use, and is refused unless it comes from default_args.
+        _check_named_arguments(pattern, list(inputs.value), ItemPolicy() if IN_GROUP.get() else recipe.policy)
     return recipe
 
 
@@ -128,7 +153,7 @@ def _refuse_input_from_a_loop(pattern: Pattern, inputs: Product | Rows) -> None:
 
 
 @contextmanager
-def _reworded(method: str) -> Iterator[None]:
+def reworded(method: str) -> Iterator[None]:
     """Airflow's messages speak of the method that we called on the user's behalf."""
     try:
         yield

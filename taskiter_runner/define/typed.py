@@ -29,6 +29,13 @@ class Task(Protocol[T]):
     def expand(self) -> XComArg: ...
 
 
+class Group(Protocol):
+    """A ``@task_group`` function."""
+
+    @property
+    def tg_kwargs(self) -> dict[str, Any]: ...
+
+
 AsyncTask: TypeAlias = Task[Coroutine[Any, Any, T]]
 ListTask: TypeAlias = Task[list[Any] | Coroutine[Any, Any, list[Any]]]
 """Its list is one item's value, or with ``batch_size`` one value for each item. Its type can't tell which."""

@@ -60,6 +60,8 @@ class Admission:
         self._recent: deque[Permit] = deque()
         self._recent_cost = 0.0
         self._sitting_out = 0
+        self.rated_seconds = 0.0
+        """How long the starts so far take at the rate."""
 
     # -- Slots
 
@@ -121,6 +123,7 @@ class Admission:
                 self._recent_cost -= recent.popleft().cost
             recent.append(permit)
             self._recent_cost += cost
+            self.rated_seconds += self.rate.seconds * cost / self.rate.starts
             due = max(self._next_start, came_at - _TIMER_SLACK, self._paused_until, now - _CATCH_UP)
             is_first = self._next_start == -math.inf
             self._next_start = (now if is_first else due) + window * cost / self.rate.starts

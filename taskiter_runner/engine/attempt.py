@@ -28,6 +28,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, DownstreamTasksSkipped, TaskAwaitingInput
+from msgspec.structs import replace
 
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.block import Slice
@@ -39,7 +40,7 @@ from taskiter_runner.engine import forks
 from taskiter_runner.engine.adaptive import Adaptive
 from taskiter_runner.engine.admission import Admission, Permit
 from taskiter_runner.engine.overload import is_refusal
-from taskiter_runner.engine.retries import History, Remedy, Retries, Retry
+from taskiter_runner.engine.retries import History, OwnRetry, Remedy, Retries, Retry
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.waiting import WAITS, wait_out
 from taskiter_runner.items.batch_results import WrongAnswer
@@ -71,6 +72,9 @@ class Rules:
     """Whether a batch whose call raises is halved."""
     labels_need_tasks: bool = True
     """If not, an outcome lets go of its task at once, which spares the garbage collector thousands."""
+    execution_timeout: float | None = None
+    """That of a step, which is for each of its calls."""
+    before_own_retry: Callable[[Outcome], None] | None = None
 
 
 class Attempt:
@@ -109,6 +113,10 @@ class Attempt:
         self._outcome: Outcome | None = None
         self._error: BaseException | None = None
 
+    @property
+    def admission(self) -> Admission:
+        return self._rules.admission
+
     def prepare(self, now: float) -> None:
         """Make the indexed task, and end if it can't run."""
         rules, given = self._rules, self._slice
@@ -134,8 +142,8 @@ class Attempt:
                 return self._end_with(error, now)
         if task.is_remote:
             task.reserve()
-        if task.timeout is not None or rules.timeout is not None:
-            self.timeout = min(each for each in (task.timeout, rules.timeout) if each is not None)
+        if task.timeout or rules.timeout or rules.execution_timeout:
+            self.timeout = min(filter(None, (task.timeout or rules.execution_timeout, rules.timeout)))
         self.phase, self.awaits = READY, task.is_async
 
     def needs_permit(self, now: float) -> bool:
@@ -219,6 +227,8 @@ class Attempt:
         message = f"{self.task.name} timed out after {self.timeout:g} s"
         if self.timeout == self.task.timeout:
             error: TimeoutError = ItemExecutionTimeout(f"{message}, the execution_timeout that its operator set")
+        elif self.timeout == self._rules.execution_timeout:
+            error = ItemExecutionTimeout(f"{message}, the step's execution_timeout")
         else:
             error = TimeoutError(f"{message}; raise ItemPolicy.timeout or lower task_concurrency")
         self._end_with(error, now, is_still_running=True)
@@ -247,7 +257,7 @@ class Attempt:
             self._go_on()
 
     def _retry_errors(self, retries: Retries, outcome: Outcome, now: float) -> None:
-        errors, groups = outcome.errors or {}, dict[Remedy, list[int]]()
+        errors, groups = outcome.errors or {}, dict[Remedy | OwnRetry, list[int]]()
         for offset, error in errors.items():
             if (remedy := retries.remedy(error, self._history, now)) is not None:
                 groups.setdefault(remedy, []).append(offset)
@@ -326,6 +336,10 @@ class Attempt:
         rules.record(outcome)
 
     def _queue(self, given: Slice, retry: Retry, failure: Outcome | None) -> None:
+        if retry.history.own > self._history.own:
+            given = replace(given, retries=retry.history.own)
+            if failure is not None and self._rules.before_own_retry:
+                self._rules.before_own_retry(failure)
         attempt = Attempt(self._rules, given)
         attempt.number, attempt._history, attempt._before = self.number + 1, retry.history, failure
         self._following = attempt._following = self._following or []

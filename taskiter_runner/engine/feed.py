@@ -73,6 +73,11 @@ class Slicer:
             self.waiting_since = now if self.waiting else math.inf
         return slices
 
+    @property
+    def indexes(self) -> list[int]:
+        """Those of the items that are waiting."""
+        return [index for block in self._blocks for index in block.indexes]
+
     def rest(self) -> list[Slice]:
         self.waiting_since = math.inf
         return self._cut(1)
@@ -130,6 +135,9 @@ class Feed:
             return self._ready.popleft()  # It may have come just before the flag was raised.
         except IndexError:
             return None
+
+    def look(self) -> None:
+        """It needs none."""
 
     def halt(self) -> None:
         self.is_halted = True

@@ -13,19 +13,21 @@ import math
 import sys
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from taskiter_runner.core.ambient import turns
+from taskiter_runner.core.block import Slice
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.stop import Stopped
+from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attempt, Rules
-from taskiter_runner.engine.feed import Feed
 from taskiter_runner.engine.threads import WATCHED_JOBS, Congestion, Threads
 from taskiter_runner.engine.timeouts import Timeouts
 from taskiter_runner.items.resources import patience
@@ -38,38 +40,71 @@ _MOST_IN_A_ROW = 100
 """How many async items that never suspend may run before the loop gets a turn."""
 
 
+class Work(Protocol):
+    """What fills the lanes."""
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether they will never again give a slice."""
+
+    def start(self, wake: Callable[[], object]) -> None:
+        """``wake`` is to be called, on any thread, when a lane that had nothing to give has something."""
+
+    def look(self) -> float | None:
+        """On the loop, from time to time. Return the seconds until the next look, if one is wanted."""
+
+    def halt(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """
+    Slots and threads, for the calls of one step or of several that have no limit of their own.
+
+    :param prepares_on_loop: The items are expected to be async, so that a thread would only add two handovers.
+    """
+
+    slots: Admission
+    take: Callable[[], Slice | None]
+    prepares_on_loop: bool = False
+    threads: Threads = field(init=False)
+    timeouts: Timeouts = field(init=False)
+    permit_queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+    rejoin_queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+    congestion: Congestion | None = None
+
+
 class Engine:
     """
     `run` is for the thread that becomes the loop's, and any thread may `cancel`.
 
-    :param prepares_on_loop: The items are expected to be async, so that a thread would only add two handovers.
+    :param rules: Those of each step, by its number.
     :param around: Held on the loop from before the first item is read until the last has ended or been cancelled.
     """
 
     def __init__(
         self,
-        rules: Rules,
-        feed: Feed,
+        rules: Sequence[Rules],
+        lanes: Sequence[Lane],
+        work: Work,
         *,
-        prepares_on_loop: bool,
         around: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
     ) -> None:
         self._around = around
         self._rules = rules
-        self._admission = rules.admission
-        self._stop = rules.stop
-        self._feed = feed
-        self._prepares_on_loop = prepares_on_loop
-        self._threads = Threads(rules.admission.ceiling)
-        self._helpers = self._threads if prepares_on_loop else Threads(2 * self._threads.most)
+        self._lanes = lanes
+        self._stop = rules[0].stop
+        self._work_to_do = work
+        for lane in lanes:
+            lane.threads = Threads(lane.slots.ceiling)
+            lane.timeouts = Timeouts(lane.threads, rules[0].running)
+        is_one_async = len(lanes) == 1 and lanes[0].prepares_on_loop
+        self._helpers = lanes[0].threads if is_one_async else Threads(2 * sum(lane.threads.most for lane in lanes))
         """For ``to_thread``. A trigger's must not add to the threads of sync items, which each keep resources."""
-        self._timeouts = Timeouts(self._threads, rules.running)
         self._variables = contextvars.copy_context()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._holders: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
-        self._permit_queue = asyncio.Lock()
-        self._rejoin_queue = asyncio.Lock()
-        self._congestion: Congestion | None = None
+        self._is_woken = False
         self._is_over = asyncio.Event()
         self._ended: Future[None] = Future()
 
@@ -78,7 +113,7 @@ class Engine:
         try:
             asyncio.run(self._run())
         finally:
-            self._feed.halt()
+            self._work_to_do.halt()
             futures.wait(self._close_threads(busy_too=False), 0 if self._stop.cause else None)
             self._ended.set_result(None)
 
@@ -88,17 +123,19 @@ class Engine:
         return [self._ended, *self._close_threads(busy_too=True)]
 
     def _close_threads(self, *, busy_too: bool) -> list[Future[None]]:
-        return [closing for pool in {self._threads, self._helpers} for closing in pool.close(busy_too=busy_too)]
+        pools = {self._helpers, *(lane.threads for lane in self._lanes)}
+        return [closing for pool in pools for closing in pool.close(busy_too=busy_too)]
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(self._helpers)
         async with self._around():
-            self._admission.on_widening = wake = partial(self._call_on_loop, self._fill_slots)
-            self._feed.start(wake)
-            self._fill_slots()
+            for lane in self._lanes:
+                lane.slots.on_widening = self._wake
+            self._work_to_do.start(self._wake)
+            self._look()
             await self._is_over.wait()
-            self._feed.halt()
+            self._work_to_do.halt()
             if cancelled := [holder for holder in self._holders if holder.cancel()]:
                 await asyncio.wait(cancelled, timeout=patience())
 
@@ -109,37 +146,51 @@ class Engine:
 
     # -- Slots
 
+    def _wake(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
+            self._call_on_loop(self._fill_slots)
+
+    def _look(self) -> None:
+        try:
+            if not self._is_over.is_set() and (seconds := self._work_to_do.look()) is not None:
+                asyncio.get_running_loop().call_later(seconds, self._look)
+        except BaseException as error:
+            self._stop.set(error)
+        self._fill_slots()
+
     def _fill_slots(self) -> None:
-        admission = self._admission
-        while admission.has_free_slot and (given := self._feed.take()) is not None:
-            admission.take_slot()
-            self._start_holder(Attempt(self._rules, given))
-        if not admission.taken and (admission.is_closed or self._feed.is_spent):
+        self._is_woken = False
+        for lane in self._lanes:
+            while lane.slots.has_free_slot and (given := lane.take()) is not None:
+                lane.slots.take_slot()
+                self._start_holder(lane, Attempt(self._rules[given.step], given))
+        if not self._holders and (self._lanes[0].slots.is_closed or self._work_to_do.is_spent):
             self._is_over.set()
 
-    def _start_holder(self, attempt: Attempt) -> None:
+    def _start_holder(self, lane: Lane, attempt: Attempt) -> None:
         assert self._loop is not None
-        self._holders.add(self._loop.create_task(self._hold_slot(attempt), context=self._variables))
+        self._holders.add(self._loop.create_task(self._hold_slot(lane, attempt), context=self._variables))
 
-    def _next_in_slot(self) -> Attempt | None:
+    def _next_in_slot(self, lane: Lane) -> Attempt | None:
         """For a slot whose item has ended."""
-        if self._admission.may_keep_slot() and (given := self._feed.take()) is not None:
-            return Attempt(self._rules, given)
+        if lane.slots.may_keep_slot() and (given := lane.take()) is not None:
+            return Attempt(self._rules[given.step], given)
         return None
 
-    async def _hold_slot(self, attempt: Attempt | None) -> None:
+    async def _hold_slot(self, lane: Lane, attempt: Attempt | None) -> None:
         """Each item has this task to itself, unless it ends without suspending and leaves no trace of having had it."""
         holder = asyncio.current_task()
         assert holder is not None and attempt is not None
         try:
             references = sys.getrefcount(holder)
             for _ in range(_MOST_IN_A_ROW):
-                variables, driving = self._variables.copy(), self._drive(attempt)
+                variables, driving = self._variables.copy(), self._drive(lane, attempt)
                 attempt = None
                 try:
                     awaited = variables.run(driving.send, None)
                 except StopIteration:
-                    attempt = self._next_in_slot()
+                    attempt = self._next_in_slot(lane)
                 else:
                     attempt = await _continued(variables, driving, awaited)
                     break
@@ -152,22 +203,22 @@ class Engine:
         finally:
             self._holders.remove(holder)
             if attempt is not None and not self._stop.cause:
-                self._start_holder(attempt)
+                self._start_holder(lane, attempt)
             else:
-                self._admission.free_slot()
+                lane.slots.free_slot()
                 self._fill_slots()
 
     # -- One item
 
-    async def _drive(self, attempt: Attempt) -> Attempt | None:
+    async def _drive(self, lane: Lane, attempt: Attempt) -> Attempt | None:
         """Take one item to its end. Return another, if a thread has gone on to one and handed that back."""
         if attempt.phase is not NEW:
             CURRENT.set(attempt.task)
         while (phase := attempt.phase) is not ENDED:
-            if phase is NEW and self._prepares_on_loop:
+            if phase is NEW and lane.prepares_on_loop:
                 attempt.prepare(monotonic())
             elif phase is BACKING_OFF:
-                await self._sit_out(attempt.retry_at)
+                await self._sit_out(lane, attempt.admission, attempt.retry_at)
                 attempt = attempt.following()
             elif attempt.awaits and not attempt.task.is_equipped and phase is READY:
                 await attempt.task.aequip()
@@ -177,81 +228,81 @@ class Engine:
             elif attempt.phase is ENDED:
                 break
             elif phase is READY and attempt.needs_permit(monotonic()):
-                await self._wait_for_permit(attempt)
+                await self._wait_for_permit(lane, attempt)
             elif attempt.timeout is not None:
                 WATCHED_JOBS.set(set())
-                await self._timeouts.take_step(attempt, partial(self._submit, attempt))
+                await lane.timeouts.take_step(attempt, partial(self._submit, lane, attempt))
             elif attempt.awaits:
                 continue  # What kept it from starting has just passed.
-            elif (handed_back := await asyncio.wrap_future(self._submit(attempt, self._work))) is not attempt:
-                return handed_back
             else:
+                handed_back = await asyncio.wrap_future(self._submit(lane, attempt, partial(self._work, lane)))
+                if handed_back is not attempt:
+                    return handed_back
                 CURRENT.set(attempt.task)
         return None
 
-    async def _sit_out(self, until: float) -> None:
+    async def _sit_out(self, lane: Lane, admission: Admission, until: float) -> None:
         """The width may fall meanwhile, and then there is no room for all who hold a slot."""
-        admission = self._admission
         admission.sit_out()
         try:
-            await self._sleep_until(lambda: until)
-            async with self._rejoin_queue:
-                await self._sleep_until(lambda: 0 if admission.may_rejoin else math.inf)
+            await self._sleep_until(admission, lambda: until)
+            async with lane.rejoin_queue:
+                await self._sleep_until(admission, lambda: 0 if admission.may_rejoin else math.inf)
         finally:
             admission.rejoin()
 
-    async def _wait_for_permit(self, attempt: Attempt) -> None:
-        came_at = monotonic()
+    async def _wait_for_permit(self, lane: Lane, attempt: Attempt) -> None:
+        came_at, admission = monotonic(), attempt.admission
         if attempt.permit is not None:  # A pause has begun since it was given.
             attempt.permit.used_at = came_at
-        async with self._permit_queue:
+        async with lane.permit_queue if admission.rate else nullcontext():
             await turns.until_uncontended()  # Or all who got a permit meanwhile would start together.
-            await self._sleep_until(partial(self._admission.opens_at, attempt.cost))
-            attempt.permit = self._admission.permit(monotonic(), attempt.cost, came_at=came_at)
+            await self._sleep_until(admission, partial(admission.opens_at, attempt.cost))
+            attempt.permit = admission.permit(monotonic(), attempt.cost, came_at=came_at)
 
-    async def _sleep_until(self, due: Callable[[], float]) -> None:
+    async def _sleep_until(self, admission: Admission, due: Callable[[], float]) -> None:
         """Or until the admission closes. The time may change meanwhile, and is infinite while it is not known."""
-        while not self._admission.is_closed and (left := due() - monotonic()) > 0:
+        while not admission.is_closed and (left := due() - monotonic()) > 0:
             await asyncio.sleep(0.005 if left == math.inf else min(left, _LONGEST_NAP))
         self._stop.check()
 
     # -- Threads
 
-    def _submit(self, attempt: Attempt, work: Callable[[Attempt], T]) -> Future[T]:
-        is_brief = attempt.phase is NEW or attempt.has_waited or attempt.task.may_wait
-        job = (self._threads.submit_brief if is_brief else self._threads.submit)(work, attempt)
-        if self._congestion is None and self._threads.has_backlog:
-            self._congestion = Congestion(monotonic(), time.process_time(), self._threads.begun)
-            asyncio.get_running_loop().call_later(Congestion.LOOK_SECONDS, self._look_at_backlog)
+    def _submit(self, lane: Lane, attempt: Attempt, work: Callable[[Attempt], T]) -> Future[T]:
+        threads, is_brief = lane.threads, attempt.phase is NEW or attempt.has_waited or attempt.task.may_wait
+        job = (threads.submit_brief if is_brief else threads.submit)(work, attempt)
+        if lane.congestion is None and threads.has_backlog:
+            lane.congestion = Congestion(monotonic(), time.process_time(), threads.begun)
+            asyncio.get_running_loop().call_later(Congestion.LOOK_SECONDS, self._look_at_backlog, lane)
         return job
 
-    def _look_at_backlog(self) -> None:
-        if self._congestion is None or not self._threads.has_backlog:
-            self._congestion = None
+    def _look_at_backlog(self, lane: Lane) -> None:
+        if lane.congestion is None or not lane.threads.has_backlog:
+            lane.congestion = None
             return
-        if self._congestion.is_blocked(monotonic(), time.process_time(), self._threads.begun):
-            self._threads.count_all_as_long()
-        asyncio.get_running_loop().call_later(Congestion.LOOK_SECONDS, self._look_at_backlog)
+        if lane.congestion.is_blocked(monotonic(), time.process_time(), lane.threads.begun):
+            lane.threads.count_all_as_long()
+        asyncio.get_running_loop().call_later(Congestion.LOOK_SECONDS, self._look_at_backlog, lane)
 
-    def _work(self, first: Attempt) -> Attempt | None:
+    def _work(self, lane: Lane, first: Attempt) -> Attempt | None:
         """On a thread: run items in one slot until one needs the loop, and return that."""
-        is_long = self._advance(first, False)
+        is_long = self._advance(lane, first, False)
         attempt, advance, new_variables = first, self._advance, self._variables.copy
-        rules, may_keep_slot, take = self._rules, self._admission.may_keep_slot, self._feed.take
+        rules, may_keep_slot, take = self._rules, lane.slots.may_keep_slot, lane.take
         while attempt.phase is ENDED:
             if not may_keep_slot() or (given := take()) is None:
                 return None
-            is_long = new_variables().run(advance, attempt := Attempt(rules, given), is_long)
+            is_long = new_variables().run(advance, lane, attempt := Attempt(rules[given.step], given), is_long)
         return attempt
 
-    def _advance(self, attempt: Attempt, is_long: bool) -> bool:
+    def _advance(self, lane: Lane, attempt: Attempt, is_long: bool) -> bool:
         """Take it as far as a thread can. Say whether this thread's job now counts as long."""
         if attempt.phase is NEW:
             attempt.prepare(monotonic())
             if attempt.phase is not READY or attempt.awaits or attempt.timeout is not None:
                 return is_long
             if not is_long and (is_long := not attempt.task.may_wait):
-                self._threads.count_mine_as_long()
+                lane.threads.count_mine_as_long()
         if not attempt.task.is_equipped:
             attempt.task.equip()
         if attempt.begin_step(monotonic()):

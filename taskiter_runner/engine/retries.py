@@ -10,8 +10,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from airflow.sdk.definitions.retry_policy import RetryAction, RetryDecision
 from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, AirflowTaskTerminated
 
+from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.policy import ItemPolicy, seconds
 from taskiter_runner.engine.adaptive import Adaptive
@@ -31,6 +33,7 @@ _REFUSAL_WAITS = (0.05, 30.0)
 _REFUSALS_THAT_NARROW = 3
 """An item that is refused more often than this may be the cause itself, and should not slow the others."""
 _MOST_LOGGED = 10
+_LONGEST_OWN_DELAY = 24 * 3600.0
 
 
 class Remedy(enum.Enum):
@@ -39,12 +42,32 @@ class Remedy(enum.Enum):
     """Another attempt that uses up no retry."""
 
 
+class OwnRetry(NamedTuple):
+    """One of the ``retries`` that a step has as a task."""
+
+    delay: float
+
+
+class OwnRetries(NamedTuple):
+    """A step's settings for them, as Airflow names them."""
+
+    retries: int = 0
+    retry_delay: float = 0
+    retry_exponential_backoff: float = 0
+    max_retry_delay: float | None = None
+
+    def delay(self, used: int) -> float:
+        factor = 2.0 if self.retry_exponential_backoff is True else self.retry_exponential_backoff or 1
+        return min(self.retry_delay * factor ** min(used, 64), self.max_retry_delay or _LONGEST_OWN_DELAY)
+
+
 class History(NamedTuple):
     """What became of an item's earlier attempts."""
 
     retries: int = 0
     refusals: int = 0
     first_refused_at: float = math.inf
+    own: int = 0
 
 
 class Retry(NamedTuple):
@@ -55,9 +78,10 @@ class Retry(NamedTuple):
 class Retries:
     """Any thread may use it, in the variables of the item that its log lines are about."""
 
-    def __init__(self, policy: ItemPolicy, admission: Admission) -> None:
+    def __init__(self, policy: ItemPolicy, admission: Admission, own: OwnRetries | None = None) -> None:
         self.adaptive = Adaptive(admission) if policy.adaptive else None
         self._policy = policy
+        self._own = own or OwnRetries()
         self._admission = admission
         self._retries = itertools.count(1)
         self._refusals = itertools.count(1)
@@ -80,26 +104,46 @@ class Retries:
         elif has_returned:
             self.adaptive.count_success(now)
 
-    def remedy(self, error: BaseException, history: History, now: float) -> Remedy | None:
+    def remedy(self, error: BaseException, history: History, now: float) -> Remedy | OwnRetry | None:
         if isinstance(error, (*FORBID_A_RETRY, BadCost)):
             return None
         refused_since = min(history.first_refused_at, self.adaptive.refusing_since) if self.adaptive else -math.inf
         if now - refused_since < LONGEST_REFUSED and is_refusal(error):
             return Remedy.WAIT_FOR_ROOM
-        return Remedy.RETRY if history.retries < self._policy.retries and self._wants(error) else None
+        if history.retries < self._policy.retries and self._wants(error):
+            return Remedy.RETRY
+        return self._own_retry(error, history.own) if history.own < self._own.retries else None
 
-    def plan(self, remedy: Remedy, error: BaseException, history: History, now: float) -> Retry:
-        retries, refusals, first_refused_at = history
+    def plan(self, remedy: Remedy | OwnRetry, error: BaseException, history: History, now: float) -> Retry:
+        retries, refusals, first_refused_at, own = history
+        if isinstance(remedy, OwnRetry):
+            tries = f"Try {own + 1} of {self._own.retries + 1}"
+            _log_the_first(self._retries, f"{tries} failed, and another follows in {remedy.delay:g} s", error)
+            return Retry(now + remedy.delay, History(own=own + 1))
         if remedy is Remedy.WAIT_FOR_ROOM:
             _log_the_first(
                 self._refusals, "The service refused the call, which waits for room and uses no retry", error
             )
             wait = _backoff(*_REFUSAL_WAITS, doublings=refusals)
-            return Retry(now + wait, History(retries, refusals + 1, min(first_refused_at, now)))
+            return Retry(now + wait, History(retries, refusals + 1, min(first_refused_at, now), own))
         attempts = f"Attempt {retries + 1} of {self._policy.retries + 1}"
         _log_the_first(self._retries, f"{attempts} failed, and another will follow", error)
         wait = _backoff(seconds(self._policy.retry_delay), LONGEST_WAIT, doublings=retries)
-        return Retry(now + wait, History(retries + 1, refusals, first_refused_at))
+        return Retry(now + wait, History(retries + 1, refusals, first_refused_at, own))
+
+    def _own_retry(self, error: BaseException, used: int) -> OwnRetry | None:
+        task, decision = CURRENT.get(), RetryDecision.default()
+        if task.retry_policy is not None:
+            ti = task.context["ti"]
+            try:
+                decision = task.retry_policy.evaluate(
+                    exception=error, try_number=ti.try_number, max_tries=ti.max_tries, context=task.context
+                )
+            except Exception:
+                log.exception("retry_policy failed, so the step's own retries apply")
+        if decision.action is RetryAction.FAIL:
+            return None
+        return OwnRetry(self._own.delay(used) if decision.retry_delay is None else seconds(decision.retry_delay))
 
     def _wants(self, error: BaseException) -> bool:
         retry_on = self._policy.retry_on

@@ -11,6 +11,7 @@ from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.node import references_in
+from taskiter_runner.sdk.partials import IN_GROUP
 from taskiter_runner.sdk.xcom_args import Reference
 
 Yielding = TypeVar("Yielding", bound=Iterable[Any] | AsyncIterable[Any])
@@ -99,6 +100,8 @@ class GeneratorCall(Reference):
         return f"{self.of.name}(...)"  # A Dag's default_args are serialized through this text.
 
     def iter_references(self) -> Iterator[Any]:
+        if IN_GROUP.get():  # Any task there is a step, and is checked as an iterated task is.
+            return iter(())
         raise TypeError(f"{self.of} {self.misuse}")
 
     def resolve(self, context: Any) -> Any:

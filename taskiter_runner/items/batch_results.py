@@ -9,7 +9,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items import tables
-from taskiter_runner.items.xcoms import PushedXComs, encoded
+from taskiter_runner.items.xcoms import PushedXComs, encoded, handed_on
 from taskiter_runner.storage import codec
 
 
@@ -27,10 +27,12 @@ def outcome_of(task: Any, result: Any, pushed: str | None, operator: Any) -> Out
     if result is None and pushed is not None:
         result = codec.decode(pushed)
     outcome = Outcome(task, task.slice, [None] * size, {}, set(), outputs={})
-    if not operator.do_xcom_push:
+    if (step := task.builder.step) and step.hands_on:
+        outcome.held = [None] * size
+    if not (operator.do_xcom_push or outcome.held):
         answers = _errors_in(task, result)
     elif result is None:
-        answers, outcome.values = None, ["null"] * size
+        answers, outcome.values = None, ["null" if operator.do_xcom_push else None] * size
     elif _is_list(rows := _as_rows(task, result)):
         _check_order(task, result, rows)
         answers = list(rows)
@@ -55,6 +57,8 @@ def _note(outcome: Any, offset: int, answer: Any, operator: Any) -> None:
         outcome.skips.add(offset)
     elif isinstance(answer, BaseException):
         outcome.errors[offset] = answer
+    elif outcome.held:
+        outcome.held[offset] = handed_on(answer, outcome.task.builder.step.name)
     elif operator.do_xcom_push:
         try:
             text = encoded(answer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from airflow.sdk.execution_time.context import OutletEventAccessors
@@ -26,9 +27,10 @@ class Builder:
 
     def __init__(self, parent: Parent) -> None:
         self.parent = parent
+        self.step = parent.step
         self._pattern = pattern = parent.recipe.pattern
         self._factory = patterns.OperatorFactory(pattern, parent.node, parent.item_fields)
-        self._make_instance = instance_maker(parent.ti, keeps_map_index=parent.is_in_mapped_group)
+        self._make_instance = instance_maker(parent.whole.ti, keeps_map_index=parent.is_in_mapped_group)
         self._templates = Templates(parent.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
         plain_uses = named.find_in(pattern.function, pattern.operator_class)
@@ -64,13 +66,25 @@ class Builder:
         self.has_templates = self._operator_arguments.has_templates or self.function_arguments.has_templates
         """Whether a partial argument has to be rendered for each item."""
 
+    def take_in(self, steps: Mapping[str, Builder], wiring: Mapping[str, Any]) -> None:
+        """For a group's: make what its steps share part of what its items do. Both are by what a message calls them."""
+        self.fingerprints.include({name: each.fingerprints for name, each in steps.items()}, wiring)
+        self.state_names = StateNames(self.parent.ti.try_number, self.fingerprints.inputs_digest)
+        for each in steps.values():
+            each.state_names = self.state_names
+
     def partial_arguments(self) -> dict[str, Any]:
         """Return a copy, in which templates that differ from item to item are not rendered."""
         return self._operator_arguments.fresh() | self.function_arguments.fresh()
 
     def has_template(self, given: Slice) -> bool:
+        if self.parent.recipe.group:  # As with .expand(), a group's own arguments are not rendered.
+            return False
         arguments = given.arguments
         return any(self._templates.is_dynamic(arguments[name], self._extensions, set()) for name in given.literals)
+
+    def is_template(self, value: Any) -> bool:
+        return self._templates.is_dynamic(value, self._extensions, set())
 
     def make_context(self, task: InstanceOwner, given: Slice, opened: Opened | None, copies: Copies) -> Any:
         """Make a new operator, and the context around it."""

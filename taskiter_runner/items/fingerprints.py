@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -42,7 +42,8 @@ class ItemFingerprints:
         self._warned: set[str] = set()
         self._of_items = _OfItems("item", on_read=parent.stop.check)
         self._of_shared = Fingerprinter("name", on_read=parent.stop.check)
-        self._is_off = False
+        self._is_off = parent.step is not None  # The fingerprint of an item is that of the group.
+        self._steps: list[ItemFingerprints] = []
         self.shared_digests: dict[str, str] = {}
         """Those of the parts of `inputs_digest`, by what a message calls them."""
         self.inputs_digest = self._digest_shared_inputs()
@@ -85,6 +86,21 @@ class ItemFingerprints:
                 self.of(given.arguments, given.index, rendered) if rendered else block.of_arguments[at]
             )
 
+    def include(self, steps: Mapping[str, ItemFingerprints], wiring: Mapping[str, Any]) -> None:
+        """Before any item's is taken."""
+        self._steps = list(steps.values())
+        for step, own in steps.items():
+            self.shared_digests |= {f"{name} of {step}": digest for name, digest in own.shared_digests.items()}
+        try:
+            digests = {name: self._of_shared.digest(part) for name, part in wiring.items()}
+        except Exception as error:
+            self._warn_of_none("shared", f"The arguments of the steps of {self._parent.name}", error)
+            self.inputs_digest = None
+            return
+        self.shared_digests |= {name: digest[:12] for name, digest in digests.items()}
+        parts = [self.inputs_digest, *(own.inputs_digest for own in self._steps)]
+        self.inputs_digest = None if None in parts else self._of_shared.digest([parts, digests])
+
     def switch_off(self) -> None:
         """For a worker process, where pickling may have changed how an item reads."""
         self._is_off = True
@@ -93,6 +109,7 @@ class ItemFingerprints:
         pattern = self._parent.recipe.pattern
         arguments = [value for shared in self._shared[:2] for value in shared.values.values()]
         code = [pattern.operator_class, pattern.function, *filter(callable, arguments)]
+        code += [each.code_digest() for each in self._steps]
         return Fingerprinter("code", lenient=True).digest(code)
 
     def _take_flat(self, block: Block) -> bool:

@@ -18,7 +18,7 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -68,13 +68,13 @@ class Buffer:
         self._probes: list[Callable[[], Status]] = []
         self._lock = threading.Lock()
         self._is_used = self._is_pending = self._has_served = self._is_aborted = False
-        self._users: set[int] = set()
+        self._users: set[Hashable] = set()
         """The indexes of the items that have got it and not ended, as after a timeout or a stop."""
-        self._committed: set[int] = set()
+        self._committed: set[Hashable] = set()
         """The ids of the connections that have been seen to commit since an item last ended."""
         self._unwrapped: list[Any] = []
         """The connections that are written in C."""
-        self._watches: dict[int, list[Watch]] = {}
+        self._watches: dict[Hashable, list[Watch]] = {}
         self._is_shared = is_shared
         self._has_been_pending = False
         self._is_bare_client: Callable[[], bool] = lambda: False
@@ -116,21 +116,21 @@ class Buffer:
                 at_first = _collected_by(value)
                 self._is_bare_client = lambda: _collected_by(value) == at_first
 
-    def before_item(self, index: int) -> None:
+    def before_item(self, user: Hashable) -> None:
         self._is_used = True
-        self._users.add(index)
+        self._users.add(user)
         # Where threads share it, another item may leave work in it while this one runs.
         may_get_work = self._is_shared and (self._has_been_pending or not self._has_served)
         if self._unwrapped and (self._is_pending or may_get_work):
-            self._end_watches(index)
-            self._watches[index] = [
+            self._end_watches(user)
+            self._watches[user] = [
                 Watch(each, partial(_is_idle, each), partial(self._hear, each)) for each in self._unwrapped
             ]
 
-    def after_item(self, index: int, failure: BaseException | None) -> bool:
+    def after_item(self, user: Hashable, failure: BaseException | None) -> bool:
         """Say whether it may hold the work of an item that has just ended."""
-        self._end_watches(index)
-        self._users.discard(index)
+        self._end_watches(user)
+        self._users.discard(user)
         self._has_served |= failure is None
         return self.look(failure)
 
@@ -216,8 +216,8 @@ class Buffer:
         if ending == "commit":
             self._committed.add(id(connection))
 
-    def _end_watches(self, index: int) -> None:
-        for watch in self._watches.pop(index, ()):
+    def _end_watches(self, user: Hashable) -> None:
+        for watch in self._watches.pop(user, ()):
             watch.end()
 
     def _status(self) -> Status:

@@ -10,6 +10,7 @@ from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.items.recipe import Recipe
 from taskiter_runner.items.resources import Resources
+from taskiter_runner.items.steps import StepPlan
 from taskiter_runner.sdk.lookups import Lookups
 
 
@@ -23,10 +24,16 @@ class Parent:
     context: Any
     stop: Stop
     lookups: Lookups
+    step: StepPlan | None = None
+    """Set if this is not the whole task, but a step of it. Its node and its recipe are then the step's."""
 
     @cached_property
     def resources(self) -> Resources:
-        return Resources(self.context, self.stop)
+        return self.whole.resources if self.step else Resources(self.context, self.stop)
+
+    @property
+    def whole(self) -> Parent:
+        return self.step.group if self.step else self
 
     @property
     def ti(self) -> Any:
@@ -40,7 +47,7 @@ class Parent:
     @property
     def shown_name(self) -> str:
         """What comes before an item's index in logs and errors: ``work``, or in a mapped task group ``work[3]``."""
-        return f"{self.name}[{self.ti.map_index}]" if self.is_in_mapped_group else self.name
+        return f"{self.whole.name}[{self.ti.map_index}]" if self.is_in_mapped_group else self.whole.name
 
     @property
     def policy(self) -> ItemPolicy:

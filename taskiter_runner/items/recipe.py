@@ -12,12 +12,50 @@ from taskiter_runner.sdk.pattern import Pattern
 
 
 @dataclass(frozen=True)
+class Step:
+    """A task of an iterated task group."""
+
+    name: str
+    node: Any
+    """An iterated task that is in no Dag. Its partial arguments refer to the item's values."""
+    iterates: bool
+    """Whether it has an input of its own. If not, it is called once for each item."""
+    outside: int
+    """How many upstream tasks it would have outside the group."""
+    children_outside: frozenset[str]
+    """Those that the group's function has made follow it."""
+    of_constructor: dict[str, Any]
+    """The fields of any operator that its operator's constructor sets for itself."""
+
+    def field(self, name: str) -> Any:
+        return self.of_constructor[name] if name in self.of_constructor else getattr(self.node, name)
+
+
+@dataclass(frozen=True)
+class Group:
+    steps: tuple[Step, ...]
+    """Each comes after those that it follows."""
+    result: int | None
+    taken: list[Any]
+    """The references to outside tasks' values among the steps' arguments."""
+    task_group: Any
+    """Airflow's own, which is in no Dag any more."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     pattern: Pattern
     inputs: Product | Rows
     concurrency: Any
     """A number or None. Until the task starts it may also be a template."""
     policy: ItemPolicy
+    group: Group | None = None
+    """If it is a task group. Its pattern then only says how the whole is scheduled."""
+
+    @property
+    def of_steps(self) -> list[Recipe]:
+        """Those of its steps, of which a task is its own only one."""
+        return [step.node.recipe_in_force() for step in self.group.steps] if self.group else [self]
 
     def digest(self) -> str:
         """Changes when the input or a partial argument is edited, and is the same in every process."""
@@ -25,4 +63,6 @@ class Recipe:
         names = list(self.inputs.value) if isinstance(self.inputs, Product) else None  # Their order is the items'.
         values = [in_order(each) for each in self.inputs.value.values()] if names else self.inputs.value
         parts = [names, values, pattern.operator_arguments, pattern.function_arguments, self.concurrency]
+        for step in self.group.steps if self.group else ():
+            parts += [step.name, sorted(step.node.upstream_task_ids), step.node.iterated]
         return Fingerprinter("ignored", lenient=True).digest([*parts, repr(self.policy)])[:16]

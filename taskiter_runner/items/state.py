@@ -31,6 +31,11 @@ class StateNames:
         described = sorted(repr(self._described(given.block, position)) for position in given.positions)
         return blake2b(repr((self._common, described)).encode(), digest_size=16).hexdigest()
 
+    def of_step(self, name: str, given: Slice) -> str:
+        """A step's belongs to its item, and to the runs of the steps before it."""
+        described = sorted((self.of(m.flight.item), m.after, m.position or 0, m.fingerprint) for m in given.members)
+        return blake2b(repr((name, described)).encode(), digest_size=16).hexdigest()
+
     def _described(self, block: Block, at: int) -> tuple[Any, ...]:
         key, row = (column[at] if column else None for column in (block.keys, block.stored_rows))
         name = identity_of(key) if is_policy_key(key) else block.indexes[at]

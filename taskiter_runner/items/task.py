@@ -25,7 +25,8 @@ from taskiter_runner.items import batch_results
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.flushing import Buffer
 from taskiter_runner.items.shared import Opened
-from taskiter_runner.items.xcoms import PushedXComs, encoded
+from taskiter_runner.items.steps import StepCall
+from taskiter_runner.items.xcoms import OfBatchedStep, PushedXComs, encoded, handed_on
 from taskiter_runner.sdk import execution, pattern, pods
 from taskiter_runner.sdk.assets import emitted_by
 from taskiter_runner.sdk.isolation import Copies
@@ -106,12 +107,23 @@ class IndexedTask(Owner):
     def _note_buffers(self) -> None:
         self.buffers = {*self.buffers, *(each for supply in self.builder.supplies for each in supply.buffers())}
         for buffer in self.buffers:
-            buffer.before_item(self.index)
+            buffer.before_item(self._user)
+
+    @property
+    def _user(self) -> Hashable:
+        """What tells it from the other calls that may be running."""
+        given = self.slice
+        return (self.index, given.step, given.members[0].position) if given.members else self.index
+
+    @property
+    def as_step(self) -> StepCall | None:
+        return None if (step := self.builder.step) is None else StepCall(step, self.slice)
 
     @property
     def state_name(self) -> str:
         """What sets its keys in the task state store apart."""
-        return self.slice.state_name or self.builder.state_names.of(self.slice)
+        given, names, step = self.slice, self.builder.state_names, self.builder.step
+        return given.state_name or (names.of_step(step.name, given) if step else names.of(given))
 
     @property
     def context(self) -> Any:
@@ -128,11 +140,9 @@ class IndexedTask(Owner):
     def label(self) -> str | None:
         """That of a batch is its size, as in ``load[500] (batch of 250)``, unless the context has one."""
         labels, given = self.builder.labels, self.slice
-        return (
-            self._size()
-            if given.is_batch and not labels.needs_context
-            else labels.of(given.arguments, given.label, self)
-        )
+        is_size = given.is_batch and not labels.needs_context
+        label = self._size() if is_size else labels.of(given.arguments, given.label, self)
+        return ", ".join(filter(None, [label, call.label])) if (call := self.as_step) else label
 
     @property
     def label_in_log(self) -> str | None:
@@ -149,6 +159,8 @@ class IndexedTask(Owner):
         labels, given = self.builder.labels, self.slice
         if given.is_batch:
             return labels.name(self.index, self._size())
+        if (step := self.builder.step) is not None:
+            return f"{labels.task_name}[{self.index}] (step {step.name})"
         if labels.are_own:
             return labels.name(self.index, labels.of(given.arguments, None, None))
         return f"{labels.task_name}[{self.index}]"
@@ -216,8 +228,9 @@ class IndexedTask(Owner):
 
     @property
     def xcoms(self) -> PushedXComs:
-        xcoms: PushedXComs = self._set_once("_xcoms", PushedXComs()) if self._xcoms is None else self._xcoms
-        return xcoms
+        if self._xcoms is None:
+            self._set_once("_xcoms", OfBatchedStep() if self.slice.is_batch and self.builder.step else PushedXComs())
+        return self._xcoms  # type: ignore[return-value]
 
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any:
         """Templates ask the same thing for every item, so they share the answer."""
@@ -232,7 +245,9 @@ class IndexedTask(Owner):
     def outcome_of(self, result: Any) -> Outcome:
         """Raises if the result can't be stored."""
         outcome = self._outcome_without_assets(result, self.operator)
-        if emitted := emitted_by(self.operator, self._context, self.builder.parent.node.outlets):
+        if emitted := emitted_by(
+            self.operator, self._context, [] if self.builder.step else self.builder.parent.node.outlets
+        ):
             outcome.assets = json.dumps(emitted, separators=(",", ":"))
         return outcome
 
@@ -254,7 +269,7 @@ class IndexedTask(Owner):
         if failure is not None:
             self._suspect_resources([failure])
         for buffer in self.buffers:
-            self.is_unflushed |= buffer.after_item(self.index, failure)
+            self.is_unflushed |= buffer.after_item(self._user, failure)
 
     def _suspect_resources(self, errors: Iterable[BaseException]) -> None:
         for buffer in self.buffers if self.buffers and any(map(is_connection_error, errors)) else ():
@@ -263,6 +278,13 @@ class IndexedTask(Owner):
     def release(self) -> None:
         """Let go of the operator. The context refers back to this task, so it would wait for the garbage collector."""
         self._context = None
+
+    def forget_arguments(self) -> None:
+        """For a step that has ended. Its thread may keep the task for long, and a value in memory may be large."""
+        self.slice.arguments, self.slice.members = {}, self.slice.members[:1]
+        self._arguments = None
+        if self.slice.block.members:
+            self.slice.block.arguments, self.slice.block.common = [], []
 
     def _set_once(self, name: str, value: Any) -> Any:
         """Return the first value that the attribute was given. Threads that the item has started may ask together."""
@@ -302,6 +324,8 @@ class IndexedTask(Owner):
             self._suspect_resources((outcome.errors or {}).values())
         elif not operator.do_xcom_push:
             outcome = Outcome(self, self.slice, [pushed])
+            if (step := self.builder.step) and step.hands_on:
+                outcome.held = [result if step.lists_input else handed_on(result, step.name)]
         elif result is None:
             outcome = Outcome(self, self.slice, [pushed or "null"])
         else:
@@ -317,8 +341,8 @@ class IndexedTask(Owner):
 
     def log_items(self) -> None:
         """Say which items a batch has, unless its name suggests them."""
-        indexes = self.slice.block.indexes
-        if indexes != list(range(self.index, self.index + len(indexes))):
+        indexes = sorted({*self.slice.block.indexes}) if self.slice.members else self.slice.block.indexes
+        if indexes != list(range(self.index, self.index + len(self.slice.positions))):
             token = CURRENT.set(None)  # A prefix could ask for the context, which is yet to be made.
             log.info("%s has the items %s", self.early_name(), spell_indexes(indexes))
             CURRENT.reset(token)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from taskiter_runner.inputs.snapshots import Snapshots
 from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage import codec
@@ -27,6 +28,21 @@ class PushedXComs(dict[str, str]):
         for key, value in result.items():
             if key != RETURN_KEY:
                 self.push(key, value)
+
+
+class OfBatchedStep(PushedXComs):
+    def push(self, key: str, value: Any) -> None:
+        if key != RETURN_KEY:
+            raise TypeError(
+                f"a step with batch_size can't push the XCom {key!r}, as its items go on and are retried one by one; "
+                "return a value for each item, or remove batch_size"
+            )
+        super().push(key, value)
+
+
+def handed_on(value: Any, step: str) -> Any:
+    """Return a value for the next steps to take from memory. The step may go on to change the one that it returned."""
+    return Snapshots(f"the step {step}").of(value)
 
 
 def encoded(value: Any) -> str:

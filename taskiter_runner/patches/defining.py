@@ -9,6 +9,7 @@ from typing import Any
 
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk.partials import DETACHED, OPTIONS, TASK_DEFAULTS
+from taskiter_runner.sdk.shapes import is_iterated
 
 
 def iterate_method(self: Any, /, **inputs: Any) -> Any:
@@ -25,14 +26,23 @@ def spread_method(self: Any, across: Any) -> Any:
     return api.Spread(self, across)
 
 
-def refuse_group(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    self.partial_kwargs.clear()  # Or Airflow would also warn that it was never mapped.
-    name = self.tg_kwargs["group_id"]
-    raise TypeError(
-        f"the task group {name} can't iterate, as each of its tasks is a task instance of its own. "
-        "Iterate each task over the result of the one before, as in load.iterate(row=fetch.iterate(url=urls)); "
-        f"or call the steps from one @task and iterate that; or use {name}.expand()"
-    )
+def accept_group_options(wrapped: Callable[..., Any], factory: Any, args: Any, kwargs: Any) -> None:
+    given = kwargs.get("tg_kwargs") or {}
+    if not (ours := {name: given[name] for name in OPTIONS if name in given}):
+        wrapped(*args, **kwargs)
+        return
+    wrapped(*args, **{**kwargs, "tg_kwargs": {name: value for name, value in given.items() if name not in ours}})
+    factory.tg_kwargs.update(ours)
+
+
+def refuse_group_options(wrapped: Callable[..., Any], factory: Any, args: Any, kwargs: Any) -> Any:
+    for name in OPTIONS:
+        if name in factory.tg_kwargs:
+            group = factory.tg_kwargs["group_id"]
+            raise TypeError(
+                f"{group} has {name}, which only an iterated task group takes; remove it, or use .iterate()"
+            )
+    return wrapped(*args, **kwargs)
 
 
 def dag_policy(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
@@ -41,7 +51,12 @@ def dag_policy(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> A
 
 
 def task_policy(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    with _facing_policy([*args, *kwargs.values()]):
+    task = (*args, *kwargs.values())[0]
+    group = task.recipe.group if is_iterated(task) else None
+    for step in group.steps if group else ():  # Or a group would be a way around a site's rules.
+        with _facing_policy([step.node]):
+            wrapped(step.node)
+    with _facing_policy([task]):
         return wrapped(*args, **kwargs)
 
 

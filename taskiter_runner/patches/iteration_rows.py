@@ -64,14 +64,53 @@ DEFINING = (
     ),
 )
 
-GROUPS = tuple(
+_GROUP = "airflow.sdk.definitions.decorators.task_group:_TaskGroupFactory"
+GROUPS = (
+    *(
+        Patch(
+            f"group-{method}",
+            f"{_GROUP}.{method}",
+            f"{_OURS}.defining:{ours}",
+            f"As a task's {method}(), with the group's tasks as the steps of one task instance.",
+            kind="add",
+            needed_for=features.GROUPS,
+        )
+        for method, (ours, *_) in {**_METHODS, "spread": ("spread_method",)}.items()
+    ),
     Patch(
-        f"group-{method}",
-        f"airflow.sdk.definitions.decorators.task_group:_TaskGroupFactory.{method}",
-        f"{_OURS}.defining:refuse_group",
-        "A task group can't iterate; this says what to write instead.",
-        kind="add",
-        needed_for=features.GROUP_ADVICE,
-    )
-    for method in (*_METHODS, "spread")
+        "group-options",
+        f"{_GROUP}.__init__",
+        f"{_OURS}.defining:accept_group_options",
+        "@task_group would refuse task_concurrency and item_policy.",
+        "self function tg_kwargs",
+        needed_for=features.GROUPS,
+    ),
+    Patch(
+        "group-options-unused",
+        f"{_GROUP}._create_task_group",
+        f"{_OURS}.defining:refuse_group_options",
+        "Says why a group that does not iterate can't have them.",
+        "self tg_factory",
+        needed_for=features.GROUPS,
+    ),
+    *(
+        Patch(name, target, "taskiter_runner.sdk.groups", reason, kind="change", needed_for=features.GROUPS)
+        for name, target, reason in (
+            (
+                "steps-constructed",
+                "airflow.sdk.bases.operator:BaseOperatorMeta",
+                "While a group's function runs, notes the arguments of its operators, and takes our options off them.",
+            ),
+            (
+                "step-outputs",
+                "airflow.sdk.definitions.xcom_arg:PlainXComArg.__init__",
+                "Meanwhile, notes the references to their outputs, which afterwards refer to the group.",
+            ),
+            (
+                "steps-outside-setups",
+                "airflow.sdk.definitions._internal.setup_teardown:SetupTeardownContext.active",
+                "Meanwhile, a setup and a teardown around the group take no note of its steps.",
+            ),
+        )
+    ),
 )

@@ -63,6 +63,15 @@ _OF_THE_RUNNER = (
         *(f"{_MODELS}:{name}" for name in ("DagRun", "DagRunState", "DagRunType", "TaskInstance", "TIRunContext")),
         needed_for=features.UNIT_TESTS,
     ),
+    *_used_by(
+        f"{_SDK}.groups",
+        f"{_BASES}.decorator:ExpandableFactory._validate_arg_names self func kwargs",
+        "airflow.sdk.definitions.decorators.task_group:_TaskGroupFactory._task_group_created",
+        f"{_INTERNAL}.mixins:DependencyMixin",
+        f"{_INTERNAL}.setup_teardown:SetupTeardownContext",
+        f"{_OPERATOR}._dag",
+        needed_for=features.GROUPS,
+    ),
     *_used_by(f"{_SDK}.instance", f"{_RUNNER}:RuntimeTaskInstance._ti_context_from_server", needed_for=ITERATION),
     *_used_by(
         f"{_SDK}.node", f"{_OPERATOR}._post_execute_hook", f"{_OPERATOR}._pre_execute_hook", needed_for=ITERATION

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from taskiter_runner.storage.keys import PUSHING, RECORD_CLASS, RESULT_CLASS, Origin
+from taskiter_runner.storage.keys import PUSHING, RECORD_CLASS, RESULT_CLASS, STEP_CLASS, Origin
 from taskiter_runner.storage.results.opening import has_mark, is_lost_object, may_be_elsewhere, opened
 
 
@@ -46,7 +46,7 @@ async def axcom_push(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any
 
 
 def allow_result_class(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    return wrapped(*args, **kwargs) or (*args, *kwargs.values())[0] in (RESULT_CLASS, RECORD_CLASS)
+    return wrapped(*args, **kwargs) or (*args, *kwargs.values())[0] in (RESULT_CLASS, RECORD_CLASS, STEP_CLASS)
 
 
 def resolve_zip(wrapped: Callable[..., Any], zipped: Any, args: Any, kwargs: Any) -> Any:

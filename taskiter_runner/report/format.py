@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from taskiter_runner.core import packing
+from taskiter_runner.core.outcome import StepCounts
 
 VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -135,6 +136,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Why the try failed or was stopped, if that is no item's doing."""
     storing: str | None = None
     """How far the storing of results has got, while the task waits for that."""
+    steps: list[StepCounts] = []
+    """Those of a group, whose ``concurrency`` is the number of items in flight."""
 
     @property
     def size(self) -> int:

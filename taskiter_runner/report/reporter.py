@@ -15,7 +15,7 @@ import structlog
 
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.keys import is_policy_key
-from taskiter_runner.core.outcome import FailedItem
+from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
@@ -52,6 +52,7 @@ class Reporter:
     :param not_kept: Says why outcomes that were stored run again, if some do.
     :param storing: Says how far storing has got, if that is what the task is waiting for.
     :param width: Says what the width is now, if it adapts.
+    :param steps: Gives the counts of a group's steps.
     """
 
     def __init__(
@@ -70,10 +71,12 @@ class Reporter:
         storing: Callable[[], str | None] = lambda: None,
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
+        steps: Callable[[], list[StepCounts]] = list,
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
+        self._steps = steps
         self._longest_running = longest_running
         self._extent = extent
         self._not_kept = not_kept
@@ -221,6 +224,7 @@ class Reporter:
                 latency=list(statistics.latency),
                 slowest=list(statistics.slowest),
                 longest_running=oldest,
+                steps=self._steps(),
                 causes=failures.causes,
                 failures=sorted(failures.listed, key=lambda failure: failure.index),
                 failed_bitmap=b"",

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
+from taskiter_runner.core.outcome import StepCounts
 from taskiter_runner.report.causes import MOST_VARIANTS, OTHER
 from taskiter_runner.report.format import MAX_SLOWEST, MAX_STEPS, Cause, Counts, ItemMap, Report, State, Timeline
 
@@ -52,10 +53,20 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         ],
         failed_bitmap=zlib.compress(bits.to_bytes((bits.bit_length() + 7) // 8, "little")),
         cut=sorted(cut),
+        steps=[_step(each) for each in zip(*(share.steps for share in shares), strict=False)],
         storing=next(filter(None, (share.storing for share in shares)), None),
         not_kept=next(filter(None, (share.not_kept for share in shares)), None),
         error=next(filter(None, (share.error for share in shares)), None),
     )
+
+
+def _step(shares: Sequence[StepCounts]) -> StepCounts:
+    """Its width and its least time are those of one share."""
+    sums = {
+        name: sum(getattr(each, name) for each in shares)
+        for name in ("success", "kept", "skipped", "failed", "waiting", "calls", "seconds")
+    }
+    return replace(shares[0], **sums, least_seconds=max(each.least_seconds for each in shares))
 
 
 def _without_pauses(shares: Sequence[Report]) -> tuple[list[float], float]:

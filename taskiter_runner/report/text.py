@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from taskiter_runner.core.outcome import FailedItem
+from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.report.format import Report, RunningItem, TimedItem
 from taskiter_runner.report.pace import pace_of
 
@@ -23,6 +23,8 @@ def opening(report: Report, stored: int) -> str:
     if report.size != report.total and report.size:
         parts[0] += f" (indexes {report.start} to {report.stop - 1} of {report.total:,})"
     parts.append(width(report))
+    if report.steps:
+        parts.append(f"through {', '.join(f'{step.name} ({_step_width(step)})' for step in report.steps)}")
     if report.policy:
         parts.append(report.policy)
     if stored:
@@ -59,7 +61,33 @@ def progress(report: Report) -> str:
     parts += [report.storing] if report.storing and report.state == "running" else []
     oldest = [item for item in report.longest_running[:3] if item.seconds >= _NAMED_AFTER_SECONDS]
     late = [f"{item_name(report.name, item)} for {duration(item.seconds)}" for item in oldest]
-    return ", ".join(parts) + (f"; running longest: {', '.join(late)}" if late else "")
+    at_steps = [f"{step.name} {step.success + step.kept:,} done and {step.waiting:,} there" for step in report.steps]
+    at_steps += [f"the bottleneck is {slowest.name}"] if (slowest := bottleneck(report)) else []
+    more = [", ".join(at_steps), f"running longest: {', '.join(late)}" if late else ""]
+    return "; ".join(filter(None, [", ".join(parts), *more]))
+
+
+def bottleneck(report: Report) -> StepCounts | None:
+    return max((step for step in report.steps if step.calls), key=lambda step: step.least_seconds, default=None)
+
+
+def _step_width(step: StepCounts) -> str:
+    return f"{step.width:,} wide" + (f", batches of {step.batch_size:,}" if step.batch_size else "")
+
+
+def _step_lines(report: Report) -> list[str]:
+    lines, room = ["Steps:"] if report.steps else [], max((len(step.name) for step in report.steps), default=0)
+    for step in report.steps:
+        counts = {"kept": step.kept, "skipped": step.skipped, "failed": step.failed, "there now": step.waiting}
+        told = [f"{step.success:,} succeeded", *(f"{count:,} {what}" for what, count in counts.items() if count)]
+        busy = (
+            f"{duration(step.seconds / step.calls)} a call, busy for {duration(step.least_seconds)}"
+            if step.calls
+            else ""
+        )
+        parts = [", ".join(told), _step_width(step), busy, "the bottleneck" if step is bottleneck(report) else ""]
+        lines.append(f"  {step.name:<{room}}  {'; '.join(filter(None, parts))}")
+    return lines
 
 
 def progress_bar(report: Report, width: int = 24) -> str:
@@ -90,6 +118,7 @@ def summary(report: Report) -> list[str]:
             f" and 95% under {duration(pace.p95_seconds)}"
             + (f"; attempts beyond an item's first: {counts.retries:,}" if counts.retries else "")
         )
+    lines += _step_lines(report)
     lines += ["Failures by cause:"] if report.causes else []
     for cause in report.causes:
         examples = sorted((one for one in report.failures if one.cause == cause.id), key=lambda one: one.index)[:3]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Iterable
+from itertools import chain, zip_longest
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException
@@ -23,12 +25,27 @@ def emitted_by(operator: Any, context: Any, declared_outlets: list[Any]) -> list
     return emitted
 
 
+def declared_by(outlets: list[Any]) -> str | None:
+    """Return what a step adds when it succeeds and says nothing."""
+    return json.dumps([execution.asset_profiles(outlets), []]) if outlets else None
+
+
+def joined(texts: Iterable[str | None]) -> str | None:
+    """Return one text for `AssetEvents.add` in place of several."""
+    if len(distinct := list(dict.fromkeys(filter(None, texts)))) < 2:
+        return next(iter(distinct), None)
+    columns = zip_longest(*map(json.loads, distinct), fillvalue=())
+    return json.dumps([list(chain.from_iterable(column)) for column in columns], separators=(",", ":"))
+
+
 class AssetEvents:
     """For one thread at a time."""
 
     def __init__(self) -> None:
         self.successes = 0
         self.datasets = lineage.Datasets()
+        self.of_steps: list[Any] = []
+        """The outlets that a group declares for its steps. Each counts only if its step has succeeded for some item."""
         self._outlets: dict[str, dict[str, Any]] = {}
         self._events: dict[str, dict[str, Any]] = {}
         self._described: Counter[tuple[str, str]] = Counter()
@@ -62,6 +79,11 @@ class AssetEvents:
 
     def add_to(self, message: Any) -> None:
         """Complete the message that reports the task's success."""
+        if self.of_steps:
+            unproven = set(map(_identity, execution.asset_profiles(self.of_steps))) - self._outlets.keys()
+            message.task_outlets = [
+                each for each in message.task_outlets if _identity(each.model_dump(mode="json")) not in unproven
+            ]
         declared = {_identity(outlet.model_dump(mode="json")) for outlet in message.task_outlets}
         events = dict(self._events)
         for outlet in message.task_outlets:

@@ -16,6 +16,9 @@ NOT_STATE = frozenset({"_log"})
 """What a hook sets on itself without that having any bearing on its client."""
 
 Treatments = dict[Any, Callable[..., Any]]
+Adapt = Callable[[type, bool | None], Treatments]
+Wish = Callable[[Any], bool | None]
+"""Gives the ``reuse_hooks`` of an indexed task."""
 
 
 class HookClasses:
@@ -23,16 +26,25 @@ class HookClasses:
 
     current: HookClasses | None = None
 
-    def __init__(self, adapt: Callable[[type], Treatments]) -> None:
-        self.adapt = adapt
-        self.treatments: dict[type, Treatments] = {}
+    def __init__(self, adapt: Adapt, wish_of: Wish) -> None:
+        self._adapt = adapt
+        self._wish_of = wish_of
+        self._treatments: dict[tuple[type, bool | None], Treatments] = {}
+
+    def treatments_of(self, hook_class: type, *, is_made: bool = False) -> Treatments:
+        """Return those for the calling item. The steps of a group may differ in what they wish."""
+        if (task := CURRENT.get()) is None:
+            return {}
+        if (key := (hook_class, self._wish_of(task))) not in self._treatments and is_made:
+            self._treatments[key] = self._adapt(*key)
+        return self._treatments.get(key, {})
 
 
 @contextmanager
-def adapted(adapt: Callable[[type], Treatments]) -> Iterator[None]:
+def adapted(adapt: Adapt, wish_of: Wish) -> Iterator[None]:
     """Meanwhile, call ``adapt`` with the class of a hook before an item makes the first of them."""
     _await_base_class()
-    HookClasses.current = HookClasses(adapt)
+    HookClasses.current = HookClasses(adapt, wish_of)
     try:
         yield
     finally:
@@ -49,8 +61,8 @@ def _intercept_making(module: ModuleType) -> None:
     base: Any = module.BaseHook
 
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (classes := HookClasses.current) and cls not in classes.treatments and CURRENT.get() is not None:
-            classes.treatments[cls] = classes.adapt(cls)
+        if classes := HookClasses.current:
+            classes.treatments_of(cls, is_made=True)
         make = super(base, cls).__new__
         return make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime
 from typing import Any, Protocol
@@ -24,6 +25,10 @@ class InstanceOwner(Protocol):
     def xcoms(self) -> Any: ...
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any: ...
     def first_poke(self) -> datetime: ...
+
+    @property
+    def as_step(self) -> Any:
+        """In a group, a `StepCall`."""
 
 
 class IndexedTaskInstance(RuntimeTaskInstance):
@@ -53,6 +58,8 @@ class IndexedTaskInstance(RuntimeTaskInstance):
     def xcom_pull(self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any) -> Any:
         if self._is_own(task_ids, dag_id, *a, **k):
             return self._own_value(key, k)
+        if call := self._call_that_has(task_ids, dag_id, *a, **k):
+            return call.pull(self, task_ids, key, k)
         request = (task_ids, dag_id, key, *a)
         if k.get("map_indexes") == self.index:  # No other item will ask for this.
             return _parent(self).xcom_pull(*request, **k)
@@ -63,6 +70,8 @@ class IndexedTaskInstance(RuntimeTaskInstance):
     ) -> Any:
         if self._is_own(task_ids, dag_id, *a, **k):
             return self._own_value(key, k)
+        if self._call_that_has(task_ids, dag_id, *a, **k):
+            return await asyncio.to_thread(lambda: self.xcom_pull(task_ids, dag_id, key, *a, **k))
         return await _parent(self).axcom_pull(task_ids, dag_id, key, *a, **k)
 
     def get_relevant_upstream_map_indexes(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +91,11 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         if isinstance(indexes, Iterable):
             return [value if index == self.map_index else default for index in indexes]
         return default if isinstance(indexes, int) and indexes != self.map_index else value
+
+    def _call_that_has(self, task_ids: Any, dag_id: Any, *a: Any, **k: Any) -> Any:
+        """Return this call of a step, if another step of its item is asked for."""
+        call = step_call_of(self)
+        return call if call and self._is_own(None, dag_id, *a, **k) and call.names_a_step(task_ids) else None
 
     def _is_own(self, task_ids: Any, dag_id: Any, include_prior_dates: bool = False, **more: Any) -> bool:
         return (
@@ -103,6 +117,8 @@ def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Cal
         own = {**fields, "task": operator, "index": indexed.index}
         if not keeps_map_index:
             own["map_index"] = indexed.index
+        if (call := indexed.as_step) is not None:
+            own.update(call.instance_fields(parent))
         _set(ti, "__dict__", own)
         _set(ti, "__pydantic_fields_set__", given.copy())
         _set(ti, "__pydantic_extra__", None)
@@ -112,6 +128,11 @@ def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Cal
         return ti
 
     return make
+
+
+def step_call_of(ti: Any) -> Any:
+    """Return the `StepCall` whose task instance this is, or None."""
+    return _indexed(ti).as_step if isinstance(ti, IndexedTaskInstance) else None
 
 
 def will_retry(ti: RuntimeTaskInstance) -> bool:

@@ -10,6 +10,9 @@ OPTIONS = ("task_concurrency", "item_policy")
 DETACHED: ContextVar[bool] = ContextVar("taskiter_detached", default=False)
 """While true, `.expand()` builds its operator without adding it to the Dag."""
 
+IN_GROUP: ContextVar[bool] = ContextVar("taskiter_in_group", default=False)
+"""True while the function of an iterated task group defines its steps."""
+
 TASK_DEFAULTS = "taskiter_default_args"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -48,6 +48,7 @@ class Pattern:
         given = self.mapped.partial_kwargs
         defaults, _ = get_merged_defaults(self.mapped.dag, self.mapped.task_group, None, given_defaults)
         self.options = {name: given.pop(name, defaults.get(name)) for name in OPTIONS}
+        self.default_options = {name: defaults.get(name) for name in OPTIONS}
         self.base_arguments = {name: value for name, value in given.items() if name in BASE_PARAMETERS}
         """What any operator takes: how the task is scheduled, its callbacks, its assets."""
         self.function_arguments: dict[str, Any] = given["op_kwargs"] if self.is_decorated else {}
@@ -81,6 +82,29 @@ class Pattern:
             other.function_arguments = dict(other.operator_arguments.pop("op_kwargs", None) or {})
         return other
 
+    @property
+    def given_arguments(self) -> dict[str, Any]:
+        """The operator's own, as the Dag file has them."""
+        return _without(self.operator_arguments, [_AS_GIVEN])
+
+    def without_arguments(self, names: Collection[str]) -> Self:
+        """Return it less some of the function's arguments, or if it has none, of the operator's."""
+        other = copy.copy(self)
+        if self.is_decorated:
+            other.function_arguments = _without(self.function_arguments, names)
+        else:
+            other.operator_arguments = _without(self.operator_arguments, names)
+            other.assigned = tuple(name for name in self.assigned if name not in names)
+            if _AS_GIVEN in self.operator_arguments:
+                other.operator_arguments[_AS_GIVEN] = _without(self.operator_arguments[_AS_GIVEN], names)
+        return other
+
+    def in_dag(self, dag: Any) -> Self:
+        other = copy.copy(self)
+        other.mapped = copy.copy(self.mapped)
+        _set(other.mapped, "dag", dag)
+        return other
+
     def with_fields_assigned(self, fields: Mapping[str, Any]) -> Self:
         other = self.with_partial_arguments({**self.partial_arguments, **fields})
         if "map_index_template" in fields:
@@ -107,7 +131,8 @@ class Pattern:
     def is_plain_task(self) -> bool:
         """Whether this is ``@task`` itself, and no subclass of it, with keyword arguments only."""
         kind = self.operator_class
-        return (kind.__module__, kind.__qualname__) == _PYTHON_DECORATED and "op_args" not in self.assigned
+        is_python = (kind.__module__, kind.__qualname__) == _PYTHON_DECORATED
+        return is_python and self.is_decorated and "op_args" not in self.assigned
 
     @property
     def seems_async(self) -> bool:
@@ -203,6 +228,10 @@ def _own_parameters(operator_class: type[BaseOperator]) -> dict[str, inspect.Par
         if name not in ("self", *BASE_PARAMETERS)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
+
+
+def _without(arguments: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}
 
 
 def cloner(operator: BaseOperator) -> Callable[[], BaseOperator]:

@@ -23,6 +23,7 @@ SHARE_KEY = "taskiter.share"
 FINAL_KEY = "taskiter.final"
 BEGUN_KEY = "taskiter.begun"
 RECORD_CLASS = "taskiter_runner.ItemRecord"
+STEP_CLASS = "taskiter_runner.StepRecord"
 RESULT_CLASS = "taskiter_runner.XComIterable"
 
 PUSHING: ContextVar[Any] = ContextVar("taskiter_pushing", default=None)

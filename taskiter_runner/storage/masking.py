@@ -37,6 +37,8 @@ def masked_block(block: OutcomeBlock) -> OutcomeBlock:
     faults = list(filter(None, block.faults))
     if holds_a_secret("\n".join({text for each in faults for text in (each.message, each.where, each.frames)})):
         masked.faults = [each and _masked_fault(each) for each in block.faults]
+    if holds_a_secret("\n".join(row.error for steps in filter(None, block.steps) for row in steps if row.error)):
+        masked.steps = [steps and [replace(row, error=_masked(row.error)) for row in steps] for steps in block.steps]
     values = block.values
     if max(map(len, filter(None, values)), default=0) > MOST_SHOWN_BYTES:
         values = [text and text[:MOST_SHOWN_BYTES] for text in values]
@@ -59,7 +61,7 @@ def _positions_with_secret(texts: Sequence[str | None], has_one: Callable[[str],
 
 
 def _masked_fault(fault: Fault) -> Fault:
-    return Fault(fault.type, *map(_masked, (fault.message, fault.where, fault.frames)))
+    return replace(fault, **{name: _masked(getattr(fault, name)) for name in ("message", "where", "frames")})
 
 
 def _masked(value: Any) -> Any:

@@ -54,6 +54,8 @@ class Request(msgspec.Struct, kw_only=True):
     """The keys of the XComs that hold its records, and if it `is_finished`, all its other pages."""
     gets_receipt: bool = False
     """False from release 0.2.0."""
+    step: str | None = None
+    """In a group, the one from which the items start. With an empty name, they run the steps that are left."""
 
 
 class Receipt(msgspec.Struct, kw_only=True):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from airflow.sdk.definitions.retry_policy import RetryAction
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 
+from taskiter_runner.core.graph import SKIPPED_WITH_ANY_PARENT
 from taskiter_runner.report.text import item_name
 from taskiter_runner.sdk import state as state_store
 from taskiter_runner.sdk import xcoms
@@ -30,11 +31,10 @@ from taskiter_runner.task.job import Job
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.saver import Saver
+from taskiter_runner.task.steps import steps_behind
 from taskiter_runner.task.totals import Totals
 
 log = logging.getLogger("taskiter")
-
-_SKIPPED_WITH_ANY_PARENT = ("all_success", "none_skipped", "all_done_min_one_success")
 
 
 class ItemsFailed(AirflowException):
@@ -124,7 +124,9 @@ def after_items(
     handle = publisher.publish(Conclusion(_skip_if_all(totals.skipped, len(indexes))).state)
     saving.result()
     saver.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
-    results = handles.Results(handle, publisher.pushed, totals.skipped, totals.failed, totals.assets)
+    results = handles.Results(
+        handle, publisher.pushed, totals.skipped, totals.failed, totals.assets, totals.skipped_steps
+    )
     (job.share.hand_over if job.share else handles.push_handles)(job, results)
     job.stop.check()
     saver.checkpoint.end(is_finished=True)
@@ -156,10 +158,12 @@ def in_words(error: BaseException) -> str:
 
 def with_results(job: Job, results: handles.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
-    if skip := _skip_if_all(results.skipped, results.handle.items):
+    skipped = [child for child in job.node.downstream_list if _follows_a_skip(child, job, results)]
+    if len(skipped) == len(job.node.downstream_list) and (skip := _skip_if_all(results.skipped, results.handle.items)):
         return Conclusion(skip)
-    if results.skipped:
-        skip_children(job)
+    _skip_children(job, skipped)
+    if group := job.recipe.group:
+        results.assets.of_steps = [outlet for step in group.steps for outlet in step.field("outlets")]
     return Conclusion(None, results.assets)
 
 
@@ -167,13 +171,21 @@ def _skip_if_all(skipped: int, items: int) -> AirflowSkipException | None:
     return AirflowSkipException("Every item was skipped") if skipped == items else None
 
 
-def skip_children(job: Job) -> None:
+def _follows_a_skip(child: Any, job: Job, results: handles.Results) -> bool:
+    if (group := job.recipe.group) is None:
+        return bool(results.skipped)
+    leaves = {at for at, step in enumerate(group.steps) if not step.node.downstream_task_ids}
+    followed = steps_behind(child, job.name, group) or (leaves if group.result is None else {group.result})
+    return any(group.steps[at].name in results.skipped_steps for at in followed)
+
+
+def _skip_children(job: Job, followers: list[Any]) -> None:
     """Skip the tasks that a skipped instance of a mapped task would skip."""
     group = job.node.get_closest_mapped_task_group()
     children = [
         child
-        for child in job.node.downstream_list
-        if child.trigger_rule in _SKIPPED_WITH_ANY_PARENT
+        for child in followers
+        if child.trigger_rule in SKIPPED_WITH_ANY_PARENT
         and not child.is_teardown
         and not _takes_only_records(child, job.name)
     ]

@@ -116,7 +116,7 @@ class Followups:
         pushed = []
         for followup in self._first_failures:
             self._parent.stop.check()
-            if keys := self._fire(followup, state):
+            if keys := fire(followup, state):
                 self.pushed_keys |= keys
                 pushed.append((followup.index, dict(followup.task.xcoms)))
         return pushed
@@ -151,7 +151,7 @@ class Followups:
         task.xcoms.update(pushed or {})
         if value is not None:
             task.xcoms[RETURN_KEY] = value
-        if keys := self._fire(followup, followup.state):
+        if keys := fire(followup, followup.state):
             row.values, row.pushes = [task.xcoms.pop(RETURN_KEY, value)], [dict(task.xcoms) or None]
         try:
             self._settle(row, has_pushed=bool(keys))
@@ -159,20 +159,6 @@ class Followups:
         except Exception as error:
             log_undelivered(task.name, keys, describe(error))
         task.release()
-
-    def _fire(self, followup: Followup, state: str) -> set[str]:
-        """Run the item's callbacks for the state that it ends in, and return the keys that they pushed."""
-        task = followup.task
-        ti, before = task.context["ti"], task.xcoms.copy()
-        ti.state, ti.end_date = TaskInstanceState(state), datetime.now(UTC)
-        task.context["exception"] = followup.error
-        _as_item(followup, execution.fire, task.operator, _CALLBACKS[state], task.context)
-        keys = {key for key, text in task.xcoms.items() if before.get(key) != text}
-        if RETURN_KEY in keys and state != "success":
-            log_undelivered(task.name, {RETURN_KEY}, "only an item that succeeded has a result")
-            keys.remove(RETURN_KEY)
-            del task.xcoms[RETURN_KEY]
-        return keys
 
     def _decide(self, followup: Followup) -> RetryDecision:
         ti, task = self._parent.ti, followup.task
@@ -188,6 +174,21 @@ class Followups:
         except Exception:
             log.exception("retry_policy failed for %s, so the task's own retries apply", task.name)
             return RetryDecision.default()
+
+
+def fire(followup: Followup, state: str) -> set[str]:
+    """Run the item's callbacks for the state that it ends in, and return the keys that they pushed."""
+    task = followup.task
+    ti, before = task.context["ti"], task.xcoms.copy()
+    ti.state, ti.end_date = TaskInstanceState(state), datetime.now(UTC)
+    task.context["exception"] = followup.error
+    _as_item(followup, execution.fire, task.operator, _CALLBACKS[state], task.context)
+    keys = {key for key, text in task.xcoms.items() if before.get(key) != text}
+    if RETURN_KEY in keys and state != "success":
+        log_undelivered(task.name, {RETURN_KEY}, "only an item that succeeded has a result")
+        keys.remove(RETURN_KEY)
+        del task.xcoms[RETURN_KEY]
+    return keys
 
 
 def log_undelivered(whose: str, keys: set[str], reason: str) -> None:

@@ -19,10 +19,11 @@ _KILLED = (
 
 def have_watched(job: Job) -> Pulse | None:
     """None if there is no timeout to watch over, or no supervisor to do it."""
-    policy, limit = job.policy, job.node.execution_timeout
+    limit = job.node.execution_timeout
+    timeouts = [step.policy.timeout for step in job.steps or [job] if step.policy.run_in != "process"]
     longest_hold = deadline = None
-    if policy.timeout is not None and policy.run_in != "process":
-        timeout = seconds(policy.timeout)
+    if timeouts and None not in timeouts:  # Nothing tells which step holds it.
+        timeout = max(map(seconds, filter(None, timeouts)))
         longest_hold = timeout, _KILLED.format(f"ItemPolicy.timeout ({timeout:g} s)")
     if limit:
         left, _ = signal.getitimer(signal.ITIMER_REAL)

@@ -28,6 +28,8 @@ class Results:
     skipped: int = 0
     failed: int = 0
     assets: AssetEvents = field(default_factory=AssetEvents)
+    skipped_steps: list[str] = field(default_factory=list)
+    """Those of a group that some item has skipped."""
 
     @classmethod
     def empty(cls, parent: Parent, items: int = 0) -> Results:

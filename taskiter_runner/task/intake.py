@@ -7,22 +7,25 @@ from collections import defaultdict
 
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError
 
+from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import MOST_IN_A_BLOCK, Block
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.flight import KeptSteps
+from taskiter_runner.core.graph import Graph
 from taskiter_runner.core.outcome_block import FAILED, STATES
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.inputs.blocks import BlockReader, CutShort
 from taskiter_runner.inputs.items import Items
-from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.keys import DuplicateKey, Keys
 from taskiter_runner.items.rehearsal import Rehearsal
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.storage.results.format import ResultUnavailable
-from taskiter_runner.storage.resuming.resolve import Resolution, Resolver
+from taskiter_runner.storage.resuming.resolve import Resolution, Resolver, kept_steps
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task.followups import Followup
 from taskiter_runner.task.listing import Listing, NoLongerGiven
 from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.steps import Steps
 
 _OF_A_LOOKUP = (AirflowRuntimeError, AirflowNotFoundException, OSError, ResultUnavailable)
 
@@ -36,7 +39,7 @@ class Intake:
 
     def __init__(
         self,
-        factory: TaskFactory,
+        steps: Steps,
         items: Items,
         reader: BlockReader,
         extent: Extent,
@@ -50,14 +53,15 @@ class Intake:
         self.doubt: Exception | None = None
         """Why an item that has a stored success can neither be kept nor run."""
         self.has_kept = False
-        self._builder = builder = factory.builder
+        self._builder = builder = steps.builder
+        self._steps = steps
         self._origin, self._reader, self._extent, self._listing = items.origin, reader, extent, listing
         self._stored, self._recorder, self._admission = stored, recorder, admission
         self._is_batched = builder.parent.policy.batch_size is not None
         self._keys = Keys(
             builder.parent.shown_name, builder.parent.policy.key, builder.labels.shared, len(extent.indexes)
         )
-        self._rehearsal = Rehearsal(factory, stored.has_fingerprint)
+        self._rehearsal = Rehearsal(steps.factories[0], stored.has_fingerprint)
         self._resolver = Resolver(stored, is_batched=self._is_batched, lookup_errors=_OF_A_LOOKUP)
         self._taking = threading.Lock()
         self._is_started = self._is_over = False
@@ -118,8 +122,23 @@ class Intake:
         return block
 
     def _to_run(self, block: Block) -> Block:
-        self._rehearsal.complete_fingerprints(block, self._resolver.candidates(block))
-        return self._settle(self._resolver.resolve(block)) if block.stored_rows else block
+        if (graph := self._steps.graph) is None:
+            self._rehearsal.complete_fingerprints(block, self._resolver.candidates(block))
+        elif self._steps.uses_index:
+            places = zip(block.fingerprints, block.indexes, strict=True)
+            block.fingerprints = [own and fingerprint.of_text(f"{own} at {index}") for own, index in places]
+        if not block.stored_rows:
+            return block
+        to_run = self._settle(self._resolver.resolve(block))
+        if graph is not None:
+            to_run.kept_steps = [self._kept_steps(graph, to_run, at) for at in range(len(to_run))]
+        return to_run
+
+    def _kept_steps(self, graph: Graph, block: Block, at: int) -> KeptSteps | None:
+        if not (rows := self._stored.rows_with_steps(block.stored_rows[at])):
+            return None
+        stored = self._recorder.ledger.gather(rows, ("records", "values", "pushes"))
+        return kept_steps(graph, stored, block.fingerprints[at], self._stored.losses)
 
     def _settle(self, resolution: Resolution) -> Block:
         kept, to_run, in_doubt = resolution

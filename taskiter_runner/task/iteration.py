@@ -9,22 +9,16 @@ from functools import partial
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome_block import FAILED
-from taskiter_runner.core.policy import failures_allowed, is_percentage, parse_rate, seconds
+from taskiter_runner.core.policy import failures_allowed, is_percentage
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.admission import Admission
-from taskiter_runner.engine.attempt import Rules
-from taskiter_runner.engine.cost import Cost, warn_of_uncounted_unit
 from taskiter_runner.engine.feed import Feed, Slicer
 from taskiter_runner.engine.loop import Engine
 from taskiter_runner.engine.processes.pool import Pool
-from taskiter_runner.engine.processes.task import ProcessTask
-from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.blocks import BlockReader
 from taskiter_runner.inputs.items import Items
-from taskiter_runner.items.builder import Builder
-from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
 from taskiter_runner.report.text import plural
@@ -36,14 +30,15 @@ from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task import conclude, gil, resuming, upstream_runs, watch, workers
 from taskiter_runner.task.closing import Closing
-from taskiter_runner.task.cpus import usable_cpus
 from taskiter_runner.task.intake import Intake
 from taskiter_runner.task.job import Job
+from taskiter_runner.task.lanes import Lanes, rate_of, width_of
 from taskiter_runner.task.listing import Listing
 from taskiter_runner.task.process_setup import set_up_for_items
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.saver import Saver
+from taskiter_runner.task.steps import Steps
 from taskiter_runner.task.totals import Totals
 
 _LAST_WORDS = (
@@ -57,7 +52,6 @@ class Iteration:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._shares = job.share.across if job.share else 1
         self._running = Running()
         self._engine: Engine | None = None
         self._closing: Closing | None = None
@@ -85,33 +79,35 @@ class Iteration:
             self._conclusion = conclude.without_items(job)
             return
         conclude.warn_of_long_expansion(job, extent.total)
-        builder, ledger = Builder(job), Ledger(extent.possible)
+        steps, ledger = Steps(job), Ledger(extent.possible)
+        builder = steps.builder
         this_try = resuming.this_try(job, builder.fingerprints, upstreams.result())
         stored = StoredOutcomes(extent.possible, len(extent.indexes))
         checkpoint = (resumption := resuming.resume(job, this_try, ledger, stored)).checkpoint
         builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, stored.restarts_of)
-        if next(stored.presumed(), None) is not None:
+        if next(stored.presumed(), None) is not None or (job.steps and stored):
             job.resources.guard_files()
         listing = Listing(builder, ledger, stored, checkpoint.header) if items.reader else None
-        admission, factory = self._admission(extent), TaskFactory(builder)
-        self._reporter = reporter = self._open_report(extent, admission, ledger, stored, resumption)
+        admission = self._admission(extent)
+        lanes = Lanes(job, steps, admission)
+        self._reporter = reporter = self._open_report(extent, admission, lanes, ledger, stored, resumption)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
-        pool = workers.start_pool(factory) if job.policy.run_in == "process" else None
+        pool = workers.start_pool(steps) if steps.in_processes else None
         self._closing = closing = Closing(job, items.reader, pool)
-        totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed)
-        recorder = Recorder(builder, ledger, stored, totals, reporter, listing)
-        saver = Saver(recorder, checkpoint, stop, (pool or builder).check_shared_values, listing)
+        totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed, lanes.counts)
+        recorder = Recorder(builder, ledger, stored, totals, reporter, listing, lanes)
+        saver = Saver(recorder, checkpoint, stop, partial(_check_shared_values, steps, pool), listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
         publisher = Publisher(job, recorder, saver, this_try, is_share=bool(job.share), has_names=has_names)
         self._storing = conclude.Storing(recorder, saver, publisher)
         stop.thread("reporter", reporter.tick_until_closed)
-        words = None if pool else last_words(execution.channel(), _LAST_WORDS, admission.ceiling)
+        is_all_remote = len(steps.in_processes) == len(steps.factories)
+        words = None if is_all_remote else last_words(execution.channel(), _LAST_WORDS, lanes.most_calls)
         self._running = Running(words, pulse := gil.have_watched(job))
         reader = BlockReader(items.read(extent.possible), extent.possible.start, stop, closing.close_source)
-        self._intake = intake = Intake(factory, items, reader, extent, stored, listing, recorder, admission)
+        self._intake = intake = Intake(steps, items, reader, extent, stored, listing, recorder, admission)
         feed = Feed(intake, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
-        rules, is_async = self._rules(factory, pool, recorder, admission), job.recipe.pattern.seems_async and not pool
-        self._engine = Engine(rules, feed, prepares_on_loop=is_async, around=closing.on_loop)
+        self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
         self._engine.run()
         stop.check()
         of_teardown = closing.after_items()
@@ -152,7 +148,13 @@ class Iteration:
         records.result()
 
     def _open_report(
-        self, extent: Extent, admission: Admission, ledger: Ledger, stored: StoredOutcomes, resumption: Resumption
+        self,
+        extent: Extent,
+        admission: Admission,
+        lanes: Lanes,
+        ledger: Ledger,
+        stored: StoredOutcomes,
+        resumption: Resumption,
     ) -> Reporter:
         job = self._job
         return Reporter(
@@ -169,6 +171,7 @@ class Iteration:
             storing=self._storing_in_words,
             width=(lambda: admission.width) if job.policy.adaptive else None,
             batch_size=job.policy.batch_size,
+            steps=lanes.counts,
         )
 
     def _storing_in_words(self) -> str | None:
@@ -179,28 +182,6 @@ class Iteration:
         if recorder.closed.is_set():
             return f"storing results, with {plural(publisher.unstored, 'item')} and {behind} of checkpoint to go"
         return f"waiting for the API server to store {behind} of results" if saver.is_holding_up_items else None
-
-    def _rules(self, factory: TaskFactory, pool: Pool | None, recorder: Recorder, admission: Admission) -> Rules:
-        policy, retries = self._job.policy, Retries(self._job.policy, admission)
-        warn_of_uncounted_unit(policy)
-        cost = (
-            Cost(policy.cost, admission.rate, factory.builder.partial_arguments)
-            if policy.cost and admission.rate
-            else None
-        )
-        return Rules(
-            task_for=partial(ProcessTask, factory, pool) if pool else factory.task_for,
-            record=recorder.add,
-            admission=admission,
-            running=self._running,
-            stop=self._job.stop,
-            retries=retries,
-            adaptive=retries.adaptive,
-            cost_of=cost.of if cost else None,
-            timeout=None if policy.timeout is None else seconds(policy.timeout),
-            labels_need_tasks=factory.builder.labels.needs_context,
-            splits=policy.split_failed_batches,
-        )
 
     def _end_items(self) -> list[Future[None]]:
         killings = self._running.kill_all()
@@ -215,20 +196,13 @@ class Iteration:
 
     def _admission(self, extent: Extent) -> Admission:
         policy = self._job.policy
-        rate = parse_rate(policy.rate_limit) if policy.rate_limit else None
         tolerated = policy.tolerated_failures
         return Admission(
-            self._concurrency(),
-            rate and rate.share(self._shares),
+            width_of(self._job),
+            rate_of(self._job, self._job),
             closes_after=failures_allowed(tolerated, extent.most) if policy.fail_fast else None,
             tolerated=tolerated if policy.fail_fast and not extent.is_known and is_percentage(tolerated) else None,
         )
-
-    def _concurrency(self) -> int:
-        node = self._job.node
-        limits = [limit for limit in (node.max_active_tis_per_dag, node.max_active_tis_per_dagrun) if limit]
-        # Such a limit also bounds how many shares run at once, so together they stay within it.
-        return self._job.recipe.concurrency or (max(1, min(limits) // self._shares) if limits else usable_cpus())
 
     def _close_report(self, state: str, error: str | None = None) -> None:
         if not next(self._closings, False):
@@ -237,3 +211,9 @@ class Iteration:
             write_absence(self._job.ti, "empty" if state == "empty" else "early", error)
         else:
             self._reporter.close(state, error)
+
+
+def _check_shared_values(steps: Steps, pool: Pool | None) -> None:
+    steps.check_shared_values()
+    if pool:
+        pool.check_shared_values()

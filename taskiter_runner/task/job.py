@@ -12,3 +12,5 @@ from taskiter_runner.task.spread.share import Share
 class Job(Parent):
     share: Share | None = None
     """Set if this task instance runs only a share of the items."""
+    steps: tuple[Parent, ...] = ()
+    """If it is a group: each step as if it were a task of its own."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 
 from taskiter_runner.core import current
 from taskiter_runner.core.ambient import changes, threads
 from taskiter_runner.items import libraries
 from taskiter_runner.items.hooks.start import hooks_reused
 from taskiter_runner.sdk import process
+from taskiter_runner.sdk.isolation import named
 from taskiter_runner.sdk.log_stream import quick_log_stream
 from taskiter_runner.task.job import Job
+
+_wish_of = attrgetter("builder.parent.policy.reuse_hooks")
 
 
 @contextmanager
@@ -21,10 +25,11 @@ def set_up_for_items(job: Job) -> Iterator[None]:
     current.lookups = job.lookups
     gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
     process.log_any_text()
+    named.objects.clear()
     threads.install()
     libraries.install()
     try:
-        with process.guarded_forks(), quick_log_stream(), changes.guarded(job.stop), hooks_reused(job.policy):
+        with process.guarded_forks(), quick_log_stream(), changes.guarded(job.stop), hooks_reused(_wish_of):
             yield
     finally:
         gc.unfreeze()

@@ -149,6 +149,7 @@ class Publisher:
             basis=header.basis,
             map_index=ti.map_index,
             error=error,
+            steps=[step.name for step in group.steps] if (group := self._parent.recipe.group) else [],
         )
         stored = self._xcoms.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
         self._check_stop()

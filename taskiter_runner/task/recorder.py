@@ -33,8 +33,9 @@ from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, Losses, StoredOu
 from taskiter_runner.storage.row_index import RowIndex
 from taskiter_runner.storage.segments import Cutter
 from taskiter_runner.task.followups import Followup, Followups
+from taskiter_runner.task.lanes import Lanes
 from taskiter_runner.task.listing import Listing
-from taskiter_runner.task.rows import RowMaker
+from taskiter_runner.task.rows import RowMaker, label_of_failure
 from taskiter_runner.task.totals import Totals
 
 _SECONDS_BETWEEN_BLOCKS = 0.02
@@ -59,6 +60,7 @@ class Recorder:
         totals: Totals,
         reporter: Reporter,
         listing: Listing | None = None,
+        lanes: Lanes | None = None,
     ) -> None:
         parent = builder.parent
         self.ledger = ledger
@@ -72,6 +74,7 @@ class Recorder:
         self._labels = builder.labels
         self._rows = RowMaker(builder)
         self._stored, self._reporter, self._listing = stored, reporter, listing
+        self._lanes, self._flow = lanes, lanes.flow if lanes else None
         self._outcomes: deque[Outcome] = deque()
         self._resolved: deque[tuple[Block, list[Followup], list[int | None]]] = deque()
         self._waiting_bytes = 0
@@ -113,15 +116,17 @@ class Recorder:
 
     @property
     def has_uncut_rows(self) -> bool:
-        return bool(self._successes or self._others)
+        return bool(self._successes or self._others or (self._flow and self._flow.has_progress))
 
     def cut(self) -> list[Followup]:
         """Put every row so far into the ledger. Return the callbacks that may run once that is stored."""
         with self._writing:
             self._append([*self._successes.rest(), *self._others.rest()])
-            if self._listing and (unfinished := self._listing.unfinished_rows(is_last=self._is_sealed)):
-                cutter = Cutter()
-                self._append([*cutter.add(unfinished), *cutter.rest()])
+            progress = self._flow.take_progress() if self._flow else []
+            if progress and not (self._doubt and self._doubt.applies()):
+                self._append_at_once(self._rows.of_progress(progress))
+            if self._listing:
+                self._append_at_once(self._listing.unfinished_rows(is_last=self._is_sealed))
             return self.followups.take_waiting()
 
     @property
@@ -217,6 +222,8 @@ class Recorder:
             [row for row in rows if stored.flags[row] & HAS_EXTRAS], ("records", "pushes")
         ):
             self.totals.add([], [], block)
+            if self._lanes:
+                self._lanes.count_kept(block)
         self.followups.add(owed)
 
     def _rename(self, items: Block) -> None:
@@ -236,6 +243,11 @@ class Recorder:
             self._append(self._others.add(rows.take([at for at, state in enumerate(rows.states) if state != SUCCESS])))
             rows = rows.take(rows.positions_in(SUCCESS))
         self._append(self._successes.add(rows))
+
+    def _append_at_once(self, rows: OutcomeBlock) -> None:
+        if rows:
+            cutter = Cutter()
+            self._append([*cutter.add(rows), *cutter.rest()])
 
     def _append(self, blocks: Iterable[OutcomeBlock]) -> None:
         for block in blocks:
@@ -266,6 +278,13 @@ def _failures_in(records: OutcomeBlock, indexes: list[int]) -> list[FailedItem]:
         records.filled(each) for each in (records.labels, records.faults, records.microseconds, records.attempts)
     )
     return [
-        FailedItem(index, label, fault or Fault("Failed", ""), (microseconds or 0) / 1e6, attempts or 1, None)
+        FailedItem(
+            index,
+            label_of_failure(label, fault),
+            fault or Fault("Failed", ""),
+            (microseconds or 0) / 1e6,
+            attempts or 1,
+            None,
+        )
         for index, label, fault, microseconds, attempts in zip(indexes, *columns, strict=True)
     ]

@@ -7,6 +7,8 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.outcome import FailedItem, Fault, Outcome
 from taskiter_runner.core.outcome_block import (
@@ -16,8 +18,10 @@ from taskiter_runner.core.outcome_block import (
     OWES_FLUSH,
     SKIPPED,
     SUCCESS,
+    UNFINISHED,
     OutcomeBlock,
 )
+from taskiter_runner.engine.flow import Progress
 from taskiter_runner.items import previews
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk.faults import fault_of
@@ -27,6 +31,7 @@ _INDEX, _POSITIONS = attrgetter("slice.index"), attrgetter("slice.positions")
 _VALUES, _ATTEMPTS, _MICROSECONDS, _HAS_PARTICULARS = map(
     attrgetter, ("values", "attempts", "microseconds", "has_particulars")
 )
+_OF_STEPS = [attrgetter(name) for name in ("steps", "pushed", "assets")]
 
 
 class Ended(NamedTuple):
@@ -41,6 +46,7 @@ class RowMaker:
     def __init__(self, builder: Builder) -> None:
         self._labels = builder.labels
         self._try_number = builder.parent.ti.try_number
+        self._is_group = builder.parent.recipe.group is not None
         self._keep_inputs = builder.parent.policy.keep_inputs
         self._has_source = builder.parent.recipe.inputs.source is not None
 
@@ -49,16 +55,19 @@ class RowMaker:
         by_block = groupby(sorted(outcomes, key=_INDEX), key=lambda outcome: id(outcome.slice.block))
         return ended._replace(rows=OutcomeBlock.joined([self._of_one_block(list(each), ended) for _, each in by_block]))
 
-    def _of_one_block(self, outcomes: list[Outcome], ended: Ended) -> OutcomeBlock:
-        positions = list(chain.from_iterable(map(_POSITIONS, outcomes)))
-        is_run = positions == list(run := range(positions[0], positions[-1] + 1))
-        items = outcomes[0].slice.block.take(run if is_run else positions)
-        calls = outcomes if len(outcomes) == len(items) else [each for each in outcomes for _ in each.values]
-        rows = OutcomeBlock(items.indexes, [SUCCESS] * len(items), keys=items.keys)
-        rows.values = list(chain.from_iterable(map(_VALUES, outcomes)))
-        rows.tries, rows.attempts = [self._try_number] * len(items), list(map(_ATTEMPTS, calls))
-        rows.microseconds = list(map(_MICROSECONDS, calls))
-        rows.labels = self._labels_of(items, calls)
+    def of_progress(self, all_progress: Sequence[Progress]) -> OutcomeBlock:
+        """Return the rows of a group's items that are in flight."""
+        items = Block.joined([each.item.block.take(each.item.positions) for each in all_progress])
+        rows = self._about(items, UNFINISHED)
+        rows.labels = self._labels_of(items, [])
+        rows.steps, rows.pushes = [each.steps for each in all_progress], [each.pushes or None for each in all_progress]
+        if self._has_source and self._keep_inputs != "none":  # It may not give them again.
+            rows.inputs = [*map(previews.encoded_input, items.arguments)]
+        return rows
+
+    def _about(self, items: Block, state: int) -> OutcomeBlock:
+        """Return rows that say which items they are for."""
+        rows = OutcomeBlock(items.indexes, [state] * len(items), keys=items.keys, tries=[self._try_number] * len(items))
         is_whole = bool(items.previews) and all(items.previews)
         if self._keep_inputs != "none":
             rows.previews = items.previews if is_whole else [*previews.previews(items.arguments)]
@@ -66,8 +75,22 @@ class RowMaker:
             rows.fingerprints, rows.of_arguments = [*items.fingerprints], [*items.of_arguments]
         elif not (is_whole and set(map(len, items.arguments)) == {1}):
             rows.fingerprints = [*items.fingerprints]
+        return rows
+
+    def _of_one_block(self, outcomes: list[Outcome], ended: Ended) -> OutcomeBlock:
+        positions = list(chain.from_iterable(map(_POSITIONS, outcomes)))
+        is_run = positions == list(run := range(positions[0], positions[-1] + 1))
+        items = outcomes[0].slice.block.take(run if is_run else positions)
+        calls = outcomes if len(outcomes) == len(items) else [each for each in outcomes for _ in each.values]
+        rows = self._about(items, SUCCESS)
+        rows.values = list(chain.from_iterable(map(_VALUES, outcomes)))
+        rows.attempts, rows.microseconds = list(map(_ATTEMPTS, calls)), list(map(_MICROSECONDS, calls))
+        rows.labels = self._labels_of(items, calls)
         if self._keep_inputs == "all":
             rows.inputs = [*map(previews.encoded_input, items.arguments)]
+        if self._is_group:  # What its steps have left stands however the item has ended.
+            rows.steps, rows.pushes, rows.assets = (list(map(column, outcomes)) for column in _OF_STEPS)
+            rows.flags = [HAS_PUSHES if pushed else None for pushed in rows.pushes]
         first = 0
         for each in outcomes if any(map(_HAS_PARTICULARS, outcomes)) else ():
             if each.has_particulars:
@@ -92,9 +115,10 @@ class RowMaker:
         for offset, at in enumerate(range(first, first + size)):
             if (error := errors.get(offset)) is not None:
                 fault = faults[id(error)] = faults.get(id(error)) or fault_of(error)
+                fault = replace(fault, step=outcome.failed_step) if outcome.failed_step else fault
                 rows.states[at] = FAILED
                 rows.put("faults", at, fault)
-                label = rows.labels[at] if rows.labels else None
+                label = label_of_failure(rows.labels[at] if rows.labels else None, fault)
                 ended.failures.append(
                     FailedItem(rows.indexes[at], label, fault, outcome.microseconds / 1e6, outcome.attempts, error)
                 )
@@ -129,3 +153,7 @@ class RowMaker:
             rows.flag(at, HAS_PUSHES)
         if outcome.is_unflushed:
             rows.flag(at, OWES_FLUSH)
+
+
+def label_of_failure(label: str | None, fault: Fault | None) -> str | None:
+    return ", ".join(filter(None, [label, f"step {fault.step}"])) if fault and fault.step else label

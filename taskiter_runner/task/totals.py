@@ -6,7 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Sequence
 
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.outcome import FailedItem
+from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.engine.retries import FORBID_A_RETRY
@@ -23,7 +23,13 @@ class Totals:
     :param is_closed: Says whether ``fail_fast`` lets no more items start.
     """
 
-    def __init__(self, extent: Extent, tolerated: int | str, is_closed: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        extent: Extent,
+        tolerated: int | str,
+        is_closed: Callable[[], bool] = lambda: False,
+        steps: Callable[[], list[StepCounts]] = list,
+    ) -> None:
         self.skipped = self.failed = 0
         self.held = 0
         """How many of the failures are an earlier try's, which a rerun of other items leaves as they are."""
@@ -36,6 +42,12 @@ class Totals:
         self.extent = extent
         self.tolerated = tolerated
         self._is_closed = is_closed
+        self._steps = steps
+
+    @property
+    def skipped_steps(self) -> list[str]:
+        """Those of a group that some item has skipped."""
+        return [counts.name for counts in self._steps() if counts.skipped]
 
     @property
     def succeeded(self) -> int:

@@ -18,24 +18,24 @@ from taskiter_runner.engine.processes import foreign_threads, wire
 from taskiter_runner.engine.processes.pool import Pool
 from taskiter_runner.engine.processes.server import ForkServer, Work, WorkerPipes
 from taskiter_runner.engine.processes.worker import Worker, new_last_write, refuse_to_serve
-from taskiter_runner.items.builder import Builder
-from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.sdk import execution, forked
 from taskiter_runner.task.process_setup import set_up_for_items
+from taskiter_runner.task.steps import Steps
 
 log = logging.getLogger("taskiter")
 
 _MOST_NAMED = 5
 
 
-def start_pool(factory: TaskFactory) -> Pool:
-    parent, has_own_process = factory.builder.parent, execution.has_own_process()
+def start_pool(steps: Steps) -> Pool:
+    parent, has_own_process = steps.builder.parent, execution.has_own_process()
+    builders = [factory.builder for factory in steps.in_processes.values()]
     # Under dag.test(), Airflow and the test runner have Python threads of their own here.
     threads = (foreign_threads.of_python() if has_own_process else set()) or foreign_threads.native()
     if not threads:
         wire.note_classes()
-        return Pool(factory.builder, ForkServer.forked(Worker(factory, new_last_write()).serve))
+        return Pool(builders, ForkServer.forked(Worker(steps.in_processes, new_last_write()).serve))
     cause = f"the task has threads ({', '.join(sorted(threads)[:_MOST_NAMED])}) that a forked worker would lack"
     if not has_own_process:  # A fresh interpreter would lack the caller's mocks, and call the real services.
         raise RuntimeError(
@@ -47,7 +47,7 @@ def start_pool(factory: TaskFactory) -> Pool:
     log.info("Each worker process parses the Dag file itself, as %s", cause)
     classes = wire.name_classes(parent.node.dag)
     make_work = partial(_prepare, startup.details_of(parent.ti), classes, forked.secrets(), cause)
-    return Pool(factory.builder, ForkServer.fresh(make_work))
+    return Pool(builders, ForkServer.fresh(make_work))
 
 
 def _prepare(details: Any, classes: wire.ClassNames, secrets: list[str], cause: str) -> Work:
@@ -71,7 +71,7 @@ def _parse_and_serve(
             context = stack.enter_context(startup.parsed_again(details))
             job = context["task"].job_for(context)
             stack.enter_context(set_up_for_items(job))
-            worker = Worker(TaskFactory(Builder(job)), last_write)
+            worker = Worker(Steps(job).in_processes, last_write)
             wire.match_classes(classes, job.node.dag)
             attribute_output(job.shown_name)
         except Exception as error:

@@ -66,7 +66,7 @@ def run_task(
     """
     Run one try of an iterated task here, with its policy, sources and resources, and with no database.
 
-    :param task: A ``@task`` function or an operator's ``partial()``; or an iterated task of a Dag, or its output.
+    :param task: A ``@task``, a ``@task_group`` or a ``partial()``; or an iterated task of a Dag, or its output.
     :param inputs: A dict of what ``.iterate()`` takes, or what ``.iterate_kwargs()`` takes. For a task of a Dag, they
         replace the inputs that it has.
     :param upstream: By task id, what the tasks have returned whose outputs it takes. For an iterated or mapped one that
@@ -91,10 +91,10 @@ def _iterated(target: Any, inputs: Any) -> IteratedOperator:
         raise TypeError(f"run_task() needs a @task function, a partial() or a task that iterates, and got {given}")
     if inputs is None:
         raise TypeError('run_task() needs the inputs of a task that does not iterate yet, such as {"x": [1, 2]}')
-    with DAG(in_memory.RUN_ID, auto_register=False):
+    with DAG(in_memory.RUN_ID, auto_register=False) as dag:
         made: Any = api.iterate(target, **inputs) if isinstance(inputs, Mapping) else api.iterate_kwargs(target, inputs)
-    node: IteratedOperator = made.operator if isinstance(made, XComArg) else made  # type: ignore[attr-defined]
-    return node
+    node: Any = getattr(made, "operator", made)
+    return node if isinstance(node, IteratedOperator) else next(filter(is_iterated, dag.tasks))  # type: ignore[return-value]
 
 
 def _alone(node: IteratedOperator, inputs: Any) -> IteratedOperator:

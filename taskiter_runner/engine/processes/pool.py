@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -93,15 +94,19 @@ class WorkerProcess:
 class Pool:
     """It starts a worker whenever none is idle, so the slots bound their number. Any thread may use it."""
 
-    def __init__(self, builder: Builder, server: ForkServer) -> None:
-        self._builder = builder
+    def __init__(self, builders: Sequence[Builder], server: ForkServer) -> None:
+        """:param builders: Those of the steps that run in it."""
+        self._stop = builders[0].parent.stop
+        self._resource_names = " and ".join(
+            dict.fromkeys(each.name for builder in builders for each in builder.supplies)
+        )
         self._server = server
         self._idle: deque[WorkerProcess] = deque()
         self._equipped: set[WorkerProcess] = set()
         self._equipping = threading.Lock()
         self._changed: str | None = None
         self._is_closed = False
-        self._watcher = builder.parent.stop.thread("fork-server", self._watch_server)
+        self._watcher = self._stop.thread("fork-server", self._watch_server)
 
     def take(self) -> WorkerProcess:
         with suppress(IndexError):
@@ -121,13 +126,13 @@ class Pool:
         if process in self._equipped:
             return
         with self._equipping:
-            self._builder.parent.stop.check()
+            self._stop.check()
             self._equipped = {process, *(each for each in self._equipped if not each.has_ended)}
         try:
             if process.send(EQUIP) and (error := self.reply_of(process).error):
                 raise error.unpack()
         except WorkerDied as death:
-            blame(death, f"It was opening {' and '.join(supply.name for supply in self._builder.supplies)}")
+            blame(death, f"It was opening {self._resource_names}")
             raise
 
     def give_back(self, process: WorkerProcess) -> None:
@@ -138,11 +143,11 @@ class Pool:
         forked.mask_here(reply.secrets)
         self._changed = self._changed or reply.changed
         if reply.refusal:
-            self._builder.parent.stop.set(SharedValueChanged(reply.refusal))
+            self._stop.set(SharedValueChanged(reply.refusal))
         return reply
 
     def check_shared_values(self) -> None:
-        self._builder.check_shared_values()
+        """Raise if a worker has found one changed."""
         if self._changed:
             raise SharedValueChanged(self._changed)
 
@@ -160,7 +165,7 @@ class Pool:
                     errors.append(error.unpack())
             except WorkerDied as death:
                 if process in self._equipped:
-                    blame(death, f"It was closing {' and '.join(supply.name for supply in self._builder.supplies)}")
+                    blame(death, f"It was closing {self._resource_names}")
                     errors.append(death)
         self._is_closed = True
         self._server.close()

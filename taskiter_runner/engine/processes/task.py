@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import threading
 from typing import Any
 
@@ -70,7 +71,10 @@ class ProcessTask(IndexedTask):
 
     def outcome_of(self, result: Any) -> Outcome:
         values, errors, *rest = result.returned
-        return Outcome(self, self.slice, values, {offset: each.unpack() for offset, each in errors.items()}, *rest)
+        errors = {offset: each.unpack() for offset, each in errors.items()}
+        outcome = Outcome(self, self.slice, values, errors, *rest)
+        outcome.held = result.held and pickle.loads(result.held)
+        return outcome
 
     def on_kill(self) -> None:
         """Returns once the worker has ended."""
@@ -92,7 +96,8 @@ class ProcessTask(IndexedTask):
         given = self.slice
         try:
             fields = range(len(given.positions)), given.index, given.arguments, tuple(given.literals), None
-            request = wire.dumps((*fields, given.key, given.label, given.is_batch, self.state_name))
+            of_step = (given.step, call.members_to_send(), given.retries) if (call := self.as_step) else ()
+            request = wire.dumps((*fields, given.key, given.label, given.is_batch, self.state_name, *of_step))
         except Exception as error:
             self._give_back()
             source = self.builder.parent.recipe.inputs.source

@@ -29,7 +29,7 @@ from taskiter_runner.engine.attempt import ENDED, Attempt, Rules
 from taskiter_runner.engine.children import descendants, kill_all
 from taskiter_runner.engine.forks import flush_output, leave
 from taskiter_runner.engine.processes.server import WorkerPipes
-from taskiter_runner.engine.processes.wire import PackedError
+from taskiter_runner.engine.processes.wire import PackedError, dumps
 from taskiter_runner.engine.running import Running
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.resources import patience
@@ -62,6 +62,8 @@ class WorkerReply(NamedTuple):
     """The complaint, if an item has changed a value that all items share."""
     refusal: str | None = None
     """The complaint, if one has tried to."""
+    held: Any = None
+    """Pickled, the values that a step hands on in memory."""
 
 
 class Worker:
@@ -71,15 +73,19 @@ class Worker:
     Each worker shares lookups between its own items, and starts afresh once any worker has written a variable.
     """
 
-    def __init__(self, factory: TaskFactory, last_write: mmap.mmap) -> None:
-        self._builder = builder = factory.builder
-        self._stop = builder.parent.stop
-        self._resources = builder.parent.resources
+    def __init__(self, factories: Mapping[int, TaskFactory], last_write: mmap.mmap) -> None:
+        """:param factories: Those of the steps that it runs, by number."""
+        self._builders = [factory.builder for factory in factories.values()]
+        self._stop = self._builders[0].parent.stop
+        self._resources = self._builders[0].parent.resources
         self._has_closed: futures.Future[None] = futures.Future()
         self._running = Running()
         self._outcomes: list[Outcome] = []
         # Retries, limits and timeouts stay with the task.
-        self._rules = Rules(factory.task_for, self._outcomes.append, Admission(1), self._running, self._stop)
+        self._rules = {
+            number: Rules(factory.task_for, self._outcomes.append, Admission(1), self._running, self._stop)
+            for number, factory in factories.items()
+        }
         self._ending = threading.Lock()
         self._runner = asyncio.Runner()
         self._awaited: tuple[asyncio.Task[Any], futures.Future[None]] | None = None
@@ -91,7 +97,8 @@ class Worker:
     def serve(self, pipes: WorkerPipes) -> None:
         self._work = pipes.work
         process.die_of_segfaults()
-        self._builder.fingerprints.switch_off()
+        for builder in self._builders:
+            builder.fingerprints.switch_off()
         forked.take_own_log_stream()
         if numpy_random := sys.modules.get("numpy.random"):  # Or all workers would draw the same numbers.
             numpy_random.seed()
@@ -121,7 +128,7 @@ class Worker:
         except BaseException as error:
             reply = WorkerReply(error=PackedError.of(error))
         changed = self._changed_value() if time.monotonic() >= self._next_check else None
-        refusal = str(self._builder.refusal) if self._builder.refusal else None
+        refusal = next((str(each.refusal) for each in self._builders if each.refusal), None)
         return reply._replace(secrets=self._secrets.take(), changed=changed, refusal=refusal)
 
     def _share_lookups(self) -> None:
@@ -129,9 +136,9 @@ class Worker:
             self._seen_write, current.lookups = last_write, _AnnouncingLookups(self._last_write)
 
     def _equip(self) -> WorkerReply:
-        is_async = self._builder.parent.recipe.pattern.seems_async
-        for supply in self._builder.supplies:
-            self._await(supply.aget()) if is_async else supply.get()
+        for builder in self._builders:
+            for supply in builder.supplies:
+                self._await(supply.aget()) if builder.parent.recipe.pattern.seems_async else supply.get()
         return WorkerReply()
 
     def _close_mine(self) -> None:
@@ -141,7 +148,7 @@ class Worker:
         thread_life.close_mine()
 
     def _run(self, given: Slice) -> WorkerReply:
-        attempt = Attempt(self._rules, given)
+        attempt = Attempt(self._rules[given.step], given)
         attempt.prepare(time.monotonic())
         if attempt.phase is not ENDED and not attempt.task.is_equipped:
             attempt.task.equip()  # They are all open, and every step is on this thread.
@@ -150,15 +157,14 @@ class Worker:
             attempt.end_step(time.monotonic())
         self._stop.check()
         outcome, task = self._outcomes.pop(), attempt.task
-        label = task.label if self._builder.labels.needs_context else None
+        label = task.label if task.builder.labels.needs_context else None
         task.release()
         reply = WorkerReply(pushed=dict(task.xcoms), label=label, is_unflushed=task.is_unflushed)
         if outcome.errors and outcome.has_raised:
             return reply._replace(error=PackedError.of(outcome.errors[0]))
         errors = {offset: PackedError.of(error) for offset, error in (outcome.errors or {}).items()}
-        return reply._replace(
-            returned=(outcome.values, errors, outcome.skips, outcome.pushed, outcome.outputs, outcome.assets)
-        )
+        returned = outcome.values, errors, outcome.skips, outcome.pushed, outcome.outputs, outcome.assets
+        return reply._replace(returned=returned, held=outcome.held and _pickled(outcome.held))
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Every item gets the same loop, so a client that one of them has made serves the next."""
@@ -206,11 +212,21 @@ class Worker:
     def _changed_value(self) -> str | None:
         began = time.monotonic()
         try:
-            self._builder.check_shared_values()
+            for builder in self._builders:
+                builder.check_shared_values()
         except SharedValueChanged as error:
             return str(error)
         self._next_check = began + _WORK_PER_CHECK * (time.monotonic() - began)
         return None
+
+
+def _pickled(held: list[Any]) -> bytes:
+    try:
+        return dumps(held)
+    except Exception as error:
+        raise TypeError(
+            f'its value has to leave the worker process, and can\'t ({error}); use run_in="thread"'
+        ) from error
 
 
 def new_last_write() -> mmap.mmap:

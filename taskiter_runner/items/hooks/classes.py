@@ -96,7 +96,7 @@ def _intercept(owner: type, name: str) -> None:
     @wraps(function)
     def intercepted(hook: Any, /, *args: Any, **kwargs: Any) -> Any:
         classes = HookClasses.current
-        treatment = classes and classes.treatments.get(type(hook), {}).get(place)
+        treatment = classes and classes.treatments_of(type(hook)).get(place)
         if not treatment or (cache := cache_of_step()) is None:
             return function(hook, *args, **kwargs)
         return treatment(cache, SetUp(hook, name, function, args, kwargs))

@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.sdk import features, hooks
 
 
 @contextmanager
-def hooks_reused(policy: ItemPolicy) -> Iterator[None]:
+def hooks_reused(wish_of: hooks.Wish) -> Iterator[None]:
     """For the whole of a try, from before its worker processes are forked."""
-    if policy.reuse_hooks is False or not features.works(features.HOOKS):
+    if not features.works(features.HOOKS):
         yield
         return
     # A byte in a pipe is the right to give advice: it goes to the one thread or worker process that reads it.
@@ -21,15 +20,15 @@ def hooks_reused(policy: ItemPolicy) -> Iterator[None]:
     os.write(writer, b".")
     os.close(writer)
 
-    def adapt(hook_class: type) -> hooks.Treatments:
-        if features.HOOKS.misfit:
+    def adapt(hook_class: type, wish: bool | None) -> hooks.Treatments:
+        if wish is False or features.HOOKS.misfit:
             return {}
         from taskiter_runner.items.hooks import classes
 
-        return classes.adapt(hook_class, is_asked=bool(policy.reuse_hooks), right_to_advise=right_to_advise)
+        return classes.adapt(hook_class, is_asked=bool(wish), right_to_advise=right_to_advise)
 
     try:
-        with hooks.adapted(adapt):
+        with hooks.adapted(adapt, wish_of):
             yield
     finally:
         os.close(right_to_advise)

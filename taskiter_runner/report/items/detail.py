@@ -16,7 +16,7 @@ from taskiter_runner.report.items.of_instance import InstanceItems
 from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.rest import ENDED, RestError
 from taskiter_runner.report.text import duration
-from taskiter_runner.storage.results.entries import Entries, Entry
+from taskiter_runner.storage.results.entries import Entries, Entry, StepRecord
 from taskiter_runner.storage.results.format import ResultUnavailable
 
 By = Literal["index", "key", "label"]
@@ -32,6 +32,9 @@ class Detail(Row):
     input: str | None = None
     result: str | None = None
     traceback: str | None = None
+    step: str | None = None
+    """In a group, the one that failed."""
+    steps: dict[str, StepRecord] = msgspec.field(default_factory=dict)
     notes: list[str] = msgspec.field(default_factory=list)
     """Among them, why an input or a result is not shown."""
 
@@ -97,6 +100,7 @@ def _read(items: InstanceItems, index: int, entries: Entries) -> Detail:
 
 
 def _add_outcome(detail: Detail, entry: Entry, entries: Entries, *, is_whole: bool) -> None:
+    detail.step, detail.steps = entry.fault.step if entry.fault else None, entry.steps
     detail.traceback = entry.fault.traceback if entry.fault else None
     if entry.state == "failed" and entry.fault is None:
         detail.notes.append("It is beyond the failures whose errors are stored.")

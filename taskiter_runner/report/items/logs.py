@@ -83,7 +83,8 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     report, entry = items.report, await listing.entry(index)
     log = ItemLog(number := (entry and entry.try_number) or report.try_number)
     ran_at = index if entry is None or entry.ran_at is None else entry.ran_at
-    sieve, seen = Sieve(report.name, ran_at, is_batched=bool(report.batch_size)), 0
+    is_batched = bool(report.batch_size) or any(step.batch_size for step in report.steps)
+    sieve, seen = Sieve(report.name, ran_at, is_batched=is_batched), 0
     async for stored in rest.log(items.instance, number):
         sieve.add(stored)
         if (seen := seen + 1) % 500 == 0:

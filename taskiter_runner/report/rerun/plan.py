@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -33,6 +33,8 @@ class Choice:
     failed: bool = False
     indexes: tuple[range, ...] = ()
     keys: frozenset[str] = frozenset()
+    step: str | None = None
+    """As in a `Request`."""
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Plan:
     collector: str | None = None
     is_paused: bool = False
     clears_renew_id: bool = False
+    step: str | None = None
 
     @property
     def chosen(self) -> int:
@@ -76,8 +79,9 @@ class Plan:
             return [f"No item of {self.name} has failed or is unfinished, so nothing runs."]
         first = [entry for part in self.parts for entry in part.first][:ITEMS_NAMED]
         why_more = list(dict.fromkeys(reason for part in self.parts for reason in part.why_more))
+        start = "" if self.step is None else f", from the step {self.step or 'that failed'}"
         at_least = "At least " if why_more else ""
-        lines = [f"{at_least}{plural(self.chosen, 'item')} of {self.name} will run again:"] if first else []
+        lines = [f"{at_least}{plural(self.chosen, 'item')} of {self.name} will run again{start}:"] if first else []
         lines += [f"  {entry.name_in(self.name)}, {entry.state}" for entry in first]
         lines += [f"  and {self.chosen - len(first):,} more"] if self.chosen > len(first) else []
         if count := sum(part.unchosen.in_calls for part in self.parts):
@@ -117,6 +121,7 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
             )
         name = known[0].account.result.task_id
         await _refuse_a_custom_state_store(rest, task, known)
+        choice = _with_known_step(choice, name, known[0].account.steps)
         _refuse_unknown_indexes(name, choice, [records.indexes for records in known])
         parts = [await records.read(partial(_choose, records, choice)) for records in known]
     except ResultUnavailable as error:
@@ -142,6 +147,7 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
     cleared = await clear(rest, task, {**body, "dry_run": True})  # It also finds out whether the caller may.
     others = [each for each in cleared if each["task_id"] != own[0]["task_id"]]
     plan = Plan(name, parts, body, others, collector, await rest.is_paused(task), await rest.clears_renew_id())
+    plan.step = choice.step
     to_clear = [part for part in parts if part.request and part.instance["state"] in ENDED]
     if plan.is_paused and not plan.clears_renew_id and not all(part.is_clear_number_known for part in to_clear):
         raise Refused(
@@ -225,6 +231,18 @@ def _why_fewer(records: InstanceRecords, choice: Choice, header: Any) -> str | N
     return None
 
 
+def _with_known_step(choice: Choice, name: str, steps: list[str]) -> Choice:
+    """A step may also be named by the task id that it would have had."""
+    if choice.step is None or (choice.step == "" and steps):
+        return choice
+    if not steps:
+        raise Refused(f"{name} is no task group, and so has no steps.")
+    for step in (choice.step, choice.step.removeprefix(f"{name}.")):
+        if step in steps:
+            return replace(choice, step=step)
+    raise Refused(f"{name} has no step {choice.step!r}; its steps are {', '.join(steps)}.")
+
+
 def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> None:
     for asked in choice.indexes:
         index = asked.start
@@ -238,7 +256,12 @@ def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> No
 
 def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> InstancePlan:
     request = reruns.Request(
-        version=reruns.VERSION, failed=choice.failed, account=records.account, copied=[], gets_receipt=True
+        version=reruns.VERSION,
+        failed=choice.failed,
+        account=records.account,
+        copied=[],
+        gets_receipt=True,
+        step=choice.step,
     )
     finished = sum(entries.count(state) for state in ("success", "skipped", "failed"))
     plan = InstancePlan(records.instance, request, unfinished=len(records.indexes) - finished)

@@ -56,7 +56,6 @@ class PlainUses:
 
 def find_in(*code: Any) -> PlainUses:
     """Follow the names in these functions and classes. Those in installed packages are left out."""
-    objects.clear()
     waiting: list[tuple[Any, frozenset[str]]] = [(each, frozenset()) for each in code]
     seen, uses = set(), PlainUses()
     for value, names in waiting:  # It grows meanwhile.

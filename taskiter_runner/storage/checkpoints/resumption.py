@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from taskiter_runner.storage.checkpoints.rerun import Rerun
 from taskiter_runner.storage.checkpoints.stream import Storage, StreamReader
 from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.storage.reruns import chosen_by
+from taskiter_runner.storage.reruns import Request, chosen_by
 from taskiter_runner.storage.resuming import loading
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.storage.segments import Segment
@@ -166,11 +166,11 @@ class Resumption:
         self.checkpoint.change(code=account.code, holds=(this.round, account.try_number), basis=basis)
         self.checkpoint.change(listed=account.stop if this.has_source else 0)
 
-    def _withdraw(self, rows: Sequence[int]) -> None:
+    def _withdraw(self, rows: Sequence[int], steps: Collection[str] | None = None) -> None:
         readers = [reader for reader in self._readers if reader.closed.chunks]
         streams = (replace(each.closed, skipped=(*each.closed.skipped, *each.lost)) for each in readers)
         self.checkpoint.change(streams=tuple(streams))
-        loading.withdraw(rows, self._try.number, self._ledger, self._stored)
+        loading.withdraw(rows, self._try.number, self._ledger, self._stored, steps)
 
     def _withdraw_all(self, reason: str) -> None:
         this = self._try
@@ -182,16 +182,34 @@ class Resumption:
     def _take_over(self, rerun: Rerun) -> None:
         header, asked_in = self.checkpoint.header, rerun.account.try_number
         new = [request for key, request in rerun.requests.items() if key not in header.reruns]
-        held, all_failed = header.holds[1] if header.holds else 0, any(request.failed for request in new)
+        held, whole = header.holds[1] if header.holds else 0, [each for each in new if each.step is None]
+        all_failed = any(request.failed for request in whole)
         # One that the try before did not reach was unfinished to whoever chose the items.
-        rows = self._stored.chosen(*chosen_by(new), lambda number: all_failed or (number > held and number != asked_in))
+        rows = self._stored.chosen(
+            *chosen_by(whole), lambda number: all_failed or (number > held and number != asked_in)
+        )
+        from_steps = self._chosen_from_steps(new, set(rows))
         if new:
             self._change_basis(began=self._try.number)  # A chosen item may have state, and no row to take back.
         if new or rows:
             self._withdraw(rows)
+        for steps, some in from_steps.items():
+            self._withdraw(sorted(some), steps)
         holds, withdrawals = (self._try.round, asked_in), self._stored.withdrawals
         self.checkpoint.begin(holds=holds, reruns=tuple(rerun.requests), withdrawals=withdrawals)
         self.checkpoint.note_rerun()
+
+    def _chosen_from_steps(self, requests: list[Request], run_whole: set[int]) -> dict[tuple[str, ...], list[int]]:
+        """Return the rows of the items that run only in part, by the steps that they start from."""
+        steps_of: dict[int, set[str]] = {}
+        for request in requests:
+            if request.step is not None:
+                for row in self._stored.chosen(*chosen_by([request]), partial(_says, request.failed)):
+                    steps_of.setdefault(row, set()).add(request.step)
+        rows: dict[tuple[str, ...], list[int]] = {}
+        for row in steps_of.keys() - run_whole:
+            rows.setdefault(tuple(sorted(steps_of[row])), []).append(row)
+        return rows
 
     def _run_overtaken(self, rerun: Rerun) -> None:
         """Such a request keeps nothing. But a plain clear resumes a task that failed, and would not run its items."""
@@ -218,3 +236,7 @@ class Resumption:
                 "The task's code has changed since the checkpoint was written, and its results are still kept. "
                 "To run every item again, set a new ItemPolicy(revision=...)"
             )
+
+
+def _says(answer: bool, try_number: int) -> bool:
+    return answer

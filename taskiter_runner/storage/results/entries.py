@@ -5,14 +5,15 @@ from __future__ import annotations
 import heapq
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from operator import attrgetter
 from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.keys import Key, Origin
-from taskiter_runner.core.outcome import Fault, State
-from taskiter_runner.core.outcome_block import STATES, OutcomeBlock
+from taskiter_runner.core.outcome import Fault, State, StepRow
+from taskiter_runner.core.outcome_block import STATES, UPSTREAM_FAILED, OutcomeBlock
 from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 
@@ -20,7 +21,26 @@ RecordState = Literal["success", "skipped", "failed", "unfinished"]
 RECORD_STATES: tuple[RecordState, ...] = get_args(RecordState)
 
 _RAREST_FIRST: tuple[State, ...] = ("failed", "skipped", "success")
-_COLUMNS = attrgetter("keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags")
+_COLUMNS = attrgetter(
+    "keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags", "steps"
+)
+_STEP_STATES: dict[int, str] = {**STATES, UPSTREAM_FAILED: "upstream_failed"}
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """How one step of an iterated task group has ended for one item."""
+
+    __module__ = "taskiter_runner"  # Stored values name the class by this path.
+
+    state: str
+    """``"success"``, ``"skipped"``, ``"failed"`` or ``"upstream_failed"``."""
+    attempts: int
+    """0 if a trigger rule or a branch has kept it from running."""
+    seconds: float
+    """How long its last attempt took, or all its calls if it iterates."""
+    try_number: int
+    error: str | None = None
 
 
 class Entry(NamedTuple):
@@ -37,6 +57,7 @@ class Entry(NamedTuple):
     microseconds: int | None = None
     ran_at: int | None = None
     flags: int | None = None
+    step_rows: list[StepRow] | None = None
 
     @classmethod
     def at(cls, block: OutcomeBlock, position: int) -> Entry:
@@ -59,6 +80,15 @@ class Entry(NamedTuple):
     @property
     def seconds(self) -> float | None:
         return None if self.microseconds is None else self.microseconds / 1e6
+
+    @property
+    def steps(self) -> dict[str, StepRecord]:
+        return {
+            row.name: StepRecord(
+                _STEP_STATES[row.state], row.attempts, row.microseconds / 1e6, row.try_number, row.error
+            )
+            for row in self.step_rows or ()
+        }
 
     def has(self, flag: int) -> bool:
         return bool((self.flags or 0) & flag)

@@ -94,6 +94,8 @@ class Account(msgspec.Struct, kw_only=True):
     """In a Dag loop, ``loop.index``."""
     error: str | None = None
     """Why the try failed or was stopped, if that is no item's doing."""
+    steps: list[str] = []
+    """The names of a group's."""
 
     @property
     def since(self) -> int:

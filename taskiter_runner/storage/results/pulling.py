@@ -11,6 +11,7 @@ from airflow.sdk.exceptions import XComNotFound
 from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.core import current
+from taskiter_runner.core.graph import step_key
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
@@ -58,6 +59,27 @@ def pull(stock: Callable[..., Any], request: dict[str, Any], nodes: dict[str, An
     indexes = [indexes] if is_one_index else list(indexes)
     values = [at(task_id, index) for task_id in task_ids for index in indexes]
     return values[0] if is_one_task and is_one_index else values
+
+
+def pull_with_steps(
+    pull_one: Callable[..., Any], request: dict[str, Any], steps: dict[str, tuple[str, str | None]]
+) -> Any:
+    """
+    Answer a call of ``xcom_pull`` that names a step of an iterated task group by the task id that it would have had.
+
+    :param steps: By that id, its group's, and its name unless it gives the group's result.
+    """
+
+    def pulled(task_id: str, *, in_a_list: bool) -> Any:
+        task_id, name = steps.get(task_id, (task_id, None))
+        key = request.get("key", xcoms.RETURN_KEY)
+        return pull_one(
+            **{**request, "task_ids": [task_id] if in_a_list else task_id, "key": step_key(name, key) if name else key}
+        )
+
+    if isinstance(task_ids := request["task_ids"], str):
+        return pulled(task_ids, in_a_list=False)
+    return [value for each in task_ids for value in pulled(each, in_a_list=True)]
 
 
 def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +15,7 @@ from taskiter_runner.core.keys import Origin
 from taskiter_runner.core.outcome_block import INPUT_IS_MASKED
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
-from taskiter_runner.storage.results.entries import Entries, Entry, RecordState
+from taskiter_runner.storage.results.entries import Entries, Entry, RecordState, StepRecord
 from taskiter_runner.storage.results.sequence import StoredSequence
 
 T = TypeVar("T", covariant=True)
@@ -45,6 +45,10 @@ class ItemRecord(Generic[T]):
     """The try of the task in which it ran."""
     input_is_masked: bool = False
     """Whether `input` has ``***`` in place of a secret, and so is not what the item was given."""
+    step: str | None = None
+    """In a group, the step whose `error` that is."""
+    steps: dict[str, StepRecord] = field(default_factory=dict)
+    """By name, each after those that it follows."""
 
 
 class Records(StoredSequence[ItemRecord[T]]):
@@ -103,6 +107,8 @@ def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
         seconds=entry.seconds,
         try_number=entry.try_number,
         input_is_masked=entry.has(INPUT_IS_MASKED),
+        step=entry.fault.step if entry.fault else None,
+        steps=entry.steps if entry.step_rows else {},
     )
 
 

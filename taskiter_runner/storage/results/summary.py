@@ -39,6 +39,7 @@ class Summary(msgspec.Struct):
     assets: dict[str, Any]
     try_number: int | None = None
     map_index: int | None = None
+    skipped_steps: list[str] = []
 
 
 def read_summary(stored: Any, owner: XComOwner) -> Summary:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.storage import codec
@@ -30,10 +30,12 @@ def restore(segment: Segment, ledger: Ledger, stored: StoredOutcomes) -> list[Ex
     return list(errors.values())
 
 
-def withdraw(rows: Sequence[int], try_number: int, ledger: Ledger, stored: StoredOutcomes) -> None:
-    """Have the items of some rows run again."""
+def withdraw(
+    rows: Sequence[int], try_number: int, ledger: Ledger, stored: StoredOutcomes, steps: Collection[str] | None = None
+) -> None:
+    """Have the items of some rows run again, whole or from some steps on."""
     for some, block in ledger.in_blocks(rows, ("records", "inputs")):
-        ledger.append(withdrawal := stored.withdrawal(some, block, try_number))
+        ledger.append(withdrawal := stored.withdrawal(some, block, try_number, steps))
         stored.add(withdrawal)
 
 

@@ -9,18 +9,26 @@ A try asks it about each block of its input, and the plan of a rerun about the t
 - What a batch's call has pushed, and its callback, are in one item's row. Its items are kept together or not at all.
 - An error that is not the item's own never replaces a stored success. Such an item is in doubt: it neither runs nor is
   kept, its row stays for the next try, and this try fails.
+- An item of a group that has to run keeps each step that succeeded or skipped with the same fingerprint, and after the
+  very runs of its parents that are kept.
 """
 
 from __future__ import annotations
 
+import json
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.errors import with_causes
-from taskiter_runner.core.outcome_block import FAILED
-from taskiter_runner.storage.resuming.stored import Call, StoredOutcomes
+from taskiter_runner.core.flight import KeptSteps, Part, XComs
+from taskiter_runner.core.graph import PARTS_KEY, RETURN_KEY, Graph, split_key
+from taskiter_runner.core.outcome import StepRow
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, WITHDRAWN, OutcomeBlock
+from taskiter_runner.storage.resuming.stored import Call, Losses, StoredOutcomes
 
 
 class Resolution(NamedTuple):
@@ -117,3 +125,47 @@ class Resolver:
     @cached_property
     def _done_at(self) -> set[int]:
         return {item.index for item in self._stored.items() if item.is_done}
+
+
+def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: Losses) -> KeptSteps:
+    """:param rows: The item's, as `StoredOutcomes.rows_with_steps` names them, with their values and pushes."""
+    latest: dict[str, tuple[StepRow, XComs]] = {}
+    parts: dict[str, dict[int, Part]] = {}
+    for at, found in enumerate(rows.all_fingerprints()):
+        if not found == item_fingerprint != fingerprint.NONE:
+            latest, parts = {}, {}
+            continue
+        xcoms = _by_step(graph, rows, at)
+        for row in rows.steps[at] or ():
+            own, before = xcoms.get(row.name, {}), latest.get(row.name)
+            if before is None or before[0].after != row.after or row.state == WITHDRAWN:
+                parts[row.name] = {}
+            parts[row.name] |= {int(each): Part(*part) for each, part in json.loads(own.pop(PARTS_KEY, "{}")).items()}
+            latest[row.name] = row, own
+
+    def is_safe(each: StepRow | Part) -> bool:
+        return not losses.cover(each.try_number, owes_flush=each.owes_flush)
+
+    kept: dict[int, StepRow] = {}
+    kept_xcoms, kept_parts = dict[int, XComs](), dict[int, dict[int, Part]]()
+    for at, node in enumerate(graph.nodes):
+        if node.name not in latest or not all(parent in kept for parent in node.parents):
+            continue
+        row, own = latest[node.name]
+        if row.after != sum(kept[parent].stamp for parent in node.parents):
+            continue
+        if row.state in (SUCCESS, SKIPPED) and is_safe(row):
+            kept[at], kept_xcoms[at] = replace(row, owes_flush=False), own
+        else:
+            kept_parts[at] = {position: part for position, part in parts[node.name].items() if is_safe(part)}
+    return KeptSteps(kept, kept_xcoms, kept_parts)
+
+
+def _by_step(graph: Graph, rows: OutcomeBlock, at: int) -> dict[str, XComs]:
+    result = "" if graph.result is None else graph.nodes[graph.result].name
+    value, pushed = rows.filled(rows.values)[at], rows.filled(rows.pushes)[at]
+    xcoms: dict[str, XComs] = {} if value is None else {result: {RETURN_KEY: value}}
+    for stored_key, text in (pushed or {}).items():
+        step, key = split_key(stored_key)
+        xcoms.setdefault(step or result, {})[key] = text
+    return xcoms

@@ -2,7 +2,8 @@
 The rows that earlier tries have left, and which of them stands for which item. Plain logic. The rules:
 
 - A row with a key from an ``ItemPolicy.key`` is that key's, and any other is its index's. Of two, the later counts.
-- An item gets the row of its key, or failing that, of its index. It never gets one of another step.
+- An item gets the row of its key, or failing that, of its index.
+- A row without an outcome may add to the steps of the row before it, if both are for the same arguments.
 - A success or a skip no longer counts if it was withdrawn, or if a resource may have lost its work.
 - Until its item is reached, one that counts and has a fingerprint is presumed to be kept, at the index that it had.
 """
@@ -21,6 +22,7 @@ from taskiter_runner.core import outcome_block as stored_as
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.core.keys import Key, identity_of, is_policy_key
+from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import (
     CALLED_BACK,
     FAILED,
@@ -97,6 +99,8 @@ class StoredOutcomes:
         self._lost: set[int] = set()
         """The rows whose work a resource may have lost."""
         self._restarts: dict[int, int] = {}
+        self._with_steps: dict[int, int] = {}
+        """For a row that adds to the steps of another, that one."""
         self._by_key: KeyTable | None = None
         self._by_index = array("i")
         self._of_arguments, self._inherited_keys, self._call_numbers = array("Q"), array("i"), array("i")
@@ -117,14 +121,13 @@ class StoredOutcomes:
         self._add_columns(block)
         self._add_states(block, first)
         for position, key in enumerate(block.filled(block.keys)):
-            if block.steps and block.steps[position] is not None:
-                self._retire(first + position)
-            else:
-                self._enter(first + position, key, block.states[position])
+            self._enter(first + position, key, block.states[position], bool(block.steps and block.steps[position]))
         for position in compress(range(len(block)), block.calls):
             self._add_call(first + position, block, position)
         for position in unreadable:
             self.states[first + position] = 0
+            self._with_steps.pop(first + position, None)
+            self.flags[first + position] &= ~HAS_EXTRAS
 
     def chosen(self, indexes: Iterable[int], keys: Iterable[str], is_for_failure: Callable[[int], bool]) -> list[int]:
         """
@@ -142,18 +145,23 @@ class StoredOutcomes:
     def standing(self) -> list[int]:
         return [row for row, flags in enumerate(self.flags) if not flags & (_IS_DISPLACED | _IS_REPLACED)]
 
-    def withdrawal(self, rows: Sequence[int], block: OutcomeBlock, try_number: int) -> OutcomeBlock:
+    def withdrawal(
+        self, rows: Sequence[int], block: OutcomeBlock, try_number: int, steps: Collection[str] | None = None
+    ) -> OutcomeBlock:
         """
         Return the rows by which some items run again, in this try and in any that resumes from it.
 
         :param block: Their records, and their inputs, with which they can run without their source.
+        :param steps: In a group, if only these are to run again, with those after them and any that are left.
         """
         block = block.without_flags(stored_as.OWES_CALLBACK | stored_as.OWES_FLUSH | stored_as.HAS_PUSHES)
         tries, attempts = block.filled(block.tries).copy(), block.filled(block.attempts).copy()
         for position, row in enumerate(rows):
             if self.flags[row] & _HAS_FINISHED and self.states[row]:  # One that a clear has dropped stays so.
                 tries[position], attempts[position] = try_number, 1
-        return replace(block, states=[WITHDRAWN] * len(block), tries=tries, attempts=attempts, calls=[], assets=[])
+        block = replace(block, states=[WITHDRAWN] * len(block), tries=tries, attempts=attempts, calls=[], assets=[])
+        block.steps = [[StepRow(name, WITHDRAWN, try_number, 0) for name in steps]] * len(block) if steps else []
+        return block
 
     @property
     def has_unflushed(self) -> bool:
@@ -179,6 +187,14 @@ class StoredOutcomes:
 
     def is_done(self, row: int) -> bool:
         return self.states[row] in _DONE
+
+    def rows_with_steps(self, row: int | None) -> list[int]:
+        """Return the rows that together have the steps of an item, the oldest first."""
+        rows = []
+        while row is not None:
+            rows += [row] if self.flags[row] & HAS_EXTRAS else []
+            row = self._with_steps.get(row)
+        return rows[::-1]
 
     def has_fingerprint(self, row: int | None) -> bool:
         return row is not None and self.fingerprints[row] != fingerprint.NONE
@@ -275,21 +291,21 @@ class StoredOutcomes:
     def _add_states(self, block: OutcomeBlock, first: int) -> None:
         self.states.extend(block.states)
         self.flags += bytes([_HAS_FINISHED]) * len(block)
-        if not (block.flags or block.assets or self.losses.voided or max(block.states) > SKIPPED):
+        if not (block.flags or block.assets or block.steps or self.losses.voided or max(block.states) > SKIPPED):
             return
         columns = (block.filled(column) for column in (block.flags, block.assets, block.faults, block.attempts))
         for row, (state, own, assets, fault, attempts) in enumerate(zip(block.states, *columns, strict=True), first):
             own, number = own or 0, self.tries[row]
             has_finished = state != FAILED if state <= FAILED else fault is None and attempts is not None
             flags = _HAS_FINISHED * has_finished + _OWES_CALLBACK * bool(own & stored_as.OWES_CALLBACK)
-            if own & stored_as.HAS_PUSHES or assets:
+            if own & stored_as.HAS_PUSHES or assets or (block.steps and block.steps[row - first]):
                 flags += HAS_EXTRAS + _HAS_PUSHES * bool(own & stored_as.HAS_PUSHES)
             if state < FAILED and self.losses.cover(number, owes_flush=bool(own & stored_as.OWES_FLUSH)):
                 self._lost.add(row)
             self.flags[row], self.states[row] = flags, 0 if state > FAILED or row in self._lost else state
             self.withdrawals += state == WITHDRAWN
 
-    def _enter(self, row: int, key: Key | None, state: int) -> None:
+    def _enter(self, row: int, key: Key | None, state: int, has_steps: bool) -> None:
         """Make it its item's row."""
         at, before = self.indexes[row] - self._window.start, _NONE
         if state == CALLED_BACK:
@@ -311,6 +327,9 @@ class StoredOutcomes:
         if before != _NONE:
             if state == WITHDRAWN and (number := _at(self._call_numbers, before)) != _NONE:
                 self._set_call(row, number)  # So that the call's items run again in their order.
+            adds_steps = state == UNFINISHED or (state == WITHDRAWN and has_steps)
+            if adds_steps and self.of_arguments(before) == self.of_arguments(row):
+                self._with_steps[row] = before
             if before in self._restarts:  # Even if it is another item: that has run under this count.
                 self._restarts[row] = self._restarts[before]
             if type(key) is str or self.of_arguments(before) == self.of_arguments(row):

@@ -36,10 +36,19 @@ def of(parent: Parent) -> Identity:
         whole = of_items.digest([literals, upstreams, parent.policy.revision])
     parts = {}
     with canon.remembering():
-        for name, part in named_parts([*arguments, pattern.defaults], parent.node).items():
+        for name, part in (named_parts([*arguments, pattern.defaults], parent.node) | _of_steps(parent)).items():
             with _comparing(name, parent):
                 parts[name] = canon.digest(part)[:12]
     return Identity(whole, canon.digest(arguments), bounded(parts, "another argument or param"))
+
+
+def _of_steps(parent: Parent) -> dict[str, Any]:
+    group, parts = parent.recipe.group, dict[str, Any]()
+    for step, recipe in zip(group.steps, parent.recipe.of_steps, strict=True) if group else ():
+        own = [recipe.pattern.operator_arguments, recipe.pattern.function_arguments, recipe.pattern.defaults]
+        place = [sorted(step.node.upstream_task_ids), recipe.inputs.value, recipe.policy.revision]
+        parts[f"the step {step.name}"] = [own, place, step.node.params.dump(), step is group.steps[group.result or 0]]  # type: ignore[union-attr]
+    return parts
 
 
 @contextmanager

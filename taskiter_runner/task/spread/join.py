@@ -98,6 +98,7 @@ class Join:
         for share in shares:
             whole.skipped += share.skipped
             whole.failed += share.failed
+            whole.skipped_steps += share.skipped_steps
             add_links(whole.handle, share.result)
             whole.assets.merge(share.assets)
             for key, links in share.pushed.items():

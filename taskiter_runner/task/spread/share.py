@@ -51,6 +51,7 @@ class Share:
             try_number=parent.ti.try_number,
             map_index=parent.ti.map_index,
             assets=results.assets.to_stored(),
+            skipped_steps=results.skipped_steps,
         )
         stored = XComWriter(parent.ti, parent.stop.check).shrunk(to_stored(summary), keep=SUMMARY_FIELDS)
         parent.stop.check()

@@ -48,11 +48,6 @@ def test_a_row_with_a_key_counts_wherever_that_key_stands_and_for_no_other():
     assert [state(stored, 0, key="c"), state(stored, 0), state(stored, 0, 8, key="a")] == [None, None, None]
 
 
-def test_a_row_of_another_step_neither_counts_nor_replaces_one():
-    stored = stored_of(2, row(0), row(0, FAILED, steps="load"), row(1, steps="load", keys="a"))
-    assert [state(stored, 0), state(stored, 1, key="a")] == ["success", None]
-
-
 def test_a_removed_key_has_no_outcome_and_is_not_owed():
     stored = stored_of(2, row(0, keys="a"), row(1, keys="b", run_ids="yesterday"), row(0, REMOVED, keys="a"))
     assert [state(stored, 0, key="a"), state(stored, 0, key="b")] == [None, "success"]

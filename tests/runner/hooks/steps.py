@@ -4,7 +4,6 @@ import contextvars
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from taskiter_runner import ItemPolicy
 from taskiter_runner.core import thread_life
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.items.function import FunctionTask
@@ -37,5 +36,5 @@ def as_items(*functions, reuse_hooks=True):
         finally:
             thread_life.close_mine()
 
-    with hooks_reused(ItemPolicy(reuse_hooks=reuse_hooks)), ThreadPoolExecutor(1) as thread:
+    with hooks_reused(lambda _: reuse_hooks), ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()

@@ -499,14 +499,13 @@ def a_policy_and_the_serialized_dag():
     assert Run(dag).all() == [2]
 
 
-@probe(f.GROUP_ADVICE)
-def a_task_group_does_not_iterate():
-    for method in ("iterate", "stream", "iterate_kwargs", "spread"):
-        try:
-            getattr(task_group(lambda x: None, group_id="group"), method)([])
-        except (TypeError, AttributeError):
-            continue
-        raise AssertionError(f"{method}() did nothing")
+@probe(f.GROUPS, f.CLASSIC_OPERATORS, airflows_words="has no attribute|unexpected keyword argument")
+def a_task_group():
+    def define():
+        group = task_group(task_concurrency=2)(lambda x: double(double(x)))
+        return group.override(group_id="group").iterate(x=[1, 2])
+
+    assert returned_by(define) == [4, 8]
 
 
 @probe(f.HOOKS)

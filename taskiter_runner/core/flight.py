@@ -1,0 +1,186 @@
+"""
+One item on its way through the steps of a group: which may start, and what each has left. Plain logic. The rules:
+
+- A step's row says after which runs of its parents it came, so that an outcome is never kept beside a newer parent's.
+- A value that is handed on in memory is dropped when its last reader has ended.
+- If a step has to run and such a value is missing, the step that gave it runs again first. That changes no row, unless
+  it now fails or skips.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from taskiter_runner.core.block import Slice
+from taskiter_runner.core.graph import RETURN_KEY, RUN, SKIP_KEY, WAIT, Graph, step_key
+from taskiter_runner.core.outcome import StepRow
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED
+
+XComs = dict[str, str]
+"""Encoded values by key."""
+_FAILURES = (FAILED, UPSTREAM_FAILED)
+
+
+class Part(NamedTuple):
+    """A finished call of a step that iterates."""
+
+    fingerprint: int
+    try_number: int
+    owes_flush: bool
+    xcoms: XComs | None
+    """None for a skip."""
+    assets: str | None
+
+
+class KeptSteps(NamedTuple):
+    """What stands of an item's earlier tries, by the positions of steps."""
+
+    rows: Mapping[int, StepRow]
+    xcoms: Mapping[int, XComs]
+    parts: Mapping[int, dict[int, Part]]
+
+
+class Values(NamedTuple):
+    """What a call in another process can ask of its item."""
+
+    arguments: dict[str, Any]
+    xcoms: list[XComs | None]
+    held: dict[int, Any]
+
+
+class Flight:
+    """Whoever changes it holds its lock. The values that a running step takes don't change, and need none."""
+
+    __slots__ = (
+        *("_nodes", "_ruled_out", "_try_number", "_waiting", "arguments", "began", "busy", "errors", "fan_outs"),
+        *("held", "item", "kept", "label", "lock", "rows", "states", "unsaved", "xcoms"),
+    )
+
+    def __init__(self, graph: Graph, item: Slice, try_number: int, now: float) -> None:
+        size = len(graph.nodes)
+        self.item = item
+        self.arguments = item.arguments
+        self.label = item.label
+        self.began = now
+        self.lock = threading.Lock()
+        self.states = [WAIT] * size
+        self.rows: list[Any] = [None] * size
+        self.xcoms: list[XComs | None] = [None] * size
+        self.held: dict[int, Any] = {}
+        self.errors: dict[int, BaseException] = {}
+        self.busy: dict[int, int] = {}
+        """The steps that have started, each with its row's ``after``. Once there is none, the item has ended."""
+        self.fan_outs: dict[int, Any] = {}
+        self.unsaved: list[int] = []
+        self.kept: KeptSteps | None = None
+        self._nodes = graph.nodes
+        self._try_number = try_number
+        self._waiting: list[int] = []
+        """Those of the busy ones that lack a value from memory."""
+        self._ruled_out: frozenset[str] = frozenset()
+
+    def begin(self, roots: list[int], kept: KeptSteps | None) -> list[int]:
+        """Return the steps to start, as `end` does."""
+        starts: list[int] = []
+        if kept is not None:
+            self.kept = kept
+            for at, row in kept.rows.items():
+                self._note(at, row, kept.xcoms.get(at))
+        for at in roots if kept is None else range(len(self.states)):
+            self._consider(at, starts)
+        return starts
+
+    def end(self, at: int, row: StepRow, xcoms: XComs | None, value: Any) -> list[int]:
+        starts: list[int] = []
+        node = self._nodes[at]
+        del self.busy[at]
+        if node.readers and row.state == SUCCESS:
+            self.held[at] = value
+        if self.states[at] == SUCCESS == row.state:  # It has run only for its value.
+            self._resume_readers(at, starts)
+        else:
+            self._settle(at, row, xcoms, starts)
+        return starts
+
+    def is_yet_to_start(self, at: int) -> bool:
+        return at in self._waiting or not (self.states[at] or at in self.busy)
+
+    def failed_step(self, ends: list[int]) -> int | None:
+        """Return the step whose failure is the item's, if there is one."""
+        states = self.states
+        at = next((end for end in ends if states[end] in _FAILURES), None)
+        while at is not None and states[at] != FAILED:
+            at = next(parent for parent in self._nodes[at].parents if states[parent] in _FAILURES)
+        return at
+
+    def pushes(self, positions: Any, result: int | None = None) -> XComs:
+        """Return the XComs of some steps, under the task's keys. Those of the result keep theirs, less its value."""
+        pushes = {}
+        for at in positions:
+            if xcoms := self.xcoms[at]:
+                for key, text in xcoms.items():
+                    if at != result or key == SKIP_KEY:
+                        pushes[step_key(self._nodes[at].name, key)] = text
+                    elif key != RETURN_KEY:
+                        pushes[key] = text
+        return pushes
+
+    def _consider(self, at: int, starts: list[int]) -> None:
+        node = self._nodes[at]
+        if self.states[at] or at in self.busy or (verdict := node.verdict(self.states)) == WAIT:
+            return
+        after, rows = 0, self.rows
+        for parent in node.parents:
+            after += rows[parent].stamp if rows[parent] else 0
+        if verdict == RUN and node.task_id not in self._ruled_out:
+            self._start(at, after, starts)
+        else:
+            state = SKIPPED if node.task_id in self._ruled_out else verdict
+            self._settle(at, StepRow(node.name, state, self._try_number, after), None, starts)
+
+    def _start(self, at: int, after: int, starts: list[int]) -> None:
+        self.busy[at] = after
+        if not (self._nodes[at].needs and (missing := self._missing(at))):
+            return starts.append(at)
+        self._waiting.append(at)
+        for giver in missing:
+            if giver not in self.busy:
+                self._start(giver, self.rows[giver].after, starts)
+
+    def _missing(self, at: int) -> list[int]:
+        return [giver for giver in self._nodes[at].needs if giver not in self.held and self.states[giver] == SUCCESS]
+
+    def _note(self, at: int, row: StepRow, xcoms: XComs | None) -> None:
+        self.states[at], self.rows[at], self.xcoms[at] = row.state, row, xcoms
+        if xcoms and SKIP_KEY in xcoms:
+            choice, children = json.loads(xcoms[SKIP_KEY]), [self._nodes[each] for each in self._nodes[at].children]
+            self._ruled_out |= {*choice.get("skipped", ())}
+            if "followed" in choice:
+                self._ruled_out |= {child.task_id for child in children}.difference(choice["followed"])
+
+    def _settle(self, at: int, row: StepRow, xcoms: XComs | None, starts: list[int]) -> None:
+        self._note(at, row, xcoms)
+        self.unsaved.append(at)
+        if self._waiting or self.held:
+            self._resume_readers(at, starts)
+        for child in self._nodes[at].children:
+            self._consider(child, starts)
+
+    def _resume_readers(self, at: int, starts: list[int]) -> None:
+        """For a step that has ended: go on with those that waited for its value, and drop the values that none will."""
+        nodes, states, busy = self._nodes, self.states, self.busy
+        for reader in nodes[at].readers:
+            if reader in self._waiting and (states[at] != SUCCESS or not self._missing(reader)):
+                self._waiting.remove(reader)
+                if states[at] == SUCCESS:
+                    starts.append(reader)
+                else:
+                    del busy[reader]
+                    states[reader], self.rows[reader] = WAIT, None
+                    self._consider(reader, starts)
+        for giver in (at, *nodes[at].needs):
+            if giver in self.held and all(states[each] and each not in busy for each in nodes[giver].readers):
+                del self.held[giver]

@@ -1,0 +1,341 @@
+"""
+Taking the items of a group from step to step. The rules:
+
+- Only so many items are in flight, and one begins only when another has ended. So no queue needs a bound of its own,
+  and no step ever waits for room in the next.
+- Whoever ends a call queues the item's next ones. A thread whose lane has those too goes on with them itself.
+- A step's callbacks run before its outcome counts, so none is ever owed.
+- A short batch starts once no item can join it: none in flight is yet to reach the step, and no other can begin.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any, NamedTuple
+
+from taskiter_runner.core.block import Member, Slice
+from taskiter_runner.core.flight import Flight, XComs
+from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph, step_key
+from taskiter_runner.core.outcome import Outcome, StepRow
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED
+from taskiter_runner.engine import fan_out
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.fan_out import Ending, FanOut
+from taskiter_runner.engine.feed import Feed
+from taskiter_runner.engine.stage import Queue, Stage
+from taskiter_runner.engine.threads import FEW_THREADS, Threads
+from taskiter_runner.inputs.calls import blame
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.sdk import assets
+from taskiter_runner.sdk.masking import describe
+
+log = logging.getLogger("taskiter")
+
+_LOOK_SECONDS, _LOOK_SECONDS_WITH_BATCHES = 0.05, 0.004
+_MOST_LOGGED = 10
+
+CallBack = Callable[[Outcome, str], None]
+"""Runs a call's callbacks for the state that it ends in, and adds what they push to its outcome."""
+
+
+class Progress(NamedTuple):
+    """What an item in flight has got done since it was last asked."""
+
+    item: Slice
+    steps: list[StepRow]
+    pushes: XComs
+
+
+class Flow:
+    """
+    The engine's `Work`. Any thread may call `record`, and one at a time `take_progress`.
+
+    :param builder: The group's.
+    :param stages: By number.
+    :param admission: That of whole items. Its width is how many are in flight.
+    """
+
+    def __init__(
+        self, graph: Graph, builder: Builder, stages: Sequence[Stage], admission: Admission, call_back: CallBack
+    ) -> None:
+        self.has_progress = False
+        self._graph, self._stages, self._admission, self._call_back = graph, stages, admission, call_back
+        self._labels, self._stop, self._try_number = builder.labels, builder.parent.stop, builder.parent.ti.try_number
+        self._roots = [at for at, node in enumerate(graph.nodes) if not node.parents]
+        self._ends, self._all = graph.ends, range(len(graph.nodes))
+        self._deciding = graph.leaves if graph.result is None else [graph.result]
+        """An item is skipped if all of these are."""
+        self._batched = [stage for stage in stages if stage.gatherer is not None]
+        self._room = deque([None] * admission.ceiling)
+        """An entry for each item that may begin. Taking one needs no lock."""
+        self._flights: dict[int, Flight] = {}
+        self._callbacks = Threads(FEW_THREADS)
+        self._calling: set[Future[None]] = set()
+        self._handled = 0
+        self._wake_engine: Callable[[], object] = lambda: None
+
+    def connect(self, feed: Feed, record: Callable[[Outcome], None]) -> None:
+        """Before it starts: say where whole items come from, and where their outcomes go."""
+        self._feed, self._record = feed, record
+
+    # -- For the engine
+
+    def start(self, wake: Callable[[], object]) -> None:
+        self._wake_engine = wake
+        self._feed.start(self._admit)
+
+    def halt(self) -> None:
+        self._feed.halt()
+        self._callbacks.close(busy_too=False)
+
+    @property
+    def is_spent(self) -> bool:
+        is_idle = self._has_no_more_items and len(self._room) == self._admission.ceiling and not self._calling
+        return is_idle or bool(self._stop.cause)
+
+    def look(self) -> float:
+        if self._room:  # Two threads that admit at once may each leave an item to the other.
+            self._admit()
+        for stage in self._batched:
+            if stage.gatherer and stage.queue.slots.has_free_slot and not stage.queue.ready:
+                batches = stage.gatherer.short_batches(monotonic(), can_more_come=self._can_more_come(stage))
+                stage.queue.ready.extend(batches)
+        return _LOOK_SECONDS_WITH_BATCHES if self._batched else _LOOK_SECONDS
+
+    def record(self, outcome: Outcome) -> None:
+        """For a call that has ended for good."""
+        if outcome.has_followup:
+            self._on_a_thread(self._call_back_and_go_on, outcome)
+        else:  # The slot of a batch may be busy with more of it.
+            self._go_on(outcome, None if outcome.slice.is_batch else self._stages[outcome.slice.step].queue)
+
+    def before_own_retry(self, outcome: Outcome) -> None:
+        if outcome.has_followup:
+            self._on_a_thread(lambda each: self._call_back(each, "up_for_retry"), outcome)
+
+    # -- For the recorder and the report
+
+    def take_progress(self) -> list[Progress]:
+        self.has_progress, found = False, []
+        for flight in list(self._flights.values()):
+            with flight.lock:
+                if flight.busy and (progress := self._progress_of(flight)).steps:
+                    found.append(progress)
+        return found
+
+    def items_at(self) -> list[int]:
+        """Return how many are at each step."""
+        busy = [at for flight in list(self._flights.values()) for at in list(flight.busy)]
+        return [busy.count(at) for at in self._all]
+
+    # -- Items
+
+    @property
+    def _has_no_more_items(self) -> bool:
+        return self._admission.is_closed or self._feed.is_spent
+
+    def _admit(self, here: Queue | None = None) -> None:
+        """:param here: The queue from which the caller is about to take a call."""
+        while self._room:
+            try:
+                self._room.pop()
+            except IndexError:
+                break
+            if not self._begin_next(here):
+                self._room.append(None)
+                break
+        if here is None or self._has_no_more_items:
+            self._wake_engine()
+
+    def _begin_next(self, here: Queue | None) -> bool:
+        while not self._admission.is_closed and (item := self._feed.take()) is not None:
+            flight = Flight(self._graph, item, self._try_number, monotonic())
+            if item.error is not None:
+                self._end_item(Outcome(None, item, [None], {0: item.error}, attempts=1))
+                continue
+            if self._labels.are_own:
+                flight.label = self._labels.of(item.arguments, None, None)
+            kept_steps, kept = item.block.kept_steps, None
+            if kept_steps:
+                kept, kept_steps[item.positions.start] = kept_steps[item.positions.start], None
+            if starts := flight.begin(self._roots, kept):
+                self._flights[item.index] = flight
+                self._launch(flight, starts, here)
+                return True
+            self._end_item(self._outcome_of(flight))
+        return False
+
+    def _launch(self, flight: Flight, starts: list[int], here: Queue | None) -> None:
+        for at in starts:
+            stage = self._stages[at]
+            stage = stage.listing or stage
+            stage.call(flight, flight.busy[at], monotonic() if stage.gatherer is not None else 0)
+            self._announce(stage.queue, here)
+
+    def _announce(self, queue: Queue, here: Queue | None) -> None:
+        if len(queue.ready) > (queue is here) and queue.slots.has_free_slot:
+            self._wake_engine()
+
+    def _end_item(self, outcome: Outcome) -> None:
+        if outcome.errors:
+            self._admission.count_failure()
+        elif self._admission.tolerated is not None:
+            self._admission.count_passes(1)
+        self._record(outcome)
+
+    def _outcome_of(self, flight: Flight) -> Outcome:
+        rows, result = flight.rows, self._graph.result
+        outcome = Outcome(None, flight.item, [None], steps=rows, microseconds=int((monotonic() - flight.began) * 1e6))
+        emitted = []
+        for at, row in enumerate(rows):
+            self._count(at, row, is_kept=flight.kept is not None and flight.kept.rows.get(at) is row)
+            outcome.attempts = max(outcome.attempts, row.attempts)
+            outcome.is_unflushed |= row.owes_flush
+            if row.assets:
+                emitted.append(row.assets)
+        if flight.errors and (failed := flight.failed_step(self._ends)) is not None:
+            outcome.errors, outcome.failed_step, result = {0: flight.errors[failed]}, rows[failed].name, None
+        elif SKIPPED in flight.states and all(flight.states[at] == SKIPPED for at in self._deciding):
+            outcome.skips, result = (0,), None
+        elif result is not None:
+            outcome.values[0] = (flight.xcoms[result] or {}).get(RETURN_KEY)
+        if flight.errors and not outcome.errors:
+            self._log_handled(flight)
+        outcome.pushed = flight.pushes(self._all, result) or None
+        outcome.assets = assets.joined(emitted) if emitted else None
+        outcome.has_particulars = bool(outcome.errors or outcome.skips or outcome.is_unflushed)
+        return outcome
+
+    def _count(self, at: int, row: StepRow, *, is_kept: bool) -> None:
+        counts = self._stages[at].counts
+        if row.state == SKIPPED:
+            counts.skipped += 1
+        elif is_kept:
+            counts.kept += 1
+
+    def _log_handled(self, flight: Flight) -> None:
+        self._handled += 1
+        for at, error in flight.errors.items() if self._handled <= _MOST_LOGGED else ():
+            name = self._labels.name(flight.item.index, flight.label)
+            step = self._graph.nodes[at].name
+            log.warning("%s: the step %s failed, and the trigger rules let the item go on", name, step, exc_info=error)
+
+    def _progress_of(self, flight: Flight) -> Progress:
+        unsaved, flight.unsaved = [at for at in flight.unsaved if flight.rows[at]], []
+        progress = Progress(flight.item, [flight.rows[at] for at in unsaved], flight.pushes(unsaved))
+        for at, calls in flight.fan_outs.items():
+            if xcoms := calls.take_unsaved():
+                progress.steps.append(
+                    StepRow(self._graph.nodes[at].name, UNFINISHED, self._try_number, flight.busy[at])
+                )
+                progress.pushes.update({step_key(progress.steps[-1].name, key): text for key, text in xcoms.items()})
+        return progress
+
+    # -- Calls
+
+    def _go_on(self, outcome: Outcome, here: Queue | None) -> None:
+        given = outcome.slice
+        stage, members = self._stages[given.step], given.members
+        stage.counts.calls += not stage.step.lists_input
+        stage.counts.seconds += outcome.microseconds / 1e6
+        if not outcome.errors and outcome.task.slice is given:
+            outcome.task.forget_arguments()
+        for offset, member in enumerate(members):
+            ending: Ending | None = stage.ending_of(outcome, offset)
+            assert ending is not None
+            if stage.step.lists_input:
+                ending = self._fan_out(self._stages[stage.step.at], member, ending, here)
+            elif member.position is not None:
+                ending = self._fan_in(stage, member, ending)
+            if ending is not None:
+                self._end_step(stage.step.at, member, ending, here)
+        self.has_progress = True
+
+    def _end_step(self, at: int, member: Member, ending: Ending, here: Queue | None) -> None:
+        flight, counts = member.flight, self._stages[at].counts
+        state, xcoms, value, error, attempts, microseconds, owes_flush, emitted, position = ending
+        row = StepRow(
+            counts.name, state, self._try_number, member.after, attempts, microseconds, owes_flush, None, emitted
+        )
+        if error is not None:
+            if position is not None:
+                blame(error, f"It was value {position} of the input of the step {counts.name}")
+            row.error, flight.errors[at] = describe(error), error
+            counts.failed += 1
+        elif state == SUCCESS:
+            counts.success += 1
+        with flight.lock:
+            starts = flight.end(at, row, xcoms, value)
+            has_ended = not flight.busy
+        if has_ended:
+            del self._flights[flight.item.index]
+            self._end_item(self._outcome_of(flight))
+            if not self._begin_next(here):
+                self._room.append(None)
+                self._admit(here)
+        else:
+            self._launch(flight, starts, here)
+
+    def _fan_out(self, stage: Stage, member: Member, listed: Ending, here: Queue | None) -> Ending | None:
+        """For an item whose input to a step has been listed. Return how the step ends, unless it has calls to make."""
+        flight, at, block = member.flight, stage.step.at, listed.value
+        earlier = flight.kept.parts.get(at, {}) if flight.kept else {}
+        if listed.state == SUCCESS and stage.step.has_source and (error := fan_out.no_longer_given(earlier, block)):
+            listed = Ending(FAILED, error=error)
+        if listed.state != SUCCESS:
+            return listed._replace(xcoms=fan_out.stored(earlier), value=None)
+        calls = FanOut(
+            block.of_arguments, earlier, self._try_number, now := monotonic(), is_stored=not stage.step.hands_on
+        )
+        if not calls.left:
+            return self._ending_of(stage, calls)
+        to_run = [position for position in range(len(block)) if position not in calls.parts]
+        with flight.lock:
+            flight.fan_outs[at] = calls
+        stage.call_each(flight, member.after, block, to_run, now)
+        self._announce(stage.queue, here)
+        return None
+
+    def _fan_in(self, stage: Stage, member: Member, ending: Ending) -> Ending | None:
+        with member.flight.lock:
+            (calls := member.flight.fan_outs[stage.step.at]).add(member.position, ending)
+            if calls.left:
+                return None
+            del member.flight.fan_outs[stage.step.at]
+        return self._ending_of(stage, calls)
+
+    def _ending_of(self, stage: Stage, calls: FanOut) -> Ending:
+        children = [self._graph.nodes[child] for child in self._graph.nodes[stage.step.at].children]
+        skipped = [child.task_id for child in children if child.rule in SKIPPED_WITH_ANY_PARENT]
+        return calls.ending(monotonic(), stage.builder.parent.policy.tolerated_failures, skipped)
+
+    def _can_more_come(self, stage: Stage) -> bool:
+        at, flights = stage.step.at, list(self._flights.values())
+        for flight in reversed(flights):
+            if flight.is_yet_to_start(at) or (stage.listing and at in flight.busy and at not in flight.fan_outs):
+                return True
+        if self._has_no_more_items or self._room:
+            return not self._has_no_more_items
+        gathered = set[int]().union(*(each.gatherer.indexes() for each in self._batched if each.gatherer))
+        return any(flight.item.index not in gathered for flight in flights)  # Such a one will make room.
+
+    # -- Callbacks
+
+    def _call_back_and_go_on(self, outcome: Outcome) -> None:
+        self._call_back(outcome, outcome.state)
+        if not self._stop.cause:
+            self._go_on(outcome, None)
+
+    def _on_a_thread(self, work: Callable[[Outcome], Any], outcome: Outcome) -> None:
+        self._calling.add(job := self._callbacks.submit(work, outcome))
+        job.add_done_callback(self._after_callbacks)
+
+    def _after_callbacks(self, job: Future[None]) -> None:
+        if error := job.exception():
+            self._stop.set(error)
+        self._calling.discard(job)
+        self._wake_engine()

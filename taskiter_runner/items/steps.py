@@ -1,0 +1,130 @@
+"""One step of a group in one try, and what a call of it can ask of its item."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from taskiter_runner.core.block import Slice
+from taskiter_runner.core.flight import Values
+from taskiter_runner.core.graph import RETURN_KEY, Graph, split_key
+from taskiter_runner.inputs.step_values import OfItem, StepValue, copy_of
+from taskiter_runner.sdk.xcom_args import is_arg_set
+from taskiter_runner.storage import codec
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    group: Any
+    """The `Parent` of the whole task."""
+    graph: Graph
+    at: int
+    """Its position in the graph."""
+    taken: dict[str, Any] = field(default_factory=dict)
+    """The arguments that hold references to the item's values."""
+    late: set[str] = field(default_factory=set)
+    """Those of them that are resolved as they are rendered, since they also hold templates or ``.map()``."""
+    retries: int = 0
+    outlets: list[Any] = field(default_factory=list)
+    iterates: bool = False
+    has_source: bool = False
+    in_memory: frozenset[int] = frozenset()
+    """The steps that store no value."""
+    lists_input: bool = False
+    """Whether this is not the step itself, but the call that lists what it iterates over for an item."""
+
+    @property
+    def name(self) -> str:
+        return self.graph.nodes[self.at].name
+
+    @property
+    def hands_on(self) -> bool:
+        """Whether what it returns is needed, and is not stored."""
+        return self.lists_input or bool(self.graph.nodes[self.at].readers)
+
+    def position_of(self, task_id: Any) -> int | None:
+        return next((at for at, node in enumerate(self.graph.nodes) if node.task_id == task_id), None)
+
+    def reference_for(self, output: Any) -> StepValue | None:
+        return reference_for(output, self.group.name, self.group.recipe.group)
+
+
+def reference_for(output: Any, task_id: str, group: Any) -> StepValue | None:
+    """Return what a `StepOutput` is to the steps of a group, or None if it is another group's."""
+    if output.operator.task_id != task_id:
+        return None
+    name, key = split_key(output.key)
+    at = group.result if name is None else [step.name for step in group.steps].index(name)
+    return StepValue(at, key, key == RETURN_KEY or group.steps[at].field("multiple_outputs"))
+
+
+class StepCall:
+    """In a batch, whatever is asked of the item is a list with a value for each."""
+
+    def __init__(self, step: StepPlan, given: Slice) -> None:
+        self.step = step
+        self._given = given
+
+    @property
+    def label(self) -> str:
+        position = None if self._given.is_batch else self._given.members[0].position
+        return f"step {self.step.name}" if position is None else f"step {self.step.name}[{position}]"
+
+    def instance_fields(self, parent: Any) -> dict[str, Any]:
+        """Return those in which its ``ti`` differs from an item's. A retry in place counts as a try."""
+        position = self._given.members[0].position
+        return {
+            "task_id": self.step.graph.nodes[self.step.at].task_id,
+            "index": self._given.index if position is None else position,
+            "try_number": parent.try_number + self._given.retries,
+            "max_tries": parent.try_number - 1 + self.step.retries,
+        }
+
+    def value_of(self, reference: OfItem) -> Any:
+        values = [copy_of(reference, member.flight) for member in self._given.members]
+        return values if self._given.is_batch else values[0]
+
+    def names_a_step(self, task_ids: Any) -> bool:
+        task_ids = task_ids if isinstance(task_ids, list | tuple | set) else [task_ids]
+        return any(self.step.position_of(each) is not None for each in task_ids)
+
+    def pull(self, ti: Any, task_ids: Any, key: str, options: Mapping[str, Any]) -> Any:
+        """Answer ``xcom_pull`` as for the item's own map index."""
+        if not isinstance(task_ids, str):
+            pulled = (ti.xcom_pull(each, key=key, **options) for each in task_ids)
+            is_nested = isinstance(options.get("map_indexes"), Iterable)
+            return [value for values in pulled for value in values] if is_nested else list(pulled)
+        indexes = asked if is_arg_set(asked := options.get("map_indexes", ti.map_index)) else ti.map_index
+        if isinstance(indexes, Iterable):
+            return [self._pulled(ti, task_ids, key, index, options.get("default")) for index in indexes]
+        return self._pulled(ti, task_ids, key, indexes, options.get("default"))
+
+    def members_to_send(self) -> list[Any]:
+        """For a worker process, which gets no more than it can ask for."""
+        needs = self.step.graph.nodes[self.step.at].needs if self.step.late else ()
+        members = []
+        for member in self._given.members:
+            flight = member.flight
+            held = {at: flight.held[at] for at in needs if at in flight.held}
+            values = Values(flight.arguments if self.step.late else {}, flight.xcoms.copy(), held)
+            members.append(replace(member, flight=values))
+        return members
+
+    def _pulled(self, ti: Any, task_id: str, key: str, index: int | None, default: Any) -> Any:
+        at = self.step.position_of(task_id)
+        assert at is not None
+        if index is None or index < 0:
+            return default
+        if index != ti.map_index:
+            raise ValueError(
+                f"a step can pull only its own item's XComs from {task_id}, and not those of index {index}; "
+                "read all items' in a task after the group"
+            )
+        if at in self.step.in_memory and key == RETURN_KEY:
+            raise ValueError(f"{task_id} has do_xcom_push=False, so a step gets its value only as an argument")
+        texts = [(member.flight.xcoms[at] or {}).get(key, "null") for member in self._given.members]
+        values = [default if text == "null" else codec.decode(text) for text in texts]
+        return values if self._given.is_batch else values[0]

@@ -1,0 +1,210 @@
+"""What makes the calls of each step in one try. A task that is no group is its own one step."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from airflow.sdk import XComArg
+
+from taskiter_runner.core.graph import Graph, Node, split_key
+from taskiter_runner.core.policy import ItemPolicy
+from taskiter_runner.inputs import upstreams
+from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.items import Product, Rows
+from taskiter_runner.inputs.sources import Source
+from taskiter_runner.inputs.step_values import Known, OfItem, StepOutput, StepValue, leaves_in, with_leaves
+from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.factory import TaskFactory
+from taskiter_runner.items.parent import Parent
+from taskiter_runner.items.recipe import Group, Step
+from taskiter_runner.items.steps import StepPlan, reference_for
+from taskiter_runner.sdk.isolation import members
+from taskiter_runner.sdk.node import references_in
+from taskiter_runner.sdk.pattern import Pattern
+from taskiter_runner.sdk.references import keys_taken_by
+from taskiter_runner.task import listing_call
+from taskiter_runner.task.job import Job
+
+_NAMES_AN_INDEX = re.compile(r"\.(?:map_)?index\b").search
+
+
+class Steps:
+    """For the task, and for a worker process that has parsed the Dag file itself."""
+
+    def __init__(self, job: Job) -> None:
+        self.builder = Builder(job)
+        """That of whole items."""
+        self.factories: list[TaskFactory] = []
+        """By the numbers that slices have: the steps, and then the calls that list the inputs of those that iterate."""
+        self.graph: Graph | None = None
+        self.uses_index = False
+        """Whether a step's template may depend on where its item stands."""
+        self._job = job
+        if job.recipe.group is None:
+            self.factories.append(TaskFactory(self.builder))
+        else:
+            self._add_steps_of(job.recipe.group)
+
+    @property
+    def in_processes(self) -> dict[int, TaskFactory]:
+        numbered = enumerate(self.factories)
+        return {number: each for number, each in numbered if each.builder.parent.policy.run_in == "process"}
+
+    def check_shared_values(self) -> None:
+        for factory in self.factories:
+            factory.builder.check_shared_values()
+
+    def _add_steps_of(self, group: Group) -> None:
+        job, stored = self._job, [bool(step.field("do_xcom_push")) for step in group.steps]
+        self._known: dict[int, Known] = {}
+        splits = [self._split(parent.recipe.pattern) for parent in job.steps]
+        inputs = {
+            at: self._with_own_references(parent.recipe.inputs)
+            for at, parent in enumerate(job.steps)
+            if group.steps[at].iterates
+        }
+        listings = {at: self._split(listing_call.pattern_for(each, splits[at][0])) for at, each in inputs.items()}
+        taken = [
+            [own, *([listings[at][1], inputs[at].value] if at in inputs else [])] for at, (_, own) in enumerate(splits)
+        ]
+        self.graph = graph = _graph_of(job, group, taken, stored)
+        in_memory = frozenset(at for at, is_stored in enumerate(stored) if not is_stored)
+        plans = [
+            StepPlan(job, graph, at, retries=step.field("retries") or 0, in_memory=in_memory)
+            for at, step in enumerate(group.steps)
+        ]
+        for plan, parent, step, split in zip(plans, job.steps, group.steps, splits, strict=True):
+            has_source = parent.recipe.inputs.source is not None
+            plan = replace(plan, outlets=step.field("outlets"), iterates=step.iterates, has_source=has_source)
+            self._add(parent, plan, *split)
+        for at, split in listings.items():
+            parent, policy = job.steps[at], job.steps[at].policy
+            policy = ItemPolicy(
+                **{name: getattr(policy, name) for name in ("retries", "retry_delay", "retry_on", "timeout")}
+            )
+            parent = replace(parent, recipe=replace(parent.recipe, policy=policy, concurrency=None), item_fields={})
+            self._add(parent, replace(plans[at], lists_input=True), *split)
+        builders = [factory.builder for factory in self.factories]
+        names = [f"the step {step.name}" for step in group.steps] + [
+            f"the input of {group.steps[at].name}" for at in inputs
+        ]
+        wiring = {
+            f"the step {step.name}": _wiring(step, node, parent.recipe.pattern, own)
+            for step, node, parent, own in zip(group.steps, graph.nodes, job.steps, taken, strict=True)
+        }
+        self.builder.take_in(
+            dict(zip(names, builders, strict=True)), wiring | {"the step that is returned": group.result}
+        )
+
+    def _add(self, parent: Parent, plan: StepPlan, pattern: Pattern, taken: dict[str, Any]) -> None:
+        plan = replace(plan, taken=taken, late=set())
+        builder = Builder(replace(parent, recipe=replace(parent.recipe, pattern=pattern), step=plan))
+        plan.late.update(name for name, value in taken.items() if _is_late(value, builder))
+        if plan.late and parent.policy.batch_size:
+            raise TypeError(
+                f"the step {plan.name} has batch_size, so its argument {min(plan.late)!r} can't hold a template or "
+                ".map() beside an item's value; make that value in an earlier step"
+            )
+        if builder.has_templates or plan.late:
+            texts, files = _texts_in([pattern.partial_arguments, taken]), tuple(pattern.mapped.template_ext)
+            self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in texts)
+        self.factories.append(TaskFactory(builder))
+
+    def _split(self, pattern: Pattern) -> tuple[Pattern, dict[str, Any]]:
+        """Return it with only what all items share, and its other arguments."""
+        arguments = pattern.function_arguments if pattern.is_decorated else pattern.given_arguments
+        own = {name: value for name, value in arguments.items() if any(map(self._is_of_item, leaves_in(value)))}
+        return pattern.without_arguments(own), with_leaves(own, self._own_reference)
+
+    def _is_of_item(self, leaf: Any) -> bool:
+        is_of_a_step = isinstance(leaf, StepOutput) and leaf.operator.task_id == self._job.name
+        return is_of_a_step or isinstance(leaf, OfItem)
+
+    def _own_reference(self, leaf: Any) -> Any:
+        """Return one that needs no request, and that a worker process can be sent."""
+        if isinstance(leaf, OfItem | Known):
+            return leaf
+        if self._is_of_item(leaf):
+            return reference_for(leaf, self._job.name, self._job.recipe.group)
+        if id(leaf) not in self._known:
+            self._known[id(leaf)] = Known(upstreams.resolve(leaf, self._job.context))
+        return self._known[id(leaf)]
+
+    def _with_own_references(self, inputs: Product | Rows) -> Product | Rows:
+        return replace(inputs, value=with_leaves(inputs.value, self._own_reference))
+
+
+def steps_behind(child: Any, task_id: str, group: Group) -> set[int] | None:
+    """Return the steps that a task after a group follows, or None if it follows the whole."""
+    names = [step.name for step in group.steps]
+    taken = {split_key(key)[0] for key in keys_taken_by(child, task_id)}
+    found = {names.index(name) for name in taken if name is not None and name in names}
+    found |= {at for at, step in enumerate(group.steps) if child.task_id in step.children_outside}
+    if None in taken and found and group.result is not None:
+        found.add(group.result)
+    return found or None
+
+
+def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> Graph:
+    steps, task_ids = group.steps, [step.node.task_id for step in group.steps]
+    parents = [tuple(sorted(map(task_ids.index, step.node.upstream_task_ids))) for step in steps]
+    needs = [
+        tuple(sorted({each.step for each in leaves_in(own) if isinstance(each, StepValue) and not stored[each.step]}))
+        for own in taken
+    ]
+    nodes = tuple(
+        Node(
+            step.name,
+            task_ids[at],
+            parents[at],
+            tuple(other for other, own in enumerate(parents) if at in own),
+            str(getattr(rule := step.field("trigger_rule"), "value", rule)),
+            step.outside,
+            needs[at],
+            tuple(other for other, own in enumerate(needs) if at in own),
+        )
+        for at, step in enumerate(steps)
+    )
+    children = job.node.dag.get_task(job.name).downstream_list
+    outside = {at for child in children for at in steps_behind(child, job.name, group) or ()}
+    return Graph(nodes, group.result, tuple(sorted(outside)))
+
+
+def _is_late(value: Any, builder: Builder) -> bool:
+    if any(isinstance(each, XComArg) for each in references_in(value)):
+        return True
+    return builder.is_template(with_leaves(value, lambda _: None))
+
+
+def _wiring(step: Step, node: Node, pattern: Pattern, taken: Any) -> Any:
+    """Return what, besides its shared arguments, makes it the step that it is."""
+
+    def described(leaf: Any) -> Any:
+        return leaf.value if isinstance(leaf, Known) else (type(leaf).__name__, *vars(leaf).values())
+
+    code = [getattr(each, "__qualname__", None) for each in (pattern.operator_class, pattern.function)]
+    return code, node.parents, node.rule, step.field("do_xcom_push"), _described(taken, described)
+
+
+def _described(value: Any, leaf: Any) -> Any:
+    if isinstance(value, dict):
+        return [(name, _described(each, leaf)) for name, each in value.items()]
+    if isinstance(value, list | tuple):
+        return [_described(each, leaf) for each in value]
+    if isinstance(value, GeneratorCall):
+        return value.of.name, value.callables if isinstance(value, Source) else ()
+    if isinstance(value, XComArg):
+        inner = getattr(value, "args", None) or [getattr(value, "arg", None)]
+        return type(value).__name__, _described(inner, leaf), getattr(value, "callables", ())
+    return leaf(value) if isinstance(value, OfItem | Known) else value
+
+
+def _texts_in(value: Any) -> list[str]:
+    found, seen = [value], {id(value)}
+    for holder in found:  # It grows meanwhile.
+        new = {id(each): each for each in members(holder) if id(each) not in seen}
+        seen.update(new)
+        found += new.values()
+    return [each for each in found if isinstance(each, str)]
