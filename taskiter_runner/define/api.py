@@ -165,7 +165,7 @@ def _is_group(target: Any) -> bool:
 
 
 def _define_group(target: Any, inputs: Any, add: Callable[[Recipe], IteratedOperator]) -> Any:
-    features.require(features.GROUPS)  # First, as what follows may not import without it.
+    features.require(features.GROUPS, features.CLASSIC_OPERATORS)  # First, as what follows may not import without it.
     from taskiter_runner.define import group
 
     return group.define(target, inputs, add)

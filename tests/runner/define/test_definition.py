@@ -58,7 +58,7 @@ def serialized(define):
         (lambda: bash(item_policy=ItemPolicy()).expand(bash_command=["x"]), "bash has item_policy"),
         (lambda: add.override(task_concurrency=2)(1), "task_concurrency"),
         (lambda: BashOperator(task_id="x", bash_command="x", item_policy=ItemPolicy()), "item_policy"),
-        (lambda: iterate(print, a=[1]), "needs a @task function"),
+        (lambda: iterate(print, a=[1]), "needs a @task or @task_group function"),
     ],
 )
 def test_a_mistake_fails_at_parse_time_by_name(dag, define, message):

@@ -7,10 +7,10 @@ from airflow import settings
 from airflow.policies import hookimpl
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
-from airflow.sdk import DAG, BaseOperator, setup, task, task_group
+from airflow.sdk import DAG, BaseOperator, setup, task
 from airflow.serialization.serialized_objects import DagSerialization
 
-from taskiter_runner import ItemPolicy, iterate
+from taskiter_runner import ItemPolicy
 from taskiter_runner.testing import run_task
 
 
@@ -134,18 +134,3 @@ def test_a_policy_can_read_and_change_the_width_and_the_item_policy(dag, across)
     for name, value in [("task_concurrency", 0), ("item_policy", {}), ("item_policy", ItemPolicy(key="{y}"))]:
         with pytest.raises((TypeError, ValueError), match=" of t "):
             setattr(node, name, value)
-
-
-@pytest.mark.parametrize(
-    "define",
-    [
-        lambda group: group.iterate(x=[1]),
-        lambda group: group.stream(x=[1]),
-        lambda group: group.iterate_kwargs([{"x": 1}]),
-        lambda group: group.spread(across=2),
-        lambda group: iterate(group, x=[1]),
-    ],
-)
-def test_a_task_group_says_what_to_write_instead_of_iterating(dag, define):
-    with pytest.raises(TypeError, match=r"the task group echo can't iterate.*Iterate each task.*echo\.expand\(\)"):
-        define(task_group(echo))

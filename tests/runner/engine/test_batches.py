@@ -69,7 +69,9 @@ class Rig:
                 break
             self.now, attempt = max(self.now, attempt.retry_at), attempt.following()
         inputs, labels = SimpleNamespace(source=None), SimpleNamespace(needs_context=False, are_own=False)
-        parent = SimpleNamespace(ti=SimpleNamespace(try_number=1), policy=policy, recipe=SimpleNamespace(inputs=inputs))
+        parent = SimpleNamespace(
+            ti=SimpleNamespace(try_number=1), policy=policy, recipe=SimpleNamespace(inputs=inputs, group=None)
+        )
         self.rows, self.failures, self.followups = RowMaker(SimpleNamespace(labels=labels, parent=parent)).rows_of(
             outcomes
         )

@@ -33,6 +33,6 @@ def test_numpy_and_an_import_of_polars_leave_a_fork_safe_and_a_query_does_not():
 
 def test_in_the_callers_process_workers_are_refused_beside_a_librarys_threads(monkeypatch):
     monkeypatch.setattr(foreign_threads, "native", lambda: {"polars-0"})
-    factory = SimpleNamespace(builder=SimpleNamespace(parent=SimpleNamespace(name="work")))
+    steps = SimpleNamespace(builder=SimpleNamespace(parent=SimpleNamespace(name="work")), in_processes={})
     with pytest.raises(RuntimeError, match=r'under dag.test\(\).*polars-0.*run_in="thread"'):
-        workers.start_pool(factory)
+        workers.start_pool(steps)

@@ -78,7 +78,7 @@ class Rig:
 
     def item(self, act=lambda value: None, error=None):
         builder = SimpleNamespace(supplies=self._supplies, parent=self)
-        (task := IndexedTask(builder, SimpleNamespace(index=0))).equip()
+        (task := IndexedTask(builder, SimpleNamespace(index=0, members=()))).equip()
         act(value := task._opened[self._supplies[0]])
         task.leave_resources(error)
         return value

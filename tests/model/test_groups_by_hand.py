@@ -1,0 +1,176 @@
+"""What a group's next try keeps, in the cases that no generated one has."""
+
+import pytest
+from airflow.sdk import task, task_group
+
+from taskiter_runner import ItemPolicy, resource, source
+
+from .play import stage
+from .test_by_hand import KILLED, Tries, die
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stage():
+    with stage():
+        yield
+
+
+@pytest.fixture
+def tries():
+    return Tries()
+
+
+def group(function, **options):
+    return task_group(group_id="work", task_concurrency=1, **options)(function)
+
+
+def step(function, **options):
+    return task(function, task_concurrency=1, **options)
+
+
+def test_an_item_that_was_in_flight_at_a_kill_goes_on_at_its_step_and_value(tries):
+    calls = []
+
+    def split(x):
+        calls.append("split")
+        return [1, 2, 3, 4]
+
+    def embed(chunk):
+        if (chunk, tries.number) == (3, 1):
+            die()
+        else:
+            calls.append(chunk)
+        return -chunk
+
+    def define():
+        return group(
+            lambda x: step(lambda all: calls.append(all), task_id="store")(step(embed).iterate(chunk=step(split)(x)))
+        ).iterate(x=[0])
+
+    tries.run(define, KILLED)
+    assert tries.run(define).state == "success"
+    assert calls == ["split", 1, 2, 3, 4, [-1, -2, -3, -4]]
+
+
+def test_a_finished_call_does_not_count_for_another_value_in_its_place(tries):
+    stored = []
+
+    def embed(chunk):
+        assert chunk != "bad"
+        return chunk, tries.number
+
+    def work(x):
+        lists = {1: ["a", "b", "bad"], 2: ["a", "c", "b"]}
+        chunks = step(lambda: lists[tries.number], task_id="split", do_xcom_push=False)()
+        step(lambda all: stored.extend(all), task_id="store")(step(embed).iterate(chunk=chunks))
+
+    tries.run(lambda: group(work).iterate(x=[0]))
+    tries.run(lambda: group(work).iterate(x=[0]))
+    assert stored == [("a", 1), ("c", 2), ("b", 2)]
+
+
+def test_a_steps_source_that_leaves_out_what_is_done_fails_the_item_in_every_try(tries):
+    unsent = [1, 2]
+
+    @source
+    def outbox():
+        yield from list(unsent)
+
+    def send(row):
+        assert (row, tries.number) != (2, 1)
+        unsent.remove(row)
+
+    def define():
+        return group(lambda x: step(send).iterate(row=outbox())).iterate(x=[0])
+
+    tries.run(define)
+    assert all("no longer gives 1 of the values" in str(tries.run(define).error) for _ in range(2))
+
+
+def test_a_step_runs_again_if_a_resource_may_have_lost_its_work(tries):
+    calls = []
+
+    @resource(buffered=True)
+    def writer():
+        yield
+
+    def last(_):
+        if tries.number == 1:
+            die()
+
+    def work(x):
+        read = step(lambda x: calls.append("read"), task_id="read")(x)
+        step(last)(step(lambda _, out: calls.append("write"), task_id="write")(read, writer()))
+
+    tries.run(lambda: group(work).iterate(x=[0]), KILLED)
+    assert tries.run(lambda: group(work).iterate(x=[0])).state == "success"
+    assert calls == ["read", "write", "write"]
+
+
+@pytest.mark.parametrize("edit", ["none", "argument", "input", "wiring", "function", "added step", "returned step"])
+def test_no_step_is_kept_after_an_edit_that_could_change_its_value(tries, edit):
+    calls = []
+
+    def first(x, factor):
+        calls.append(x * factor)
+        return x
+
+    def other(x, factor):
+        return first(x, factor)
+
+    def last(_):
+        assert tries.number > 1
+
+    def define():
+        now = edit if tries.instance.state else "none"
+
+        def work(x, y):
+            function = other if now == "function" else first
+            made = step(function, task_id="first")(y if now == "wiring" else x, 2 if now == "argument" else 1)
+            ended = step(last)(step(lambda x: x, task_id="added")(made) if now == "added step" else made)
+            return made if now == "returned step" else ended
+
+        return group(work).iterate(x=[5 if now == "input" else 1], y=[3])
+
+    tries.run(define)
+    assert tries.run(define).state == "success"
+    assert len(calls) == (1 if edit == "none" else 2)
+
+
+@pytest.mark.parametrize(("argument", "expected"), [("{{ ti.map_index }}", ["0", "1"]), ("{{ ti.task_id }}", [])])
+def test_a_keyed_item_that_moves_keeps_its_steps_unless_a_template_names_its_index(tries, argument, expected):
+    again = []
+
+    def first(text):
+        again.extend([text] * (tries.number > 1))
+
+    def last(_):
+        assert tries.number > 1
+
+    def define():
+        items = ["b", "a"] if tries.instance.state else ["a", "b"]
+        return group(lambda x: step(last)(step(first)(argument)), item_policy=ItemPolicy(key="{x}")).iterate(x=items)
+
+    tries.run(define)
+    assert (tries.run(define).state, again) == ("success", expected)
+
+
+def test_a_step_finds_its_remote_job_again_unless_a_step_before_it_has_run_again(tries):
+    found = []
+
+    def flaky():
+        assert tries.number > 2
+
+    def submit(task_state_store, ti):
+        found.append((ti.task_id, task_state_store.get("job")))
+        task_state_store.set("job", tries.number)
+        assert tries.number > 1
+
+    def work(x):
+        step(submit, task_id="alone")()
+        step(flaky)() >> step(submit, task_id="after", trigger_rule="all_done")()
+
+    tries.run(lambda: group(work).iterate(x=[0]))
+    found.clear()
+    tries.run(lambda: group(work).iterate(x=[0]))
+    assert dict(found) == {"work.alone": 1, "work.after": None}
