@@ -19,12 +19,12 @@ from typing import Any
 
 import msgspec
 import wrapt
-from airflow.sdk import DAG, BaseOperator, Variable, task
+from airflow.sdk import DAG, BaseOperator, Variable, task, task_group
 from airflow.sdk.exceptions import AirflowFailException
 
-from taskiter_conformance.chaos.journal import note
+from taskiter_conformance.chaos.journal import executions_in, note
 from taskiter_conformance.chaos.order import Found, Order, expected_value
-from taskiter_conformance.chaos.plan import MAPPED_CHUNK, MAPPED_ITEMS, SHARES, Plan
+from taskiter_conformance.chaos.plan import MAPPED_CHUNK, MAPPED_ITEMS, SHARES, WORK, Group, Plan
 from taskiter_conformance.protocol.probe import FOLDER_VARIABLE, leave_mark
 from taskiter_runner import ItemPolicy, resource, source
 
@@ -38,17 +38,25 @@ def _order() -> Order:
     return msgspec.json.decode((_folder() / "order").read_bytes(), type=Order)
 
 
-class Call:
-    """One attempt at one item, or at a batch. Each item in it is an execution, named after its try."""
+def _start(step: str, item: list[Any], taken: Any) -> str:
+    """Return the name of a new execution. ``taken`` is what earlier steps have given it."""
+    name = f"{_order().try_number}-{secrets.token_hex(6)}-{step}"
+    note(_folder(), "start", item[0], name, step)
+    if _order().plan.group:
+        note(_folder(), "took", item[0], " ".join(dict.fromkeys(executions_in(repr(taken)))), step)
+    return name
 
-    def __init__(self, item: list[Any], shared: Any, client: Any) -> None:
+
+class Call:
+    """One attempt at one item, or at a batch. Each item in it is an execution."""
+
+    def __init__(self, item: list[Any], shared: Any, client: Any, taken: Any) -> None:
         self._order = order = _order()
         self._client = client
         self.items = item if order.plan.batch_size else [item]
-        self._names = [f"{order.try_number}-{secrets.token_hex(6)}" for _ in self.items]
         self._values = [expected_value(order.plan, each, list(shared)) for each in self.items]
-        for (number, _), name in zip(self.items, self._names, strict=True):
-            note(_folder(), "start", number, name)
+        of_each = taken if order.plan.batch_size and order.plan.group else [taken] * len(self.items)
+        self._names = [_start(WORK, *each) for each in zip(self.items, of_each, strict=True)]
 
     def pauses(self) -> Iterator[float]:
         order = self._order
@@ -87,15 +95,15 @@ def _holds(items: list[Any]) -> bool:
     return any(number == _order().held for number, _ in items)
 
 
-def in_thread(item: list[Any], shared: Any, client: Any) -> Any:
-    call = Call(item, shared, client)
+def in_thread(item: list[Any], shared: Any, client: Any, taken: Any = None) -> Any:
+    call = Call(item, shared, client, taken)
     for seconds in call.pauses():
         time.sleep(seconds)
     return call.result()
 
 
-async def on_loop(item: list[Any], shared: Any, client: Any) -> Any:
-    call = Call(item, await asyncio.to_thread(lambda: list(shared)), client)
+async def on_loop(item: list[Any], shared: Any, client: Any, taken: Any = None) -> Any:
+    call = Call(item, await asyncio.to_thread(lambda: list(shared)), client, taken)
     for seconds in call.pauses():
         await asyncio.sleep(seconds)
     return call.result()
@@ -104,11 +112,11 @@ async def on_loop(item: list[Any], shared: Any, client: Any) -> Any:
 class Killable(BaseOperator):
     """Once killed it returns at once, with a value that must never be kept. The held item has a child process."""
 
-    template_fields = ("item", "shared")
+    template_fields = ("item", "shared", "taken")
 
-    def __init__(self, *, item: list[Any], shared: Any, client: Any, **kwargs: Any) -> None:
+    def __init__(self, *, item: list[Any], shared: Any, client: Any, taken: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.item, self.shared, self.client = item, shared, client
+        self.item, self.shared, self.client, self.taken = item, shared, client, taken
         self._killed = threading.Event()
         self._name = secrets.token_hex(6)
 
@@ -121,7 +129,7 @@ class Killable(BaseOperator):
         if _holds(self._items):
             child = subprocess.Popen(["sleep", "600"], start_new_session=True)
             note(_folder(), "child", detail=str(child.pid))
-        call = Call(self.item, self.shared, self.client)
+        call = Call(self.item, self.shared, self.client, self.taken)
         if any(self._killed.wait(seconds) for seconds in call.pauses()):
             return call.result(cut_short=True)
         if child:
@@ -137,6 +145,43 @@ class Killable(BaseOperator):
             Variable.get("absent", None)
         elif _order().plan.on_kill == "hangs":
             threading.Event().wait()
+
+
+class Unstorable:
+    def __init__(self, execution: str) -> None:
+        self._execution = execution
+
+    def __repr__(self) -> str:
+        return self._execution
+
+
+def _run_step(step: str, items: list[Any], taken: list[Any], pace: float = 0) -> list[str]:
+    """Return an execution for each item. ``pace`` is its time, as a share of what ``work`` takes."""
+    names = [_start(step, *each) for each in zip(items, taken, strict=True)]
+    time.sleep(_order().is_struck * _order().plan.call_seconds * pace * (items[0][0] % 4) / 3)
+    for (number, _), name in zip(items, names, strict=True):
+        note(_folder(), "finish", number, name, step)
+    return names
+
+
+def first(item: list[Any]) -> Any:
+    return list(enumerate(_run_step("first", [item], [None]) * 2))
+
+
+def carry(item: list[Any], taken: Any) -> Any:
+    return Unstorable(*_run_step("carry", [item], [taken]))
+
+
+def side(item: list[Any], taken: Any, kind: str) -> Any:
+    if kind == "batched":
+        return _run_step("side", item, taken, 1)
+    if kind == "nested":
+        return _run_step(f"side{taken[0]}", [item], [taken], 1 - taken[0])[0]
+    return _run_step("side", [item], [taken], 1)[0]
+
+
+def last(item: list[Any], taken: Any) -> Any:
+    return [taken[0][0], *_run_step("last", [item], [taken], 0.5)]
 
 
 class Opened:
@@ -218,19 +263,37 @@ def _noting_sigterm(install: Callable[..., Any], _: Any, args: Any, kwargs: Any)
     return install(args[0], handle) if is_handler else install(*args, **kwargs)
 
 
+def _steps(item: Any, group: Group, kind: str, options: dict[str, Any], shared: Any, client: Any) -> Any:
+    begun = task(retries=0)(first)(item)
+    sides: list[Any] = []
+    if group.side:
+        step: Any = task(retries=0, item_policy=ItemPolicy(batch_size=3 if group.side == "batched" else None))(side)
+        is_nested = group.side == "nested"
+        sides = [
+            step.partial(item=item, kind="nested").iterate(taken=begun) if is_nested else step(item, begun, group.side)
+        ]
+    carried = task(retries=0, do_xcom_push=False)(carry)(item, [begun, *([] if group.has_last else sides)])
+    arguments: dict[str, Any] = {"item": item, "shared": shared, "client": client, "taken": carried}
+    if kind == "operator":
+        done = Killable(**arguments, **options).output
+    else:
+        done = task(**options)(on_loop if kind == "async" else in_thread)(**arguments)
+    return task(retries=0)(last)(item, [done, *sides]) if group.has_last else done
+
+
 def _dag(plan: Plan) -> DAG:
+    of_items: dict[str, Any] = {"tolerated_failures": len(plan.lost), "key": "{item[0]}" if plan.keyed else None}
     options: dict[str, Any] = {
-        "task_id": "work",
+        "task_id": WORK,
         "task_concurrency": plan.width,
-        "retries": 5,
+        "retries": 0 if plan.group else 5,
         "execution_timeout": timedelta(hours=1),
         "item_policy": ItemPolicy(
             retries=1,
             retry_delay=0.01,
             run_in="process" if plan.kind == "process" else "thread",
-            tolerated_failures=len(plan.lost),
-            key="{item[0]}" if plan.keyed else None,
             batch_size=plan.batch_size,
+            **({} if plan.group else of_items),
         ),
     }
     with DAG(plan.dag_id) as dag:
@@ -240,12 +303,21 @@ def _dag(plan: Plan) -> DAG:
         shared = task(task_id="shared")(lambda part: None).expand(part=list(range(plan.shared_values)))
         client = (of_loop if plan.kind == "async" else of_thread)(of_task()) if plan.resources else None
         work: Any
-        if plan.kind == "operator":
+        if plan.group:
+            work = task_group(  # type: ignore[call-overload]
+                group_id="work",
+                task_concurrency=plan.in_flight,
+                item_policy=ItemPolicy(**of_items),
+                default_args={"retries": 5},
+            )(_steps).partial(group=plan.group, kind=plan.kind, options=options, shared=shared, client=client)
+        elif plan.kind == "operator":
             work = Killable.partial(shared=shared, client=client, **options)
         else:
             work = task(**options)(on_loop if plan.kind == "async" else in_thread).partial(shared=shared, client=client)
         given = {None: items, "sync": listed(items), "async": awaited(items)}[plan.source]
         work = (work.spread(across=SHARES) if plan.spread else work).iterate(item=given)
+        if plan.group:  # It takes none from its steps, and the fault needs the alarm.
+            dag.get_task("work__shares" if plan.spread else "work").execution_timeout = options["execution_timeout"]
         task(task_id="prepare")(lambda: None)() >> items
         task(read)(getattr(work, "output", work))
     return dag

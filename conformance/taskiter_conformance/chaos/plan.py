@@ -26,6 +26,7 @@ Kind = Literal["sync", "async", "operator", "process"]
 Change = Literal["nothing", "item", "shared"]
 Rerun = Literal["of a success", "of a failure"]
 LastStep = Literal["result", "finished", "success", "clean-up"]
+Side = Literal["plain", "nested", "batched"]
 
 FAULTS: tuple[Fault, ...] = get_args(Fault)
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
@@ -33,6 +34,9 @@ API_FAULTS = FAULTS[-4:]
 SHARES = 2
 MAPPED_ITEMS = 24
 MAPPED_CHUNK = 2
+WORK = "work"
+"""The step that has the plan's kind, failures and resources. A task that is no group has only this one."""
+ONLY_GROUPS_FROM = 10**6
 _SECONDS_OF_ITEMS = 5  # Time for three checkpoints, at their default interval.
 
 
@@ -91,6 +95,32 @@ class Strike(msgspec.Struct, frozen=True):
         return f"{self.fault} at {self.moment}" + (f" ({self.last_step})" if self.moment == "after-last" else "")
 
 
+class Group(msgspec.Struct, frozen=True):
+    """Its steps are ``first``, ``carry``, whose value goes in memory, and ``work``; and those that it has besides."""
+
+    side: Side | None
+    """A step that takes the value of ``first``. It runs beside ``work`` if there is a last step, and else before."""
+    has_last: bool
+    reruns_from_work: bool
+
+    @classmethod
+    def of(cls, seed: int) -> Self | None:
+        if seed < ONLY_GROUPS_FROM and seed % 7 not in (4, 5):
+            return None
+        draw = random.Random(f"group {seed}")
+        return cls(draw.choice([None, *get_args(Side)]), draw.random() < 0.6, draw.random() < 0.5)
+
+    @property
+    def takes(self) -> dict[str, list[str]]:
+        """For each step, those whose values it gets, in order. Each call of a nested step counts as a step."""
+        sides = ["side0", "side1"] if self.side == "nested" else ["side"] if self.side else []
+        takes = {"first": [], **{side: ["first"] for side in sides}, "carry": ["first"], WORK: ["carry"]}
+        return takes | ({"last": [WORK, *sides]} if self.has_last else {"carry": ["first", *sides]})
+
+    def __str__(self) -> str:
+        return f"a group ({', '.join(self.takes)}{'; side is batched' * (self.side == 'batched')})"
+
+
 class Plan(msgspec.Struct, frozen=True):
     """An item is known by its number, which is its index until the input is shuffled."""
 
@@ -125,6 +155,7 @@ class Plan(msgspec.Struct, frozen=True):
     """Whether the server carries out some of the task's writes and deletes again, in that try or after it."""
     upstream_runs_again: bool
     """Whether the task is cleared with an upstream task after the last struck try, if that has failed."""
+    group: Group | None
 
     @classmethod
     def of(cls, seed: int) -> Self:
@@ -168,6 +199,7 @@ class Plan(msgspec.Struct, frozen=True):
             chosen=draw.sample(window, len(window) * 2 // 3) if rerun else [],
             has_late_writes=draw.random() < 0.4,
             upstream_runs_again=draw.random() < 0.25,
+            group=Group.of(seed),
         )
 
     @property
@@ -184,19 +216,34 @@ class Plan(msgspec.Struct, frozen=True):
         return self.width * (self.batch_size or 1)
 
     @property
+    def in_flight(self) -> int:
+        """How many items of a group have begun. Some always wait between two steps."""
+        return 2 * self.at_once + 1
+
+    @property
+    def stored_steps(self) -> list[str]:
+        """The last gives the result."""
+        return [step for step in self.group.takes if step != "carry"] if self.group else [WORK]
+
+    @property
+    def rerun_step(self) -> str | None:
+        return WORK if self.rerun and self.group and self.group.reruns_from_work else None
+
+    @property
     def call_seconds(self) -> float:
         return _SECONDS_OF_ITEMS * self.at_once * (SHARES if self.spread else 1) / self.items
 
     def __str__(self) -> str:
         traits = {
             self.kind: True,
+            str(self.group): self.group,
             "spread": self.spread,
             "object storage": self.object_storage,
             "keyed": self.keyed,
             f"{self.source} source": self.source,
             "resources": self.resources,
             f"batches of {self.batch_size}": self.batch_size,
-            f"rerun {self.rerun}": self.rerun,
+            f"rerun {self.rerun}" + " from a step" * bool(self.rerun_step): self.rerun,
             "late writes": self.has_late_writes,
             "an upstream that runs again": self.upstream_runs_again,
         }

@@ -41,9 +41,9 @@ def of_try(run: Run, task: str, try_number: int) -> TryRecords | None:
 def ask_for_rerun(run: Run, plan: Plan) -> None:
     """It is for the plan's chosen items, and those that failed."""
     if plan.keyed:
-        choice = Choice(failed=True, keys=frozenset(map(str, plan.chosen)))
+        choice = Choice(failed=True, keys=frozenset(map(str, plan.chosen)), step=plan.rerun_step)
     else:
-        choice = Choice(failed=True, indexes=tuple(range(number, number + 1) for number in plan.chosen))
+        choice = Choice(failed=True, indexes=tuple(range(n, n + 1) for n in plan.chosen), step=plan.rerun_step)
 
     async def ask() -> None:
         http, task = run.stack.http, Task(run.dag_id, run.run_id, "work")

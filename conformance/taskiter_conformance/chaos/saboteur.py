@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from taskiter_conformance.chaos.journal import Journal
+from taskiter_conformance.chaos.journal import Journal, executions_in
 from taskiter_conformance.chaos.plan import API_FAULTS, MAPPED_CHUNK, MAPPED_ITEMS, Strike
 from taskiter_conformance.proxy import Exchange, Response
 from taskiter_runner.storage import segments
@@ -30,7 +30,6 @@ _REQUESTS = {
     "page": r"POST .*/xcoms/.*/taskiter\.page\..*",
     "clean-up": rf"DELETE {_CHECKPOINT}",
 }
-_EXECUTION = re.compile(r'"(\d+-[0-9a-f]{12})"')
 _CHUNKS = {"input": MAPPED_ITEMS // MAPPED_CHUNK, "fingerprint": 4}
 _NGINX_REFUSAL = b"<html><head><title>413 Request Entity Too Large</title></head></html>"
 
@@ -51,6 +50,8 @@ class Traffic:
     """Heartbeats aside."""
     stored: set[int] = field(default_factory=set)
     """The items that finished in this try, and are in a chunk of the checkpoint that the server took."""
+    stored_steps: set[str] = field(default_factory=set)
+    """The executions of a group's steps that are in such a chunk, though their item may not have ended."""
     finished: bool | None = None
     """What the last header that the server took says."""
     removed: bool = False
@@ -189,9 +190,12 @@ class Saboteur:
             self.traffic.removed = bool(self.traffic.failed_routes)
         elif re.fullmatch(f"PUT {_CHUNK}", exchange.route):
             with self._lock:
-                values = [value for segment in self._landed(exchange) for value in segment.decode("values").values]
-            executions = set(_EXECUTION.findall(" ".join(filter(None, values))))
-            self.traffic.stored |= {entry.item for entry in self._journal("finish") if entry.detail in executions}
+                landed = self._landed(exchange)
+            values = {*executions_in(repr([segment.decode("values").values for segment in landed]))}
+            self.traffic.stored |= {entry.item for entry in self._journal("finish", None) if entry.detail in values}
+            # A step's outcome is of no use if that of the step before was given up.
+            if not (self.traffic.refused and self._strike and self._strike.body_limit is None):
+                self.traffic.stored_steps |= {*executions_in(repr([each.decode("pushes").pushes for each in landed]))}
 
     def _landed(self, exchange: Exchange) -> list[segments.Segment]:
         """Return the segments that a chunk of the checkpoint has made whole."""

@@ -12,7 +12,7 @@ from importlib.metadata import version
 
 from taskiter_conformance.chaos import rig
 from taskiter_conformance.chaos.one_try import Broken
-from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan, Strike
+from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, ONLY_GROUPS_FROM, Plan, Strike
 from taskiter_conformance.chaos.trial import Trial
 
 _AT_ONCE = 6  # A trial mostly waits for its items.
@@ -39,7 +39,7 @@ def run(seeds: Iterable[int]) -> Iterator[Result]:
 
 
 def main(trials: int, first_seed: int | None) -> int:
-    first_seed = secrets.randbelow(10**6) if first_seed is None else first_seed
+    first_seed = secrets.randbelow(ONLY_GROUPS_FROM) if first_seed is None else first_seed
     seeds = range(first_seed, first_seed + trials)
     print(f"Seeds {seeds[0]} to {seeds[-1]} on Airflow {version('apache-airflow')}. Starting...\n", flush=True)
     results = []

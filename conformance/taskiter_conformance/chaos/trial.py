@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from taskiter_conformance.chaos import records, verdict
+from taskiter_conformance.chaos.journal import step_of
 from taskiter_conformance.chaos.late import LateWrites
 from taskiter_conformance.chaos.one_try import Broken, Try
 from taskiter_conformance.chaos.order import Found
-from taskiter_conformance.chaos.plan import API_FAULTS, SHARES, Plan, Strike
+from taskiter_conformance.chaos.plan import API_FAULTS, SHARES, WORK, Plan, Strike
 from taskiter_conformance.chaos.rig import Rig
 
 _ENDS = "success", "failed"
@@ -91,7 +92,7 @@ class Trial:
 
     def _try(self, strike: Strike | None, broken: list[int]) -> str | None:
         """Run and judge one try. Unless it succeeded, leave the task ready for the next."""
-        done = set(self._executions.values())
+        done = self._done_with(WORK)
         remaining = [number for number, _ in self._items[: len(self._window)] if number not in done]
         tried = Try(self._rig, self._plan, strike, remaining)
         if self._was_cleared and self._plan.source and self._items != self._first_items:
@@ -120,6 +121,13 @@ class Trial:
         self._reruns_success = False
         return state
 
+    def _done_with(self, step: str) -> set[int]:
+        return {number for name, number in self._executions.items() if step_of(name) == step}
+
+    def _note_executions(self, tried: Try) -> None:
+        self._executions |= {entry.detail: entry.item for entry in tried.journal("finish", None)}
+        verdict.check_taken(tried, self._executions)
+
     def _is_out_of_sight(self, state: str | None) -> bool:
         """On Airflow 3.4, REST shows no XComs of a try that another is to follow."""
         return self._rig.clear_discards_state and state not in ("running", "failed")
@@ -132,9 +140,17 @@ class Trial:
         self._run_other_shares()
         with self._rig.writing:
             records.ask_for_rerun(self._run, plan)
-        chosen = {*plan.chosen, *self._failed_last}  # One that failed may have finished in a try that was killed.
-        self._executions = {name: number for name, number in self._executions.items() if number not in chosen}
-        self._promises = [verdict.Promise(set(self._executions.values()), "the rerun was not for them")]
+        # One that failed may have finished in a try that was killed.
+        chosen = {*plan.chosen, *plan.lost, *self._failed_last}
+        self._executions = {
+            name: number
+            for name, number in self._executions.items()
+            if number not in chosen or (plan.rerun_step and step_of(name) not in (WORK, "last"))
+        }
+        self._promises = [
+            verdict.Promise(self._done_with(step), "the rerun was not for them", step=step)
+            for step in plan.stored_steps
+        ]
         self._reruns_success, self._is_finished = state == "success", False
 
     def _run_other_shares(self) -> None:
@@ -163,8 +179,10 @@ class Trial:
             self._promises = []
         elif _INPUT_UNREAD not in log:
             self._promises += verdict.promises_of(tried)
-        self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
-        self._ever_finished |= {(entry.item, tried.number) for entry in tried.journal("finish")}
+        self._note_executions(tried)
+        self._ever_finished |= {
+            (item, tried.number) for item in tried.journal.items("finish", self._plan.stored_steps[-1])
+        }
         self._failed_last = tried.journal.items("fail") - tried.journal.items("finish")
         self._is_finished = self._is_finished if traffic.finished is None else traffic.finished
         if strike and tried.was_struck:
@@ -182,7 +200,7 @@ class Trial:
         if not tried.saboteur.traffic.reported_success:
             raise Broken(f"{task} ended as {self._run.states[task]}:\n{self._run.log(task)[-2000:]}")
         verdict.check_closing(tried)
-        self._executions |= {entry.detail: entry.item for entry in tried.journal("finish")}
+        self._note_executions(tried)
         return tried
 
     def _check_nothing_is_kept_twice(self) -> None:
@@ -295,7 +313,8 @@ class Trial:
         if self._plan.source and not self._plan.keyed:
             is_settled = len(self._stored_last) > 1 and not (self.late and self.late.has_removed_rows)
             return min(self._stored_last) if is_settled else None
-        return min(self._executions.values(), default=0)
+        between_steps = self._done_with("first") - self._done_with(self._plan.stored_steps[-1])
+        return min(between_steps or self._executions.values(), default=0)
 
     def _write(self, method: str, task_id: str, value: Any, map_index: int = -1) -> None:
         address = f"{self._run.path}/taskInstances/{task_id}/xcomEntries"

@@ -10,12 +10,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from taskiter_conformance.chaos.journal import step_of
 from taskiter_conformance.chaos.one_try import Broken, Try
 from taskiter_conformance.chaos.order import Found, expected_value
-from taskiter_conformance.chaos.plan import Plan, Strike
+from taskiter_conformance.chaos.plan import WORK, Plan, Strike
 from taskiter_conformance.chaos.saboteur import Write
 
 CHECKPOINT_SECONDS = 2
@@ -39,12 +40,13 @@ class TryRecords:
 
 @dataclass
 class Promise:
-    """Items that no later try may run."""
+    """Items for which no later try may run a step."""
 
     items: set[int]
     because: str
     but_for: int = 0
     """How many of them may have been in flight: they had said that they were done, and had yet to return."""
+    step: str = WORK
 
 
 def check_stop(tried: Try) -> None:
@@ -112,7 +114,8 @@ def check_writes(tried: Try, state: str | None, broken: list[int]) -> None:
         raise Broken(f"a try ended as {state} because a write was refused as too large")
     # Under a limit, smaller writes are taken. Otherwise the outcomes in the refused ones may be given up.
     since = -math.inf if strike.body_limit else traffic.refused[-1].arrived
-    if lost := {entry.item for entry in tried.journal("finish") if entry.at > since} - traffic.stored:
+    finishes = tried.journal("finish", tried.plan.stored_steps[-1])
+    if lost := {entry.item for entry in finishes if entry.at > since} - traffic.stored:
         raise Broken(f"items {_some(lost)} have no checkpoint, though the server would have taken it")
 
 
@@ -125,16 +128,38 @@ def check_cleared_upstream(tried: Try, state: str | None, broken: list[int], log
 
 
 def check_repeats(tried: Try, promises: list[Promise]) -> None:
-    started = tried.journal.items("start")
+    started_at = {step: tried.journal.items("start", step) for step in tried.plan.stored_steps}
+    started_at[WORK] |= tried.journal.items("start", "carry")  # It may run again only for its reader.
     for promise in promises:
+        started = started_at[promise.step]
         if len(repeated := started & promise.items) > promise.but_for:
-            raise Broken(f"items {_some(repeated)} ran again, though {promise.because}")
+            where = f" at the step {promise.step}" if tried.plan.group else ""
+            raise Broken(f"items {_some(repeated)} ran again{where}, though {promise.because}")
         promise.items, promise.but_for = promise.items - repeated, promise.but_for - len(repeated)
 
 
+def check_taken(tried: Try, executions: dict[str, int]) -> None:
+    """``executions`` is as for `check_results`, and has those of this try."""
+    takes = tried.plan.group.takes if tried.plan.group else {}
+    for entry in tried.journal("took", None):
+        names, who = entry.detail.split(), f"the step {entry.step} of item {entry.item}"
+        if (givers := [*map(step_of, names)]) != takes[entry.step]:
+            raise Broken(f"{who} got the values of {givers} in place of {takes[entry.step]}")
+        for name in names:
+            if name not in executions:
+                raise Broken(f"{who} got {name}, which is out of date or was cut short")
+            if executions[name] != entry.item:
+                raise Broken(f"{who} got a value of item {executions[name]}")
+
+
 def promises_of(tried: Try) -> Iterator[Promise]:
-    traffic, finishes = tried.saboteur.traffic, tried.journal("finish")
-    yield Promise(set(traffic.stored), "the server had taken their checkpoint")
+    return (replace(each, step=step) for step in tried.plan.stored_steps for each in _promises_of_step(tried, step))
+
+
+def _promises_of_step(tried: Try, step: str) -> Iterator[Promise]:
+    traffic, finishes = tried.saboteur.traffic, tried.journal("finish", step)
+    stored = traffic.stored | {entry.item for entry in finishes if entry.detail in traffic.stored_steps}
+    yield Promise(stored, "the server had taken their checkpoint")
     struck_at = min(tried.saboteur.reached_at, tried.stopped_at)
     if struck_at < math.inf:
         old = {
@@ -153,14 +178,15 @@ def promises_of(tried: Try) -> Iterator[Promise]:
         yield Promise({entry.item for entry in finishes}, "their try had ended by itself")
     elif seconds_waited(traffic.writes, stopped_at, math.inf) + tried.starved < GRACE_SECONDS / 2:
         started, ended = (
-            sum(entry.at < stopped_at for event in events for entry in tried.journal(event))
+            sum(entry.at < stopped_at for event in events for entry in tried.journal(event, step))
             for events in (["start"], ["finish", "fail"])
         )
         # A task that has a child drops its last outcomes, as the signal may have reached that child first.
         has_doubt = tried.journal("child") and tried.journal("sigterm")
         kept_until = stopped_at - (_DOUBT_SECONDS + tried.starved if has_doubt else 0)
         done = {entry.item for entry in finishes if entry.at < kept_until}
-        yield Promise(done, "they had finished before the stop", max(0, tried.plan.at_once - (started - ended)))
+        at_once = tried.plan.at_once if step == WORK else tried.plan.in_flight
+        yield Promise(done, "they had finished before the stop", max(0, at_once - (started - ended)))
 
 
 def check_results(

@@ -10,22 +10,24 @@ from taskiter_conformance.chaos import verdict
 from taskiter_conformance.chaos.journal import Entry, Journal
 from taskiter_conformance.chaos.one_try import Broken
 from taskiter_conformance.chaos.order import Found, expected_value
-from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, Plan
+from taskiter_conformance.chaos.plan import FAULTS, MOMENTS, ONLY_GROUPS_FROM, Group, Plan
 from taskiter_conformance.chaos.saboteur import Traffic, Write
 from taskiter_conformance.proxy import Exchange
 
 
 class Told(Journal):
     def __init__(self, entries):
-        self.entries = [Entry(at, 1, event, item, f"execution {item}") for at, event, item in entries]
+        self.entries = [
+            Entry(at, 1, event, item, *(rest or [f"execution {item}"])) for at, event, item, *rest in entries
+        ]
 
-    def __call__(self, event):
-        return [entry for entry in self.entries if entry.event == event]
+    def __call__(self, event, step="work"):
+        return [entry for entry in self.entries if entry.event == event and step in (None, entry.step)]
 
 
-def a_try(*entries, fault="sigterm-task", traffic=None, hangs=False, **facts):
+def a_try(*entries, fault="sigterm-task", traffic=None, hangs=False, group=None, **facts):
     """A try of two operators at a time, struck mid-item at second 10."""
-    plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2, batch_size=None)
+    plan = msgspec.structs.replace(Plan.of(0), kind="operator", width=2, batch_size=None, group=group)
     usual = {"was_struck": True, "stopped_at": 10, "last_seen_alive": 11, "starved": 0, "left": [], "held": 5}
     return SimpleNamespace(
         plan=plan,
@@ -98,6 +100,40 @@ def test_a_try_that_ends_by_itself_may_repeat_nothing_unless_its_last_write_fail
     ended = {"fault": "api-errors", "stopped_at": math.inf}
     assert not may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11), Write(13, 14, True)]), **ended), 0)
     assert may_repeat(a_try(*ran(12), traffic=Traffic([Write(10, 11, True), Write(13, 14)]), **ended), 0)
+
+
+FORK = Group("nested", has_last=True, reruns_from_work=False)
+
+
+@pytest.mark.parametrize(("stored", "again"), [("first", "first"), ("side1", "side1"), ("work", "carry")])
+def test_a_stored_step_may_not_repeat_nor_one_that_only_gives_it_a_value(stored, again):
+    traffic = Traffic(stored_steps={"name"})
+    tried = a_try((9.9, "finish", 0, "name", stored), fault="sigkill-task", traffic=traffic, group=FORK)
+    promises = list(verdict.promises_of(tried))
+    verdict.check_repeats(a_try((20, "start", 0, "", "last"), group=FORK), promises)
+    with pytest.raises(Broken, match=f"items 0 ran again at the step {stored}"):
+        verdict.check_repeats(a_try((20, "start", 0, "", again), group=FORK), promises)
+
+
+@pytest.mark.parametrize(
+    ("taken", "complaint"),
+    [
+        ("a-work a-side0", "in place of"),
+        ("a-work a-side1 a-side0", "in place of"),
+        ("b-work a-side0 a-side1", "a value of item 1"),
+        ("c-work a-side0 a-side1", "out of date"),
+    ],
+)
+def test_a_step_that_gets_a_wrong_value_is_named(taken, complaint):
+    executions = {"a-work": 0, "a-side0": 0, "a-side1": 0, "b-work": 1}
+    verdict.check_taken(a_try((1, "took", 0, "a-work a-side0 a-side1", "last"), group=FORK), executions)
+    with pytest.raises(Broken, match=complaint):
+        verdict.check_taken(a_try((1, "took", 0, taken, "last"), group=FORK), executions)
+
+
+def test_some_low_seeds_are_groups_and_all_high_ones():
+    assert sum(Plan.of(seed).group is not None for seed in range(70)) == 20
+    assert all(Plan.of(ONLY_GROUPS_FROM + seed).group for seed in range(70))
 
 
 def refusing(*bodies, **traffic):
