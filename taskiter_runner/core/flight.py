@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from taskiter_runner.core.block import Slice
-from taskiter_runner.core.graph import RETURN_KEY, RUN, SKIP_KEY, WAIT, Graph, step_key
+from taskiter_runner.core.graph import RETURN_KEY, RUN, SKIP_KEY, WAIT, Graph
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED
 
@@ -56,7 +56,7 @@ class Flight:
 
     __slots__ = (
         *("_nodes", "_ruled_out", "_try_number", "_waiting", "arguments", "began", "busy", "errors", "fan_outs"),
-        *("held", "item", "kept", "label", "lock", "rows", "states", "unsaved", "xcoms"),
+        *("has_particulars", "held", "item", "kept", "label", "lock", "rows", "states", "unsaved", "xcoms"),
     )
 
     def __init__(self, graph: Graph, item: Slice, try_number: int, now: float) -> None:
@@ -76,6 +76,8 @@ class Flight:
         self.fan_outs: dict[int, Any] = {}
         self.unsaved: list[int] = []
         self.kept: KeptSteps | None = None
+        self.has_particulars = False
+        """Whether any step has done more than succeed at its first attempt in this try."""
         self._nodes = graph.nodes
         self._try_number = try_number
         self._waiting: list[int] = []
@@ -86,9 +88,11 @@ class Flight:
         """Return the steps to start, as `end` does."""
         starts: list[int] = []
         if kept is not None:
-            self.kept = kept
+            self.kept, self.has_particulars = kept, True
             for at, row in kept.rows.items():
-                self._note(at, row, kept.xcoms.get(at))
+                self.states[at], self.rows[at], self.xcoms[at] = row.state, row, (xcoms := kept.xcoms[at])
+                if SKIP_KEY in xcoms:
+                    self._note_choice(at, xcoms)
         for at in roots if kept is None else range(len(self.states)):
             self._consider(at, starts)
         return starts
@@ -123,7 +127,7 @@ class Flight:
             if xcoms := self.xcoms[at]:
                 for key, text in xcoms.items():
                     if at != result or key == SKIP_KEY:
-                        pushes[step_key(self._nodes[at].name, key)] = text
+                        pushes[self._nodes[at].key_prefix + key] = text
                     elif key != RETURN_KEY:
                         pushes[key] = text
         return pushes
@@ -153,17 +157,20 @@ class Flight:
     def _missing(self, at: int) -> list[int]:
         return [giver for giver in self._nodes[at].needs if giver not in self.held and self.states[giver] == SUCCESS]
 
-    def _note(self, at: int, row: StepRow, xcoms: XComs | None) -> None:
-        self.states[at], self.rows[at], self.xcoms[at] = row.state, row, xcoms
-        if xcoms and SKIP_KEY in xcoms:
-            choice, children = json.loads(xcoms[SKIP_KEY]), [self._nodes[each] for each in self._nodes[at].children]
-            self._ruled_out |= {*choice.get("skipped", ())}
-            if "followed" in choice:
-                self._ruled_out |= {child.task_id for child in children}.difference(choice["followed"])
+    def _note_choice(self, at: int, xcoms: XComs) -> None:
+        choice = json.loads(xcoms[SKIP_KEY])
+        self._ruled_out |= {*choice.get("skipped", ())}
+        if "followed" in choice:
+            children = {self._nodes[child].task_id for child in self._nodes[at].children}
+            self._ruled_out |= children.difference(choice["followed"])
 
     def _settle(self, at: int, row: StepRow, xcoms: XComs | None, starts: list[int]) -> None:
-        self._note(at, row, xcoms)
+        self.states[at], self.rows[at], self.xcoms[at] = row.state, row, xcoms
         self.unsaved.append(at)
+        if row.state != SUCCESS or row.attempts != 1 or row.owes_flush or row.assets:
+            self.has_particulars = True
+        if xcoms and SKIP_KEY in xcoms:
+            self._note_choice(at, xcoms)
         if self._waiting or self.held:
             self._resume_readers(at, starts)
         for child in self._nodes[at].children:

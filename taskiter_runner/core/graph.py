@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED
 
@@ -32,6 +32,10 @@ class Node:
     """The steps whose values it takes, and that hand those on in memory."""
     readers: tuple[int, ...] = ()
     """The other way round."""
+    key_prefix: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key_prefix", step_key(self.name, ""))
 
     def verdict(self, states: Sequence[int]) -> int:
         """
@@ -40,13 +44,16 @@ class Node:
         It starts as soon as its rule allows. But it is ruled out only once all its parents have ended, so that the
         order in which they end can't hide a failure behind a skip.
         """
-        if not self.parents:
-            return RUN  # Its rule was that of the whole task.
-        seen = [states[parent] for parent in self.parents]
-        success, rule = seen.count(SUCCESS), self.rule
-        if rule == "always" or (success == len(seen) and rule == "all_success"):
+        rule = self.rule
+        for parent in self.parents:
+            if states[parent] != SUCCESS or rule != "all_success":
+                break
+        else:  # The rule of a step with no parent was that of the whole task.
             return RUN
-        success, skipped, failed = success + self.outside, seen.count(SKIPPED), seen.count(FAILED)
+        if rule == "always":
+            return RUN
+        seen = [states[parent] for parent in self.parents]
+        success, skipped, failed = seen.count(SUCCESS) + self.outside, seen.count(SKIPPED), seen.count(FAILED)
         any_failed = failed + seen.count(UPSTREAM_FAILED)
         if {"one_success": success, "one_failed": any_failed, "one_done": success + failed}.get(rule):
             return RUN

@@ -87,7 +87,7 @@ class Outcome(msgspec.Struct, gc=False):
     """False if it is known to have nothing but values and times."""
     held: list[Any] | None = None
     """Of a step that hands its values on in memory: those, for each item."""
-    steps: list[StepRow] | None = None
+    steps: Sequence[StepRow] | None = None
     """Of an item of a group, whose `pushed` has what all its steps have stored."""
     failed_step: str | None = None
 

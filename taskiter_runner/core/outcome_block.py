@@ -46,7 +46,7 @@ class OutcomeBlock(Columnar):
     """None where it follows from the preview, which saves half of what a small row takes. See `all_fingerprints`."""
     of_arguments: list[int | None] = []
     """None where the item's own arguments are all that its fingerprint covers."""
-    steps: list[list[StepRow] | None] = []
+    steps: list[tuple[StepRow, ...] | None] = []
     """In a group. With an outcome these are all of them; otherwise they add to those of the item's row before."""
     keys: list[Key | None] = []
     labels: list[str | None] = []

@@ -44,10 +44,10 @@ def define(factory: Any, inputs: Product | Rows, add: Callable[[Recipe], Iterate
 
     :param add: Makes the node and adds it to the Dag.
     """
-    definition = groups.define(factory, factory.partial_kwargs | _item_arguments(factory, inputs))
-    group, returned = definition.group, definition.returned
-    tasks, of_input = list(group), _task_ids_in(inputs.value)
-    steps, positions = steps_of(definition, of_input)
+    with groups.outside_setups():
+        definition = groups.define(factory, factory.partial_kwargs | _item_arguments(factory, inputs))
+        group, returned, tasks = definition.group, definition.returned, list(definition.group)
+        steps, positions = steps_of(definition, _task_ids_in(inputs.value))
     inside = {step.node.task_id for step in steps}
     is_value = isinstance(returned, PlainXComArg) and returned.key == RETURN_KEY
     result = positions.get(id(returned.operator if is_value else returned))

@@ -139,7 +139,9 @@ def _producers_in(value: Any) -> list[Any]:
 
 def _refuse_unsuitable(task: Any, group: Any) -> None:
     subject = f"{task.task_id} can't be a step of the iterated task group {group.group_id}"
-    if not isinstance(task, BaseOperator) or hasattr(type(task), "shares_id"):
+    mapped = task.get_closest_mapped_task_group()
+    is_in_mapped_group = mapped is not None and mapped.group_id in group.get_task_group_dict()
+    if not isinstance(task, BaseOperator) or hasattr(type(task), "shares_id") or is_in_mapped_group:
         raise TypeError(
             f"{subject}, as it would be several task instances. Use .iterate() on it, or .spread() the group"
         )

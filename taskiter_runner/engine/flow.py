@@ -69,6 +69,7 @@ class Flow:
         self._ends, self._all = graph.ends, range(len(graph.nodes))
         self._deciding = graph.leaves if graph.result is None else [graph.result]
         """An item is skipped if all of these are."""
+        self._first_stages = [stages[at].listing or stages[at] for at in self._all]
         self._batched = [stage for stage in stages if stage.gatherer is not None]
         self._room = deque([None] * admission.ceiling)
         """An entry for each item that may begin. Taking one needs no lock."""
@@ -153,14 +154,13 @@ class Flow:
 
     def _begin_next(self, here: Queue | None) -> bool:
         while not self._admission.is_closed and (item := self._feed.take()) is not None:
-            flight = Flight(self._graph, item, self._try_number, monotonic())
             if item.error is not None:
-                self._end_item(Outcome(None, item, [None], {0: item.error}, attempts=1))
+                self._end_item(Outcome(None, item, [None], {0: item.error}))
                 continue
+            flight, kept = Flight(self._graph, item, self._try_number, monotonic()), None
             if self._labels.are_own:
                 flight.label = self._labels.of(item.arguments, None, None)
-            kept_steps, kept = item.block.kept_steps, None
-            if kept_steps:
+            if kept_steps := item.block.kept_steps:
                 kept, kept_steps[item.positions.start] = kept_steps[item.positions.start], None
             if starts := flight.begin(self._roots, kept):
                 self._flights[item.index] = flight
@@ -171,10 +171,9 @@ class Flow:
 
     def _launch(self, flight: Flight, starts: list[int], here: Queue | None) -> None:
         for at in starts:
-            stage = self._stages[at]
-            stage = stage.listing or stage
-            stage.call(flight, flight.busy[at], monotonic() if stage.gatherer is not None else 0)
-            self._announce(stage.queue, here)
+            (stage := self._first_stages[at]).call(flight, flight.busy[at])
+            if stage.queue is not here or len(here.ready) > 1:
+                self._announce(stage.queue, here)
 
     def _announce(self, queue: Queue, here: Queue | None) -> None:
         if len(queue.ready) > (queue is here) and queue.slots.has_free_slot:
@@ -188,34 +187,34 @@ class Flow:
         self._record(outcome)
 
     def _outcome_of(self, flight: Flight) -> Outcome:
-        rows, result = flight.rows, self._graph.result
-        outcome = Outcome(None, flight.item, [None], steps=rows, microseconds=int((monotonic() - flight.began) * 1e6))
-        emitted = []
-        for at, row in enumerate(rows):
-            self._count(at, row, is_kept=flight.kept is not None and flight.kept.rows.get(at) is row)
-            outcome.attempts = max(outcome.attempts, row.attempts)
-            outcome.is_unflushed |= row.owes_flush
-            if row.assets:
-                emitted.append(row.assets)
-        if flight.errors and (failed := flight.failed_step(self._ends)) is not None:
-            outcome.errors, outcome.failed_step, result = {0: flight.errors[failed]}, rows[failed].name, None
-        elif SKIPPED in flight.states and all(flight.states[at] == SKIPPED for at in self._deciding):
-            outcome.skips, result = (0,), None
-        elif result is not None:
-            outcome.values[0] = (flight.xcoms[result] or {}).get(RETURN_KEY)
-        if flight.errors and not outcome.errors:
-            self._log_handled(flight)
+        result, microseconds = self._graph.result, int((monotonic() - flight.began) * 1e6)
+        outcome = Outcome(None, flight.item, [None], None, (), None, None, None, microseconds)
+        outcome.steps, outcome.has_particulars = tuple(flight.rows), False  # The garbage collector drops a tuple.
+        if flight.has_particulars:
+            self._add_particulars(flight, outcome)
+        if outcome.errors or outcome.skips:
+            result = None
+        elif result is not None and (xcoms := flight.xcoms[result]):
+            outcome.values[0] = xcoms.get(RETURN_KEY)
         outcome.pushed = flight.pushes(self._all, result) or None
-        outcome.assets = assets.joined(emitted) if emitted else None
-        outcome.has_particulars = bool(outcome.errors or outcome.skips or outcome.is_unflushed)
         return outcome
 
-    def _count(self, at: int, row: StepRow, *, is_kept: bool) -> None:
-        counts = self._stages[at].counts
-        if row.state == SKIPPED:
-            counts.skipped += 1
-        elif is_kept:
-            counts.kept += 1
+    def _add_particulars(self, flight: Flight, outcome: Outcome) -> None:
+        rows = flight.rows
+        for at, row in enumerate(rows):
+            counts = self._stages[at].counts
+            counts.skipped += row.state == SKIPPED
+            counts.kept += row.state == SUCCESS and row.try_number != self._try_number
+        outcome.attempts = max(1, *(row.attempts for row in rows))
+        outcome.is_unflushed = any(row.owes_flush for row in rows)
+        outcome.assets = assets.joined(row.assets for row in rows)
+        if (failed := flight.failed_step(self._ends)) is not None:
+            outcome.errors, outcome.failed_step = {0: flight.errors[failed]}, rows[failed].name
+        elif all(flight.states[at] == SKIPPED for at in self._deciding):
+            outcome.skips = (0,)
+        if flight.errors and not outcome.errors:
+            self._log_handled(flight)
+        outcome.has_particulars = bool(outcome.errors or outcome.skips or outcome.is_unflushed)
 
     def _log_handled(self, flight: Flight) -> None:
         self._handled += 1
@@ -238,12 +237,19 @@ class Flow:
     # -- Calls
 
     def _go_on(self, outcome: Outcome, here: Queue | None) -> None:
-        given = outcome.slice
+        given, try_number = outcome.slice, self._try_number
         stage, members = self._stages[given.step], given.members
-        stage.counts.calls += not stage.step.lists_input
-        stage.counts.seconds += outcome.microseconds / 1e6
-        if not outcome.errors and outcome.task.slice is given:
+        counts = stage.counts
+        counts.calls += not stage.step.lists_input
+        counts.seconds += outcome.microseconds / 1e6
+        self.has_progress = True
+        if stage.takes_much and not outcome.errors and outcome.task.slice is given:
             outcome.task.forget_arguments()
+        if stage.is_plain and not outcome.has_particulars:  # A short cut to the same as below.
+            member, text, held = members[0], outcome.values[0], outcome.held
+            row = StepRow(counts.name, SUCCESS, try_number, member.after, outcome.attempts, outcome.microseconds)
+            counts.success += 1
+            return self._end_step(member.flight, given.step, row, text and {RETURN_KEY: text}, held and held[0], here)  # type: ignore[arg-type]
         for offset, member in enumerate(members):
             ending: Ending | None = stage.ending_of(outcome, offset)
             assert ending is not None
@@ -252,33 +258,34 @@ class Flow:
             elif member.position is not None:
                 ending = self._fan_in(stage, member, ending)
             if ending is not None:
-                self._end_step(stage.step.at, member, ending, here)
-        self.has_progress = True
+                row = self._row_of(stage, member, ending)
+                self._end_step(member.flight, stage.step.at, row, ending.xcoms, ending.value, here)
 
-    def _end_step(self, at: int, member: Member, ending: Ending, here: Queue | None) -> None:
-        flight, counts = member.flight, self._stages[at].counts
-        state, xcoms, value, error, attempts, microseconds, owes_flush, emitted, position = ending
-        row = StepRow(
-            counts.name, state, self._try_number, member.after, attempts, microseconds, owes_flush, None, emitted
-        )
+    def _row_of(self, stage: Stage, member: Member, ending: Ending) -> StepRow:
+        counts, error = stage.counts, ending.error
+        row = StepRow(counts.name, ending.state, self._try_number, member.after, ending.attempts, ending.microseconds)
+        row.owes_flush, row.assets = ending.owes_flush, ending.assets
+        counts.success += ending.state == SUCCESS
         if error is not None:
-            if position is not None:
-                blame(error, f"It was value {position} of the input of the step {counts.name}")
-            row.error, flight.errors[at] = describe(error), error
+            if ending.position is not None:
+                blame(error, f"It was value {ending.position} of the input of the step {counts.name}")
+            row.error, member.flight.errors[stage.step.at] = describe(error), error
             counts.failed += 1
-        elif state == SUCCESS:
-            counts.success += 1
+        return row
+
+    def _end_step(
+        self, flight: Flight, at: int, row: StepRow, xcoms: XComs | None, value: Any, here: Queue | None
+    ) -> None:
         with flight.lock:
             starts = flight.end(at, row, xcoms, value)
             has_ended = not flight.busy
-        if has_ended:
-            del self._flights[flight.item.index]
-            self._end_item(self._outcome_of(flight))
-            if not self._begin_next(here):
-                self._room.append(None)
-                self._admit(here)
-        else:
-            self._launch(flight, starts, here)
+        if not has_ended:
+            return self._launch(flight, starts, here)
+        del self._flights[flight.item.index]
+        self._end_item(self._outcome_of(flight))
+        if not self._begin_next(here):
+            self._room.append(None)
+            self._admit(here)
 
     def _fan_out(self, stage: Stage, member: Member, listed: Ending, here: Queue | None) -> Ending | None:
         """For an item whose input to a step has been listed. Return how the step ends, unless it has calls to make."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any
 
 from taskiter_runner.core.block import Block, Member, Slice
@@ -15,7 +16,7 @@ from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.fan_out import Ending
 from taskiter_runner.engine.gathering import Gatherer
-from taskiter_runner.inputs.step_values import filled_in
+from taskiter_runner.inputs.step_values import filler
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk import assets
 
@@ -57,22 +58,36 @@ class Stage:
         self.gatherer = None if size is None else Gatherer(size)
         self._put: Callable[[Slice], None] = queue.ready.appendleft if goes_first else queue.ready.append
         self._late = {name: value for name, value in self.step.taken.items() if name in self.step.late}
-        self._early = [(name, value) for name, value in self.step.taken.items() if name not in self.step.late]
+        self._early = [(name, filler(value)) for name, value in self.step.taken.items() if name not in self.step.late]
         self._declared = None if self.step.lists_input else assets.declared_by(self.step.outlets)
+        self.is_plain = not (size or self.step.iterates or self.step.lists_input or self._declared)
+        """Whether each call is one item's whole step, and adds nothing to what that says."""
+        self.takes_much = self.step.iterates or self.step.lists_input or bool(self.step.graph.nodes[self.step.at].needs)
+        """Whether its arguments may be values in memory."""
 
-    def call(self, flight: Flight, after: int, now: float) -> None:
+    def call(self, flight: Flight, after: int) -> None:
         """Queue the one call that an item makes."""
         arguments, error = self._arguments_for(flight)
-        item, members = flight.item, [Member(flight, self.number, after)]
+        item, members = flight.item, (Member(flight, self.number, after),)
         if self.gatherer is None:
-            given = Slice(
-                item.block, item.positions, item.index, arguments, self.step.late, error, item.key, flight.label
+            of_item = item.block, item.positions, item.index
+            self._put(
+                Slice(
+                    *of_item,
+                    arguments,
+                    self.step.late,
+                    error,
+                    item.key,
+                    flight.label,
+                    False,
+                    None,
+                    self.number,
+                    members,
+                )
             )
-            given.step, given.members = self.number, members
-            self._put(given)
         else:
-            block = Block([item.index], [arguments], [()], [error] if error else [], members=members)
-            self.queue.ready.extend(self.gatherer.add(None, block, now))
+            block = Block([item.index], [arguments], [()], [error] if error else [], members=[*members])
+            self.queue.ready.extend(self.gatherer.add(None, block, monotonic()))
 
     def call_each(self, flight: Flight, after: int, listed: Block, positions: Iterable[int], now: float) -> None:
         """Queue the calls of an item for some of the values in its input."""
@@ -115,8 +130,8 @@ class Stage:
     def _arguments_for(self, flight: Flight) -> tuple[dict[str, Any], Exception | None]:
         arguments = self._late.copy()
         try:
-            for name, value in self._early:
-                arguments[name] = filled_in(value, flight)
+            for name, value_in in self._early:
+                arguments[name] = value_in(flight)
         except Exception as error:
             return arguments, error
         return arguments, None

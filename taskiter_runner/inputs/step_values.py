@@ -35,11 +35,14 @@ class OfItem(Reference):
 
 
 @dataclass(frozen=True)
-class ItemArgument(OfItem):
-    """What the group's function gets in place of an iterated argument."""
+class ItemArgument(OfItem, XComArg):
+    """What the group's function gets in place of an iterated argument. Like an output, it has ``.map()``."""
 
     name: str
     default: Any = Parameter.empty
+
+    def __new__(cls, *_: Any) -> ItemArgument:
+        return object.__new__(cls)
 
     def value_in(self, flight: Any) -> Any:
         if (value := flight.arguments.get(self.name, self.default)) is Parameter.empty:
@@ -141,11 +144,13 @@ def leaves_in(value: Any) -> list[Any]:
     return found
 
 
-def filled_in(value: Any, flight: Any) -> Any:
-    """Return an argument with an item's values in place of its references. It must hold no ``.map()`` or the like."""
+def filler(value: Any) -> Callable[[Any], Any]:
+    """Return a function from an item's flight to an argument with its values. That must hold no ``.map()``."""
     if isinstance(value, OfItem):
-        return value.value_in(flight)
-    return with_leaves(value, lambda leaf: leaf.value if isinstance(leaf, Known) else leaf.value_in(flight))
+        return value.value_in
+    return lambda flight: with_leaves(
+        value, lambda leaf: leaf.value if isinstance(leaf, Known) else leaf.value_in(flight)
+    )
 
 
 def copy_of(reference: OfItem, flight: Any) -> Any:

@@ -55,6 +55,16 @@ def check_names(factory: Any, names: list[str]) -> None:
     factory._validate_arg_names("expand", {name: [] for name in names})
 
 
+@contextmanager
+def outside_setups() -> Iterator[None]:
+    """Meanwhile, a ``with`` of a setup and a teardown takes no note of the tasks that are made."""
+    was_active, SetupTeardownContext.active = SetupTeardownContext.active, False
+    try:
+        yield
+    finally:
+        SetupTeardownContext.active = was_active
+
+
 def define(factory: Any, arguments: dict[str, Any]) -> Definition:
     """Run the group's function, with its tasks going into the Dag."""
     factory._task_group_created = True
@@ -164,7 +174,7 @@ def _watching(definition: Definition) -> Iterator[None]:
     """An operator keeps no record of its caller's arguments, and would refuse our options among them."""
     meta: Any = BaseOperatorMeta
     reference: Any = PlainXComArg
-    stock_call, stock_init, in_setup = vars(meta).get("__call__"), reference.__init__, SetupTeardownContext.active
+    stock_call, stock_init = vars(meta).get("__call__"), reference.__init__
     make = meta.__call__
 
     def call(cls: Any, /, *args: Any, **given: Any) -> Any:
@@ -180,12 +190,12 @@ def _watching(definition: Definition) -> Iterator[None]:
         definition.outputs.append(self)
 
     token = IN_GROUP.set(True)
-    meta.__call__, reference.__init__, SetupTeardownContext.active = call, init, False
+    meta.__call__, reference.__init__ = call, init
     try:
         yield
     finally:
         IN_GROUP.reset(token)
-        reference.__init__, SetupTeardownContext.active = stock_init, in_setup
+        reference.__init__ = stock_init
         del meta.__call__
         if stock_call:
             meta.__call__ = stock_call

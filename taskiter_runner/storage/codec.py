@@ -22,6 +22,8 @@ def encode(value: Any) -> str:
 
 
 def decode(text: str) -> Any:
+    if len(text) < 20 and text.isdecimal():
+        return int(text)
     value = _from_json(text)[0]
     return serde.deserialize(value) if needs_serde(text) else value
 

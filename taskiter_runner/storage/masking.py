@@ -38,7 +38,9 @@ def masked_block(block: OutcomeBlock) -> OutcomeBlock:
     if holds_a_secret("\n".join({text for each in faults for text in (each.message, each.where, each.frames)})):
         masked.faults = [each and _masked_fault(each) for each in block.faults]
     if holds_a_secret("\n".join(row.error for steps in filter(None, block.steps) for row in steps if row.error)):
-        masked.steps = [steps and [replace(row, error=_masked(row.error)) for row in steps] for steps in block.steps]
+        masked.steps = [
+            steps and tuple(replace(row, error=_masked(row.error)) for row in steps) for steps in block.steps
+        ]
     values = block.values
     if max(map(len, filter(None, values)), default=0) > MOST_SHOWN_BYTES:
         values = [text and text[:MOST_SHOWN_BYTES] for text in values]

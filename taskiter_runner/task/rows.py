@@ -60,7 +60,10 @@ class RowMaker:
         items = Block.joined([each.item.block.take(each.item.positions) for each in all_progress])
         rows = self._about(items, UNFINISHED)
         rows.labels = self._labels_of(items, [])
-        rows.steps, rows.pushes = [each.steps for each in all_progress], [each.pushes or None for each in all_progress]
+        rows.steps, rows.pushes = (
+            [tuple(each.steps) for each in all_progress],
+            [each.pushes or None for each in all_progress],
+        )
         if self._has_source and self._keep_inputs != "none":  # It may not give them again.
             rows.inputs = [*map(previews.encoded_input, items.arguments)]
         return rows

@@ -173,7 +173,7 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
 
 
 def _is_late(value: Any, builder: Builder) -> bool:
-    if any(isinstance(each, XComArg) for each in references_in(value)):
+    if any(isinstance(each, XComArg) and not isinstance(each, OfItem) for each in references_in(value)):
         return True
     return builder.is_template(with_leaves(value, lambda _: None))
 
@@ -195,10 +195,12 @@ def _described(value: Any, leaf: Any) -> Any:
         return [_described(each, leaf) for each in value]
     if isinstance(value, GeneratorCall):
         return value.of.name, value.callables if isinstance(value, Source) else ()
+    if isinstance(value, OfItem | Known):
+        return leaf(value)
     if isinstance(value, XComArg):
         inner = getattr(value, "args", None) or [getattr(value, "arg", None)]
         return type(value).__name__, _described(inner, leaf), getattr(value, "callables", ())
-    return leaf(value) if isinstance(value, OfItem | Known) else value
+    return value
 
 
 def _texts_in(value: Any) -> list[str]:

@@ -57,7 +57,7 @@ class Entry(NamedTuple):
     microseconds: int | None = None
     ran_at: int | None = None
     flags: int | None = None
-    step_rows: list[StepRow] | None = None
+    step_rows: tuple[StepRow, ...] | None = None
 
     @classmethod
     def at(cls, block: OutcomeBlock, position: int) -> Entry:

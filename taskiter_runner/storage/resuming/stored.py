@@ -160,7 +160,7 @@ class StoredOutcomes:
             if self.flags[row] & _HAS_FINISHED and self.states[row]:  # One that a clear has dropped stays so.
                 tries[position], attempts[position] = try_number, 1
         block = replace(block, states=[WITHDRAWN] * len(block), tries=tries, attempts=attempts, calls=[], assets=[])
-        block.steps = [[StepRow(name, WITHDRAWN, try_number, 0) for name in steps]] * len(block) if steps else []
+        block.steps = [tuple(StepRow(name, WITHDRAWN, try_number, 0) for name in steps)] * len(block) if steps else []
         return block
 
     @property
