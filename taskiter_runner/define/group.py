@@ -79,7 +79,7 @@ def define(factory: Any, inputs: Product | Rows, add: Callable[[Recipe], Iterate
             StepOutput.replace(output := PlainXComArg(node), node, names[id(task)])
             FormerTask.replace(task, node, output)
     if result is not None:
-        return node.output if is_value else node
+        return returned if is_value else node
     return node if returned is None or returned is group else returned
 
 

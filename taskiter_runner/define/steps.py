@@ -56,7 +56,7 @@ def changed_fields(policy: ItemPolicy) -> list[str]:
 
 def _step_of(task: Any, definition: Definition, inside: set[str], of_input: set[str]) -> Step:
     made, group = definition.constructions.get(id(task)), definition.group
-    outside, children = task.upstream_task_ids - inside, frozenset(task.downstream_task_ids - inside)
+    outside, children = task.upstream_task_ids - inside, task.downstream_task_ids - inside
     if iterates := isinstance(task, IteratedOperator):
         node, own = task, {}
     else:

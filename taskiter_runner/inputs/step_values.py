@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, NoReturn
@@ -109,6 +109,17 @@ class StepOutput(PlainXComArg):
         output: Any = super().__getitem__(item)
         self.replace(output, self.operator, split_key(self.key)[0])
         return output  # type: ignore[no-any-return]
+
+    def set_downstream(self, task_or_task_list: Any, edge_modifier: Any = None) -> None:
+        for other in task_or_task_list if isinstance(task_or_task_list, Sequence) else [task_or_task_list]:
+            self.update_relative(other, upstream=False)
+        super().set_downstream(task_or_task_list, edge_modifier)
+
+    def update_relative(self, other: Any, upstream: bool = True, edge_modifier: Any = None) -> None:
+        """Note who follows this step. In the Dag that is an edge from the whole group."""
+        group, name = self.operator.recipe.group, split_key(self.key)[0]  # type: ignore[union-attr]
+        step = group.steps[group.result] if name is None else next(each for each in group.steps if each.name == name)
+        step.children_outside.update(() if upstream else (task.task_id for task in other.roots))
 
     def resolve(self, context: Any) -> Any:
         call = step_call_of(context["ti"])

@@ -22,8 +22,8 @@ class Step:
     """Whether it has an input of its own. If not, it is called once for each item."""
     outside: int
     """How many upstream tasks it would have outside the group."""
-    children_outside: frozenset[str]
-    """Those that the group's function has made follow it."""
+    children_outside: set[str]
+    """The tasks that have been made to follow it, as by ``>>``."""
     of_constructor: dict[str, Any]
     """The fields of any operator that its operator's constructor sets for itself."""
 

@@ -166,7 +166,10 @@ class FormerTask(DependencyMixin):
         self.node.set_upstream(other, edge_modifier)
 
     def set_downstream(self, other: Any, edge_modifier: Any = None) -> None:
-        self.node.set_downstream(other, edge_modifier)
+        self.output.set_downstream(other, edge_modifier)
+
+    def update_relative(self, other: Any, upstream: bool = True, edge_modifier: Any = None) -> None:
+        self.output.update_relative(other, upstream, edge_modifier)
 
 
 @contextmanager

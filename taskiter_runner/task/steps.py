@@ -26,6 +26,7 @@ from taskiter_runner.sdk.pattern import Pattern
 from taskiter_runner.sdk.references import keys_taken_by
 from taskiter_runner.task import listing_call
 from taskiter_runner.task.job import Job
+from taskiter_runner.task.spread.across import SHARES_SUFFIX
 
 _NAMES_AN_INDEX = re.compile(r"\.(?:map_)?index\b").search
 
@@ -141,7 +142,9 @@ def steps_behind(child: Any, task_id: str, group: Group) -> set[int] | None:
     names = [step.name for step in group.steps]
     taken = {split_key(key)[0] for key in keys_taken_by(child, task_id)}
     found = {names.index(name) for name in taken if name is not None and name in names}
-    found |= {at for at, step in enumerate(group.steps) if child.task_id in step.children_outside}
+    found |= {
+        at for at, step in enumerate(group.steps) if child.task_id.removesuffix(SHARES_SUFFIX) in step.children_outside
+    }
     if None in taken and found and group.result is not None:
         found.add(group.result)
     return found or None

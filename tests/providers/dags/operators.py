@@ -6,9 +6,9 @@ from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from airflow.providers.amazon.aws.operators.s3 import S3CopyObjectOperator
 from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
 from airflow.providers.http.operators.http import HttpOperator
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, BaseHook, task
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, source
 
 ITEMS, WIDTH = 40, 2
 
@@ -59,6 +59,13 @@ for run_in in ("thread", "process"):
         ).iterate(endpoint=[f"customers/{number}" for number in range(ITEMS)])
         show.override(task_id="ids")(fetch.output)
 
+
+@source
+def naps():
+    BaseHook.get_hook("dwh")  # On a busy machine, the provider's imports would use up the first item's time.
+    yield from [[0], [0], [3600], [0], [0]]
+
+
 with DAG("timed_out"):
     policy = ItemPolicy(reuse_hooks=True, timeout=5, tolerated_failures=1)
     query = SQLExecuteQueryOperator.partial(
@@ -68,5 +75,5 @@ with DAG("timed_out"):
         output_processor=first_values,
         task_concurrency=1,
         item_policy=policy,
-    ).iterate(parameters=[[0], [0], [3600], [0], [0]])
+    ).iterate(parameters=naps())
     show(query.output)
