@@ -103,7 +103,14 @@ class Flight:
         del self.busy[at]
         if node.readers and row.state == SUCCESS:
             self.held[at] = value
-        if self.states[at] == SUCCESS == row.state:  # It has run only for its value.
+        if (child := node.only_child) is not None and row.state == SUCCESS and self._is_plain(row, xcoms):
+            self.states[at], self.rows[at], self.xcoms[at] = SUCCESS, row, xcoms  # A short cut to what `_settle` does.
+            self.unsaved.append(at)
+            self.busy[child] = row.try_number
+            if node.needs:
+                self._resume_readers(at, starts)
+            starts.append(child)
+        elif self.states[at] == SUCCESS == row.state:  # It has run only for its value.
             self._resume_readers(at, starts)
         else:
             self._settle(at, row, xcoms, starts)
@@ -131,6 +138,10 @@ class Flight:
                     elif key != RETURN_KEY:
                         pushes[key] = text
         return pushes
+
+    def _is_plain(self, row: StepRow, xcoms: XComs | None) -> bool:
+        has_more = row.attempts != 1 or row.owes_flush or row.assets or (xcoms and SKIP_KEY in xcoms)
+        return not (has_more or self.kept or self._waiting or self._ruled_out)
 
     def _consider(self, at: int, starts: list[int]) -> None:
         node = self._nodes[at]

@@ -32,6 +32,8 @@ class Node:
     """The steps whose values it takes, and that hand those on in memory."""
     readers: tuple[int, ...] = ()
     """The other way round."""
+    only_child: int | None = None
+    """If it has one child, which waits for nothing but its success."""
     key_prefix: str = field(init=False)
 
     def __post_init__(self) -> None:

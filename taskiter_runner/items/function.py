@@ -99,10 +99,16 @@ class FunctionTask(IndexedTask):
             copies: Copies | None = None
             for value in arguments.values():
                 if type(value) not in SCALARS:
-                    arguments = self.builder.sharing.copy_of_item(arguments, copies := {})
+                    arguments = self._copy_of(arguments, copies := {})
                     break
             self._arguments = arguments = shared.fresh(self._opened, copies) | arguments if shared.values else arguments
         return arguments
+
+    def _copy_of(self, arguments: dict[str, Any], copies: Copies) -> dict[str, Any]:
+        copy, step = self.builder.sharing.copy_of_item, self.builder.step
+        if step is None or not step.owned:
+            return copy(arguments, copies)  # type: ignore[no-any-return]
+        return arguments | copy({name: each for name, each in arguments.items() if name not in step.owned}, copies)  # type: ignore[no-any-return]
 
 
 def _is_in_context(name: str) -> bool:

@@ -27,6 +27,8 @@ class StepPlan:
     """The arguments that hold references to the item's values."""
     late: set[str] = field(default_factory=set)
     """Those of them that are resolved as they are rendered, since they also hold templates or ``.map()``."""
+    owned: set[str] = field(default_factory=set)
+    """Those that are a value in memory which nothing else will see, and so need no copy."""
     retries: int = 0
     outlets: list[Any] = field(default_factory=list)
     iterates: bool = False

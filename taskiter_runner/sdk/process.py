@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import logging
 import os
@@ -15,9 +16,16 @@ import structlog
 from structlog._output import WRITE_LOCKS
 
 _STDERR = 2
+_M_ARENA_MAX = -8
 
 _guards_forks = False
 _forking = threading.local()
+
+
+def share_freed_memory() -> None:
+    """Have glibc give new threads no heap of their own. Each would keep the most that it has ever held."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def die_of_segfaults() -> None:

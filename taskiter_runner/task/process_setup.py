@@ -11,7 +11,7 @@ from taskiter_runner.core import current
 from taskiter_runner.core.ambient import changes, threads
 from taskiter_runner.items import libraries
 from taskiter_runner.items.hooks.start import hooks_reused
-from taskiter_runner.sdk import process
+from taskiter_runner.sdk import execution, process
 from taskiter_runner.sdk.isolation import named
 from taskiter_runner.sdk.log_stream import quick_log_stream
 from taskiter_runner.task.job import Job
@@ -25,6 +25,8 @@ def set_up_for_items(job: Job) -> Iterator[None]:
     current.lookups = job.lookups
     gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
     process.log_any_text()
+    if execution.has_own_process() and any(not step.node.do_xcom_push for step in job.steps):
+        process.share_freed_memory()  # Large values are made on one thread after another.
     named.objects.clear()
     threads.install()
     libraries.install()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -100,7 +101,7 @@ class Steps:
         )
 
     def _add(self, parent: Parent, plan: StepPlan, pattern: Pattern, taken: dict[str, Any]) -> None:
-        plan = replace(plan, taken=taken, late=set())
+        plan = replace(plan, taken=taken, late=set(), owned=_owned(plan, parent.policy, taken))
         builder = Builder(replace(parent, recipe=replace(parent.recipe, pattern=pattern), step=plan))
         plan.late.update(name for name, value in taken.items() if _is_late(value, builder))
         if plan.late and parent.policy.batch_size:
@@ -157,7 +158,7 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
         tuple(sorted({each.step for each in leaves_in(own) if isinstance(each, StepValue) and not stored[each.step]}))
         for own in taken
     ]
-    nodes = tuple(
+    nodes = list(
         Node(
             step.name,
             task_ids[at],
@@ -170,9 +171,26 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
         )
         for at, step in enumerate(steps)
     )
+    for at, node in enumerate(nodes):
+        if len(node.children) == 1 and (child := nodes[node.children[0]]).parents == (at,):
+            if child.rule == "all_success" and set(child.needs) <= {at}:
+                nodes[at] = replace(node, only_child=node.children[0])
     children = job.node.dag.get_task(job.name).downstream_list
     outside = {at for child in children for at in steps_behind(child, job.name, group) or ()}
-    return Graph(nodes, group.result, tuple(sorted(outside)))
+    return Graph(tuple(nodes), group.result, tuple(sorted(outside)))
+
+
+def _owned(plan: StepPlan, policy: ItemPolicy, taken: dict[str, Any]) -> set[str]:
+    if plan.retries or plan.iterates or plan.lists_input or policy.retries or policy.adaptive or policy.batch_size:
+        return set()  # There may be several calls with the same value.
+    givers = Counter(leaf.step for leaf in leaves_in(taken) if isinstance(leaf, StepValue))
+    return {
+        name
+        for name, value in taken.items()
+        if isinstance(value, StepValue)
+        and givers[value.step] == 1
+        and plan.graph.nodes[value.step].readers == (plan.at,)
+    }
 
 
 def _is_late(value: Any, builder: Builder) -> bool:

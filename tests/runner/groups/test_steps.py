@@ -408,3 +408,18 @@ def test_fail_fast_begins_no_more_items():
         return double(task(lambda x: 1 / x, task_id="invert")(x))
 
     assert [each.state for each in run_task(work, {"x": [1, 0, 1]}).records()] == ["success", "failed", "unfinished"]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_the_only_reader_of_a_value_gets_it_as_returned_in_every_attempt(retries):
+    @task(retries=retries, retry_delay=0)
+    def read(blob, ti):
+        blob.parts.append("changed")
+        assert ti.try_number > retries
+        return blob.parts
+
+    @task_group
+    def work(x):
+        return read(task(lambda x: Blob(x), task_id="make", do_xcom_push=False)(x))
+
+    assert run_task(work, {"x": [1]}).result == [[1, "changed"]]
