@@ -40,6 +40,7 @@ def many_large(bench: Bench) -> Iterator[Row]:
             execute(run, task)  # It returns when the task's process has ended, and so after its clean-up.
         left.append(stack.sql(checkpoint, run=run.run_id)[0][0])
         took = checked(run, items).seconds("work")
+        stack.api("PATCH", run.path, json={"state": "success"})  # Nothing ends a held run, and only then can it go.
         stack.api("DELETE", run.path)
         return took
 
