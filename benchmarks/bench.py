@@ -94,6 +94,11 @@ class Bench:
         """PostgreSQL, which tasks know as the connection ``dwh``."""
         return services.engine_for(services.postgresql(self.stack, "dwh"))
 
+    @cached_property
+    def s3_url(self) -> str:
+        """The address of moto's S3 server, which tasks know as the connection ``s3``."""
+        return str(services.s3(self.stack, "s3")["extra"]["endpoint_url"])
+
     def peak_megabytes(self, run: Run, task: str) -> float:
         return int((self.stack.notes / f"peak-{run.instances[task]['id']}").read_text()) / 1e6
 

@@ -1,6 +1,18 @@
 """The cases by name. Each takes the bench and yields rows."""
 
-from benchmarks.cases import checkpoints, controls, costs, deferral, jobs, providers, records, scale, sizes, throughput
+from benchmarks.cases import (
+    checkpoints,
+    controls,
+    costs,
+    deferral,
+    groups,
+    jobs,
+    providers,
+    records,
+    scale,
+    sizes,
+    throughput,
+)
 
 CASES = {
     case.__name__.replace("_", "-"): case
@@ -13,6 +25,11 @@ CASES = {
         jobs.batches,
         jobs.adaptive,
         jobs.budget,
+        groups.pipeline,
+        groups.pipeline_ported,
+        groups.steps,
+        groups.steps_memory,
+        groups.steps_retry,
         throughput.no_op,
         throughput.classic,
         throughput.failing,

@@ -7,14 +7,13 @@ import httpx
 
 from benchmarks.bench import Bench, median_of
 from benchmarks.rows import Row
-from taskiter_conformance import services
 from taskiter_conformance.stack import StackError
 
 
 def s3(bench: Bench) -> Iterator[Row]:
     """Copying objects on moto's S3 server, against threads with one client."""
-    items, url = bench.scaled(2000), services.s3(bench.stack, "s3")["extra"]["endpoint_url"]
-    with httpx.Client(base_url=url, trust_env=False, headers={"x-amz-acl": "public-read"}) as server:
+    items = bench.scaled(2000)
+    with httpx.Client(base_url=bench.s3_url, trust_env=False, headers={"x-amz-acl": "public-read"}) as server:
         server.put("/files").raise_for_status()
         server.put("/files/original", content=b"x" * 1000).raise_for_status()
 
