@@ -2,6 +2,9 @@
 
 import gzip
 import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -9,7 +12,7 @@ from taskiter_conformance.crm import Crm
 
 DAGS = [
     f"../../examples/recipes/{name}.py"
-    for name in ("paginated_api", "model_api", "cpu_bound_files", "several_machines")
+    for name in ("paginated_api", "model_api", "cpu_bound_files", "several_machines", "document_pipeline")
 ]
 
 
@@ -22,6 +25,19 @@ def account(dags):
         return opened
 
     return account
+
+
+@pytest.fixture
+def library(dags, tmp_path):
+    """A folder that the connection ``library`` serves."""
+    (folder := tmp_path / "library").mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            dags.set_connection("library", "http", host=f"http://127.0.0.1:{server.server_port}")
+            yield folder
+        finally:
+            server.shutdown()
 
 
 def test_paginated_api(dags, account):
@@ -45,6 +61,22 @@ def test_model_api(dags, account, tmp_path):
     saved = map(json.loads, (tmp_path / "texts.embeddings.jsonl").read_text().splitlines())
     assert list(saved) == [{"line": line, "embedding": [count]} for line, count in enumerate(words, 1)]
     assert (api.usage()["tokens"], api.usage()["refused"]) == (2200, 0)
+
+
+def test_document_pipeline(dags, account, library, tmp_path):
+    api = account("model")
+    words = {f"{number}.txt": [number + 1 + each for each in range(number % 3 + 1)] for number in range(30)}
+    for name, counts in words.items():
+        (library / name).write_text("\n\n".join("word " * count for count in counts))
+    (library / "binary.txt").write_bytes(b"\xff")
+    (library / "blank.txt").write_text("\n")
+    (library / "index.txt").write_text("\n".join(["binary.txt", "blank.txt", *words]))
+    run = dags.trigger("document_pipeline", conf={"folder": str(tmp_path)}).wait()
+    assert run.xcom("summarize") == {"paragraphs": 60, "failed": {"binary.txt": "split"}}
+    stored = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert stored == {name: [[count] for count in counts] for name, counts in words.items()}
+    assert sorted(run.states) == ["documents", "index", "summarize"]
+    assert api.usage()["served"] < len(words)  # Documents have shared batches.
 
 
 def test_cpu_bound_files(dags, tmp_path):
