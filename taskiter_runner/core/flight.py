@@ -4,14 +4,14 @@ One item on its way through the steps of a group: which may start, and what each
 - A step's row says after which runs of its parents it came, so that an outcome is never kept beside a newer parent's.
 - A value that is handed on in memory is dropped when its last reader has ended.
 - If a step has to run and such a value is missing, the step that gave it runs again first. That changes no row, unless
-  it now fails or skips.
+  it now fails or skips, or gives several steps another value than it did. Then all after it run again, so that no
+  results of two values are joined.
 """
 
 from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from taskiter_runner.core.block import Slice
@@ -25,22 +25,26 @@ _FAILURES = (FAILED, UPSTREAM_FAILED)
 
 
 class Part(NamedTuple):
-    """A finished call of a step that iterates."""
+    """A call of a step that iterates."""
 
+    of_value: int
     fingerprint: int
+    """That of its value and of its partial arguments from memory."""
     try_number: int
-    owes_flush: bool
-    xcoms: XComs | None
+    owes_flush: bool = False
+    xcoms: XComs | None = None
     """None for a skip."""
-    assets: str | None
+    assets: str | None = None
+    has_finished: bool = True
+    """If not, all that is known is that a source has given its value."""
 
 
 class KeptSteps(NamedTuple):
     """What stands of an item's earlier tries, by the positions of steps."""
 
-    rows: Mapping[int, StepRow]
-    xcoms: Mapping[int, XComs]
-    parts: Mapping[int, dict[int, Part]]
+    rows: dict[int, StepRow]
+    xcoms: dict[int, XComs]
+    parts: dict[int, dict[int, Part]]
 
 
 class Values(NamedTuple):
@@ -55,7 +59,19 @@ class Flight:
     """Whoever changes it holds its lock. The values that a running step takes don't change, and need none."""
 
     __slots__ = (
-        *("_nodes", "_ruled_out", "_try_number", "_waiting", "arguments", "began", "busy", "errors", "fan_outs"),
+        *(
+            "_graph",
+            "_nodes",
+            "_outdated",
+            "_ruled_out",
+            "_try_number",
+            "_waiting",
+            "arguments",
+            "began",
+            "busy",
+            "errors",
+            "fan_outs",
+        ),
         *("has_particulars", "held", "item", "kept", "label", "lock", "rows", "states", "unsaved", "xcoms"),
     )
 
@@ -78,7 +94,9 @@ class Flight:
         self.kept: KeptSteps | None = None
         self.has_particulars = False
         """Whether any step has done more than succeed at its first attempt in this try."""
-        self._nodes = graph.nodes
+        self._graph, self._nodes = graph, graph.nodes
+        self._outdated: frozenset[int] = frozenset()
+        """The steps that are running with values that no longer stand."""
         self._try_number = try_number
         self._waiting: list[int] = []
         """Those of the busy ones that lack a value from memory."""
@@ -101,6 +119,17 @@ class Flight:
         starts: list[int] = []
         node = self._nodes[at]
         del self.busy[at]
+        if at in self._outdated:
+            self._outdated -= {at}
+            self.errors.pop(at, None)
+            self._consider(at, starts)
+            return starts
+        if (
+            len(node.readers) > 1
+            and self.states[at] == SUCCESS == row.state
+            and not 0 != row.digest == self.rows[at].digest
+        ):
+            self._take_back_from(at)
         if node.readers and row.state == SUCCESS:
             self.held[at] = value
         if (child := node.only_child) is not None and row.state == SUCCESS and self._is_plain(row, xcoms):
@@ -138,6 +167,22 @@ class Flight:
                     elif key != RETURN_KEY:
                         pushes[key] = text
         return pushes
+
+    def _take_back_from(self, first: int) -> None:
+        for at in (first, *self._graph.after(first)):
+            if at in self._waiting:
+                self._waiting.remove(at)
+                del self.busy[at]
+            self._outdated |= {at} & self.busy.keys()
+            self.states[at], self.rows[at] = WAIT, None
+            self.errors.pop(at, None)
+            self.unsaved.append(at)
+            if self.kept:
+                self.kept.parts.pop(at, None)
+        self._ruled_out = frozenset()
+        for at, xcoms in enumerate(self.xcoms):
+            if self.states[at] and xcoms and SKIP_KEY in xcoms:
+                self._note_choice(at, xcoms)
 
     def _is_plain(self, row: StepRow, xcoms: XComs | None) -> bool:
         has_more = row.attempts != 1 or row.owes_flush or row.assets or (xcoms and SKIP_KEY in xcoms)
@@ -180,6 +225,8 @@ class Flight:
         self.unsaved.append(at)
         if row.state != SUCCESS or row.attempts != 1 or row.owes_flush or row.assets:
             self.has_particulars = True
+        if row.state != SUCCESS:
+            self.held.pop(at, None)
         if xcoms and SKIP_KEY in xcoms:
             self._note_choice(at, xcoms)
         if self._waiting or self.held:

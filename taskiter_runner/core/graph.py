@@ -74,6 +74,13 @@ class Graph:
     def leaves(self) -> list[int]:
         return [at for at, node in enumerate(self.nodes) if not node.children]
 
+    def after(self, at: int) -> list[int]:
+        """Return the steps that come after one, however far."""
+        found = {at}
+        for later in range(at + 1, len(self.nodes)):
+            found |= set() if found.isdisjoint(self.nodes[later].parents) else {later}
+        return sorted(found - {at})
+
     @property
     def ends(self) -> list[int]:
         """The steps whose failure is the item's. That of any other is, only if a trigger rule passes it on."""

@@ -50,6 +50,8 @@ class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     owes_flush: bool = False
     error: str | None = None
     assets: str | None = None
+    digest: int = 0
+    """The fingerprint of a value that several steps have taken from memory."""
 
     @property
     def stamp(self) -> int:

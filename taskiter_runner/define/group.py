@@ -63,9 +63,7 @@ def define(factory: Any, inputs: Product | Rows, add: Callable[[Recipe], Iterate
     }
     groups.remove_group(group)
     for step in steps:
-        step.node.upstream_task_ids, step.node.downstream_task_ids = (
-            inside & each for each in (step.node.upstream_task_ids, step.node.downstream_task_ids)
-        )
+        step.node.downstream_task_ids = inside & step.node.downstream_task_ids
     pattern = _pattern(factory, definition, fields)
     node = add(recipes.checked(pattern, inputs, Group(tuple(steps), result, taken, group)))
     node.set_upstream([node.dag.get_task(each) for each in sorted(set().union(*before.values()))])

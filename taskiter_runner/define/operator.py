@@ -202,6 +202,9 @@ class IteratedOperator(nodes.DisguisedOperator):
             recipe = replace(node.recipe, pattern=node.recipe.pattern.in_dag(dag))
             recipe = templated.rendered(recipe, IteratedOperator._options_used, job.context)
             context = {**job.context, "params": params_of(node, job.context)}
+            if name := context.get("task_instance_key_str"):
+                start = f"{self.dag_id}__{job.ti.task_id}"
+                context["task_instance_key_str"] = name.replace(start, f"{self.dag_id}__{node.task_id}", 1)
             given = recipe.pattern.base_arguments
             fields = {
                 name: each

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from airflow.sdk.exceptions import AirflowFailException
@@ -38,28 +38,42 @@ class FanOut:
     """
     For whoever holds its item's lock.
 
-    :param earlier: The calls that earlier tries have finished. One counts for the same value at the same position.
-    :param is_stored: False if the next steps need values that only this try would have.
+    :param listed: The values, with their fingerprints.
+    :param earlier: The calls of earlier tries. A finished one counts for the same input at the same position.
+    :param hands_on: Whether the next steps take its values from memory, so that no earlier call counts.
+    :param has_source: If so, every value is noted, so that the next try can tell if it does not come again.
     """
 
     def __init__(
-        self, fingerprints: list[int], earlier: Mapping[int, Part], try_number: int, now: float, *, is_stored: bool
+        self,
+        listed: Block,
+        earlier: Mapping[int, Part],
+        try_number: int,
+        now: float,
+        *,
+        hands_on: bool,
+        has_source: bool,
     ) -> None:
-        self.parts = {
-            position: part._replace(owes_flush=False)
-            for position, part in earlier.items()
-            if position < len(fingerprints) and part.fingerprint == fingerprints[position] != fingerprint.NONE
-        }
-        self.left = len(fingerprints) - len(self.parts)
-        self._fingerprints = fingerprints
-        self._try_number = try_number
+        noted = zip(listed.of_arguments, listed.fingerprints, strict=True)
+        self._parts = {at: Part(*each, try_number, has_finished=False) for at, each in enumerate(noted)}
+        self._unsaved = list(self._parts) if has_source else []
+        for at, part in () if hands_on else earlier.items():
+            if (
+                part.has_finished
+                and at < len(listed)
+                and part.fingerprint == listed.fingerprints[at] != fingerprint.NONE
+            ):
+                self._parts[at] = part._replace(owes_flush=False)
+        self.left = len(self.to_run())
         self._began = now
-        self._is_stored = is_stored
+        self._hands_on, self._has_source = hands_on, has_source
         self._values: dict[int, Any] = {}
         self._failed = 0
         self._first_failure: tuple[int, BaseException | None] | None = None
         self._attempts = 1
-        self._unsaved: list[int] = []
+
+    def to_run(self) -> list[int]:
+        return [at for at, part in self._parts.items() if not part.has_finished]
 
     def add(self, position: int, ending: Ending) -> None:
         self.left -= 1
@@ -70,42 +84,46 @@ class FanOut:
                 self._first_failure = position, ending.error
             return
         xcoms = (ending.xcoms or {}) if ending.state == SUCCESS else None
-        self.parts[position] = Part(
-            self._fingerprints[position], self._try_number, ending.owes_flush, xcoms, ending.assets
-        )
-        if self._is_stored:
-            self._unsaved.append(position)
-        else:
+        self._parts[position] = Part(*self._parts[position][:3], ending.owes_flush, xcoms, ending.assets)
+        self._unsaved.append(position)
+        if self._hands_on:
             self._values[position] = ending.value
 
     def take_unsaved(self) -> XComs | None:
         unsaved, self._unsaved = self._unsaved, []
-        return stored({position: self.parts[position] for position in unsaved})
+        return self._stored(unsaved)
 
-    def ending(self, now: float, tolerated: int | str, skipped_with_any: list[str]) -> Ending:
+    def ending(self, now: float, tolerated: int | str, skipped_with_any: list[str], *, stores_values: bool) -> Ending:
         """:param skipped_with_any: The children that a mapped task would skip if one of its instances was."""
         common = Ending(SKIPPED, attempts=self._attempts, microseconds=int((now - self._began) * 1e6))
-        if self._first_failure and self._failed > failures_allowed(tolerated, len(self._fingerprints)):
+        if self._first_failure and self._failed > failures_allowed(tolerated, len(self._parts)):
             position, error = self._first_failure
-            xcoms = stored(self.parts) if self._is_stored else None
-            return common._replace(state=FAILED, xcoms=xcoms, error=error, position=position)
-        common = common._replace(owes_flush=any(part.owes_flush for part in self.parts.values()))
-        succeeded = {at: own for at in sorted(self.parts) if (own := self.parts[at].xcoms) is not None}
+            return common._replace(state=FAILED, xcoms=self._stored(self._parts), error=error, position=position)
+        common = common._replace(owes_flush=any(part.owes_flush for part in self._parts.values()))
+        succeeded = {at: part.xcoms for at, part in self._parts.items() if part.xcoms is not None}
         if not (succeeded or self._failed):
             return common
-        texts: dict[str, list[str]] = {RETURN_KEY: []} if self._is_stored and not succeeded else {}
+        texts: dict[str, list[str]] = {RETURN_KEY: []} if stores_values else {}
         for own in succeeded.values():
             for key, text in own.items():
                 texts.setdefault(key, []).append(text)
         xcoms = {key: f"[{','.join(each)}]" for key, each in texts.items()}
-        if len(succeeded) < len(self.parts):
+        if len(succeeded) + self._failed < len(self._parts):
             xcoms[SKIP_KEY] = json.dumps({"skipped": skipped_with_any})
+        if self._hands_on:  # It may have to run again.
+            xcoms |= self._stored(self._parts) or {}
         return common._replace(
             state=SUCCESS,
             xcoms=xcoms,
-            value=None if self._is_stored else [self._values[at] for at in succeeded],
-            assets=assets.joined(part.assets for part in self.parts.values()),
+            value=[self._values[at] for at in succeeded] if self._hands_on else None,
+            assets=assets.joined(part.assets for part in self._parts.values()),
         )
+
+    def _stored(self, positions: Iterable[int]) -> XComs | None:
+        parts = {at: self._parts[at] for at in positions}
+        if not self._has_source:
+            parts = {at: part for at, part in parts.items() if part.has_finished and not self._hands_on}
+        return stored(parts)
 
 
 def stored(parts: Mapping[int, Part]) -> XComs | None:
@@ -114,10 +132,10 @@ def stored(parts: Mapping[int, Part]) -> XComs | None:
 
 def no_longer_given(earlier: Mapping[int, Part], listed: Block) -> Exception | None:
     """For a source, which may leave out what is done. Its values have no key, so nothing says where those belong."""
-    given = Counter(listed.of_arguments)
-    if not (missing := (Counter(part.fingerprint for part in earlier.values() if part.fingerprint) - given).total()):
+    before = Counter(part.of_value for part in earlier.values() if part.of_value)
+    if not (missing := (before - Counter(listed.of_arguments)).total()):
         return None
     return AirflowFailException(
-        f"its source no longer gives {missing:,} of the values that had finished for this item, so the next step would "
-        "lack their results. Have it give them again, or go on without them by `taskiter rerun` of this item"
+        f"its source no longer gives {missing:,} of the values that it gave this item before, so the step would lack "
+        "their results. Have it give them again, or go on without them by `taskiter rerun` of this item"
     )

@@ -21,7 +21,7 @@ from taskiter_runner.core.block import Member, Slice
 from taskiter_runner.core.flight import Flight, XComs
 from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph, step_key
 from taskiter_runner.core.outcome import Outcome, StepRow
-from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED, WITHDRAWN
 from taskiter_runner.engine import fan_out
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.fan_out import Ending, FanOut
@@ -224,10 +224,13 @@ class Flow:
             log.warning("%s: the step %s failed, and the trigger rules let the item go on", name, step, exc_info=error)
 
     def _progress_of(self, flight: Flight) -> Progress:
-        unsaved, flight.unsaved = [at for at in flight.unsaved if flight.rows[at]], []
-        progress = Progress(flight.item, [flight.rows[at] for at in unsaved], flight.pushes(unsaved))
+        unsaved, flight.unsaved = sorted(set(flight.unsaved)), []
+        rows = [
+            flight.rows[at] or StepRow(self._graph.nodes[at].name, WITHDRAWN, self._try_number, 0) for at in unsaved
+        ]
+        progress = Progress(flight.item, rows, flight.pushes(at for at in unsaved if flight.rows[at]))
         for at, calls in flight.fan_outs.items():
-            if xcoms := calls.take_unsaved():
+            if (xcoms := calls.take_unsaved()) and flight.states[at] != SUCCESS:  # Or it only runs for its value.
                 progress.steps.append(
                     StepRow(self._graph.nodes[at].name, UNFINISHED, self._try_number, flight.busy[at])
                 )
@@ -266,6 +269,8 @@ class Flow:
         row = StepRow(counts.name, ending.state, self._try_number, member.after, ending.attempts, ending.microseconds)
         row.owes_flush, row.assets = ending.owes_flush, ending.assets
         counts.success += ending.state == SUCCESS
+        if ending.state == SUCCESS and len(self._graph.nodes[stage.step.at].readers) > 1:
+            row.digest = stage.builder.fingerprints.of({"": ending.value}, member.flight.item.index)
         if error is not None:
             if ending.position is not None:
                 blame(error, f"It was value {ending.position} of the input of the step {counts.name}")
@@ -295,12 +300,13 @@ class Flow:
             listed = Ending(FAILED, error=error)
         if listed.state != SUCCESS:
             return listed._replace(xcoms=fan_out.stored(earlier), value=None)
+        block.fingerprints, now = stage.fingerprints_of(flight, block), monotonic()
         calls = FanOut(
-            block.of_arguments, earlier, self._try_number, now := monotonic(), is_stored=not stage.step.hands_on
+            block, earlier, self._try_number, now, hands_on=stage.step.hands_on, has_source=stage.step.has_source
         )
         if not calls.left:
             return self._ending_of(stage, calls)
-        to_run = [position for position in range(len(block)) if position not in calls.parts]
+        to_run = calls.to_run()
         with flight.lock:
             flight.fan_outs[at] = calls
         stage.call_each(flight, member.after, block, to_run, now)
@@ -318,7 +324,8 @@ class Flow:
     def _ending_of(self, stage: Stage, calls: FanOut) -> Ending:
         children = [self._graph.nodes[child] for child in self._graph.nodes[stage.step.at].children]
         skipped = [child.task_id for child in children if child.rule in SKIPPED_WITH_ANY_PARENT]
-        return calls.ending(monotonic(), stage.builder.parent.policy.tolerated_failures, skipped)
+        tolerated, is_stored = stage.builder.parent.policy.tolerated_failures, stage.step.at not in stage.step.in_memory
+        return calls.ending(monotonic(), tolerated, skipped, stores_values=is_stored)
 
     def _can_more_come(self, stage: Stage) -> bool:
         at, flights = stage.step.at, list(self._flights.values())

@@ -16,7 +16,7 @@ from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.fan_out import Ending
 from taskiter_runner.engine.gathering import Gatherer
-from taskiter_runner.inputs.step_values import filler
+from taskiter_runner.inputs.step_values import StepValue, filler, leaves_in
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk import assets
 
@@ -57,10 +57,13 @@ class Stage:
         size = builder.parent.policy.batch_size
         self.gatherer = None if size is None else Gatherer(size)
         self._put: Callable[[Slice], None] = queue.ready.appendleft if goes_first else queue.ready.append
+        givers = {each.step for each in leaves_in(self.step.taken) if isinstance(each, StepValue)}
+        self._from_memory = sorted(givers & self.step.in_memory)
         self._late = {name: value for name, value in self.step.taken.items() if name in self.step.late}
         self._early = [(name, filler(value)) for name, value in self.step.taken.items() if name not in self.step.late]
         self._declared = None if self.step.lists_input else assets.declared_by(self.step.outlets)
-        self.is_plain = not (size or self.step.iterates or self.step.lists_input or self._declared)
+        readers = self.step.graph.nodes[self.step.at].readers
+        self.is_plain = not (size or self.step.iterates or self.step.lists_input or self._declared or len(readers) > 1)
         """Whether each call is one item's whole step, and adds nothing to what that says."""
         self.takes_much = self.step.iterates or self.step.lists_input or bool(self.step.graph.nodes[self.step.at].needs)
         """Whether its arguments may be values in memory."""
@@ -94,7 +97,7 @@ class Stage:
         common, error = self._arguments_for(flight)
         block, item = listed.take(list(positions)), flight.item
         members = [
-            Member(flight, self.number, after, *each) for each in zip(block.indexes, block.of_arguments, strict=True)
+            Member(flight, self.number, after, *each) for each in zip(block.indexes, block.fingerprints, strict=True)
         ]
         errors: list[BaseException | None] = [error] * len(block) if error else block.errors
         if self.gatherer is None:
@@ -112,6 +115,15 @@ class Stage:
             block = Block([item.index] * len(block), block.arguments, block.literals, errors, members=members)
             block.common = [common] * len(block)
             self.queue.ready.extend(self.gatherer.add(kind, block, now))
+
+    def fingerprints_of(self, flight: Flight, listed: Block) -> list[int]:
+        """Return those of an item's calls. A partial argument from memory may be another in each try."""
+        if not self._from_memory:
+            return listed.of_arguments
+        common = self.builder.fingerprints.of(
+            {"": [flight.held.get(at) for at in self._from_memory]}, flight.item.index
+        )
+        return [own and common and own ^ common for own in listed.of_arguments]
 
     def ending_of(self, outcome: Outcome, offset: int) -> Ending:
         """Return how a call has ended for one of its items."""

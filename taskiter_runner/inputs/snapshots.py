@@ -32,6 +32,11 @@ class Snapshots:
         self._last: Any = None
         """The last value that was not copied. Beside other values a client is harmless, but alone it is refilled."""
 
+    @property
+    def streams(self) -> list[Any]:
+        """The open files, cursors and the like in the last value."""
+        return list(self._streams.values())
+
     def of(self, value: Any) -> Any:
         if type(value) in SCALARS or (type(value) is tuple and _are_scalars(map(type, value)) and not self._streams):
             return value

@@ -75,7 +75,7 @@ class StepValue(OfItem):
         if self.key == RETURN_KEY:
             return value
         if self.may_be_missing:
-            return None if value is None else value.get(self.key)
+            return [each.get(self.key) for each in value] if type(value) is list else value and value.get(self.key)
         raise LookupError(f"an earlier step has pushed no XCom with the key {self.key!r} for this item")
 
 
@@ -89,7 +89,7 @@ class Known(Reference):
         return iter(())
 
     def resolve(self, context: Any) -> Any:
-        return self.value
+        return own_copy(self.value)
 
 
 class StepOutput(PlainXComArg):

@@ -58,7 +58,7 @@ def _note(outcome: Any, offset: int, answer: Any, operator: Any) -> None:
     elif isinstance(answer, BaseException):
         outcome.errors[offset] = answer
     elif outcome.held:
-        outcome.held[offset] = handed_on(answer, outcome.task.builder.step.name)
+        outcome.held[offset] = handed_on(answer, outcome.task.builder.step)
     elif operator.do_xcom_push:
         try:
             text = encoded(answer)

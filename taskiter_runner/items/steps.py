@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,8 @@ class StepPlan:
     has_source: bool = False
     in_memory: frozenset[int] = frozenset()
     """The steps that store no value."""
+    called_once: Collection[int] = ()
+    """The steps that get an item's values in one call, with no retry."""
     lists_input: bool = False
     """Whether this is not the step itself, but the call that lists what it iterates over for an item."""
 
@@ -46,6 +48,10 @@ class StepPlan:
     def hands_on(self) -> bool:
         """Whether what it returns is needed, and is not stored."""
         return self.lists_input or bool(self.graph.nodes[self.at].readers)
+
+    def is_read_once(self, giver: int) -> bool:
+        readers = self.graph.nodes[giver].readers
+        return len(readers) == 1 and readers[0] in self.called_once
 
     def position_of(self, task_id: Any) -> int | None:
         return next((at for at, node in enumerate(self.graph.nodes) if node.task_id == task_id), None)
@@ -66,8 +72,9 @@ def reference_for(output: Any, task_id: str, group: Any) -> StepValue | None:
 class StepCall:
     """In a batch, whatever is asked of the item is a list with a value for each."""
 
-    def __init__(self, step: StepPlan, given: Slice) -> None:
+    def __init__(self, step: StepPlan, given: Slice, *, is_rendering: bool) -> None:
         self.step = step
+        self._is_rendering = is_rendering
         self._given = given
 
     @property
@@ -86,8 +93,9 @@ class StepCall:
         }
 
     def value_of(self, reference: OfItem) -> Any:
-        values = [copy_of(reference, member.flight) for member in self._given.members]
-        return values if self._given.is_batch else values[0]
+        if isinstance(reference, StepValue) and reference.step not in self.step.graph.nodes[self.step.at].needs:
+            self._refuse_value_in_memory(reference.step, reference.key)
+        return self._one_or_all([copy_of(reference, member.flight) for member in self._given.members])
 
     def names_a_step(self, task_ids: Any) -> bool:
         task_ids = task_ids if isinstance(task_ids, list | tuple | set) else [task_ids]
@@ -125,8 +133,23 @@ class StepCall:
                 f"a step can pull only its own item's XComs from {task_id}, and not those of index {index}; "
                 "read all items' in a task after the group"
             )
-        if at in self.step.in_memory and key == RETURN_KEY:
-            raise ValueError(f"{task_id} has do_xcom_push=False, so a step gets its value only as an argument")
+        self._refuse_value_in_memory(at, key)
         texts = [(member.flight.xcoms[at] or {}).get(key, "null") for member in self._given.members]
-        values = [default if text == "null" else codec.decode(text) for text in texts]
+        return self._one_or_all([default if text == "null" else codec.decode(text) for text in texts])
+
+    def _refuse_value_in_memory(self, at: int, key: str) -> None:
+        step = self.step.group.recipe.group.steps[at]
+        is_pushed = key in (self._given.members[0].flight.xcoms[at] or ())
+        if at in self.step.in_memory and not is_pushed and (key == RETURN_KEY or step.field("multiple_outputs")):
+            raise ValueError(
+                f"{step.node.task_id} has do_xcom_push=False, so a step gets its value only as an argument, "
+                "or in a list or a dict that is one"
+            )
+
+    def _one_or_all(self, values: list[Any]) -> Any:
+        if self._given.is_batch and self._is_rendering:
+            raise TypeError(
+                f"the step {self.step.name} has batch_size, so no one item's value can go into its templates; "
+                "make that text in an earlier step, and pass it as an argument"
+            )
         return values if self._given.is_batch else values[0]

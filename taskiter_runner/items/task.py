@@ -117,7 +117,9 @@ class IndexedTask(Owner):
 
     @property
     def as_step(self) -> StepCall | None:
-        return None if (step := self.builder.step) is None else StepCall(step, self.slice)
+        return (
+            None if (step := self.builder.step) is None else StepCall(step, self.slice, is_rendering=self._is_rendering)
+        )
 
     @property
     def state_name(self) -> str:
@@ -325,7 +327,7 @@ class IndexedTask(Owner):
         elif not operator.do_xcom_push:
             outcome = Outcome(self, self.slice, [pushed])
             if (step := self.builder.step) and step.hands_on:
-                outcome.held = [result if step.lists_input else handed_on(result, step.name)]
+                outcome.held = [result if step.lists_input else handed_on(result, step)]
         elif result is None:
             outcome = Outcome(self, self.slice, [pushed or "null"])
         else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskiter_runner.inputs.snapshots import Snapshots
+from taskiter_runner.items.steps import StepPlan
 from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage import codec
@@ -40,9 +41,16 @@ class OfBatchedStep(PushedXComs):
         super().push(key, value)
 
 
-def handed_on(value: Any, step: str) -> Any:
+def handed_on(value: Any, step: StepPlan) -> Any:
     """Return a value for the next steps to take from memory. The step may go on to change the one that it returned."""
-    return Snapshots(f"the step {step}").of(value)
+    snapshots = Snapshots(f"the step {step.name}")
+    value = snapshots.of(value)
+    if snapshots.streams and not step.is_read_once(step.at):
+        raise TypeError(
+            f"the step {step.name} gave an object of type {type(snapshots.streams[0]).__name__}, which can be read "
+            "only once, and several steps, calls or retries may take it; return what is read from it"
+        )
+    return value
 
 
 def encoded(value: Any) -> str:

@@ -47,6 +47,8 @@ class Intake:
         listing: Listing | None,
         recorder: Recorder,
         admission: Admission,
+        *,
+        is_retry: bool,
     ) -> None:
         self.error: BaseException | None = None
         """Why the input was cut short."""
@@ -54,7 +56,7 @@ class Intake:
         """Why an item that has a stored success can neither be kept nor run."""
         self.has_kept = False
         self._builder = builder = steps.builder
-        self._steps = steps
+        self._steps, self._is_retry = steps, is_retry
         self._origin, self._reader, self._extent, self._listing = items.origin, reader, extent, listing
         self._stored, self._recorder, self._admission = stored, recorder, admission
         self._is_batched = builder.parent.policy.batch_size is not None
@@ -138,7 +140,7 @@ class Intake:
         if not (rows := self._stored.rows_with_steps(block.stored_rows[at])):
             return None
         stored = self._recorder.ledger.gather(rows, ("records", "values", "pushes"))
-        return kept_steps(graph, stored, block.fingerprints[at], self._stored.losses)
+        return kept_steps(graph, stored, block.fingerprints[at], self._stored.losses, is_retry=self._is_retry)
 
     def _settle(self, resolution: Resolution) -> Block:
         kept, to_run, in_doubt = resolution

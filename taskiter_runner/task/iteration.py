@@ -105,7 +105,9 @@ class Iteration:
         words = None if is_all_remote else last_words(execution.channel(), _LAST_WORDS, lanes.most_calls)
         self._running = Running(words, pulse := gil.have_watched(job))
         reader = BlockReader(items.read(extent.possible), extent.possible.start, stop, closing.close_source)
-        self._intake = intake = Intake(steps, items, reader, extent, stored, listing, recorder, admission)
+        self._intake = intake = Intake(
+            steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
+        )
         feed = Feed(intake, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
         self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
         self._engine.run()

@@ -73,8 +73,9 @@ class Steps:
         ]
         self.graph = graph = _graph_of(job, group, taken, stored)
         in_memory = frozenset(at for at, is_stored in enumerate(stored) if not is_stored)
+        called_once = {at for at, step in enumerate(group.steps) if _is_called_once(step, job.steps[at].policy)}
         plans = [
-            StepPlan(job, graph, at, retries=step.field("retries") or 0, in_memory=in_memory)
+            StepPlan(job, graph, at, retries=step.field("retries") or 0, in_memory=in_memory, called_once=called_once)
             for at, step in enumerate(group.steps)
         ]
         for plan, parent, step, split in zip(plans, job.steps, group.steps, splits, strict=True):
@@ -101,7 +102,7 @@ class Steps:
         )
 
     def _add(self, parent: Parent, plan: StepPlan, pattern: Pattern, taken: dict[str, Any]) -> None:
-        plan = replace(plan, taken=taken, late=set(), owned=_owned(plan, parent.policy, taken))
+        plan = replace(plan, taken=taken, late=set(), owned=_owned(plan, taken))
         builder = Builder(replace(parent, recipe=replace(parent.recipe, pattern=pattern), step=plan))
         plan.late.update(name for name, value in taken.items() if _is_late(value, builder))
         if plan.late and parent.policy.batch_size:
@@ -153,12 +154,12 @@ def steps_behind(child: Any, task_id: str, group: Group) -> set[int] | None:
 
 def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> Graph:
     steps, task_ids = group.steps, [step.node.task_id for step in group.steps]
-    parents = [tuple(sorted(map(task_ids.index, step.node.upstream_task_ids))) for step in steps]
+    parents = [tuple(at for at, each in enumerate(task_ids) if each in step.node.upstream_task_ids) for step in steps]
     needs = [
         tuple(sorted({each.step for each in leaves_in(own) if isinstance(each, StepValue) and not stored[each.step]}))
         for own in taken
     ]
-    nodes = list(
+    nodes = [
         Node(
             step.name,
             task_ids[at],
@@ -170,26 +171,28 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
             tuple(other for other, own in enumerate(needs) if at in own),
         )
         for at, step in enumerate(steps)
-    )
+    ]
     for at, node in enumerate(nodes):
-        if len(node.children) == 1 and (child := nodes[node.children[0]]).parents == (at,):
-            if child.rule == "all_success" and set(child.needs) <= {at}:
-                nodes[at] = replace(node, only_child=node.children[0])
+        child = nodes[node.children[0]] if len(node.children) == 1 else None
+        if child and child.parents == (at,) and child.rule == "all_success" and set(child.needs) <= {at}:
+            nodes[at] = replace(node, only_child=node.children[0])
     children = job.node.dag.get_task(job.name).downstream_list
     outside = {at for child in children for at in steps_behind(child, job.name, group) or ()}
     return Graph(tuple(nodes), group.result, tuple(sorted(outside)))
 
 
-def _owned(plan: StepPlan, policy: ItemPolicy, taken: dict[str, Any]) -> set[str]:
-    if plan.retries or plan.iterates or plan.lists_input or policy.retries or policy.adaptive or policy.batch_size:
-        return set()  # There may be several calls with the same value.
+def _is_called_once(step: Step, policy: ItemPolicy) -> bool:
+    return not (
+        step.field("retries") or step.iterates or policy.retries or policy.adaptive or policy.split_failed_batches
+    )
+
+
+def _owned(plan: StepPlan, taken: dict[str, Any]) -> set[str]:
     givers = Counter(leaf.step for leaf in leaves_in(taken) if isinstance(leaf, StepValue))
     return {
         name
         for name, value in taken.items()
-        if isinstance(value, StepValue)
-        and givers[value.step] == 1
-        and plan.graph.nodes[value.step].readers == (plan.at,)
+        if isinstance(value, StepValue) and givers[value.step] == 1 and plan.is_read_once(value.step)
     }
 
 

@@ -63,6 +63,8 @@ class Case:
     """The item and the step of one that follows the first green try."""
     renamed_in: int | None
     """The try from which on two steps have each other's names."""
+    is_steady: bool
+    """Whether a value in memory is the same in every try."""
 
     def children(self, name):
         return [each.name for each in self.tasks if name in each.parents]
@@ -96,6 +98,7 @@ def numbered(seed):
         kills={n: (pick.random() < 0.5, pick.randint(1, len(pairs))) for n in (1, 2) if pick.random() < 0.2},
         rerun=(pick.randrange(items), pick.choice([None, *names])) if pick.random() < 0.4 else None,
         renamed_in=2 if len(tasks) > 1 and pick.random() < 0.1 else None,
+        is_steady=pick.random() < 0.6,
     )
 
 
@@ -171,7 +174,8 @@ class World:
         process = current_process()
         with process.alive():
             number = self.number
-            value = f"{name} of {item} in try {number}"
+            is_memory = any(each.name == name and each.kind == "memory" for each in self.case.tasks)
+            value = f"{name} of {item} in {'memory' if is_memory and self.case.is_steady else f'try {number}'}"
             self.calls += [] if part else [(number, name, item, got, value)]
             count = sum(call[0] == number for call in self.calls)
         if number in self.case.kills and count == self.case.kills[number][1] and not part:
@@ -315,6 +319,7 @@ def check_outcomes(case, world, items, values):
             continue
         assert (found, record.state) == (states, state_of_item(case, states)), record
         assert {name for name, step in steps.items() if step.attempts} == ran
+        from_memory = {}
         for name, spec in by_name.items():
             value = f"{name} of {item} in try {steps[name].try_number}"
             if states[name] == "success" and spec.kind not in ("branch", "short circuit"):
@@ -326,6 +331,7 @@ def check_outcomes(case, world, items, values):
                 got = [call[3] for call in world.calls if call[1:3] == (name, item)][-1]
                 for parent in spec.takes:
                     if by_name[parent].kind == "memory":
+                        assert from_memory.setdefault(parent, got[parent]) == got[parent], "two values are joined"
                         assert _is_of([got[parent]], parent, item) if states[parent] == "success" else not got[parent]
                     else:
                         assert got[parent] == values[parent, item], (name, parent, got)
@@ -339,7 +345,7 @@ def _is_of(values, name, item):
 
 def check_calls(case, world, tries):
     """With no kill, each try calls just the steps that an item has left, and those whose values they need."""
-    if case.kills or may_race(case):
+    if case.kills or may_race(case) or not case.is_steady:
         return
     by_name = {each.name: each for each in case.tasks}
     for item in range(case.items):
@@ -359,12 +365,14 @@ def check_calls(case, world, tries):
             left = {name for name, state in states.items() if state in FAILURES}
             is_done = state_of_item(case, states) != "failed"
             kept = set(by_name) if is_done else set(by_name).difference(left, *map(case.after, left))
+            if not is_done and any(ran & case.after(name) for name in left if states[name] == "failed"):
+                kept = set()  # That step may have cleaned up.
 
 
 def check_rerun(case, item, step, calls, number):
     called = {name for _, name, *_ in calls}
     assert {call[2] for call in calls} <= {item}
-    if may_race(case):
+    if may_race(case) or not case.is_steady:
         return
     has_failed = {name for name, each, _ in case.failures if each == item}
     chosen = {each.name for each in case.tasks} if step is None else {step, *case.after(step)}

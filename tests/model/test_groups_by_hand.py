@@ -21,11 +21,11 @@ def tries():
 
 
 def group(function, **options):
-    return task_group(group_id="work", task_concurrency=1, **options)(function)
+    return task_group(group_id="work", task_concurrency=1, default_args={"retries": 3}, **options)(function)
 
 
 def step(function, **options):
-    return task(function, task_concurrency=1, **options)
+    return task(function, task_concurrency=1, retries=0, **options)
 
 
 def test_an_item_that_was_in_flight_at_a_kill_goes_on_at_its_step_and_value(tries):
@@ -69,22 +69,27 @@ def test_a_finished_call_does_not_count_for_another_value_in_its_place(tries):
     assert stored == [("a", 1), ("c", 2), ("b", 2)]
 
 
-def test_a_steps_source_that_leaves_out_what_is_done_fails_the_item_in_every_try(tries):
+@pytest.mark.parametrize("case", ["sent", "taken", "in memory", "in memory, and the next step fails"])
+def test_a_steps_source_that_leaves_out_what_it_gave_fails_the_item_in_every_try(tries, case):
     unsent = [1, 2]
 
     @source
     def outbox():
-        yield from list(unsent)
+        yield from [unsent.pop(0) for _ in unsent[1:]] if case == "taken" else list(unsent)
 
     def send(row):
-        assert (row, tries.number) != (2, 1)
-        unsent.remove(row)
+        assert case.endswith("fails") or (row, tries.number) != (1 if case == "taken" else 2, 1)
+        unsent[:] = [each for each in unsent if each != row]
+
+    def store(sent):
+        assert tries.number > 1
 
     def define():
-        return group(lambda x: step(send).iterate(row=outbox())).iterate(x=[0])
+        sending = step(send, do_xcom_push="memory" not in case)
+        return group(lambda x: step(store)(sending.iterate(row=outbox()))).iterate(x=[0])
 
     tries.run(define)
-    assert all("no longer gives 1 of the values" in str(tries.run(define).error) for _ in range(2))
+    assert all("its source no longer gives" in str(tries.run(define).error) for _ in range(2))
 
 
 def test_a_step_runs_again_if_a_resource_may_have_lost_its_work(tries):
@@ -172,5 +177,45 @@ def test_a_step_finds_its_remote_job_again_unless_a_step_before_it_has_run_again
 
     tries.run(lambda: group(work).iterate(x=[0]))
     found.clear()
+    tries.server.clear([tries.instance], keep_state=True)
     tries.run(lambda: group(work).iterate(x=[0]))
     assert dict(found) == {"work.alone": 1, "work.after": None}
+
+
+def test_a_retry_does_not_go_on_from_what_a_step_has_cleaned_up(tries):
+    staged, loaded = [], []
+
+    def load(_):
+        assert tries.number > 1
+        loaded.extend(staged)
+
+    def work(x):
+        loading = step(load)(step(lambda x: staged.append(x), task_id="stage")(x))
+        loading >> step(lambda: staged.clear(), task_id="clean", trigger_rule="all_done")()
+        return loading
+
+    tries.run(lambda: group(work).iterate(x=[7]))
+    assert (tries.run(lambda: group(work).iterate(x=[7])).state, loaded) == ("success", [7])
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("shape", ["fork", "iterating"])
+def test_results_of_two_values_in_memory_are_never_joined(tries, shape, changes):
+    joined, calls = [], []
+
+    def read(value, page):
+        calls.append(page)
+        assert (page, tries.number) != (2, 1)
+        return value
+
+    def work(x):
+        value = step(lambda: tries.number if changes else 2, task_id="download", do_xcom_push=False)()
+        same = step(lambda x: x, task_id="same")
+        both = [same(step(read)(value, 1)), step(read)(value, 2)] if shape == "fork" else None
+        step(lambda both: joined.extend(both), task_id="join")(
+            both or step(read).partial(value=value).iterate(page=[1, 2])
+        )
+
+    tries.run(lambda: group(work).iterate(x=[0]))
+    assert tries.run(lambda: group(work).iterate(x=[0])).state == "success"
+    assert (joined, calls.count(1)) == ([2, 2], 1 + changes)

@@ -10,7 +10,8 @@ A try asks it about each block of its input, and the plan of a rerun about the t
 - An error that is not the item's own never replaces a stored success. Such an item is in doubt: it neither runs nor is
   kept, its row stays for the next try, and this try fails.
 - An item of a group that has to run keeps each step that succeeded or skipped with the same fingerprint, and after the
-  very runs of its parents that are kept.
+  very runs of its parents that are kept. But once a step has run after a failure, as one that cleans up does, a
+  retry keeps none. Under ``.expand()`` only a clear would run the failed one again.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.flight import KeptSteps, Part, XComs
 from taskiter_runner.core.graph import PARTS_KEY, RETURN_KEY, Graph, split_key
 from taskiter_runner.core.outcome import StepRow
-from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, WITHDRAWN, OutcomeBlock
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED, WITHDRAWN, OutcomeBlock
 from taskiter_runner.storage.resuming.stored import Call, Losses, StoredOutcomes
 
 
@@ -127,38 +128,54 @@ class Resolver:
         return {item.index for item in self._stored.items() if item.is_done}
 
 
-def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: Losses) -> KeptSteps:
-    """:param rows: The item's, as `StoredOutcomes.rows_with_steps` names them, with their values and pushes."""
-    latest: dict[str, tuple[StepRow, XComs]] = {}
-    parts: dict[str, dict[int, Part]] = {}
-    for at, found in enumerate(rows.all_fingerprints()):
-        if not found == item_fingerprint != fingerprint.NONE:
-            latest, parts = {}, {}
-            continue
-        xcoms = _by_step(graph, rows, at)
-        for row in rows.steps[at] or ():
-            own, before = xcoms.get(row.name, {}), latest.get(row.name)
-            if before is None or before[0].after != row.after or row.state == WITHDRAWN:
-                parts[row.name] = {}
-            parts[row.name] |= {int(each): Part(*part) for each, part in json.loads(own.pop(PARTS_KEY, "{}")).items()}
-            latest[row.name] = row, own
+def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: Losses, *, is_retry: bool) -> KeptSteps:
+    """
+    :param rows: The item's, as `StoredOutcomes.rows_with_steps` names them, with their values and pushes.
+    :param is_retry: Whether Airflow has begun this try by itself, and not after a clear.
+    """
 
     def is_safe(each: StepRow | Part) -> bool:
         return not losses.cover(each.try_number, owes_flush=each.owes_flush)
 
-    kept: dict[int, StepRow] = {}
-    kept_xcoms, kept_parts = dict[int, XComs](), dict[int, dict[int, Part]]()
-    for at, node in enumerate(graph.nodes):
-        if node.name not in latest or not all(parent in kept for parent in node.parents):
+    latest, kept = _latest_of_steps(graph, rows, item_fingerprint), KeptSteps({}, {}, {})
+    if is_retry and _may_be_undone(graph, {at: row for at, (row, *_) in latest.items()}):
+        return kept
+    for at, (row, xcoms, parts) in sorted(latest.items()):
+        parents = [kept.rows.get(parent) for parent in graph.nodes[at].parents]
+        if None in parents or row.after != sum(parent.stamp for parent in filter(None, parents)):
             continue
-        row, own = latest[node.name]
-        if row.after != sum(kept[parent].stamp for parent in node.parents):
-            continue
+        kept.parts[at] = {
+            position: part._replace(has_finished=part.has_finished and is_safe(part))
+            for position, part in parts.items()
+            if part.has_finished or is_retry
+        }
         if row.state in (SUCCESS, SKIPPED) and is_safe(row):
-            kept[at], kept_xcoms[at] = replace(row, owes_flush=False), own
-        else:
-            kept_parts[at] = {position: part for position, part in parts[node.name].items() if is_safe(part)}
-    return KeptSteps(kept, kept_xcoms, kept_parts)
+            kept.rows[at], kept.xcoms[at] = replace(row, owes_flush=False), xcoms
+    return kept
+
+
+def _latest_of_steps(
+    graph: Graph, rows: OutcomeBlock, item_fingerprint: int
+) -> dict[int, tuple[StepRow, XComs, dict[int, Part]]]:
+    positions = {node.name: at for at, node in enumerate(graph.nodes)}
+    latest: dict[int, tuple[StepRow, XComs, dict[int, Part]]] = {}
+    for number, found in enumerate(rows.all_fingerprints()):
+        if not found == item_fingerprint != fingerprint.NONE:
+            latest = {}
+            continue
+        xcoms = _by_step(graph, rows, number)
+        for row in (each for each in rows.steps[number] or () if each.name in positions):
+            own, before = xcoms.get(row.name, {}), latest.get(at := positions[row.name])
+            parts = before[2] if before and before[0].after == row.after and row.state == UNFINISHED else {}
+            parts |= {int(each): Part(*part) for each, part in json.loads(own.get(PARTS_KEY, "{}")).items()}
+            latest[at] = row, own, {} if row.state == WITHDRAWN else parts
+    return latest
+
+
+def _may_be_undone(graph: Graph, rows: dict[int, StepRow]) -> bool:
+    """Say whether a step may have run after another's failure, as one that cleans up does."""
+    later = (each for at, row in rows.items() if row.state == FAILED for each in graph.after(at))
+    return any(graph.nodes[at].rule != "all_success" and (at not in rows or rows[at].attempts) for at in later)
 
 
 def _by_step(graph: Graph, rows: OutcomeBlock, at: int) -> dict[str, XComs]:

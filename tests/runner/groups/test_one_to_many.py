@@ -189,3 +189,19 @@ def test_no_mix_of_widths_batches_and_nesting_waits_for_ever(in_flight, width, s
         return batched(join(many, batched(x)))
 
     assert run_task(work, {"x": range(12)}).result == [x + (x * (x % 4) if x % 5 < 4 else 0) for x in range(12)]
+
+
+def test_a_batchs_template_can_not_hold_one_items_value():
+    @task_group
+    def work(x):
+        batched = task(lambda part, text: [text] * len(part), task_id="batched", item_policy=ItemPolicy(batch_size=9))
+        (value := same(x)) >> batched.partial(text=f"of {value}").iterate(part=[0])
+
+    assert all("no one item's value" in each.error for each in run_task(work, {"x": [1, 2]}).records())
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_key_of_multiple_outputs_is_a_list_too(is_stored):
+    named = task(lambda x: {"a": x}, task_id="named", multiple_outputs=True, do_xcom_push=is_stored)
+    work = task_group(group_id="work")(lambda x: same(named.iterate(x=x)["a"]))
+    assert run_task(work, {"x": [[1, 2]]}).result == [[1, 2]]

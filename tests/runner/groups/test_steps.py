@@ -423,3 +423,58 @@ def test_the_only_reader_of_a_value_gets_it_as_returned_in_every_attempt(retries
         return read(task(lambda x: Blob(x), task_id="make", do_xcom_push=False)(x))
 
     assert run_task(work, {"x": [1]}).result == [[1, "changed"]]
+
+
+def test_an_outside_value_is_each_items_own_wherever_it_stands():
+    @task
+    def append(given):
+        given["list"].append(given["x"])
+        return given["list"]
+
+    with DAG("outside"):
+        outside = double.override(task_id="outside")(0)
+        node = task_group(group_id="work")(lambda x: append({"x": x, "list": outside, "day": "{{ ds }}"})).iterate(
+            x=[1, 2]
+        )
+
+    assert run_task(node, upstream={"outside": []}).result == [[1], [2]]
+
+
+def test_a_step_has_its_own_name_and_all_its_upstreams_in_its_context():
+    @task
+    def look(task, task_instance_key_str):
+        return sorted(task.upstream_task_ids), task_instance_key_str.split("__")[1]
+
+    with DAG("names"):
+        outside = EmptyOperator(task_id="outside")
+        node = task_group(group_id="work")(lambda x: [outside, double(x)] >> look()).iterate(x=[1])
+
+    assert run_task(node).result == [(["outside", "work.double"], "work.look")]
+
+
+class Settings:
+    template_fields = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    ("use", "said"),
+    [
+        (lambda read, file: [read(file), read(file)], "can be read only once"),
+        (lambda read, file: read.override(retries=1)(file), "can be read only once"),
+        (lambda read, file: file >> read(Settings(file)), "only as an argument"),
+    ],
+)
+def test_a_value_in_memory_that_a_step_would_not_get_whole_is_refused(use, said, tmp_path):
+    (path := tmp_path / "rows").write_text("a\nb\n")
+
+    @task_group
+    def work(x):
+        use(
+            task(lambda rows: len(list(rows)), task_id="read"), task(lambda: file, task_id="open", do_xcom_push=False)()
+        )
+
+    with path.open() as file:
+        assert said in run_task(work, {"x": [1]}).records()[0].error
