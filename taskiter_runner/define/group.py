@@ -15,8 +15,9 @@ from taskiter_runner.define import recipe as recipes
 from taskiter_runner.define.operator import IteratedOperator
 from taskiter_runner.define.steps import SHARED, changed_fields, steps_of
 from taskiter_runner.inputs.calls import outputs_in
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product, Rows
-from taskiter_runner.inputs.step_values import ItemArgument, StepOutput, leaves_in
+from taskiter_runner.inputs.step_values import ItemArgument, StepOutput, leaves_in, with_leaves
 from taskiter_runner.items.recipe import Group, Recipe, Step
 from taskiter_runner.sdk import groups
 from taskiter_runner.sdk.groups import Definition, FormerTask
@@ -29,6 +30,12 @@ _ONLY_FOR_STEPS = dict.fromkeys(
         *("execution_timeout", "retry_policy", "map_index_template"),
         *("max_active_tis_per_dag", "max_active_tis_per_dagrun"),
     )
+)
+
+
+_WATCH = groups.Watch(
+    copy=lambda arguments: with_leaves(arguments, lambda leaf: leaf),
+    digest=lambda value: Fingerprinter("name", lenient=True).digest(value),
 )
 
 
@@ -45,7 +52,7 @@ def define(factory: Any, inputs: Product | Rows, add: Callable[[Recipe], Iterate
     :param add: Makes the node and adds it to the Dag.
     """
     with groups.outside_setups():
-        definition = groups.define(factory, factory.partial_kwargs | _item_arguments(factory, inputs))
+        definition = groups.define(factory, factory.partial_kwargs | _item_arguments(factory, inputs), _WATCH)
         group, returned, tasks = definition.group, definition.returned, list(definition.group)
         steps, positions = steps_of(definition, _task_ids_in(inputs.value))
     inside = {step.node.task_id for step in steps}
@@ -65,7 +72,7 @@ def define(factory: Any, inputs: Product | Rows, add: Callable[[Recipe], Iterate
     for step in steps:
         step.node.downstream_task_ids = inside & step.node.downstream_task_ids
     pattern = _pattern(factory, definition, fields)
-    node = add(recipes.checked(pattern, inputs, Group(tuple(steps), result, taken, group)))
+    node = add(recipes.checked(pattern, inputs, Group(tuple(steps), result, taken, factory.partial_kwargs, group)))
     node.set_upstream([node.dag.get_task(each) for each in sorted(set().union(*before.values()))])
     node.set_downstream([node.dag.get_task(each) for step in steps for each in sorted(step.children_outside)])
     names = {key: None if at == result else steps[at].name for key, at in positions.items()}
@@ -134,14 +141,22 @@ def _trigger_rule(steps: list[Step], before: dict[str, set[str]]) -> Any:
     """The first steps' rule says whether the whole runs. A later step takes its outside upstreams for succeeded."""
     firsts = [step for step in steps if step.node.upstream_task_ids <= before[step.name]]
     rule = firsts[0].field("trigger_rule")
-    others = [step for step in firsts if step.field("trigger_rule") != rule]
-    others += [step for step in steps if rule != "all_success" and before[step.name] and step not in firsts]
-    if others:
-        raise ValueError(
-            f"{firsts[0].node.task_id} and {others[0].node.task_id} follow tasks outside their group, which is one "
-            "task instance with one trigger rule. Give its first steps the same rule, and if that is not all_success, "
-            "let no later step follow an outside task"
-        )
+    for step in steps:
+        if step in firsts:
+            differs = step.field("trigger_rule") != rule or (
+                rule != "all_success" and before[step.name] != before[firsts[0].name]
+            )
+        else:
+            follows = before[step.name] - _task_ids_in(step.node.taken)
+            differs = bool(before[step.name] and rule != "all_success") or bool(
+                follows and step.field("trigger_rule") != "all_success"
+            )
+        if differs:
+            raise ValueError(
+                f"{step.node.task_id} has its own trigger rule towards tasks outside its group, which is one task "
+                "instance with one rule. Give the first steps the same rule, and if that is not all_success, the same "
+                "upstream tasks. A later step can follow a task outside only with all_success"
+            )
     return rule
 
 

@@ -120,6 +120,13 @@ class IteratedOperator(nodes.DisguisedOperator):
         if name in self.recipe.pattern.mapped.template_fields and not self._lock_for_execution:
             XComArg.apply_upstream_relationship(self, outputs_in(value))
 
+    def assign(self, name: str, value: Any) -> None:
+        """Like ``setattr``, but a private name that any operator lacks is the wrapped operator's too."""
+        if name.startswith("_") and name not in vars(self):
+            self._assigned[name] = value
+        else:
+            setattr(self, name, value)
+
     def _is_its_own(self, name: str) -> bool:
         if name == "map_index_template":  # It names items.
             return False

@@ -65,7 +65,7 @@ def _step_of(task: Any, definition: Definition, inside: set[str], of_input: set[
         constructed = {name: made.fields[name][0] for name in _OF_ANY_OPERATOR if name in made.fields}
         own = {name: value for name, value in constructed.items() if value != getattr(node, name)}
         for name, value in made.assigned_since(task).items():
-            setattr(node, name, value)
+            node.assign(name, value)
             own.pop(name, None)
     recipe = node.recipe_in_force()
     arguments = [recipe.pattern.partial_arguments, recipe.inputs.value]
@@ -84,6 +84,8 @@ def _step_of(task: Any, definition: Definition, inside: set[str], of_input: set[
 
 def _node_like(task: Any, made: Construction, inside: set[str]) -> IteratedOperator:
     """Put an iterated task in the place of an operator, with all its arguments as partial ones."""
+    if "task_id" not in made.arguments:
+        raise TypeError(f"{task.task_id} can't be a step, as its class chooses its own task_id; have it take one")
     settings = {name: value for name, value in made.arguments.items() if name not in ("op_args", "op_kwargs")}
     # A decorator around the function may count on getting an argument as it was given.
     is_wrapped = hasattr(made.arguments.get("python_callable"), "__wrapped__") and made.arguments.get("op_args")

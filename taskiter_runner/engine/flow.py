@@ -62,7 +62,6 @@ class Flow:
     def __init__(
         self, graph: Graph, builder: Builder, stages: Sequence[Stage], admission: Admission, call_back: CallBack
     ) -> None:
-        self.has_progress = False
         self._graph, self._stages, self._admission, self._call_back = graph, stages, admission, call_back
         self._labels, self._stop, self._try_number = builder.labels, builder.parent.stop, builder.parent.ti.try_number
         self._roots = [at for at, node in enumerate(graph.nodes) if not node.parents]
@@ -74,6 +73,8 @@ class Flow:
         self._room = deque([None] * admission.ceiling)
         """An entry for each item that may begin. Taking one needs no lock."""
         self._flights: dict[int, Flight] = {}
+        self._changed: dict[int, Flight] = {}
+        """Those that have progress to take."""
         self._callbacks = Threads(FEW_THREADS)
         self._calling: set[Future[None]] = set()
         self._handled = 0
@@ -121,9 +122,9 @@ class Flow:
     # -- For the recorder and the report
 
     def take_progress(self) -> list[Progress]:
-        self.has_progress, found = False, []
-        for flight in list(self._flights.values()):
-            with flight.lock:
+        found = []
+        for _ in range(len(self._changed)):
+            with (flight := self._changed.popitem()[1]).lock:
                 if flight.busy and (progress := self._progress_of(flight)).steps:
                     found.append(progress)
         return found
@@ -245,7 +246,6 @@ class Flow:
         counts = stage.counts
         counts.calls += not stage.step.lists_input
         counts.seconds += outcome.microseconds / 1e6
-        self.has_progress = True
         if stage.takes_much and not outcome.errors and outcome.task.slice is given:
             outcome.task.forget_arguments()
         if stage.is_plain and not outcome.has_particulars:  # A short cut to the same as below.
@@ -285,6 +285,7 @@ class Flow:
             starts = flight.end(at, row, xcoms, value)
             has_ended = not flight.busy
         if not has_ended:
+            self._changed[flight.item.index] = flight
             return self._launch(flight, starts, here)
         del self._flights[flight.item.index]
         self._end_item(self._outcome_of(flight))
@@ -309,6 +310,7 @@ class Flow:
         to_run = calls.to_run()
         with flight.lock:
             flight.fan_outs[at] = calls
+        self._changed[flight.item.index] = flight
         stage.call_each(flight, member.after, block, to_run, now)
         self._announce(stage.queue, here)
         return None
@@ -317,6 +319,7 @@ class Flow:
         with member.flight.lock:
             (calls := member.flight.fan_outs[stage.step.at]).add(member.position, ending)
             if calls.left:
+                self._changed[member.flight.item.index] = member.flight
                 return None
             del member.flight.fan_outs[stage.step.at]
         return self._ending_of(stage, calls)

@@ -38,6 +38,8 @@ class Group:
     result: int | None
     taken: list[Any]
     """The references to outside tasks' values among the steps' arguments."""
+    partial_arguments: dict[str, Any]
+    """Those of the group's function. A step may have them by closure."""
     task_group: Any
     """Airflow's own, which is in no Dag any more."""
 
@@ -63,6 +65,7 @@ class Recipe:
         names = list(self.inputs.value) if isinstance(self.inputs, Product) else None  # Their order is the items'.
         values = [in_order(each) for each in self.inputs.value.values()] if names else self.inputs.value
         parts = [names, values, pattern.operator_arguments, pattern.function_arguments, self.concurrency]
+        parts += [self.group.partial_arguments] if self.group else []
         for step in self.group.steps if self.group else ():
             parts += [step.name, sorted(step.node.upstream_task_ids), step.node.iterated]
         return Fingerprinter("ignored", lenient=True).digest([*parts, repr(self.policy)])[:16]

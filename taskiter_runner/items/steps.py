@@ -98,7 +98,11 @@ class StepCall:
         return self._one_or_all([copy_of(reference, member.flight) for member in self._given.members])
 
     def names_a_step(self, task_ids: Any) -> bool:
-        task_ids = task_ids if isinstance(task_ids, list | tuple | set) else [task_ids]
+        task_ids = task_ids if isinstance(task_ids, list) else [task_ids]
+        if (group := self.step.group.name) in task_ids:
+            raise ValueError(
+                f"a step can't pull from {group}, its own group; name one like {self.step.graph.nodes[0].task_id!r}"
+            )
         return any(self.step.position_of(each) is not None for each in task_ids)
 
     def pull(self, ti: Any, task_ids: Any, key: str, options: Mapping[str, Any]) -> Any:

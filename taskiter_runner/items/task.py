@@ -344,7 +344,7 @@ class IndexedTask(Owner):
     def log_items(self) -> None:
         """Say which items a batch has, unless its name suggests them."""
         indexes = sorted({*self.slice.block.indexes}) if self.slice.members else self.slice.block.indexes
-        if indexes != list(range(self.index, self.index + len(self.slice.positions))):
+        if indexes and indexes != list(range(self.index, self.index + len(self.slice.positions))):
             token = CURRENT.set(None)  # A prefix could ask for the context, which is yet to be made.
             log.info("%s has the items %s", self.early_name(), spell_indexes(indexes))
             CURRENT.reset(token)

@@ -51,6 +51,10 @@ class AssetEvents:
         self._described: Counter[tuple[str, str]] = Counter()
         """By asset, how many items said anything about its event."""
 
+    @property
+    def has_outlets(self) -> bool:
+        return bool(self._outlets)
+
     def add(self, text: str) -> None:
         outlets, events, *more = json.loads(text)
         self.datasets.add(more[0] if more else ())

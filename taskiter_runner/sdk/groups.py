@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow.sdk import BaseOperator, TaskGroup
 from airflow.sdk.bases.decorator import DecoratedOperator, _TaskDecorator
@@ -16,10 +16,16 @@ from airflow.sdk.definitions._internal.mixins import DependencyMixin
 from airflow.sdk.definitions._internal.setup_teardown import SetupTeardownContext
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 
+from taskiter_runner.sdk.constructor import INIT_KWARGS
 from taskiter_runner.sdk.partials import IN_GROUP, OPTIONS
 
-_CONTAINERS = (list, dict, set)
-_NOT_FIELDS = ("upstream_task_ids", "downstream_task_ids", "task_group")
+_NOT_FIELDS = ("upstream_task_ids", "downstream_task_ids", "task_group", "_dag", "_log", INIT_KWARGS)
+
+
+class Watch(NamedTuple):
+    copy: Callable[[dict[str, Any]], dict[str, Any]]
+    """Copies an operator's arguments, which the function may go on to change for the next."""
+    digest: Callable[[Any], str]
 
 
 @dataclass
@@ -27,18 +33,18 @@ class Construction:
     """How an operator was made in the group's function."""
 
     arguments: dict[str, Any]
-    fields: dict[str, tuple[Any, Any]]
-    """As its constructor left them: each value, and for a container what it held."""
+    fields: dict[str, tuple[Any, str]]
+    """As its constructor left them, each with its digest."""
+    digest: Callable[[Any], str]
 
     def assigned_since(self, operator: BaseOperator) -> dict[str, Any]:
-        def is_changed(name: str, value: Any) -> bool:
-            then, held = self.fields.get(name, (self, None))
-            return value is not then or (type(value) in _CONTAINERS and list(map(id, _members(value))) != held)
+        """Return the fields that have been set, or changed in place."""
 
-        fields = vars(operator).items()
-        return {
-            name: each for name, each in fields if name[0] != "_" and name not in _NOT_FIELDS and is_changed(name, each)
-        }
+        def is_changed(name: str, value: Any) -> bool:
+            then, digest = self.fields.get(name, (self, ""))
+            return value is not then or self.digest(value) != digest
+
+        return {name: value for name, value in _fields_of(operator).items() if is_changed(name, value)}
 
 
 @dataclass
@@ -65,11 +71,14 @@ def outside_setups() -> Iterator[None]:
         SetupTeardownContext.active = was_active
 
 
-def define(factory: Any, arguments: dict[str, Any]) -> Definition:
+def define(factory: Any, arguments: dict[str, Any], watch: Watch) -> Definition:
     """Run the group's function, with its tasks going into the Dag."""
     factory._task_group_created = True
     settings = {name: value for name, value in factory.tg_kwargs.items() if name not in OPTIONS}
-    with TaskGroup(**{**settings, "add_suffix_on_collision": True}) as group, _watching(made := Definition(group)):
+    with (
+        TaskGroup(**{**settings, "add_suffix_on_collision": True}) as group,
+        _watching(made := Definition(group), watch),
+    ):
         made.returned = factory.function(**arguments)
     return made
 
@@ -146,9 +155,8 @@ class FormerTask(DependencyMixin):
 
     @classmethod
     def replace(cls, operator: Any, node: Any, output: PlainXComArg) -> None:
-        state = {"node": node, "output": output, "task_id": operator.task_id}
+        state = {"node": node, "output": output}
         object.__setattr__(operator, "__class__", cls)
-        vars(operator).clear()
         vars(operator).update(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -173,7 +181,7 @@ class FormerTask(DependencyMixin):
 
 
 @contextmanager
-def _watching(definition: Definition) -> Iterator[None]:
+def _watching(definition: Definition, watch: Watch) -> Iterator[None]:
     """An operator keeps no record of its caller's arguments, and would refuse our options among them."""
     meta: Any = BaseOperatorMeta
     reference: Any = PlainXComArg
@@ -183,9 +191,10 @@ def _watching(definition: Definition) -> Iterator[None]:
     def call(cls: Any, /, *args: Any, **given: Any) -> Any:
         is_ours = type(given.get("item_policy")).__module__ == "taskiter_runner.core.policy"
         options = [name for name in OPTIONS if is_ours or name == "task_concurrency"]
+        arguments = watch.copy(given)
         operator = make(cls, *args, **{name: value for name, value in given.items() if name not in options})
-        fields = {name: (value, list(map(id, _members(value)))) for name, value in vars(operator).items()}
-        definition.constructions[id(operator)] = Construction(given, fields)
+        fields = {name: (value, watch.digest(value)) for name, value in _fields_of(operator).items()}
+        definition.constructions[id(operator)] = Construction(arguments, fields, watch.digest)
         return operator
 
     def init(self: PlainXComArg, /, *args: Any, **kwargs: Any) -> None:
@@ -204,5 +213,5 @@ def _watching(definition: Definition) -> Iterator[None]:
             meta.__call__ = stock_call
 
 
-def _members(value: Any) -> list[Any]:
-    return [*value, *(value.values() if type(value) is dict else ())] if type(value) in _CONTAINERS else []
+def _fields_of(operator: BaseOperator) -> dict[str, Any]:
+    return {name: value for name, value in vars(operator).items() if name not in _NOT_FIELDS}

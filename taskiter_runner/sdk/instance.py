@@ -56,6 +56,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         self.xcom_push(key, value)
 
     def xcom_pull(self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any) -> Any:
+        task_ids = _listed(task_ids)
         if self._is_own(task_ids, dag_id, *a, **k):
             return self._own_value(key, k)
         if call := self._call_that_has(task_ids, dag_id, *a, **k):
@@ -68,6 +69,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
     async def axcom_pull(
         self, task_ids: Any = None, dag_id: Any = None, key: Any = "return_value", *a: Any, **k: Any
     ) -> Any:
+        task_ids = _listed(task_ids)
         if self._is_own(task_ids, dag_id, *a, **k):
             return self._own_value(key, k)
         if self._call_that_has(task_ids, dag_id, *a, **k):
@@ -138,6 +140,11 @@ def step_call_of(ti: Any) -> Any:
 def will_retry(ti: RuntimeTaskInstance) -> bool:
     """Say whether the task has a try left."""
     return bool(ti._ti_context_from_server and ti._ti_context_from_server.should_retry)
+
+
+def _listed(task_ids: Any) -> Any:
+    """They may be a generator, and are read twice."""
+    return list(task_ids) if isinstance(task_ids, Iterable) and not isinstance(task_ids, str) else task_ids
 
 
 def _indexed(ti: Any) -> InstanceOwner:

@@ -16,16 +16,16 @@ import structlog
 from structlog._output import WRITE_LOCKS
 
 _STDERR = 2
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD = -3
 
 _guards_forks = False
 _forking = threading.local()
 
 
-def share_freed_memory() -> None:
-    """Have glibc give new threads no heap of their own. Each would keep the most that it has ever held."""
+def give_back_large_blocks() -> None:
+    """Have glibc return them when they are freed. Each thread's heap would keep the most that it has ever held."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def die_of_segfaults() -> None:

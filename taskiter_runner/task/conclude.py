@@ -36,6 +36,8 @@ from taskiter_runner.task.totals import Totals
 
 log = logging.getLogger("taskiter")
 
+_NEED_A_SUCCESS = ("one_success", "one_done", "none_failed_min_one_success")
+
 
 class ItemsFailed(AirflowException):
     """More items failed than are tolerated."""
@@ -125,7 +127,7 @@ def after_items(
     saving.result()
     saver.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
     results = handles.Results(
-        handle, publisher.pushed, totals.skipped, totals.failed, totals.assets, totals.skipped_steps
+        handle, publisher.pushed, totals.skipped, totals.failed, totals.assets, *totals.ends_of_steps
     )
     (job.share.hand_over if job.share else handles.push_handles)(job, results)
     job.stop.check()
@@ -158,12 +160,13 @@ def in_words(error: BaseException) -> str:
 
 def with_results(job: Job, results: handles.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
-    skipped = [child for child in job.node.downstream_list if _follows_a_skip(child, job, results)]
-    if len(skipped) == len(job.node.downstream_list) and (skip := _skip_if_all(results.skipped, results.handle.items)):
+    children, group = job.node.downstream_list, job.recipe.group
+    skipped = [child for child in children if _follows_a_skip(child, job, results)]
+    has_more_to_give = len(skipped) < len(children) or (group is not None and results.assets.has_outlets)
+    if not has_more_to_give and (skip := _skip_if_all(results.skipped, results.handle.items)):
         return Conclusion(skip)
-    _skip_children(job, skipped)
-    if group := job.recipe.group:
-        results.assets.of_steps = [outlet for step in group.steps for outlet in step.field("outlets")]
+    _skip_children(job, [child for child in skipped if _is_ruled_out(child, job, results)])
+    results.assets.of_steps = [outlet for step in group.steps for outlet in step.field("outlets")] if group else []
     return Conclusion(None, results.assets)
 
 
@@ -172,23 +175,30 @@ def _skip_if_all(skipped: int, items: int) -> AirflowSkipException | None:
 
 
 def _follows_a_skip(child: Any, job: Job, results: handles.Results) -> bool:
-    if (group := job.recipe.group) is None:
+    if job.recipe.group is None:
         return bool(results.skipped)
+    return not _steps_before(child, job).isdisjoint(results.skipped_steps)
+
+
+def _is_ruled_out(child: Any, job: Job, results: handles.Results) -> bool:
+    """For one that follows a skip. The scheduler would take the group's success for that of the child's steps."""
+    if job.recipe.group and child.trigger_rule in _NEED_A_SUCCESS and len(child.upstream_task_ids) == 1:
+        return _steps_before(child, job).isdisjoint(results.succeeded_steps)
+    return child.trigger_rule in SKIPPED_WITH_ANY_PARENT
+
+
+def _steps_before(child: Any, job: Job) -> set[str]:
+    group = job.recipe.group
+    assert group is not None
     leaves = {at for at, step in enumerate(group.steps) if not step.node.downstream_task_ids}
     followed = steps_behind(child, job.name, group) or (leaves if group.result is None else {group.result})
-    return any(group.steps[at].name in results.skipped_steps for at in followed)
+    return {group.steps[at].name for at in followed}
 
 
 def _skip_children(job: Job, followers: list[Any]) -> None:
     """Skip the tasks that a skipped instance of a mapped task would skip."""
     group = job.node.get_closest_mapped_task_group()
-    children = [
-        child
-        for child in followers
-        if child.trigger_rule in SKIPPED_WITH_ANY_PARENT
-        and not child.is_teardown
-        and not _takes_only_records(child, job.name)
-    ]
+    children = [child for child in followers if not child.is_teardown and not _takes_only_records(child, job.name)]
     now: list[str | tuple[str, int]] = [
         (child.task_id, job.ti.map_index) if group and child.get_closest_mapped_task_group() is group else child.task_id
         for child in children

@@ -29,7 +29,8 @@ class Results:
     failed: int = 0
     assets: AssetEvents = field(default_factory=AssetEvents)
     skipped_steps: list[str] = field(default_factory=list)
-    """Those of a group that some item has skipped."""
+    succeeded_steps: list[str] = field(default_factory=list)
+    """Those of a group that have ended so for some item."""
 
     @classmethod
     def empty(cls, parent: Parent, items: int = 0) -> Results:

@@ -26,7 +26,7 @@ def set_up_for_items(job: Job) -> Iterator[None]:
     gc.freeze()  # Airflow's own objects would make each full collection take a tenth of a second.
     process.log_any_text()
     if execution.has_own_process() and any(not step.node.do_xcom_push for step in job.steps):
-        process.share_freed_memory()  # Large values are made on one thread after another.
+        process.give_back_large_blocks()
     named.objects.clear()
     threads.install()
     libraries.install()

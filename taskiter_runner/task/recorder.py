@@ -25,6 +25,7 @@ from taskiter_runner.core.outcome_block import (
     OutcomeBlock,
 )
 from taskiter_runner.engine.children import GroupSignalDoubt
+from taskiter_runner.engine.flow import Progress
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.text import plural
@@ -75,6 +76,8 @@ class Recorder:
         self._rows = RowMaker(builder)
         self._stored, self._reporter, self._listing = stored, reporter, listing
         self._lanes, self._flow = lanes, lanes.flow if lanes else None
+        self._progress: dict[int, list[Progress]] = {}
+        """By index, what the items in flight have got done since the last cut."""
         self._outcomes: deque[Outcome] = deque()
         self._resolved: deque[tuple[Block, list[Followup], list[int | None]]] = deque()
         self._waiting_bytes = 0
@@ -86,8 +89,9 @@ class Recorder:
         self._unflushed = array("i")
         self._repeated = 0
         self._is_sealed = False
+        has_threads = any(each.policy.run_in != "process" for each in parent.recipe.of_steps)
         # A worker process is in a group of its own.
-        self._doubt = GroupSignalDoubt(parent.stop.was_signalled) if parent.policy.run_in == "thread" else None
+        self._doubt = GroupSignalDoubt(parent.stop.was_signalled) if has_threads else None
         self._thread = parent.stop.thread("recorder", self._run)
 
     def add(self, outcome: Outcome) -> None:
@@ -116,15 +120,15 @@ class Recorder:
 
     @property
     def has_uncut_rows(self) -> bool:
-        return bool(self._successes or self._others or (self._flow and self._flow.has_progress))
+        return bool(self._successes or self._others or self._progress)
 
     def cut(self) -> list[Followup]:
         """Put every row so far into the ledger. Return the callbacks that may run once that is stored."""
         with self._writing:
             self._append([*self._successes.rest(), *self._others.rest()])
-            progress = self._flow.take_progress() if self._flow else []
-            if progress and not (self._doubt and self._doubt.applies()):
+            if progress := [each for of_item in self._progress.values() for each in of_item]:
                 self._append_at_once(self._rows.of_progress(progress))
+                self._progress = {}
             if self._listing:
                 self._append_at_once(self._listing.unfinished_rows(is_last=self._is_sealed))
             return self.followups.take_waiting()
@@ -191,7 +195,14 @@ class Recorder:
             while self._resolved:
                 self._record_kept(*self._resolved.popleft())
             outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-            if outcomes and not (self._doubt and self._doubt.applies()):
+            progress = self._flow.take_progress() if self._flow else []
+            if (outcomes or progress) and self._doubt and self._doubt.applies():
+                outcomes, progress = [], []
+            for each in progress:
+                self._progress.setdefault(each.item.index, []).append(each)
+            for outcome in outcomes if self._progress else ():
+                self._progress.pop(outcome.slice.index, None)
+            if outcomes:
                 rows, failures, followups = self._rows.rows_of(outcomes)
                 self._enter(rows)
                 self._unflushed.extend(compress(rows.indexes, [(each or 0) & OWES_FLUSH for each in rows.flags]))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from airflow.sdk import XComArg
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 
 from taskiter_runner.core.graph import Graph, Node, split_key
 from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product, Rows
 from taskiter_runner.inputs.sources import Source
 from taskiter_runner.inputs.step_values import Known, OfItem, StepOutput, StepValue, leaves_in, with_leaves
@@ -25,6 +28,7 @@ from taskiter_runner.sdk.isolation import members
 from taskiter_runner.sdk.node import references_in
 from taskiter_runner.sdk.pattern import Pattern
 from taskiter_runner.sdk.references import keys_taken_by
+from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.task import listing_call
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
@@ -60,6 +64,7 @@ class Steps:
 
     def _add_steps_of(self, group: Group) -> None:
         job, stored = self._job, [bool(step.field("do_xcom_push")) for step in group.steps]
+        self._rendered: list[list[str]] = []
         self._known: dict[int, Known] = {}
         splits = [self._split(parent.recipe.pattern) for parent in job.steps]
         inputs = {
@@ -97,6 +102,8 @@ class Steps:
             f"the step {step.name}": _wiring(step, node, parent.recipe.pattern, own)
             for step, node, parent, own in zip(group.steps, graph.nodes, job.steps, taken, strict=True)
         }
+        wiring |= {f"a template of {name}": each for name, each in zip(names, self._rendered, strict=True)}
+        wiring["a partial argument of the group"] = Fingerprinter("name", lenient=True).digest(group.partial_arguments)
         self.builder.take_in(
             dict(zip(names, builders, strict=True)), wiring | {"the step that is returned": group.result}
         )
@@ -110,9 +117,15 @@ class Steps:
                 f"the step {plan.name} has batch_size, so its argument {min(plan.late)!r} can't hold a template or "
                 ".map() beside an item's value; make that value in an earlier step"
             )
-        if builder.has_templates or plan.late:
-            texts, files = _texts_in([pattern.partial_arguments, taken]), tuple(pattern.mapped.template_ext)
-            self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in texts)
+        written = [
+            pattern.partial_arguments if builder.has_templates else (),
+            {name: taken[name] for name in plan.late},
+        ]
+        written += [] if plan.lists_input else [parent.recipe.inputs.value]
+        texts, files = _texts_in(written), tuple(pattern.mapped.template_ext)
+        templates = sorted({text for text in texts if "{{" in text or "{%" in text or text.endswith(files)})
+        self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in templates)
+        self._rendered.append([_rendered_for_no_item(text, parent) for text in templates])
         self.factories.append(TaskFactory(builder))
 
     def _split(self, pattern: Pattern) -> tuple[Pattern, dict[str, Any]]:
@@ -227,10 +240,25 @@ def _described(value: Any, leaf: Any) -> Any:
     return value
 
 
+def _rendered_for_no_item(template: str, step: Parent) -> str:
+    """A kept step is not rendered again, as its values may be gone. This shows if a variable or a file has changed."""
+    operator = copy.copy(step.node)
+    vars(operator)["template_ext"] = step.recipe.pattern.mapped.template_ext
+    try:
+        return str(operator.render_template(template, step.context))
+    except AirflowRuntimeError as error:
+        if error.error.error != ErrorType.VARIABLE_NOT_FOUND:
+            raise
+    except Exception:  # It needs an item.
+        pass
+    return template
+
+
 def _texts_in(value: Any) -> list[str]:
+    """Return those that are written in the Dag file."""
     found, seen = [value], {id(value)}
     for holder in found:  # It grows meanwhile.
-        new = {id(each): each for each in members(holder) if id(each) not in seen}
+        new = {id(each): each for each in members(holder) if id(each) not in seen and not isinstance(each, Reference)}
         seen.update(new)
         found += new.values()
     return [each for each in found if isinstance(each, str)]

@@ -45,9 +45,10 @@ class Totals:
         self._steps = steps
 
     @property
-    def skipped_steps(self) -> list[str]:
-        """Those of a group that some item has skipped."""
-        return [counts.name for counts in self._steps() if counts.skipped]
+    def ends_of_steps(self) -> tuple[list[str], list[str]]:
+        """The steps of a group that some item has skipped, and those at which some item has succeeded."""
+        steps = self._steps()
+        return [each.name for each in steps if each.skipped], [each.name for each in steps if each.success + each.kept]
 
     @property
     def succeeded(self) -> int:

@@ -219,3 +219,20 @@ def test_results_of_two_values_in_memory_are_never_joined(tries, shape, changes)
     tries.run(lambda: group(work).iterate(x=[0]))
     assert tries.run(lambda: group(work).iterate(x=[0])).state == "success"
     assert (joined, calls.count(1)) == ([2, 2], 1 + changes)
+
+
+@pytest.mark.parametrize("way", ["variable", "closure"])
+def test_every_item_runs_again_once_what_a_step_writes_to_has_changed(tries, way, monkeypatch):
+    written = []
+
+    def load(x, table):
+        assert (x, tries.number) != (2, 1)
+        written.append((table, x))
+
+    def work(x, table):
+        step(lambda x, named: load(x, named or table), task_id="load")(x, "{{ var.value.table }}" * (way == "variable"))
+
+    for table in ("old", "new"):
+        monkeypatch.setenv("AIRFLOW_VAR_TABLE", table)
+        tries.run(lambda: group(work).partial(table=table * (way == "closure")).iterate(x=[1, 2]))  # noqa: B023
+    assert written == [("old", 1), ("new", 1), ("new", 2)]

@@ -50,6 +50,11 @@ class ItemRecord(Generic[T]):
     steps: dict[str, StepRecord] = field(default_factory=dict)
     """By name, each after those that it follows."""
 
+    def __post_init__(self) -> None:
+        for name, step in self.steps.items():
+            if isinstance(step, dict):  # Airflow's serde has made it one.
+                self.steps[name] = StepRecord(**step)
+
 
 class Records(StoredSequence[ItemRecord[T]]):
     """

@@ -40,6 +40,7 @@ class Summary(msgspec.Struct):
     try_number: int | None = None
     map_index: int | None = None
     skipped_steps: list[str] = []
+    succeeded_steps: list[str] = []
 
 
 def read_summary(stored: Any, owner: XComOwner) -> Summary:

@@ -48,7 +48,9 @@ def _of_steps(parent: Parent) -> dict[str, Any]:
         own = [recipe.pattern.operator_arguments, recipe.pattern.function_arguments, recipe.pattern.defaults]
         place = [sorted(step.node.upstream_task_ids), recipe.inputs.value, recipe.policy.revision]
         parts[f"the step {step.name}"] = [own, place, step.node.params.dump(), step is group.steps[group.result or 0]]  # type: ignore[union-attr]
-    return parts
+    return parts | (
+        {"a partial argument": Fingerprinter("name", lenient=True).digest(group.partial_arguments)} if group else {}
+    )
 
 
 @contextmanager

@@ -99,6 +99,7 @@ class Join:
             whole.skipped += share.skipped
             whole.failed += share.failed
             whole.skipped_steps += share.skipped_steps
+            whole.succeeded_steps += share.succeeded_steps
             add_links(whole.handle, share.result)
             whole.assets.merge(share.assets)
             for key, links in share.pushed.items():

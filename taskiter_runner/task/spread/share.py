@@ -52,6 +52,7 @@ class Share:
             map_index=parent.ti.map_index,
             assets=results.assets.to_stored(),
             skipped_steps=results.skipped_steps,
+            succeeded_steps=results.succeeded_steps,
         )
         stored = XComWriter(parent.ti, parent.stop.check).shrunk(to_stored(summary), keep=SUMMARY_FIELDS)
         parent.stop.check()

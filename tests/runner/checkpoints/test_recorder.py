@@ -42,6 +42,7 @@ def start(new_try, monkeypatch):
         if not asks_about_signals:
             stop.was_signalled = lambda: False  # With a stack running, this process has children.
         job = MagicMock(stop=stop, policy=ItemPolicy(), ti=SimpleNamespace(try_number=1))
+        job.recipe = SimpleNamespace(of_steps=[job], group=None, inputs=SimpleNamespace(source=None))
         builder = SimpleNamespace(parent=job, labels=SimpleNamespace(are_own=False, needs_context=False))
         recorder = recorders.Recorder(builder, current.ledger, current.stored, MagicMock(), MagicMock())
         recorder.save = savers.Saver(recorder, current.checkpoint, stop, check_trust).save

@@ -182,7 +182,7 @@ def test_a_step_pulls_its_own_items_xcoms():
     @task
     def pull(twice, text, ti):
         own = ti.xcom_pull("work.first", key="pushed", map_indexes=ti.map_index)
-        both = ti.xcom_pull(["work.first", "work.double"])
+        both = ti.xcom_pull(each for each in ["work.first", "work.double"])
         return ti.task_id, twice, text, own, both, ti.xcom_pull("work.first", key="none", default=0)
 
     @task_group
@@ -478,3 +478,41 @@ def test_a_value_in_memory_that_a_step_would_not_get_whole_is_refused(use, said,
 
     with path.open() as file:
         assert said in run_task(work, {"x": [1]}).records()[0].error
+
+
+def test_an_operator_is_made_again_as_the_function_has_left_it():
+    class Built(BaseOperator):
+        def __init__(self, settings, **kwargs):
+            super().__init__(**kwargs)
+            self.settings, self.nested, self._extras = dict(settings), {"a": {"n": 0}}, []
+
+        def execute(self, context):
+            return self.settings["n"], self.nested["a"]["n"], self._extras
+
+    @task_group
+    def work(x):
+        settings, outputs = {}, []
+        for number in (1, 2):
+            settings["n"] = number
+            built = Built(task_id=f"built_{number}", settings=settings)
+            built.nested["a"]["n"] = -number
+            built._extras.append(number)
+            outputs.append([built.output])
+        return add(*outputs)
+
+    assert run_task(work, {"x": [0]}).result == [[(1, -1, [1]), (2, -2, [2])]]
+
+
+@pytest.mark.parametrize("case", ["first steps", "later step"])
+def test_rules_towards_the_outside_that_one_task_instance_can_not_have_are_refused(case):
+    @task_group
+    def work(x):
+        if case == "first steps":
+            a >> EmptyOperator(task_id="undo_a", trigger_rule="one_failed")
+            b >> EmptyOperator(task_id="undo_b", trigger_rule="one_failed")
+        else:
+            a >> double.override(trigger_rule="none_failed")(double(x))
+
+    with DAG("rules"), pytest.raises(ValueError, match="one task instance with one rule"):
+        a, b = EmptyOperator(task_id="a"), EmptyOperator(task_id="b")
+        work.iterate(x=[1])
