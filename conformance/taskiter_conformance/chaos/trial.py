@@ -116,8 +116,9 @@ class Trial:
                 self._expect_all_to_run()
             elif strike and self._rig.clear_discards_state and not strike.keeps_state:
                 self._promises = []
-            elif self._reruns_success and tried.saboteur.traffic.finished is None:
-                self._promises = []  # The rerun had stored no header, so this clear may count as one of the success.
+        was_run_cleared = self._was_cleared or (strike and strike.fault == "upstream-cleared")
+        if was_run_cleared and self._reruns_success and tried.saboteur.traffic.finished is None:
+            self._promises = []  # The rerun had stored no header, so this clear may count as one of the success.
         self._reruns_success = False
         return state
 
