@@ -108,8 +108,8 @@ GROUPS = (
             ),
             (
                 "steps-outside-setups",
-                "airflow.sdk.definitions._internal.setup_teardown:SetupTeardownContext.active",
-                "Meanwhile, a setup and a teardown around the group take no note of its steps.",
+                "airflow.sdk.definitions._internal.setup_teardown:SetupTeardownContext.context_map",
+                "Afterwards, has a setup and a teardown around the group forget its steps.",
             ),
         )
     ),

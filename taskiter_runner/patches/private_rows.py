@@ -68,7 +68,6 @@ _OF_THE_RUNNER = (
         f"{_BASES}.decorator:ExpandableFactory._validate_arg_names self func kwargs",
         "airflow.sdk.definitions.decorators.task_group:_TaskGroupFactory._task_group_created",
         f"{_INTERNAL}.mixins:DependencyMixin",
-        f"{_INTERNAL}.setup_teardown:SetupTeardownContext",
         f"{_OPERATOR}._dag",
         needed_for=features.GROUPS,
     ),

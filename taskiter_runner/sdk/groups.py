@@ -63,12 +63,14 @@ def check_names(factory: Any, names: list[str]) -> None:
 
 @contextmanager
 def outside_setups() -> Iterator[None]:
-    """Meanwhile, a ``with`` of a setup and a teardown takes no note of the tasks that are made."""
-    was_active, SetupTeardownContext.active = SetupTeardownContext.active, False
+    """Afterwards, a ``with`` of a setup and a teardown has forgotten the tasks that were made meanwhile."""
+    noted = SetupTeardownContext.context_map
+    before = {key: tasks.copy() for key, tasks in noted.items()}
     try:
         yield
     finally:
-        SetupTeardownContext.active = was_active
+        noted.clear()
+        noted.update(before)
 
 
 def define(factory: Any, arguments: dict[str, Any], watch: Watch) -> Definition:

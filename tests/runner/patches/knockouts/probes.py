@@ -502,8 +502,8 @@ def a_policy_and_the_serialized_dag():
 @probe(f.GROUPS, f.CLASSIC_OPERATORS, airflows_words="has no attribute|unexpected keyword argument")
 def a_task_group():
     def define():
-        group = task_group(task_concurrency=2)(lambda x: double(double(x)))
-        return group.override(group_id="group").iterate(x=[1, 2])
+        group = task_group(group_id="group", task_concurrency=2)(lambda x: double(double(x)))
+        listed(group.iterate(x=[1, 2]))
 
     assert returned_by(define) == [4, 8]
 
