@@ -10,44 +10,32 @@ Taking the items of a group from step to step. The rules:
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-from taskiter_runner.core.block import Member, Slice
+from taskiter_runner.core.block import Member
 from taskiter_runner.core.flight import Flight, XComs
-from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph, step_key
+from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph
 from taskiter_runner.core.outcome import Outcome, StepRow
-from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED, WITHDRAWN
+from taskiter_runner.core.outcome_block import FAILED, SUCCESS
 from taskiter_runner.engine import fan_out
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.fan_out import Ending, FanOut
 from taskiter_runner.engine.feed import Feed
+from taskiter_runner.engine.item_outcomes import ItemOutcomes, Progress
 from taskiter_runner.engine.stage import Queue, Stage
 from taskiter_runner.engine.threads import FEW_THREADS, Threads
 from taskiter_runner.inputs.calls import blame
 from taskiter_runner.items.builder import Builder
-from taskiter_runner.sdk import assets
 from taskiter_runner.sdk.masking import describe
 
-log = logging.getLogger("taskiter")
-
 _LOOK_SECONDS, _LOOK_SECONDS_WITH_BATCHES = 0.05, 0.004
-_MOST_LOGGED = 10
 
 CallBack = Callable[[Outcome, str], None]
 """Runs a call's callbacks for the state that it ends in, and adds what they push to its outcome."""
-
-
-class Progress(NamedTuple):
-    """What an item in flight has got done since it was last asked."""
-
-    item: Slice
-    steps: list[StepRow]
-    pushes: XComs
 
 
 class Flow:
@@ -65,9 +53,8 @@ class Flow:
         self._graph, self._stages, self._admission, self._call_back = graph, stages, admission, call_back
         self._labels, self._stop, self._try_number = builder.labels, builder.parent.stop, builder.parent.ti.try_number
         self._roots = [at for at, node in enumerate(graph.nodes) if not node.parents]
-        self._ends, self._all = graph.ends, range(len(graph.nodes))
-        self._deciding = graph.leaves if graph.result is None else [graph.result]
-        """An item is skipped if all of these are."""
+        self._all = range(len(graph.nodes))
+        self._outcomes = ItemOutcomes(graph, builder, [stage.counts for stage in stages])
         self._first_stages = [stages[at].listing or stages[at] for at in self._all]
         self._batched = [stage for stage in stages if stage.gatherer is not None]
         self._room = deque([None] * admission.ceiling)
@@ -77,7 +64,6 @@ class Flow:
         """Those that have progress to take."""
         self._callbacks = Threads(FEW_THREADS)
         self._calling: set[Future[None]] = set()
-        self._handled = 0
         self._wake_engine: Callable[[], object] = lambda: None
 
     def connect(self, feed: Feed, record: Callable[[Outcome], None]) -> None:
@@ -125,7 +111,7 @@ class Flow:
         found = []
         for _ in range(len(self._changed)):
             with (flight := self._changed.popitem()[1]).lock:
-                if flight.busy and (progress := self._progress_of(flight)).steps:
+                if flight.busy and (progress := self._outcomes.progress_of(flight)).steps:
                     found.append(progress)
         return found
 
@@ -167,7 +153,7 @@ class Flow:
                 self._flights[item.index] = flight
                 self._launch(flight, starts, here)
                 return True
-            self._end_item(self._outcome_of(flight))
+            self._end_item(self._outcomes.outcome_of(flight))
         return False
 
     def _launch(self, flight: Flight, starts: list[int], here: Queue | None) -> None:
@@ -186,57 +172,6 @@ class Flow:
         elif self._admission.tolerated is not None:
             self._admission.count_passes(1)
         self._record(outcome)
-
-    def _outcome_of(self, flight: Flight) -> Outcome:
-        result, microseconds = self._graph.result, int((monotonic() - flight.began) * 1e6)
-        outcome = Outcome(None, flight.item, [None], None, (), None, None, None, microseconds)
-        outcome.steps, outcome.has_particulars = tuple(flight.rows), False  # The garbage collector drops a tuple.
-        if flight.has_particulars:
-            self._add_particulars(flight, outcome)
-        if outcome.errors or outcome.skips:
-            result = None
-        elif result is not None and (xcoms := flight.xcoms[result]):
-            outcome.values[0] = xcoms.get(RETURN_KEY)
-        outcome.pushed = flight.pushes(self._all, result) or None
-        return outcome
-
-    def _add_particulars(self, flight: Flight, outcome: Outcome) -> None:
-        rows = flight.rows
-        for at, row in enumerate(rows):
-            counts = self._stages[at].counts
-            counts.skipped += row.state == SKIPPED
-            counts.kept += row.state == SUCCESS and row.try_number != self._try_number
-        outcome.attempts = max(1, *(row.attempts for row in rows))
-        outcome.is_unflushed = any(row.owes_flush for row in rows)
-        outcome.assets = assets.joined(row.assets for row in rows)
-        if (failed := flight.failed_step(self._ends)) is not None:
-            outcome.errors, outcome.failed_step = {0: flight.errors[failed]}, rows[failed].name
-        elif all(flight.states[at] == SKIPPED for at in self._deciding):
-            outcome.skips = (0,)
-        if flight.errors and not outcome.errors:
-            self._log_handled(flight)
-        outcome.has_particulars = bool(outcome.errors or outcome.skips or outcome.is_unflushed)
-
-    def _log_handled(self, flight: Flight) -> None:
-        self._handled += 1
-        for at, error in flight.errors.items() if self._handled <= _MOST_LOGGED else ():
-            name = self._labels.name(flight.item.index, flight.label)
-            step = self._graph.nodes[at].name
-            log.warning("%s: the step %s failed, and the trigger rules let the item go on", name, step, exc_info=error)
-
-    def _progress_of(self, flight: Flight) -> Progress:
-        unsaved, flight.unsaved = sorted(set(flight.unsaved)), []
-        rows = [
-            flight.rows[at] or StepRow(self._graph.nodes[at].name, WITHDRAWN, self._try_number, 0) for at in unsaved
-        ]
-        progress = Progress(flight.item, rows, flight.pushes(at for at in unsaved if flight.rows[at]))
-        for at, calls in flight.fan_outs.items():
-            if (xcoms := calls.take_unsaved()) and flight.states[at] != SUCCESS:  # Or it only runs for its value.
-                progress.steps.append(
-                    StepRow(self._graph.nodes[at].name, UNFINISHED, self._try_number, flight.busy[at])
-                )
-                progress.pushes.update({step_key(progress.steps[-1].name, key): text for key, text in xcoms.items()})
-        return progress
 
     # -- Calls
 
@@ -288,7 +223,7 @@ class Flow:
             self._changed[flight.item.index] = flight
             return self._launch(flight, starts, here)
         del self._flights[flight.item.index]
-        self._end_item(self._outcome_of(flight))
+        self._end_item(self._outcomes.outcome_of(flight))
         if not self._begin_next(here):
             self._room.append(None)
             self._admit(here)

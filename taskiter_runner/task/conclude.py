@@ -8,35 +8,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from airflow.sdk.definitions.retry_policy import RetryAction
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 
-from taskiter_runner.core.graph import SKIPPED_WITH_ANY_PARENT
 from taskiter_runner.report.text import item_name
 from taskiter_runner.sdk import state as state_store
-from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.assets import AssetEvents
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.instance import will_retry
 from taskiter_runner.sdk.masking import ERROR_LENGTH, describe, masked
-from taskiter_runner.sdk.references import keys_taken_by
 from taskiter_runner.storage.checkpoints import header
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.rerun import Rerun, start_of
-from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.task import followups, handles
+from taskiter_runner.task.children import follows_a_skip, skip_children
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.publisher import Publisher
 from taskiter_runner.task.recorder import Recorder
 from taskiter_runner.task.saver import Saver
-from taskiter_runner.task.steps import steps_behind
 from taskiter_runner.task.totals import Totals
 
 log = logging.getLogger("taskiter")
-
-_NEED_A_SUCCESS = ("one_success", "one_done", "none_failed_min_one_success")
 
 
 class ItemsFailed(AirflowException):
@@ -161,55 +155,17 @@ def in_words(error: BaseException) -> str:
 def with_results(job: Job, results: handles.Results) -> Conclusion:
     """For the results of the whole input, once they are pushed."""
     children, group = job.node.downstream_list, job.recipe.group
-    skipped = [child for child in children if _follows_a_skip(child, job, results)]
+    skipped = [child for child in children if follows_a_skip(child, job, results)]
     has_more_to_give = len(skipped) < len(children) or (group is not None and results.assets.has_outlets)
     if not has_more_to_give and (skip := _skip_if_all(results.skipped, results.handle.items)):
         return Conclusion(skip)
-    _skip_children(job, [child for child in skipped if _is_ruled_out(child, job, results)])
+    skip_children(job, skipped, results)
     results.assets.of_steps = [outlet for step in group.steps for outlet in step.field("outlets")] if group else []
     return Conclusion(None, results.assets)
 
 
 def _skip_if_all(skipped: int, items: int) -> AirflowSkipException | None:
     return AirflowSkipException("Every item was skipped") if skipped == items else None
-
-
-def _follows_a_skip(child: Any, job: Job, results: handles.Results) -> bool:
-    if job.recipe.group is None:
-        return bool(results.skipped)
-    return not _steps_before(child, job).isdisjoint(results.skipped_steps)
-
-
-def _is_ruled_out(child: Any, job: Job, results: handles.Results) -> bool:
-    """For one that follows a skip. The scheduler would take the group's success for that of the child's steps."""
-    if job.recipe.group and child.trigger_rule in _NEED_A_SUCCESS and len(child.upstream_task_ids) == 1:
-        return _steps_before(child, job).isdisjoint(results.succeeded_steps)
-    return child.trigger_rule in SKIPPED_WITH_ANY_PARENT
-
-
-def _steps_before(child: Any, job: Job) -> set[str]:
-    group = job.recipe.group
-    assert group is not None
-    leaves = {at for at, step in enumerate(group.steps) if not step.node.downstream_task_ids}
-    followed = steps_behind(child, job.name, group) or (leaves if group.result is None else {group.result})
-    return {group.steps[at].name for at in followed}
-
-
-def _skip_children(job: Job, followers: list[Any]) -> None:
-    """Skip the tasks that a skipped instance of a mapped task would skip."""
-    group = job.node.get_closest_mapped_task_group()
-    children = [child for child in followers if not child.is_teardown and not _takes_only_records(child, job.name)]
-    now: list[str | tuple[str, int]] = [
-        (child.task_id, job.ti.map_index) if group and child.get_closest_mapped_task_group() is group else child.task_id
-        for child in children
-    ]
-    if children:
-        xcoms.skip_downstream(job.ti, sorted(child.task_id for child in children), now)
-
-
-def _takes_only_records(child: Any, task_id: str) -> bool:
-    keys = keys_taken_by(child, task_id)
-    return bool(keys) and all(key.startswith(RECORDS_KEY) for key in keys)
 
 
 def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) -> None:

@@ -6,7 +6,7 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, repeat
+from itertools import compress, islice, repeat
 
 from msgspec.structs import replace
 
@@ -25,14 +25,14 @@ from taskiter_runner.core.outcome_block import (
     OutcomeBlock,
 )
 from taskiter_runner.engine.children import GroupSignalDoubt
-from taskiter_runner.engine.flow import Progress
+from taskiter_runner.engine.item_outcomes import Progress
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, Losses, StoredOutcomes
 from taskiter_runner.storage.row_index import RowIndex
-from taskiter_runner.storage.segments import Cutter
+from taskiter_runner.storage.segments import MOST_ROWS, Cutter
 from taskiter_runner.task.followups import Followup, Followups
 from taskiter_runner.task.lanes import Lanes
 from taskiter_runner.task.listing import Listing
@@ -154,12 +154,12 @@ class Recorder:
         with self._writing:
             index, indexes, stored = self.ledger.index, self.totals.extent.indexes, self._stored
             if stored and index.first_without_row() < indexes.stop:
-                rows = [
-                    row for row in stored.presumed() if (at := stored.indexes[row]) in indexes and not index.has(at)
-                ]
-                (index := index.copy()).set(
-                    [stored.indexes[row] for row in rows], [stored.states[row] for row in rows], rows
-                )
+                index, presumed = index.copy(), stored.presumed()
+                while some := list(islice(presumed, MOST_ROWS)):
+                    rows = [
+                        row for row in some if (at := stored.indexes[row]) in indexes and not self.ledger.index.has(at)
+                    ]
+                    index.set([stored.indexes[row] for row in rows], [stored.states[row] for row in rows], rows)
             number, own_from = self._try_number, self._own_rows_from
             hidden: Sequence[int] = self._unflushed if losses.cover(number, owes_flush=True) else ()
             if losses.cover(number, owes_flush=False):

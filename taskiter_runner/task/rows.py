@@ -21,7 +21,7 @@ from taskiter_runner.core.outcome_block import (
     UNFINISHED,
     OutcomeBlock,
 )
-from taskiter_runner.engine.flow import Progress
+from taskiter_runner.engine.item_outcomes import Progress
 from taskiter_runner.items import previews
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk.faults import fault_of

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from airflow.sdk import XComArg
-from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 
-from taskiter_runner.core.graph import Graph, Node, split_key
+from taskiter_runner.core.graph import Graph, Node
 from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.inputs import upstreams
-from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product, Rows
-from taskiter_runner.inputs.sources import Source
 from taskiter_runner.inputs.step_values import Known, OfItem, StepOutput, StepValue, leaves_in, with_leaves
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.recipe import Group, Step
 from taskiter_runner.items.steps import StepPlan, reference_for
-from taskiter_runner.sdk.isolation import members
 from taskiter_runner.sdk.node import references_in
 from taskiter_runner.sdk.pattern import Pattern
-from taskiter_runner.sdk.references import keys_taken_by
-from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.task import listing_call
+from taskiter_runner.task.children import steps_behind
 from taskiter_runner.task.job import Job
-from taskiter_runner.task.spread.across import SHARES_SUFFIX
+from taskiter_runner.task.step_digests import rendered_for_no_item, texts_in, wiring_of
 
 _NAMES_AN_INDEX = re.compile(r"\.(?:map_)?index\b").search
 
@@ -99,7 +93,7 @@ class Steps:
             f"the input of {group.steps[at].name}" for at in inputs
         ]
         wiring = {
-            f"the step {step.name}": _wiring(step, node, parent.recipe.pattern, own)
+            f"the step {step.name}": wiring_of(step, node, parent.recipe.pattern, own)
             for step, node, parent, own in zip(group.steps, graph.nodes, job.steps, taken, strict=True)
         }
         wiring |= {f"a template of {name}": each for name, each in zip(names, self._rendered, strict=True)}
@@ -122,10 +116,10 @@ class Steps:
             {name: taken[name] for name in plan.late},
         ]
         written += [] if plan.lists_input else [parent.recipe.inputs.value]
-        texts, files = _texts_in(written), tuple(pattern.mapped.template_ext)
+        texts, files = texts_in(written), tuple(pattern.mapped.template_ext)
         templates = sorted({text for text in texts if "{{" in text or "{%" in text or text.endswith(files)})
         self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in templates)
-        self._rendered.append([_rendered_for_no_item(text, parent) for text in templates])
+        self._rendered.append([rendered_for_no_item(text, parent) for text in templates])
         self.factories.append(TaskFactory(builder))
 
     def _split(self, pattern: Pattern) -> tuple[Pattern, dict[str, Any]]:
@@ -150,19 +144,6 @@ class Steps:
 
     def _with_own_references(self, inputs: Product | Rows) -> Product | Rows:
         return replace(inputs, value=with_leaves(inputs.value, self._own_reference))
-
-
-def steps_behind(child: Any, task_id: str, group: Group) -> set[int] | None:
-    """Return the steps that a task after a group follows, or None if it follows the whole."""
-    names = [step.name for step in group.steps]
-    taken = {split_key(key)[0] for key in keys_taken_by(child, task_id)}
-    found = {names.index(name) for name in taken if name is not None and name in names}
-    found |= {
-        at for at, step in enumerate(group.steps) if child.task_id.removesuffix(SHARES_SUFFIX) in step.children_outside
-    }
-    if None in taken and found and group.result is not None:
-        found.add(group.result)
-    return found or None
 
 
 def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> Graph:
@@ -213,52 +194,3 @@ def _is_late(value: Any, builder: Builder) -> bool:
     if any(isinstance(each, XComArg) and not isinstance(each, OfItem) for each in references_in(value)):
         return True
     return builder.is_template(with_leaves(value, lambda _: None))
-
-
-def _wiring(step: Step, node: Node, pattern: Pattern, taken: Any) -> Any:
-    """Return what, besides its shared arguments, makes it the step that it is."""
-
-    def described(leaf: Any) -> Any:
-        return leaf.value if isinstance(leaf, Known) else (type(leaf).__name__, *vars(leaf).values())
-
-    code = [getattr(each, "__qualname__", None) for each in (pattern.operator_class, pattern.function)]
-    return code, node.parents, node.rule, step.field("do_xcom_push"), _described(taken, described)
-
-
-def _described(value: Any, leaf: Any) -> Any:
-    if isinstance(value, dict):
-        return [(name, _described(each, leaf)) for name, each in value.items()]
-    if isinstance(value, list | tuple):
-        return [_described(each, leaf) for each in value]
-    if isinstance(value, GeneratorCall):
-        return value.of.name, value.callables if isinstance(value, Source) else ()
-    if isinstance(value, OfItem | Known):
-        return leaf(value)
-    if isinstance(value, XComArg):
-        inner = getattr(value, "args", None) or [getattr(value, "arg", None)]
-        return type(value).__name__, _described(inner, leaf), getattr(value, "callables", ())
-    return value
-
-
-def _rendered_for_no_item(template: str, step: Parent) -> str:
-    """A kept step is not rendered again, as its values may be gone. This shows if a variable or a file has changed."""
-    operator = copy.copy(step.node)
-    vars(operator)["template_ext"] = step.recipe.pattern.mapped.template_ext
-    try:
-        return str(operator.render_template(template, step.context))
-    except AirflowRuntimeError as error:
-        if error.error.error != ErrorType.VARIABLE_NOT_FOUND:
-            raise
-    except Exception:  # It needs an item.
-        pass
-    return template
-
-
-def _texts_in(value: Any) -> list[str]:
-    """Return those that are written in the Dag file."""
-    found, seen = [value], {id(value)}
-    for holder in found:  # It grows meanwhile.
-        new = {id(each): each for each in members(holder) if id(each) not in seen and not isinstance(each, Reference)}
-        seen.update(new)
-        found += new.values()
-    return [each for each in found if isinstance(each, str)]
