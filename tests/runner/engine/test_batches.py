@@ -30,6 +30,7 @@ class Call(Owner):
     name, after_step, is_async, timeout, is_equipped = "work[0]", None, False, None, True
     buffers, is_unflushed, is_remote, _xcoms = (), False, False, None
     outcome_of_skip = IndexedTask.outcome_of_skip
+    builder = SimpleNamespace(step=None)
 
     def __init__(self, work, given, pushed):
         self.slice, self.execute, self.pushed = given, lambda: work(given.arguments["x"]), pushed
