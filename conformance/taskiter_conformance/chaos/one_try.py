@@ -23,7 +23,7 @@ from taskiter_conformance.chaos.saboteur import Saboteur
 from taskiter_conformance.protocol.probe import leave_mark
 from taskiter_conformance.proxy import Fault
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 300  # Megabytes of checkpoint take minutes in writes that are both small and late.
 _SIGNALS = {
     "sigterm-task": signal.SIGTERM,
     "sigkill-task": signal.SIGKILL,

@@ -105,7 +105,9 @@ class Trial:
         verdict.check_writes(tried, state, broken)
         verdict.check_cleared_upstream(tried, state, broken, log)
         self._judge(tried, log)
-        if state != "success" and not self._is_out_of_sight(state):
+        # A source that begins to read after the clear gives later items in the lost one's place, and then fails.
+        is_shifted = strike and strike.fault == "upstream-cleared" and strike.upstream == "items" and self._plan.source
+        if state != "success" and not self._is_out_of_sight(state) and (self._plan.keyed or not is_shifted):
             verdict.check_records(tried, records.of_try(self._run, self._task, tried.number), self._ever_finished)
         if state == "running":
             self._report_lost(tried)
@@ -117,8 +119,12 @@ class Trial:
             elif strike and self._rig.clear_discards_state and not strike.keeps_state:
                 self._promises = []
         was_run_cleared = self._was_cleared or (strike and strike.fault == "upstream-cleared")
-        if was_run_cleared and self._reruns_success and tried.saboteur.traffic.finished is None:
-            self._promises = []  # The rerun had stored no header, so this clear may count as one of the success.
+        if was_run_cleared and tried.saboteur.traffic.finished is None:  # A rerun has then stored no header.
+            if self._reruns_success:
+                self._promises = []  # This clear may count as one of the success.
+            elif self._plan.rerun_step and strike is self._plan.strikes[-1]:
+                for promise in self._promises:  # Its items run whole.
+                    promise.items &= self._done_with(WORK)
         self._reruns_success = False
         return state
 

@@ -182,7 +182,8 @@ def _promises_of_step(tried: Try, step: str) -> Iterator[Promise]:
             for events in (["start"], ["finish", "fail"])
         )
         # A task that has a child drops its last outcomes, as the signal may have reached that child first.
-        has_doubt = tried.journal("child") and tried.journal("sigterm")
+        has_workers_and_threads = tried.plan.group and tried.plan.kind == "process"
+        has_doubt = (tried.journal("child") or has_workers_and_threads) and tried.journal("sigterm")
         kept_until = stopped_at - (_DOUBT_SECONDS + tried.starved if has_doubt else 0)
         done = {entry.item for entry in finishes if entry.at < kept_until}
         at_once = tried.plan.at_once if step == WORK else tried.plan.in_flight
