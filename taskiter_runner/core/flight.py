@@ -3,19 +3,20 @@ One item on its way through the steps of a group: which may start, and what each
 
 - A step's row says after which runs of its parents it came, so that an outcome is never kept beside a newer parent's.
 - A value that is handed on in memory is dropped when its last reader has ended.
-- If a step has to run and such a value is missing, the step that gave it runs again first. That changes no row, unless
-  it now fails or skips, or gives several steps another value than it did. Then all after it run again, so that no
-  results of two values are joined.
+- If a step has to run and such a value is missing, the step that gave it runs again first. That changes no row. If it
+  now gives another value, and more than one step has come after the old, all after it run again, so that no results
+  of two values are joined. If it gives none, the steps that need the value fail.
 """
 
 from __future__ import annotations
 
 import json
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from taskiter_runner.core.block import Slice
-from taskiter_runner.core.graph import RETURN_KEY, RUN, SKIP_KEY, WAIT, Graph
+from taskiter_runner.core.graph import PARTS_KEY, RETURN_KEY, RUN, SKIP_KEY, WAIT, Graph
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED
 
@@ -37,6 +38,15 @@ class Part(NamedTuple):
     assets: str | None = None
     has_finished: bool = True
     """If not, all that is known is that a source has given its value."""
+
+
+def unfinished(parts: Mapping[int, Part]) -> dict[int, Part]:
+    """Return them as calls that have to run again, whose values a source still owes."""
+    return {position: part._replace(has_finished=False) for position, part in parts.items()}
+
+
+def stored_parts(parts: Mapping[int, Part]) -> XComs | None:
+    return {PARTS_KEY: json.dumps(parts, separators=(",", ":"))} if parts else None
 
 
 class KeptSteps(NamedTuple):
@@ -61,6 +71,7 @@ class Flight:
     __slots__ = (
         *(
             "_graph",
+            "_holds_all",
             "_nodes",
             "_outdated",
             "_ruled_out",
@@ -72,7 +83,19 @@ class Flight:
             "errors",
             "fan_outs",
         ),
-        *("has_particulars", "held", "item", "kept", "label", "lock", "rows", "states", "unsaved", "xcoms"),
+        *(
+            "has_context",
+            "has_particulars",
+            "held",
+            "item",
+            "kept",
+            "label",
+            "lock",
+            "rows",
+            "states",
+            "unsaved",
+            "xcoms",
+        ),
     )
 
     def __init__(self, graph: Graph, item: Slice, try_number: int, now: float) -> None:
@@ -92,9 +115,13 @@ class Flight:
         self.fan_outs: dict[int, Any] = {}
         self.unsaved: list[int] = []
         self.kept: KeptSteps | None = None
+        self.has_context = False
+        """Whether a step has had one, and so may have used the item's index."""
         self.has_particulars = False
         """Whether any step has done more than succeed at its first attempt in this try."""
         self._graph, self._nodes = graph, graph.nodes
+        self._holds_all = False
+        """Once a value has changed. Or two that change each time could have each other made again for ever."""
         self._outdated: frozenset[int] = frozenset()
         """The steps that are running with values that no longer stand."""
         self._try_number = try_number
@@ -124,11 +151,10 @@ class Flight:
             self.errors.pop(at, None)
             self._consider(at, starts)
             return starts
-        if (
-            len(node.readers) > 1
-            and self.states[at] == SUCCESS == row.state
-            and not 0 != row.digest == self.rows[at].digest
-        ):
+        if self.states[at] == SUCCESS and row.state != SUCCESS:
+            self._fail_readers(at, self.errors.pop(at, None), starts)
+            return starts
+        if self.states[at] == SUCCESS and self._differs(at, row, xcoms):
             self._take_back_from(at)
         if node.readers and row.state == SUCCESS:
             self.held[at] = value
@@ -168,7 +194,31 @@ class Flight:
                         pushes[key] = text
         return pushes
 
+    def _differs(self, at: int, row: StepRow, xcoms: XComs | None) -> bool:
+        """Say whether what is kept may rest on another value than a step has now given."""
+        if {**(xcoms or {}), PARTS_KEY: ""} != {**(self.xcoms[at] or {}), PARTS_KEY: ""}:
+            return True
+        return len(self._nodes[at].children) > 1 and not 0 != row.digest == self.rows[at].digest
+
+    def _fail_readers(self, giver: int, error: BaseException | None, starts: list[int]) -> None:
+        error = error or RuntimeError(
+            f"the step {self._nodes[giver].name} had succeeded, and was skipped when it ran again for its value; "
+            "to go on without that, run the whole item again with `taskiter rerun`"
+        )
+        for reader in self._nodes[giver].readers:
+            if reader in self._waiting:
+                self._waiting.remove(reader)
+                after = self.busy.pop(reader)
+                if self.states[reader] == SUCCESS:
+                    self._fail_readers(reader, error, starts)
+                else:
+                    self.errors[reader] = error
+                    parts = self.kept and self.kept.parts.get(reader)
+                    row = StepRow(self._nodes[reader].name, FAILED, self._try_number, after, 1)
+                    self._settle(reader, row, stored_parts(parts or {}), starts)
+
     def _take_back_from(self, first: int) -> None:
+        self._holds_all = True
         for at in (first, *self._graph.after(first)):
             if at in self._waiting:
                 self._waiting.remove(at)
@@ -177,8 +227,12 @@ class Flight:
             self.states[at], self.rows[at] = WAIT, None
             self.errors.pop(at, None)
             self.unsaved.append(at)
-            if self.kept:
-                self.kept.parts.pop(at, None)
+            if self.kept and at in self.kept.parts:
+                self.kept.parts[at] = unfinished(self.kept.parts[at])
+        for at, state in () if self._outdated else enumerate(self.states):  # Those may yet ask for their old values.
+            if state == WAIT:
+                self.xcoms[at] = None
+                self.held.pop(at, None)
         self._ruled_out = frozenset()
         for at, xcoms in enumerate(self.xcoms):
             if self.states[at] and xcoms and SKIP_KEY in xcoms:
@@ -238,14 +292,9 @@ class Flight:
         """For a step that has ended: go on with those that waited for its value, and drop the values that none will."""
         nodes, states, busy = self._nodes, self.states, self.busy
         for reader in nodes[at].readers:
-            if reader in self._waiting and (states[at] != SUCCESS or not self._missing(reader)):
+            if reader in self._waiting and not self._missing(reader):
                 self._waiting.remove(reader)
-                if states[at] == SUCCESS:
-                    starts.append(reader)
-                else:
-                    del busy[reader]
-                    states[reader], self.rows[reader] = WAIT, None
-                    self._consider(reader, starts)
-        for giver in (at, *nodes[at].needs):
+                starts.append(reader)
+        for giver in () if self._holds_all else (at, *nodes[at].needs):
             if giver in self.held and all(states[each] and each not in busy for each in nodes[giver].readers):
                 del self.held[giver]

@@ -32,12 +32,18 @@ class Node:
     """The steps whose values it takes, and that hand those on in memory."""
     readers: tuple[int, ...] = ()
     """The other way round."""
+    only_follows: bool = False
+    """Whether it has a parent whose value it does not take."""
     only_child: int | None = None
     """If it has one child, which waits for nothing but its success."""
     key_prefix: str = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key_prefix", step_key(self.name, ""))
+
+    @property
+    def may_follow_a_failure(self) -> bool:
+        return self.rule not in ("all_success", "all_skipped", "none_failed", "none_failed_min_one_success")
 
     def verdict(self, states: Sequence[int]) -> int:
         """

@@ -51,7 +51,9 @@ class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     error: str | None = None
     assets: str | None = None
     digest: int = 0
-    """The fingerprint of a value that several steps have taken from memory."""
+    """The fingerprint of a value in memory, if several steps come after it."""
+    has_context: bool = False
+    """If so, it may have used its item's index."""
 
     @property
     def stamp(self) -> int:

@@ -11,8 +11,8 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block
-from taskiter_runner.core.flight import Part, XComs
-from taskiter_runner.core.graph import PARTS_KEY, RETURN_KEY, SKIP_KEY
+from taskiter_runner.core.flight import Part, XComs, stored_parts
+from taskiter_runner.core.graph import RETURN_KEY, SKIP_KEY
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.sdk import assets
@@ -123,11 +123,7 @@ class FanOut:
         parts = {at: self._parts[at] for at in positions}
         if not self._has_source:
             parts = {at: part for at, part in parts.items() if part.has_finished and not self._hands_on}
-        return stored(parts)
-
-
-def stored(parts: Mapping[int, Part]) -> XComs | None:
-    return {PARTS_KEY: json.dumps(parts, separators=(",", ":"))} if parts else None
+        return stored_parts(parts)
 
 
 def no_longer_given(earlier: Mapping[int, Part], listed: Block) -> Exception | None:

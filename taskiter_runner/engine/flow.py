@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from taskiter_runner.core.block import Member
-from taskiter_runner.core.flight import Flight, XComs
+from taskiter_runner.core.flight import Flight, XComs, stored_parts
 from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph
 from taskiter_runner.core.outcome import Outcome, StepRow
 from taskiter_runner.core.outcome_block import FAILED, SUCCESS
@@ -204,7 +204,7 @@ class Flow:
         row = StepRow(counts.name, ending.state, self._try_number, member.after, ending.attempts, ending.microseconds)
         row.owes_flush, row.assets = ending.owes_flush, ending.assets
         counts.success += ending.state == SUCCESS
-        if ending.state == SUCCESS and len(self._graph.nodes[stage.step.at].readers) > 1:
+        if ending.state == SUCCESS and stage.has_digest:
             row.digest = stage.builder.fingerprints.of({"": ending.value}, member.flight.item.index)
         if error is not None:
             if ending.position is not None:
@@ -216,6 +216,7 @@ class Flow:
     def _end_step(
         self, flight: Flight, at: int, row: StepRow, xcoms: XComs | None, value: Any, here: Queue | None
     ) -> None:
+        row.has_context = flight.has_context
         with flight.lock:
             starts = flight.end(at, row, xcoms, value)
             has_ended = not flight.busy
@@ -235,7 +236,7 @@ class Flow:
         if listed.state == SUCCESS and stage.step.has_source and (error := fan_out.no_longer_given(earlier, block)):
             listed = Ending(FAILED, error=error)
         if listed.state != SUCCESS:
-            return listed._replace(xcoms=fan_out.stored(earlier), value=None)
+            return listed._replace(xcoms=stored_parts(earlier), value=None)
         block.fingerprints, now = stage.fingerprints_of(flight, block), monotonic()
         calls = FanOut(
             block, earlier, self._try_number, now, hands_on=stage.step.hands_on, has_source=stage.step.has_source

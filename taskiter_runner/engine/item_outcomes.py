@@ -90,7 +90,13 @@ class ItemOutcomes:
         for at, calls in flight.fan_outs.items():
             if (xcoms := calls.take_unsaved()) and flight.states[at] != SUCCESS:  # Or it only runs for its value.
                 progress.steps.append(
-                    StepRow(self._graph.nodes[at].name, UNFINISHED, self._try_number, flight.busy[at])
+                    StepRow(
+                        self._graph.nodes[at].name,
+                        UNFINISHED,
+                        self._try_number,
+                        flight.busy[at],
+                        has_context=flight.has_context,
+                    )
                 )
                 progress.pushes.update({step_key(progress.steps[-1].name, key): text for key, text in xcoms.items()})
         return progress

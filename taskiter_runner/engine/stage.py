@@ -62,8 +62,9 @@ class Stage:
         self._late = {name: value for name, value in self.step.taken.items() if name in self.step.late}
         self._early = [(name, filler(value)) for name, value in self.step.taken.items() if name not in self.step.late]
         self._declared = None if self.step.lists_input else assets.declared_by(self.step.outlets)
-        readers = self.step.graph.nodes[self.step.at].readers
-        self.is_plain = not (size or self.step.iterates or self.step.lists_input or self._declared or len(readers) > 1)
+        node = self.step.graph.nodes[self.step.at]
+        self.has_digest = bool(node.readers) and len(node.children) > 1
+        self.is_plain = not (size or self.step.iterates or self.step.lists_input or self._declared or self.has_digest)
         """Whether each call is one item's whole step, and adds nothing to what that says."""
         self.takes_much = self.step.iterates or self.step.lists_input or bool(self.step.graph.nodes[self.step.at].needs)
         """Whether its arguments may be values in memory."""

@@ -31,10 +31,10 @@ class StateNames:
         described = sorted(repr(self._described(given.block, position)) for position in given.positions)
         return blake2b(repr((self._common, described)).encode(), digest_size=16).hexdigest()
 
-    def of_step(self, name: str, given: Slice) -> str:
+    def of_step(self, name: str, given: Slice, *, outlasts_try: bool) -> str:
         """A step's belongs to its item, and to the runs of the steps before it."""
         described = sorted((self.of(m.flight.item), m.after, m.position or 0, m.fingerprint) for m in given.members)
-        return blake2b(repr((name, described)).encode(), digest_size=16).hexdigest()
+        return blake2b(repr((name, described, outlasts_try or self._try_number)).encode(), digest_size=16).hexdigest()
 
     def _described(self, block: Block, at: int) -> tuple[Any, ...]:
         key, row = (column[at] if column else None for column in (block.keys, block.stored_rows))

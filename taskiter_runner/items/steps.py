@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from taskiter_runner.core.block import Slice
-from taskiter_runner.core.flight import Values
+from taskiter_runner.core.flight import Flight, Values
 from taskiter_runner.core.graph import RETURN_KEY, Graph, split_key
 from taskiter_runner.inputs.step_values import OfItem, StepValue, copy_of
 from taskiter_runner.sdk.xcom_args import is_arg_set
@@ -49,6 +49,12 @@ class StepPlan:
         """Whether what it returns is needed, and is not stored."""
         return self.lists_input or bool(self.graph.nodes[self.at].readers)
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether its keys in the task state store outlast a try. Its input may differ, or its work be cleaned up."""
+        nodes = self.graph.nodes
+        return not (nodes[self.at].needs or any(nodes[at].may_follow_a_failure for at in self.graph.after(self.at)))
+
     def is_read_once(self, giver: int) -> bool:
         readers = self.graph.nodes[giver].readers
         return len(readers) == 1 and readers[0] in self.called_once
@@ -85,6 +91,7 @@ class StepCall:
     def instance_fields(self, parent: Any) -> dict[str, Any]:
         """Return those in which its ``ti`` differs from an item's. A retry in place counts as a try."""
         position = self._given.members[0].position
+        self._note_context()
         return {
             "task_id": self.step.graph.nodes[self.step.at].task_id,
             "index": self._given.index if position is None else position,
@@ -118,6 +125,7 @@ class StepCall:
 
     def members_to_send(self) -> list[Any]:
         """For a worker process, which gets no more than it can ask for."""
+        self._note_context()  # Nothing here would know.
         needs = self.step.graph.nodes[self.step.at].needs if self.step.late else ()
         members = []
         for member in self._given.members:
@@ -126,6 +134,11 @@ class StepCall:
             values = Values(flight.arguments if self.step.late else {}, flight.xcoms.copy(), held)
             members.append(replace(member, flight=values))
         return members
+
+    def _note_context(self) -> None:
+        for member in self._given.members:
+            if isinstance(member.flight, Flight):
+                member.flight.has_context = True
 
     def _pulled(self, ti: Any, task_id: str, key: str, index: int | None, default: Any) -> Any:
         at = self.step.position_of(task_id)

@@ -125,7 +125,9 @@ class IndexedTask(Owner):
     def state_name(self) -> str:
         """What sets its keys in the task state store apart."""
         given, names, step = self.slice, self.builder.state_names, self.builder.step
-        return given.state_name or (names.of_step(step.name, given) if step else names.of(given))
+        return given.state_name or (
+            names.of_step(step.name, given, outlasts_try=step.keeps_state) if step else names.of(given)
+        )
 
     @property
     def context(self) -> Any:

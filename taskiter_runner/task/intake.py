@@ -140,7 +140,7 @@ class Intake:
         if not (rows := self._stored.rows_with_steps(block.stored_rows[at])):
             return None
         stored = self._recorder.ledger.gather(rows, ("records", "values", "pushes"))
-        return kept_steps(graph, stored, block.fingerprints[at], self._stored.losses, is_retry=self._is_retry)
+        return kept_steps(graph, stored, block.single(at), self._stored.losses, is_retry=self._is_retry)
 
     def _settle(self, resolution: Resolution) -> Block:
         kept, to_run, in_doubt = resolution

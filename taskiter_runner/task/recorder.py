@@ -126,11 +126,11 @@ class Recorder:
         """Put every row so far into the ledger. Return the callbacks that may run once that is stored."""
         with self._writing:
             self._append([*self._successes.rest(), *self._others.rest()])
+            if self._listing:
+                self._append_at_once(self._listing.unfinished_rows(is_last=self._is_sealed))
             if progress := [each for of_item in self._progress.values() for each in of_item]:
                 self._append_at_once(self._rows.of_progress(progress))
                 self._progress = {}
-            if self._listing:
-                self._append_at_once(self._listing.unfinished_rows(is_last=self._is_sealed))
             return self.followups.take_waiting()
 
     @property

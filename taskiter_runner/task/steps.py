@@ -163,6 +163,7 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
             step.outside,
             needs[at],
             tuple(other for other, own in enumerate(needs) if at in own),
+            not {each.step for each in leaves_in(taken[at]) if isinstance(each, StepValue)}.issuperset(parents[at]),
         )
         for at, step in enumerate(steps)
     ]

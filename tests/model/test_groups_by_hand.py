@@ -1,12 +1,16 @@
 """What a group's next try keeps, in the cases that no generated one has."""
 
+import itertools
+
 import pytest
-from airflow.sdk import task, task_group
+from airflow.sdk import get_current_context, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy, resource, source
 
 from .play import stage
 from .test_by_hand import KILLED, Tries, die
+from .worker import current_process
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -112,6 +116,49 @@ def test_a_step_runs_again_if_a_resource_may_have_lost_its_work(tries):
     assert calls == ["read", "write", "write"]
 
 
+def test_an_item_starts_anew_if_a_step_has_cleaned_up_after_work_that_is_lost(tries):
+    staged, loaded = set(), []
+
+    @resource(buffered=True)
+    def writer():
+        yield
+
+    def clean(x, _):
+        staged.discard(x)
+        if (x, tries.number) == (2, 1):
+            die()
+
+    def work(x):
+        put = step(lambda x: staged.add(x), task_id="put")(x)
+        load = step(lambda x, _, out: loaded.append((tries.number, x in staged)), task_id="load")
+        step(clean)(x, load(x, put, writer()))
+
+    tries.run(lambda: group(work).iterate(x=[1, 2]), KILLED)
+    assert tries.run(lambda: group(work).iterate(x=[1, 2])).state == "success"
+    assert loaded[2] == (2, True)
+
+
+def test_two_values_that_change_each_time_are_not_made_again_for_ever(tries):
+    made = itertools.count()
+
+    def download():
+        number = next(made)
+        assert number < 9
+        return number
+
+    def compare(value, summary, fails):
+        assert tries.number > fails
+
+    def work(x):
+        a, b = (step(download, do_xcom_push=False)() for _ in "ab")
+        summary = step(lambda value: value, task_id="summary")
+        step(compare)(a, summary(b), True)
+        step(compare)(b, summary(a), False)
+
+    tries.run(lambda: group(work).iterate(x=[0]))
+    assert tries.run(lambda: group(work).iterate(x=[0])).state == "success"
+
+
 @pytest.mark.parametrize("edit", ["none", "argument", "input", "wiring", "function", "added step", "returned step"])
 def test_no_step_is_kept_after_an_edit_that_could_change_its_value(tries, edit):
     calls = []
@@ -142,11 +189,12 @@ def test_no_step_is_kept_after_an_edit_that_could_change_its_value(tries, edit):
     assert len(calls) == (1 if edit == "none" else 2)
 
 
-@pytest.mark.parametrize(("argument", "expected"), [("{{ ti.map_index }}", ["0", "1"]), ("{{ ti.task_id }}", [])])
-def test_a_keyed_item_that_moves_keeps_its_steps_unless_a_template_names_its_index(tries, argument, expected):
+@pytest.mark.parametrize(("argument", "expected"), [("{{ ti.map_index }}", ["0", "1"]), ("ask", [0, 1]), ("plain", [])])
+def test_a_keyed_item_that_moves_keeps_its_steps_unless_they_may_have_used_its_index(tries, argument, expected):
     again = []
 
     def first(text):
+        text = get_current_context()["ti"].map_index if text == "ask" else text
         again.extend([text] * (tries.number > 1))
 
     def last(_):
@@ -182,24 +230,54 @@ def test_a_step_finds_its_remote_job_again_unless_a_step_before_it_has_run_again
     assert dict(found) == {"work.alone": 1, "work.after": None}
 
 
-def test_a_retry_does_not_go_on_from_what_a_step_has_cleaned_up(tries):
+@pytest.mark.parametrize("case", ["retry", "clear", "kill"])
+def test_a_try_does_not_go_on_from_what_a_step_has_cleaned_up(tries, case):
     staged, loaded = [], []
 
+    def stage(x, task_state_store):
+        if task_state_store.get("job") is None:
+            staged.append(x)
+            task_state_store.set("job", x)
+
     def load(_):
-        assert tries.number > 1
-        loaded.extend(staged)
+        if case == "kill":
+            current_process().be_slow()
+            current_process().be_slow()
+        assert tries.number > 1 or case == "kill"
+        loaded[:] = staged
+
+    def clean():
+        staged.clear()
+        if (case, tries.number) == ("kill", 1):
+            current_process().kill()
 
     def work(x):
-        loading = step(load)(step(lambda x: staged.append(x), task_id="stage")(x))
-        loading >> step(lambda: staged.clear(), task_id="clean", trigger_rule="all_done")()
+        (loading := step(load)(step(stage)(x))) >> step(clean, trigger_rule="all_done")()
         return loading
 
-    tries.run(lambda: group(work).iterate(x=[7]))
+    tries.run(lambda: group(work).iterate(x=[7]), KILLED if case == "kill" else None)
+    tries.server.clear([tries.instance] * (case == "clear"), keep_state=True)
     assert (tries.run(lambda: group(work).iterate(x=[7])).state, loaded) == ("success", [7])
 
 
+def test_an_item_stays_failed_while_a_value_in_memory_can_not_be_had_again(tries):
+    def read():
+        if tries.number > 1:
+            raise AirflowSkipException
+        return 1
+
+    def load(value):
+        assert tries.number > 1
+
+    def define():
+        return group(lambda x: step(load)(step(read, do_xcom_push=False)())).iterate(x=[0])
+
+    tries.run(define)
+    assert all("was skipped when it ran again" in str(tries.run(define).error) for _ in range(2))
+
+
 @pytest.mark.parametrize("changes", [False, True])
-@pytest.mark.parametrize("shape", ["fork", "iterating"])
+@pytest.mark.parametrize("shape", ["fork", "iterating", "followed"])
 def test_results_of_two_values_in_memory_are_never_joined(tries, shape, changes):
     joined, calls = [], []
 
@@ -212,6 +290,9 @@ def test_results_of_two_values_in_memory_are_never_joined(tries, shape, changes)
         value = step(lambda: tries.number if changes else 2, task_id="download", do_xcom_push=False)()
         same = step(lambda x: x, task_id="same")
         both = [same(step(read)(value, 1)), step(read)(value, 2)] if shape == "fork" else None
+        if shape == "followed":
+            value >> (first := step(lambda: read(tries.number if changes else 2, 1), task_id="first")())
+            both = [first, step(read)(value, 2)]
         step(lambda both: joined.extend(both), task_id="join")(
             both or step(read).partial(value=value).iterate(page=[1, 2])
         )

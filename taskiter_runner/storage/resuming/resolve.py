@@ -10,8 +10,9 @@ A try asks it about each block of its input, and the plan of a rerun about the t
 - An error that is not the item's own never replaces a stored success. Such an item is in doubt: it neither runs nor is
   kept, its row stays for the next try, and this try fails.
 - An item of a group that has to run keeps each step that succeeded or skipped with the same fingerprint, and after the
-  very runs of its parents that are kept. But once a step has run after a failure, as one that cleans up does, a
-  retry keeps none. Under ``.expand()`` only a clear would run the failed one again.
+  very runs of its parents that are kept. It keeps none if a step that cleans up may have run after one that is
+  left, as a later step's row shows or a try that was cut off may hide. If the item has moved, a step that may have
+  used its index runs again.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from taskiter_runner.core import fingerprint
-from taskiter_runner.core.block import Block
+from taskiter_runner.core.block import Block, Slice
 from taskiter_runner.core.errors import with_causes
-from taskiter_runner.core.flight import KeptSteps, Part, XComs
+from taskiter_runner.core.flight import KeptSteps, Part, XComs, unfinished
 from taskiter_runner.core.graph import PARTS_KEY, RETURN_KEY, Graph, split_key
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, UNFINISHED, WITHDRAWN, OutcomeBlock
@@ -128,7 +129,7 @@ class Resolver:
         return {item.index for item in self._stored.items() if item.is_done}
 
 
-def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: Losses, *, is_retry: bool) -> KeptSteps:
+def kept_steps(graph: Graph, rows: OutcomeBlock, item: Slice, losses: Losses, *, is_retry: bool) -> KeptSteps:
     """
     :param rows: The item's, as `StoredOutcomes.rows_with_steps` names them, with their values and pushes.
     :param is_retry: Whether Airflow has begun this try by itself, and not after a clear.
@@ -137,9 +138,13 @@ def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: 
     def is_safe(each: StepRow | Part) -> bool:
         return not losses.cover(each.try_number, owes_flush=each.owes_flush)
 
-    latest, kept = _latest_of_steps(graph, rows, item_fingerprint), KeptSteps({}, {}, {})
-    if is_retry and _may_be_undone(graph, {at: row for at, (row, *_) in latest.items()}):
-        return kept
+    latest, kept = _latest_of_steps(graph, rows, item), KeptSteps({}, {}, {})
+    # A try that was cut off has not said that its resources are flushed, and may have gone on beyond its last row.
+    may_have_gone_on = max(losses.unflushed, default=0) >= (rows.tries[-1] or 0) + (rows.states[-1] == FAILED)
+    ended = {at: row for at, (row, *_) in latest.items() if row.state not in (UNFINISHED, WITHDRAWN)}
+    done = {at for at, row in ended.items() if row.state in (SUCCESS, SKIPPED) and is_safe(row)}
+    if rows.states[-1] != WITHDRAWN and _may_be_undone(graph, ended, done, may_have_gone_on=may_have_gone_on):
+        return KeptSteps({}, {}, {at: unfinished(parts) for at, (*_, parts) in latest.items() if is_retry})
     for at, (row, xcoms, parts) in sorted(latest.items()):
         parents = [kept.rows.get(parent) for parent in graph.nodes[at].parents]
         if None in parents or row.after != sum(parent.stamp for parent in filter(None, parents)):
@@ -149,16 +154,17 @@ def kept_steps(graph: Graph, rows: OutcomeBlock, item_fingerprint: int, losses: 
             for position, part in parts.items()
             if part.has_finished or is_retry
         }
-        if row.state in (SUCCESS, SKIPPED) and is_safe(row):
+        if at in done:
             kept.rows[at], kept.xcoms[at] = replace(row, owes_flush=False), xcoms
     return kept
 
 
 def _latest_of_steps(
-    graph: Graph, rows: OutcomeBlock, item_fingerprint: int
+    graph: Graph, rows: OutcomeBlock, item: Slice
 ) -> dict[int, tuple[StepRow, XComs, dict[int, Part]]]:
     positions = {node.name: at for at, node in enumerate(graph.nodes)}
     latest: dict[int, tuple[StepRow, XComs, dict[int, Part]]] = {}
+    item_fingerprint = item.block.fingerprints[item.positions.start]
     for number, found in enumerate(rows.all_fingerprints()):
         if not found == item_fingerprint != fingerprint.NONE:
             latest = {}
@@ -168,14 +174,23 @@ def _latest_of_steps(
             own, before = xcoms.get(row.name, {}), latest.get(at := positions[row.name])
             parts = before[2] if before and before[0].after == row.after and row.state == UNFINISHED else {}
             parts |= {int(each): Part(*part) for each, part in json.loads(own.get(PARTS_KEY, "{}")).items()}
+            if row.has_context and (rows.indexes[number] != item.index or rows.filled(rows.ran_at)[number] is not None):
+                row = replace(row, state=WITHDRAWN)
             latest[at] = row, own, {} if row.state == WITHDRAWN else parts
     return latest
 
 
-def _may_be_undone(graph: Graph, rows: dict[int, StepRow]) -> bool:
-    """Say whether a step may have run after another's failure, as one that cleans up does."""
-    later = (each for at, row in rows.items() if row.state == FAILED for each in graph.after(at))
-    return any(graph.nodes[at].rule != "all_success" and (at not in rows or rows[at].attempts) for at in later)
+def _may_be_undone(graph: Graph, ended: dict[int, StepRow], done: set[int], *, may_have_gone_on: bool) -> bool:
+    """Say whether a step that cleans up may have run after one that has to run again."""
+
+    def may_have_run(later: int, after: int) -> bool:
+        node, has_failed = graph.nodes[later], after in ended and ended[after].state == FAILED
+        if later in ended and ended[later].attempts:
+            return True
+        is_due = later not in ended and has_failed and node.may_follow_a_failure
+        return is_due or (may_have_gone_on and node.only_follows)
+
+    return any(may_have_run(later, at) for at in range(len(graph.nodes)) if at not in done for later in graph.after(at))
 
 
 def _by_step(graph: Graph, rows: OutcomeBlock, at: int) -> dict[str, XComs]:
