@@ -107,7 +107,9 @@ class Trial:
         self._judge(tried, log)
         # A source that begins to read after the clear gives later items in the lost one's place, and then fails.
         is_shifted = strike and strike.fault == "upstream-cleared" and strike.upstream == "items" and self._plan.source
-        if state != "success" and not self._is_out_of_sight(state) and (self._plan.keyed or not is_shifted):
+        if is_shifted and not self._plan.keyed:
+            self._promises = []
+        elif state != "success" and not self._is_out_of_sight(state):
             verdict.check_records(tried, records.of_try(self._run, self._task, tried.number), self._ever_finished)
         if state == "running":
             self._report_lost(tried)
