@@ -22,7 +22,8 @@ class Notes:
         with self._lock, self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                if line.endswith(b"\n"):
-                    self._values.append(json.loads(line))
-                    self._offset += len(line)
+                if not line.endswith(b"\n"):  # Its rest may come at any moment, and would pass for the next line.
+                    break
+                self._values.append(json.loads(line))
+                self._offset += len(line)
             return list(self._values)
