@@ -45,6 +45,7 @@ class Trial:
         self._ever_finished: set[tuple[int, int]] = set()
         self._failed_last: set[int] = set()
         self._stored_last: set[int] = set()
+        self._moved: set[int] = set()
         self._shuffler = random.Random(plan.seed)
         self._have_others_run = False
         self._is_finished = self._reruns_success = False
@@ -182,6 +183,7 @@ class Trial:
             self._promises = []
         verdict.check_stop(tried)
         verdict.check_closing(tried)
+        verdict.release_unfinished(self._moved, self._promises, self._plan.stored_steps)
         verdict.check_repeats(tried, self._promises)
         self._stored_last = traffic.stored
         if traffic.removed or has_lost_rows:
@@ -311,6 +313,7 @@ class Trial:
             self._items[: len(self._window)] = self._shuffler.sample(
                 self._items[: len(self._window)], len(self._window)
             )
+            self._moved |= {now[0] for now, then in zip(self._items, before, strict=True) if now[0] != then[0]}
         if self._plan.mapped:
             for position in (position for position, item in enumerate(before) if item != self._items[position]):
                 self._write("PATCH", "items", self._items[position], position)

@@ -127,6 +127,15 @@ def check_cleared_upstream(tried: Try, state: str | None, broken: list[int], log
         raise Broken(f"a try ended as {state} after an upstream instance was cleared, and did not say so")
 
 
+def release_unfinished(moved: set[int], promises: list[Promise], steps: Iterable[str]) -> None:
+    """An item that has moved starts anew unless every step of it is promised, as the steps have had its index."""
+    finished = moved.intersection(
+        *({item for promise in promises if promise.step == step for item in promise.items} for step in steps)
+    )
+    for promise in promises:
+        promise.items = promise.items - (moved - finished)
+
+
 def check_repeats(tried: Try, promises: list[Promise]) -> None:
     started_at = {step: tried.journal.items("start", step) for step in tried.plan.stored_steps}
     started_at[WORK] |= tried.journal.items("start", "carry")  # It may run again only for its reader.

@@ -115,6 +115,12 @@ def test_a_stored_step_may_not_repeat_nor_one_that_only_gives_it_a_value(stored,
         verdict.check_repeats(a_try((20, "start", 0, "", again), group=FORK), promises)
 
 
+def test_only_an_item_that_has_moved_and_is_unfinished_may_start_anew():
+    promises = [verdict.Promise({0, 1, 2, 3}, "", step="first"), verdict.Promise({0, 2}, "")]
+    verdict.release_unfinished({0, 1}, promises, ["first", "work"])
+    assert [promise.items for promise in promises] == [{0, 2, 3}, {0, 2}]
+
+
 @pytest.mark.parametrize(
     ("taken", "complaint"),
     [
