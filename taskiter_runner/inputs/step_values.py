@@ -118,7 +118,7 @@ class StepOutput(PlainXComArg):
     def update_relative(self, other: Any, upstream: bool = True, edge_modifier: Any = None) -> None:
         """Note who follows this step. In the Dag that is an edge from the whole group."""
         group, name = self.operator.recipe.group, split_key(self.key)[0]  # type: ignore[union-attr]
-        step = group.steps[group.result] if name is None else next(each for each in group.steps if each.name == name)
+        step = group.steps[group.position_of(name)]
         step.children_outside.update(() if upstream else (task.task_id for task in other.roots))
 
     def resolve(self, context: Any) -> Any:

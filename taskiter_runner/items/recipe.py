@@ -43,6 +43,12 @@ class Group:
     task_group: Any
     """Airflow's own, which is in no Dag any more."""
 
+    def position_of(self, name: str | None) -> int:
+        """:param name: A step's, or None for the one that gives the result."""
+        at = self.result if name is None else [step.name for step in self.steps].index(name)
+        assert at is not None
+        return at
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -71,7 +71,7 @@ def reference_for(output: Any, task_id: str, group: Any) -> StepValue | None:
     if output.operator.task_id != task_id:
         return None
     name, key = split_key(output.key)
-    at = group.result if name is None else [step.name for step in group.steps].index(name)
+    at = group.position_of(name)
     return StepValue(at, key, key == RETURN_KEY or group.steps[at].field("multiple_outputs"))
 
 

@@ -77,6 +77,7 @@ def _step_width(step: StepCounts) -> str:
 
 def _step_lines(report: Report) -> list[str]:
     lines, room = ["Steps:"] if report.steps else [], max((len(step.name) for step in report.steps), default=0)
+    slowest = bottleneck(report)
     for step in report.steps:
         counts = {"kept": step.kept, "skipped": step.skipped, "failed": step.failed, "there now": step.waiting}
         told = [f"{step.success:,} succeeded", *(f"{count:,} {what}" for what, count in counts.items() if count)]
@@ -85,7 +86,7 @@ def _step_lines(report: Report) -> list[str]:
             if step.calls
             else ""
         )
-        parts = [", ".join(told), _step_width(step), busy, "the bottleneck" if step is bottleneck(report) else ""]
+        parts = [", ".join(told), _step_width(step), busy, "the bottleneck" if step is slowest else ""]
         lines.append(f"  {step.name:<{room}}  {'; '.join(filter(None, parts))}")
     return lines
 
