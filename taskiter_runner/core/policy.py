@@ -56,7 +56,7 @@ class ItemPolicy:
     :param fail_fast: Start nothing more once more items have failed than are tolerated.
     :param run_in: Where sync items run: ``"thread"`` or ``"process"``.
     :param label: A format string over an item's arguments that names it in logs, errors and reports.
-    :param revision: Change it to stop trusting the checkpoints of earlier tries.
+    :param revision: Change it to stop trusting the outcomes of earlier tries and runs.
     :param key: A format string like ``label`` that tells an item from all others, wherever it stands in the input.
     :param keep_inputs: Whose records hold their input: ``"failed"`` (skipped ones too), ``"all"`` or ``"none"``.
     :param reuse_hooks: Whether a hook gets the client or connection that one like it has built on the same thread.
@@ -65,6 +65,8 @@ class ItemPolicy:
     :param split_failed_batches: Halve a batch whose call raises, until the bad items stand alone.
     :param cost: A function of a call's arguments. ``rate_limit`` then counts what it returns, in place of starts.
     :param adaptive: Find the width that the service can bear, with ``task_concurrency`` as its ceiling.
+    :param incremental: Don't run an item whose key and input are those of a success in the task's latest run.
+    :param max_items: Run only the first so many items, as a trial.
     """
 
     retries: int = 0
@@ -84,6 +86,8 @@ class ItemPolicy:
     split_failed_batches: bool = False
     cost: Callable[..., float] | None = None
     adaptive: bool = False
+    incremental: bool = False
+    max_items: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.retry_on, list | set | frozenset):
@@ -223,5 +227,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], object], str]] = {
         "a sync function of the call's arguments, such as lambda text: len(text) / 4",
     ),
     "adaptive": (lambda value: isinstance(value, bool), "True or False"),
+    "incremental": (lambda value: isinstance(value, bool), "True or False"),
+    "max_items": (lambda value: value is None or (_is_count(value) and value), "a whole number above 0, such as 100"),
     "revision": (lambda value: value is None or type(value) in (str, int), 'a string or a whole number, such as "2"'),
 }

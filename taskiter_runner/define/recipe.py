@@ -25,7 +25,7 @@ from taskiter_runner.sdk.partials import IN_GROUP
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
 
-OF_A_GROUP = ("key", "label", "tolerated_failures", "fail_fast", "keep_inputs", "revision")
+OF_A_GROUP = ("key", "label", "tolerated_failures", "fail_fast", "keep_inputs", "revision", "incremental", "max_items")
 """The fields of an `ItemPolicy` that are about whole items. The others are about a step's calls."""
 
 

@@ -40,6 +40,8 @@ class Counts(msgspec.Struct):
     failed: int = 0
     running: int = 0
     retries: int = 0
+    unchanged: int = 0
+    """How many of the kept items have their outcome from an earlier run."""
 
     @property
     def done(self) -> int:
@@ -132,6 +134,11 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     cut: list[str]
     not_kept: str | None = None
     """Why outcomes that were stored run again."""
+    is_incremental: bool = False
+    earlier_run: str | None = None
+    """The Dag run whose outcomes an incremental task started from."""
+    removed: int | None = None
+    """How many keys have left the input of an incremental task. It is known once the input is read to its end."""
     error: str | None = None
     """Why the try failed or was stopped, if that is no item's doing."""
     storing: str | None = None
