@@ -2,7 +2,67 @@
 
 from __future__ import annotations
 
+import re
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import compress
+
+import msgspec
+
 MOST_ITEMS = 10_000_000
+
+_TO_DIGITS, _FROM_DIGITS = bytes.maketrans(b"\0\1", b"01"), bytes.maketrans(b"01", b"\0\1")
+_RUN = re.compile(b"\1+")
+
+
+class Packed(msgspec.Struct, frozen=True):
+    """A `Selection` as it is stored."""
+
+    count: int
+    bitmap: bytes
+    """Compressed. Bit ``n % 8`` of byte ``n // 8`` is set for the index ``n``."""
+
+
+class Selection:
+    """
+    Some of an input's indexes. Like a range, it has a ``start`` and a ``stop``, but those are the whole input's.
+
+    :param mask: A byte for each index, which is 1 for those that are in it and 0 for the others.
+    """
+
+    start = 0
+
+    def __init__(self, mask: bytes) -> None:
+        self.mask = mask
+        self.stop = len(mask)
+        self._count = mask.count(1)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, index: int) -> bool:
+        return 0 <= index < self.stop and self.mask[index] == 1
+
+    def __iter__(self) -> Iterator[int]:
+        return compress(range(self.stop), self.mask)
+
+    def runs(self) -> Iterator[range]:
+        """Yield those that follow each other."""
+        return (range(*match.span()) for match in _RUN.finditer(self.mask))
+
+    @cached_property
+    def packed(self) -> Packed:
+        bits = int(self.mask.translate(_TO_DIGITS)[::-1] or b"0", 2)
+        return Packed(self._count, zlib.compress(bits.to_bytes(-(-self.stop // 8), "little")))
+
+
+def selected(start: int, stop: int, own: Packed | None) -> range | Selection:
+    """Return the indexes that a report, an account or a summary is about."""
+    if own is None:
+        return range(start, stop)
+    bits = int.from_bytes(zlib.decompressobj().decompress(own.bitmap, stop // 8 + 1), "little")
+    return Selection(f"{bits:0{stop}b}".encode()[::-1][:stop].translate(_FROM_DIGITS))
 
 
 class Extent:

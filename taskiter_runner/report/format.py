@@ -10,11 +10,13 @@ from typing import Any, Literal
 import msgspec
 
 from taskiter_runner.core import packing
+from taskiter_runner.core.extent import Packed, Selection, selected
 from taskiter_runner.core.outcome import StepCounts
+from taskiter_runner.core.wait import Wait
 
 VERSION = 2
 READABLE_VERSIONS = (1, 2)
-PACKED_FIELDS = ("causes", "failures", "failed_bitmap")
+PACKED_FIELDS = ("causes", "failures", "failed_bitmap", "own")
 """These are packed if the report is too large for one stored value."""
 
 MAX_CELLS = 1000
@@ -103,6 +105,16 @@ class Cause(msgspec.Struct, omit_defaults=True):
     """The id of the cause that it becomes part of if there are too many like it."""
 
 
+class ShareTime(msgspec.Struct):
+    """How one share of a spread task has fared in its latest try."""
+
+    number: int
+    state: State
+    items: int
+    done: int
+    seconds: float
+
+
 class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     version: int
     name: str
@@ -115,6 +127,10 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Where shares are added up, the time between those two in which none was running."""
     start: int
     stop: int
+    own: Packed | None = None
+    """For a share, which of the indexes from ``start`` to ``stop`` are its own, if not all."""
+    share: int | None = None
+    """Its number."""
     total: int
     is_total_known: bool = True
     """If not, ``stop`` and ``total`` say how much of the input has been read so far."""
@@ -145,10 +161,19 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     """How far the storing of results has got, while the task waits for that."""
     steps: list[StepCounts] = []
     """Those of a group, whose ``concurrency`` is the number of items in flight."""
+    waits: list[Wait] = []
+    """What keeps calls from starting now; once the try has ended, only what ``stop_after`` has stopped."""
+    shares: list[ShareTime] = []
+    """Where shares are added up, those that have reported."""
 
     @property
     def size(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start if self.own is None else self.own.count
+
+    @property
+    def indexes(self) -> range | Selection:
+        """Those of its items. The shares of a spread task have theirs in between each other's."""
+        return selected(self.start, self.stop, self.own)
 
     @property
     def seconds(self) -> float:
@@ -156,7 +181,7 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def failed_bits(self) -> bytes:
         """Return the bitmap unpacked: bit ``n % 8`` of byte ``n // 8`` is set if index ``start + n`` failed."""
-        return zlib.decompressobj().decompress(self.failed_bitmap, self.size // 8 + 1)
+        return zlib.decompressobj().decompress(self.failed_bitmap, (self.stop - self.start) // 8 + 1)
 
     def failed_indexes(self, first: int = 0) -> Iterator[int]:
         for match in re.compile(rb"[^\0]").finditer(self.failed_bits(), max(0, first - self.start) // 8):

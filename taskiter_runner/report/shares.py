@@ -11,8 +11,19 @@ from operator import attrgetter
 from msgspec.structs import astuple, replace
 
 from taskiter_runner.core.outcome import StepCounts
+from taskiter_runner.core.wait import MAX_WAITS
 from taskiter_runner.report.causes import MOST_VARIANTS, OTHER
-from taskiter_runner.report.format import MAX_SLOWEST, MAX_STEPS, Cause, Counts, ItemMap, Report, State, Timeline
+from taskiter_runner.report.format import (
+    MAX_SLOWEST,
+    MAX_STEPS,
+    Cause,
+    Counts,
+    ItemMap,
+    Report,
+    ShareTime,
+    State,
+    Timeline,
+)
 
 _MAX_LISTED = 5000
 _SECONDS = attrgetter("seconds")
@@ -37,6 +48,10 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         idle_seconds=round(updated_at - started_at - seconds, 3),
         start=0,
         stop=total,
+        own=None,
+        share=None,
+        shares=sorted(map(_time_of, shares, range(len(shares))), key=attrgetter("number")),
+        waits=[wait for share in shares for wait in share.waits][:MAX_WAITS],
         concurrency=_concurrency(shares),
         counts=Counts(*map(sum, zip(*(astuple(share.counts) for share in shares), strict=True))),
         map=_map(shares, total),
@@ -58,6 +73,11 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         not_kept=next(filter(None, (share.not_kept for share in shares)), None),
         error=next(filter(None, (share.error for share in shares)), None),
     )
+
+
+def _time_of(share: Report, position: int) -> ShareTime:
+    number = position if share.share is None else share.share  # An earlier release did not say.
+    return ShareTime(number, share.state, share.size, share.counts.done, round(share.seconds, 3))
 
 
 def _step(shares: Sequence[StepCounts]) -> StepCounts:

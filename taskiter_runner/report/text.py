@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from taskiter_runner.core.outcome import FailedItem, StepCounts
+from taskiter_runner.core.wait import Wait
 from taskiter_runner.report.format import Report, RunningItem, TimedItem
 from taskiter_runner.report.pace import pace_of
 
 _NAMED_AFTER_SECONDS = 3
+_WAITS_NAMED = 3
+_SHARES_NAMED = 16
 _ENDINGS = {
     "running": "has been running for",
     "success": "succeeded after",
@@ -21,7 +24,8 @@ _ENDINGS = {
 def opening(report: Report, stored: int) -> str:
     parts = [plural(report.size, "item") if report.is_total_known else "an input of unknown length"]
     if report.size != report.total and report.size:
-        parts[0] += f" (indexes {report.start} to {report.stop - 1} of {report.total:,})"
+        which = "a share" if report.own else f"indexes {report.start} to {report.stop - 1}"
+        parts[0] += f" ({which} of {report.total:,})"
     parts.append(width(report))
     if report.steps:
         parts.append(f"through {', '.join(f'{step.name} ({_step_width(step)})' for step in report.steps)}")
@@ -63,8 +67,32 @@ def progress(report: Report) -> str:
     late = [f"{item_name(report.name, item)} for {duration(item.seconds)}" for item in oldest]
     at_steps = [f"{step.name} {step.success + step.kept:,} done and {step.waiting:,} there" for step in report.steps]
     at_steps += [f"the bottleneck is {slowest.name}"] if (slowest := bottleneck(report)) else []
-    more = [", ".join(at_steps), f"running longest: {', '.join(late)}" if late else ""]
+    more = [", ".join(at_steps), *map(waiting_for, report.waits[:_WAITS_NAMED])]
+    more += [f"running longest: {', '.join(late)}" if late else ""]
     return "; ".join(filter(None, [", ".join(parts), *more]))
+
+
+def waiting_for(wait: Wait) -> str:
+    """Such as ``embed: 120 items of 'acme' wait for the limit 100/s``."""
+    of_value = "" if wait.value is None else f" of {wait.value!r}"
+    items = f"{plural(wait.items, 'item')}{of_value} {'waits' if wait.items == 1 else 'wait'}"
+    said = {
+        "limit": f"{items} for the limit {wait.limit}",
+        "retry_after": f"Retry-After pauses the items{of_value} for {duration(wait.seconds or 0)}",
+        "width": f"{items} for those before them to end",
+        "paused": f"paused, as {wait.limit} is 0",
+        "stopped": f"stop_after has stopped the items{of_value}",
+    }
+    return f"{wait.step}: {said[wait.reason]}" if wait.step else said[wait.reason]
+
+
+def _share_lines(report: Report) -> list[str]:
+    slowest = sorted(report.shares, key=lambda share: -share.seconds)[:_SHARES_NAMED]
+    lines = ["Shares:" if len(slowest) == len(report.shares) else "Slowest shares:"] if slowest else []
+    for share in sorted(slowest, key=lambda share: share.number):
+        done = f"{share.done:,} of {plural(share.items, 'item')} done"
+        lines.append(f"  {duration(share.seconds):>8}  share {share.number}, {share.state}, {done}")
+    return lines
 
 
 def bottleneck(report: Report) -> StepCounts | None:
@@ -119,7 +147,7 @@ def summary(report: Report) -> list[str]:
             f" and 95% under {duration(pace.p95_seconds)}"
             + (f"; attempts beyond an item's first: {counts.retries:,}" if counts.retries else "")
         )
-    lines += _step_lines(report)
+    lines += _step_lines(report) + _share_lines(report)
     lines += ["Failures by cause:"] if report.causes else []
     for cause in report.causes:
         examples = sorted((one for one in report.failures if one.cause == cause.id), key=lambda one: one.index)[:3]
