@@ -36,9 +36,13 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.watch and not overview.is_earlier_try:
             overview = _watch(url, login, task, overview)
         print(_as_json(overview) if arguments.json else _as_text(overview))
-        return 2 if overview.report is None else 1 if overview.task_state == "failed" else 0
+        return 2 if overview.report is None else int(_has_failed(overview))
 
     return server.run_logged_in("report", arguments, show)
+
+
+def _has_failed(overview: Overview) -> bool:
+    return overview.status in ("failed", "stopped") if overview.is_earlier_try else overview.task_state == "failed"
 
 
 def _watch(url: str, login: server.Login, task: Task, overview: Overview) -> Overview:
@@ -70,9 +74,13 @@ def _as_json(overview: Overview) -> str:
 def _as_text(overview: Overview) -> str:
     lines = []
     if overview.report:
-        lines += [text.progress_bar(overview.report), *text.summary(overview.report)]
+        lines += [
+            text.progress_bar(overview.report),
+            *text.summary(msgspec.structs.replace(overview.report, shares=[])),
+        ]
     lines += ["Shares:"] if overview.shares else []
     for share in overview.shares:
         figures = "" if share.items is None else f", {share.done:,}/{share.items:,} done, {share.failed:,} failed"
+        figures += "" if share.seconds is None else f", {text.duration(share.seconds)}"
         lines.append(f"  {share.map_index}: {share.task_state or 'not started'}{figures}")
     return "\n".join([*lines, *overview.notes, *filter(None, [overview.on_clear])])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -27,6 +27,8 @@ class Fault(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     """Its traceback, up to but without the last line."""
     step: str | None = None
     """In a group, the one that failed."""
+    long_message: str | None = None
+    """More of a message that is cut, for searching and for the item's page."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -49,6 +51,7 @@ class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     microseconds: int = 0
     owes_flush: bool = False
     error: str | None = None
+    """Or why it has skipped."""
     assets: str | None = None
     digest: int = 0
     """The fingerprint of a value in memory, if several steps come after it."""
@@ -71,7 +74,8 @@ class Outcome(msgspec.Struct, gc=False):
     """For each item, its encoded result if it has one to store."""
     errors: dict[int, BaseException] | None = None
     """By offset in the slice, for the items that failed. Their frames have no variables any more."""
-    skips: Collection[int] = ()
+    skips: dict[int, str] | None = None
+    """By offset, why each item that was skipped says that it was."""
     pushed: dict[str, str] | None = None
     """What the call has pushed. It is stored with its `holder`."""
     outputs: dict[int, dict[str, str]] | None = None
@@ -98,13 +102,13 @@ class Outcome(msgspec.Struct, gc=False):
     @property
     def state(self) -> State:
         """The call's, which its callbacks go by."""
-        return "failed" if self.errors else "skipped" if len(self.skips) == len(self.values) else "success"
+        return "failed" if self.errors else "skipped" if len(self.skips or ()) == len(self.values) else "success"
 
     @property
     def holder(self) -> int | None:
         """The offset of its first success, or else of its first skip."""
-        ended = {*self.skips, *(self.errors or ())}
-        return next((at for at in range(len(self.values)) if at not in ended), min(self.skips, default=None))
+        ended = {*(skips := self.skips or ()), *(self.errors or ())}
+        return next((at for at in range(len(self.values)) if at not in ended), min(skips, default=None))
 
     def part(self, offsets: Sequence[int]) -> Outcome:
         """Return the outcome of some of its items, in their order."""
@@ -118,7 +122,7 @@ class Outcome(msgspec.Struct, gc=False):
             values=[self.values[at] for at in offsets],
             errors=of_those(self.errors),
             held=self.held and [self.held[at] for at in offsets],
-            skips=set(of_those(dict.fromkeys(self.skips))),
+            skips=of_those(self.skips),
             outputs=of_those(self.outputs),
         )
 
@@ -140,6 +144,8 @@ class StepCounts(msgspec.Struct, omit_defaults=True):
     """Those of all its calls."""
     least_seconds: float = 0.0
     """How long those take at its width and its rate limit. The step with the most is the bottleneck."""
+    parents: tuple[int, ...] | None = None
+    """The positions of the steps that it follows."""
 
 
 class FailedItem(NamedTuple):

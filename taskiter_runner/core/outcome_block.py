@@ -57,6 +57,8 @@ class OutcomeBlock(Columnar):
     attempts: list[int | None] = []
     microseconds: list[int | None] = []
     faults: list[Fault | None] = []
+    reasons: list[str | None] = []
+    """Why an item was skipped, if it has said."""
     flags: list[int | None] = []
     ran_at: list[int | None] = []
     """The index that an item had in that try, if it has moved since. The try's log knows it by that."""

@@ -33,7 +33,7 @@ from msgspec.structs import replace
 from taskiter_runner.core.ambient import turns
 from taskiter_runner.core.block import Slice
 from taskiter_runner.core.current import CURRENT
-from taskiter_runner.core.errors import release_frames
+from taskiter_runner.core.errors import message_of, release_frames
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import forks
@@ -294,7 +294,7 @@ class Attempt:
         if rules.stop.cause:
             return
         if isinstance(error, AirflowSkipException):
-            self._close(outcome := task.outcome_of_skip(), now)
+            self._close(outcome := task.outcome_of_skip(message_of(error)), now)
             self._record(outcome)
             return self._go_on()
         retry, size = None, len(given.positions)
@@ -340,6 +340,8 @@ class Attempt:
             given = replace(given, retries=retry.history.own)
             if failure is not None and self._rules.before_own_retry:
                 self._rules.before_own_retry(failure)
+        if failure is not None:
+            self._rules.running.note_retry(failure, retry.at)
         attempt = Attempt(self._rules, given)
         attempt.number, attempt._history, attempt._before = self.number + 1, retry.history, failure
         self._following = attempt._following = self._following or []

@@ -32,6 +32,8 @@ class Ending(NamedTuple):
     assets: str | None = None
     position: int | None = None
     """That of the call whose error it has."""
+    reason: str = ""
+    """Why it has skipped."""
 
 
 class FanOut:

@@ -30,7 +30,7 @@ from taskiter_runner.engine.stage import Queue, Stage
 from taskiter_runner.engine.threads import FEW_THREADS, Threads
 from taskiter_runner.inputs.calls import blame
 from taskiter_runner.items.builder import Builder
-from taskiter_runner.sdk.masking import describe
+from taskiter_runner.sdk.masking import ERROR_LENGTH, describe, masked
 
 _LOOK_SECONDS, _LOOK_SECONDS_WITH_BATCHES = 0.05, 0.004
 
@@ -206,6 +206,8 @@ class Flow:
         counts.success += ending.state == SUCCESS
         if ending.state == SUCCESS and stage.has_digest:
             row.digest = stage.builder.fingerprints.of({"": ending.value}, member.flight.item.index)
+        if ending.reason:
+            row.error = masked(ending.reason, ERROR_LENGTH)
         if error is not None:
             if ending.position is not None:
                 blame(error, f"It was value {ending.position} of the input of the step {counts.name}")

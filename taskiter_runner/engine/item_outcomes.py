@@ -46,7 +46,7 @@ class ItemOutcomes:
 
     def outcome_of(self, flight: Flight) -> Outcome:
         result, microseconds = self._graph.result, int((monotonic() - flight.began) * 1e6)
-        outcome = Outcome(None, flight.item, [None], None, (), None, None, None, microseconds)
+        outcome = Outcome(None, flight.item, [None], None, None, None, None, None, microseconds)
         outcome.steps, outcome.has_particulars = tuple(flight.rows), False  # The garbage collector drops a tuple.
         if flight.has_particulars:
             self._add_particulars(flight, outcome)
@@ -69,7 +69,7 @@ class ItemOutcomes:
         if (failed := flight.failed_step(self._ends)) is not None:
             outcome.errors, outcome.failed_step = {0: flight.errors[failed]}, rows[failed].name
         elif all(flight.states[at] == SKIPPED for at in self._deciding):
-            outcome.skips = (0,)
+            outcome.skips = {0: next((row.error for row in rows if row.state == SKIPPED and row.error), "")}
         if flight.errors and not outcome.errors:
             self._log_handled(flight)
         outcome.has_particulars = bool(outcome.errors or outcome.skips or outcome.is_unflushed)

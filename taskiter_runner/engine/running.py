@@ -6,16 +6,27 @@ import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from time import monotonic
+from typing import NamedTuple
 
 from taskiter_comms.last_words import LastWords
 from taskiter_comms.pulse import Pulse
 from taskiter_runner.core.current import CURRENT
+from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.items.task import IndexedTask
+from taskiter_runner.sdk.masking import describe
 
 log = logging.getLogger("taskiter")
 
 _Line = Callable[[bytes], object]
+
+
+class DueRetry(NamedTuple):
+    at: float
+    attempts: int
+    """How many the item has had."""
+    error: str
 
 
 class Running:
@@ -33,6 +44,7 @@ class Running:
         self._pulse = pulse
         self._free_lines: list[_Line] = []
         self._new_lines = itertools.count()
+        self._retries: dict[int, DueRetry] = {}
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -48,6 +60,20 @@ class Running:
 
     def oldest(self, count: int) -> list[tuple[IndexedTask, float]]:
         return [(task, began) for task, (_, began) in itertools.islice(self._lines.copy().items(), count)]
+
+    def note_retry(self, failure: Outcome, at: float) -> None:
+        if failure.errors and at > monotonic():
+            given, errors = failure.slice, {id(error): error for error in failure.errors.values()}
+            retries = {each: DueRetry(at, failure.attempts, describe(error)) for each, error in errors.items()}
+            for offset, error in failure.errors.items():
+                self._retries[given.block.indexes[given.positions[offset]]] = retries[id(error)]
+
+    def due_retries(self, now: float) -> dict[int, DueRetry]:
+        """Return, by index, those of the items that are waiting for one."""
+        for index, retry in self._retries.copy().items():
+            if retry.at <= now and self._retries.get(index) is retry:
+                self._retries.pop(index, None)
+        return self._retries.copy()
 
     def remove(self, task: IndexedTask) -> bool:
         """Say whether this call did it."""

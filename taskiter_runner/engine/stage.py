@@ -135,8 +135,9 @@ class Stage:
         xcoms = {} if (text := outcome.values[offset]) is None else {RETURN_KEY: text}
         if outcome.pushed or outcome.outputs:
             xcoms |= (outcome.pushed or {}) | (outcome.outputs or {}).get(offset, {})
-        if offset in outcome.skips:
-            return Ending(SKIPPED, xcoms, None, None, attempts, microseconds, outcome.is_unflushed)
+        if outcome.skips and offset in outcome.skips:
+            reason = outcome.skips[offset]
+            return Ending(SKIPPED, xcoms, None, None, attempts, microseconds, outcome.is_unflushed, reason=reason)
         value, emitted = outcome.held and outcome.held[offset], outcome.assets or self._declared
         return Ending(SUCCESS, xcoms, value, None, attempts, microseconds, outcome.is_unflushed, emitted)
 

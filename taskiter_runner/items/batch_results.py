@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowSkipException
 
+from taskiter_runner.core.errors import message_of
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.items import tables
 from taskiter_runner.items.xcoms import PushedXComs, encoded, handed_on
@@ -26,7 +27,7 @@ def outcome_of(task: Any, result: Any, pushed: str | None, operator: Any) -> Out
     size = len(task.slice.positions)
     if result is None and pushed is not None:
         result = codec.decode(pushed)
-    outcome = Outcome(task, task.slice, [None] * size, {}, set(), outputs={})
+    outcome = Outcome(task, task.slice, [None] * size, {}, {}, outputs={})
     if (step := task.builder.step) and step.hands_on:
         outcome.held = [None] * size
     if not (operator.do_xcom_push or outcome.held):
@@ -54,7 +55,7 @@ def outcome_of(task: Any, result: Any, pushed: str | None, operator: Any) -> Out
 
 def _note(outcome: Any, offset: int, answer: Any, operator: Any) -> None:
     if isinstance(answer, AirflowSkipException):
-        outcome.skips.add(offset)
+        outcome.skips[offset] = message_of(answer)
     elif isinstance(answer, BaseException):
         outcome.errors[offset] = answer
     elif outcome.held:

@@ -136,12 +136,17 @@ def _cut(text: str) -> str:
 
 def _encoded(value: Any) -> str:
     try:
-        if not _has_too_many_parts(value) and len(text := codec.encode(value)) <= MOST_INPUT_BYTES:
+        if not _has_too_many_parts(value) and _is_small(text := codec.encode(value)):
             return text
         reason = f"it is larger than {MOST_INPUT_BYTES // 1000} KB"
     except Exception as error:
         reason = describe(error)
     return json.dumps(f"(not kept: {reason})")
+
+
+def _is_small(text: str) -> bool:
+    size = len(text)
+    return size <= MOST_INPUT_BYTES or (size <= 3 * MOST_INPUT_BYTES and codec.unescaped_size(text) <= MOST_INPUT_BYTES)
 
 
 def _has_too_many_parts(value: Any) -> bool:

@@ -255,9 +255,9 @@ class IndexedTask(Owner):
             outcome.assets = json.dumps(emitted, separators=(",", ":"))
         return outcome
 
-    def outcome_of_skip(self) -> Outcome:
-        size = len(self.slice.positions)
-        return Outcome(self, self.slice, [None] * size, None, range(size), dict(self._xcoms or ()) or None)
+    def outcome_of_skip(self, reason: str) -> Outcome:
+        skips = dict.fromkeys(range(len(self.slice.positions)), reason)
+        return Outcome(self, self.slice, [None] * len(skips), None, skips, dict(self._xcoms or ()) or None)
 
     def end(self, state: State, *, is_still_running: bool = False) -> bool:
         """Say whether a callback or a ``retry_policy`` is yet to see it."""

@@ -54,7 +54,7 @@ async def explain(rest: Rest, instance: Instance) -> str:
 
 def of_earlier_try(number: int) -> str:
     return (
-        f"Nothing is kept of try {number}. A try is kept if it reached its items and had failures or did not succeed, "
+        f"Nothing is kept of try {number}. A try is kept if it reached its items, "
         f"until {past_tries.TRIES} more have run or the task's state is discarded."
     )
 

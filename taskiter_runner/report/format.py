@@ -11,12 +11,13 @@ import msgspec
 
 from taskiter_runner.core import packing
 from taskiter_runner.core.extent import Packed, Selection, selected
+from taskiter_runner.core.keys import Key
 from taskiter_runner.core.outcome import StepCounts
 from taskiter_runner.core.wait import Wait
 
 VERSION = 2
 READABLE_VERSIONS = (1, 2)
-PACKED_FIELDS = ("causes", "failures", "failed_bitmap", "own")
+PACKED_FIELDS = ("causes", "failures", "failed_bitmap", "own", "unfinished")
 """These are packed if the report is too large for one stored value."""
 
 MAX_CELLS = 1000
@@ -44,6 +45,12 @@ class Counts(msgspec.Struct):
     retries: int = 0
     unchanged: int = 0
     """How many of the kept items have their outcome from an earlier run."""
+    unchecked: int = 0
+    """The stored outcomes whose items have not been reached. Each is kept if its item's input is the same."""
+    outdated: int = 0
+    """Those whose items have been reached, and run again."""
+    retrying: int = 0
+    """The items that wait for a retry."""
 
     @property
     def done(self) -> int:
@@ -74,6 +81,7 @@ class Timeline(msgspec.Struct, omit_defaults=True):
 class TimedItem(msgspec.Struct):
     index: int
     label: str | None
+    """Among the slowest, failing that, its key."""
     seconds: float
     attempts: int
 
@@ -83,6 +91,19 @@ class RunningItem(msgspec.Struct):
     label: str | None
     """Failing that, its key."""
     seconds: float
+
+
+class UnfinishedItem(msgspec.Struct, omit_defaults=True):
+    index: int
+    key: Key | None = None
+    label: str | None = None
+    preview: str | None = None
+    """If it has neither of those."""
+    is_running: bool = False
+    attempts: int | None = None
+    error: str | None = None
+    retry_in: float | None = None
+    """These three, if it waits for a retry. The seconds count from the report's ``updated_at``."""
 
 
 class Failure(TimedItem):
@@ -144,6 +165,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     latency: list[int]
     slowest: list[TimedItem]
     longest_running: list[RunningItem] = []
+    unfinished: list[UnfinishedItem] = []
+    """Some of the items that have been read and have no outcome."""
     causes: list[Cause]
     failures: list[Failure]
     failed_bitmap: bytes
@@ -165,6 +188,8 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     """What keeps calls from starting now; once the try has ended, only what ``stop_after`` has stopped."""
     shares: list[ShareTime] = []
     """Where shares are added up, those that have reported."""
+    most_searched: int = 64_000
+    """How much of a stored value the try has searched for secrets. A longer one is not shown."""
 
     @property
     def size(self) -> int:
@@ -174,6 +199,11 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     def indexes(self) -> range | Selection:
         """Those of its items. The shares of a spread task have theirs in between each other's."""
         return selected(self.start, self.stop, self.own)
+
+    @property
+    def without_outcome(self) -> int:
+        """How many items have none, not even an unchecked one. A source has yet to give the items of those."""
+        return self.size - self.counts.done - self.counts.unchecked * self.is_total_known
 
     @property
     def seconds(self) -> float:

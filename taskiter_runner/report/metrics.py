@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 from airflow.sdk.observability.stats import Stats
-from msgspec.structs import replace
 
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report.format import Counts, Report
@@ -30,8 +29,8 @@ class Metrics:
         if rows:
             self._durations.append((self._random.choice(rows.microseconds) or 0) / 1e6)
 
-    def emit(self, report: Report, kept: int) -> None:
-        before, self._emitted = self._emitted, replace(report.counts, kept=kept)
+    def emit(self, report: Report) -> None:
+        before, self._emitted = self._emitted, report.counts
         for name in _COUNTERS:
             if increase := getattr(self._emitted, name) - getattr(before, name):
                 Stats.incr(f"taskiter.items.{name}", increase, tags=self._tags)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from typing import get_args
 
 import httpx
 import msgspec
 
-from taskiter_runner.report import absence, text
+from taskiter_runner.report import absence, clearing, text
 from taskiter_runner.report.format import Report, State
 from taskiter_runner.report.pace import Pace, pace_of
 from taskiter_runner.report.rest import ENDED, SHARES_SUFFIX, Instance, Rest, Task, with_rest
-from taskiter_runner.report.shares import add_up
+from taskiter_runner.report.shares import add_up, as_kept
 from taskiter_runner.report.text import duration, plural
-from taskiter_runner.report.tries import InstanceTry, TaskTry, find_try
+from taskiter_runner.report.tries import InstanceTry, TaskTry, collector_after, find_try
 
 _SILENT_SECONDS = 90
 """A running task reports at least every 15 seconds, even if nothing has changed."""
 _WELL = ("success", "skipped")
+_STATES: dict[str | None, State] = {state: state for state in get_args(State)}
 
 
 class ShareStatus(msgspec.Struct):
@@ -28,6 +29,9 @@ class ShareStatus(msgspec.Struct):
     items: int | None
     done: int
     failed: int
+    seconds: float | None = None
+    """How long its try has run."""
+    try_number: int | None = None
 
 
 class Overview(msgspec.Struct, kw_only=True):
@@ -43,6 +47,8 @@ class Overview(msgspec.Struct, kw_only=True):
     """A report's state as Airflow's has it, or ``waiting`` for a retry or for a share's turn."""
     width: str | None = None
     """How many items run at a time, in words."""
+    bottleneck: str | None = None
+    """In a group, the name of that step."""
     are_failures_tolerated: bool = False
     shares_to_clear: list[int] = []
     earlier_tries: list[int] = []
@@ -62,13 +68,14 @@ async def overview_of(rest: Rest, found: TaskTry, try_number: int | None) -> Ove
     state = _state_of_shares(found) if found.shares else found.runners[0].instance["state"]
     overview = Overview(task_state=state, finished=state in ENDED, notes=[], earlier_tries=found.earlier_tries)
     if try_number and found.is_earlier:
-        _add_earlier(overview, found, try_number)
+        await _add_earlier(overview, rest, found, try_number)
     elif found.shares:
         await _add_shares(overview, rest, found)
     else:
         await _add_one(overview, rest, found.runners[0])
     if report := overview.report:
         overview.pace, overview.width = pace_of(report), text.width(report)
+        overview.bottleneck = step.name if (step := text.bottleneck(report)) else None
         overview.notes += _cuts(report)
         overview.notes += [f"The task is {report.storing}."] if report.storing and report.state == "running" else []
         states = {share.task_state for share in overview.shares}
@@ -89,29 +96,50 @@ async def _add_one(overview: Overview, rest: Rest, one: InstanceTry) -> None:
     if not report.size and report.is_total_known:
         overview.notes.append("The source gave no items.")
     elif state in ENDED and report.state in _WELL:
-        overview.on_clear = f"A clear runs all {plural(report.size, 'item')} again."
+        overview.on_clear = clearing.after_success(report, "A clear")
     elif state in ENDED:
-        overview.on_clear = await _after_failure(rest, report, "A clear")
+        overview.on_clear = await clearing.after_failure(rest, one.instance, report, "A clear")
     elif state == "up_for_retry":
-        overview.on_clear = f"The retry runs {_left(report, report.counts.failed)}."
+        overview.on_clear = clearing.of_retry(report)
 
 
-def _add_earlier(overview: Overview, found: TaskTry, number: int) -> None:
+async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: int) -> None:
     overview.is_earlier_try = True
     if not any(each.past for each in found.runners):
         overview.notes.append(absence.of_earlier_try(number))
         return
+    overview.notes.append(f"This is try {number}, an earlier one. Of its items, only those that failed are kept.")
     reports = [report for _, report in found.reported]
+    if any(each.is_earlier and report.state == "running" for each, report in found.reported):
+        overview.notes.append("It was cut off by a clear or a kill. These are its last figures; more may have ended.")
     for report in reports:
         _stop(report)
-    worst = next(state for state in ("failed", "stopped", *_WELL) if any(state == each.state for each in reports))
-    overview.report = add_up(reports, worst) if found.shares else reports[0]  # type: ignore[arg-type]
-    overview.report.try_number, overview.status = number, worst
-    overview.are_failures_tolerated = worst in _WELL and overview.report.counts.failed > 0
-    overview.shares = [_share(each, report.state) for each, report in found.reported if found.shares]
-    overview.notes.append(f"This is try {number}, an earlier one. Of its items, only those that failed are kept.")
-    if lacking := len(found.runners) - len(reports):
+    states = [_ending_of(each) for each in found.runners]
+    status = next((state for state in ("failed", "stopped", "success") if state in states), "skipped")
+    if found.shares and status in _WELL and (collector := await collector_after(rest, found, number)):
+        status = collector["state"]
+        overview.notes += [_not_accepted(reports[0].name)] if status == "failed" else []
+    overview.report = _sum_of(found, _STATES.get(status, "failed")) if found.shares else reports[0]
+    overview.report.try_number, overview.status = number, status
+    have_ended_well = all(report.state in _WELL for report in reports)
+    overview.are_failures_tolerated = status in _WELL and have_ended_well and overview.report.counts.failed > 0
+    overview.shares = [_share(each, state) for each, state in zip(found.shares, states, strict=False)]
+    if lacking := sum(not each.report for each in found.shares):
         overview.notes.append(f"Nothing is kept of that try of {plural(lacking, 'share')}, shown here as unfinished.")
+
+
+def _ending_of(one: InstanceTry) -> str | None:
+    """Airflow notes a try that was cleared while it ran as failed."""
+    state, own = one.then["state"], one.report and one.report.state
+    return own if own == "stopped" and state != "success" else state if state in ENDED else own or "failed"
+
+
+def _sum_of(found: TaskTry, state: State) -> Report:
+    return add_up([as_kept(report) if found.is_left_alone(each) else report for each, report in found.reported], state)
+
+
+def _not_accepted(name: str) -> str:
+    return f"No share failed, but together they were not accepted; the log of {name} says why."
 
 
 def _state_of_shares(found: TaskTry) -> str | None:
@@ -138,12 +166,10 @@ async def _add_shares(overview: Overview, rest: Rest, found: TaskTry) -> None:
         overview.notes.append("The input was empty." if all(empty) else await absence.explain(rest, leading.instance))
         return
 
-    named = [(each.report, each.instance, f"Share {each.instance['map_index']}") for each in shares if each.report]
-    overview.notes += [note for each in named for note in _settle(*each)][:5]
-    if others := len(named) - len(reports):
+    overview.notes += [note for each in shares for note in _settle_share(each)][:5]
+    if others := sum(bool(each.report) for each in shares) - len(reports):
         overview.notes.append(f"Left out: {plural(others, 'share')} that ran over an input of another length.")
-    endings: dict[str | None, State] = {"running": "running", "success": "success", "skipped": "skipped"}
-    overview.report = whole = add_up(reports, endings.get(state, "failed"))
+    overview.report = whole = _sum_of(found, _STATES.get(state, "failed"))
     at_work = [each.instance["state"] == "running" for each in (*shares, found.own) if each]
     overview.status = "waiting" if state == "running" and not any(at_work) else whole.state
     have_ended_well = all(report.state in _WELL for report in reports)
@@ -151,27 +177,38 @@ async def _add_shares(overview: Overview, rest: Rest, found: TaskTry) -> None:
 
     if overview.shares_to_clear:
         clear = f"A clear of the failed instances of {shares_id}, with downstream tasks,"
-        overview.on_clear = await _after_failure(rest, whole, clear, [one for one in reports if one.state in _WELL])
+        first = next(each.instance for each in shares if each.instance["state"] == "failed")
+        leaving = [report for report in reports if report.state in _WELL]
+        overview.on_clear = await clearing.after_failure(rest, first, whole, clear, leaving)
     elif overview.finished:
-        overview.on_clear = (
-            f"A clear of {shares_id}, with downstream tasks, runs all {plural(whole.size, 'item')} again."
-        )
+        overview.on_clear = clearing.after_success(whole, f"A clear of {shares_id}, with downstream tasks,")
         if state == "failed":
-            overview.shares_to_clear = [each.map_index for each in overview.shares if each.failed]
-            note = f"No share failed, but together they were not accepted; the log of {whole.name} says why."
-            overview.notes.insert(0, note)
+            overview.notes.insert(0, _not_accepted(whole.name))
+        if state == "failed" and whole.counts.failed:
+            overview.on_clear = f"To run only the failed items, rerun them. {overview.on_clear}"
     if overview.finished and found.own:
         overview.notes.append(f"Clearing {shares_id.removesuffix(SHARES_SUFFIX)} alone runs no item.")
 
 
 def _share(one: InstanceTry, state: str | None) -> ShareStatus:
-    figures = (report.size, report.counts.done, report.counts.failed) if (report := one.report) else (None, 0, 0)
+    if (report := one.report) is None:
+        return ShareStatus(one.instance["map_index"], state, None, 0, 0)
+    figures = report.size, report.counts.done, report.counts.failed, report.seconds, report.try_number
     return ShareStatus(one.instance["map_index"], state, *figures)
+
+
+def _settle_share(one: InstanceTry) -> list[str]:
+    who = f"Share {one.instance['map_index']}"
+    if one.report and one.stands_in:
+        _stop(one.report)
+        return [f"{who} is being retried, and has not reported yet. Its figures are from try {one.report.try_number}."]
+    return _settle(one.report, one.instance, who) if one.report else []
 
 
 def _stop(report: Report) -> None:
     if report.state == "running":
         report.state, report.counts.running, report.longest_running = "stopped", 0, []
+        report.counts.retrying = 0
 
 
 def _settle(report: Report, instance: Instance, who: str) -> list[str]:
@@ -198,23 +235,3 @@ def _cuts(report: Report) -> list[str]:
     if "failed_bitmap" in report.cut:
         return ["Only a final report has the index of every failed item; this one has the first."]
     return []
-
-
-async def _after_failure(rest: Rest, report: Report, clear: str, leaving: Sequence[Report] = ()) -> str:
-    """``leaving`` has the shares that the clear does not touch."""
-    failed = report.counts.failed - sum(share.counts.failed for share in leaving)
-    left = _left(report, failed)
-    if await rest.clear_keeps_state():
-        return f"{clear} runs {left}."
-    everything = plural(report.size - sum(share.size for share in leaving), "item")
-    return f'{clear} runs {left}. That needs "Keep task state"; without it, all {everything} run again.'
-
-
-def _left(report: Report, failed: int) -> str:
-    unfinished = report.size - report.counts.done
-    parts = [f"{count:,} {what}" for what, count in (("failed", failed), ("unfinished", unfinished)) if count]
-    unread = "" if report.is_total_known else ", those that the source has yet to give"
-    if not parts:
-        return f"only items whose outcome was not stored{unread} or whose input has changed"
-    items = f"the {' and '.join(parts)} item{'' if failed + unfinished == 1 else 's'}"
-    return f"{items}{unread}, and any whose input has changed"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from itertools import accumulate
 
@@ -11,25 +12,48 @@ from taskiter_runner.report.format import LATENCY_EDGES, Report, RunningItem
 
 _OVERDUE_SECONDS = 5
 _OVERDUE_FACTOR = 3
+_FULL = 0.8
 
 
 class Pace(msgspec.Struct):
     items_per_second: float
     """Lately, while the task runs; afterwards, over the whole try."""
     seconds_left: float | None
-    """None if nothing can be said, as when an item is overdue by more than the others need."""
+    """A guess. None if nothing can be said, as when an item is overdue by more than the others need."""
     median_seconds: float | None
     p95_seconds: float | None
     p99_seconds: float | None
 
 
 def pace_of(report: Report) -> Pace:
-    running = report.state == "running"
-    rate = _rate(report, _recent_steps(report) if running else len(report.timeline.ended))
-    left = (report.size - report.counts.done) / rate if running and rate and report.is_total_known else None
-    if left is not None and any(item.seconds > left for item in _overdue(report)):
-        left = None
-    return Pace(rate, left or None, *(_percentile(report, share) for share in (0.5, 0.95, 0.99)))
+    percentiles = [_percentile(report, share) for share in (0.5, 0.95, 0.99)]
+    ended, step = report.timeline.ended, report.timeline.step
+    if report.state != "running":
+        return Pace(sum(ended) / report.seconds if report.seconds > 0 else 0.0, None, *percentiles)
+    # Slow items end in waves. The time since the last is work towards the next, unless that is overdue.
+    last = max((at for at, count in enumerate(ended) if count), default=0)
+    underway = min(max(0.0, report.seconds - (last + 1) * step), percentiles[-1] or 0.0)
+    first = _recent_start(report, last)
+    seconds = report.seconds - underway - first * step
+    rate = sum(ended[first:]) / seconds if seconds > 0 else 0.0
+    left = _to_run(report, rate * (percentiles[1] or 0)) / rate - underway if rate and report.is_total_known else 0
+    is_telling = left > 0 and not any(item.seconds > left for item in _overdue(report))
+    return Pace(rate, left if is_telling else None, *percentiles)
+
+
+def _to_run(report: Report, usually_running: float) -> float:
+    """Return about how many items' worth of time is left, or 0 if there is nothing to go by."""
+    counts = report.counts
+    if counts.unchecked and not counts.kept + counts.outdated:
+        return 0
+    items = report.without_outcome + counts.unchecked * counts.outdated / (counts.kept + counts.outdated or 1)
+    at_once = _items_at_once(report)
+    # Where the width sets the pace, a last round that is not full takes as long as a full one.
+    return math.ceil(items / at_once) * at_once if usually_running >= _FULL * at_once else items
+
+
+def _items_at_once(report: Report) -> int:
+    return max(1, [report.concurrency, *report.timeline.width][-1] * (report.batch_size or 1))
 
 
 def _overdue(report: Report) -> list[RunningItem]:
@@ -38,20 +62,14 @@ def _overdue(report: Report) -> list[RunningItem]:
     return [item for item in report.longest_running if item.seconds > max(_OVERDUE_SECONDS, _OVERDUE_FACTOR * usual)]
 
 
-def _recent_steps(report: Report) -> int:
-    """Look back far enough to see 10 seconds and a few rounds of items, however slow those are."""
-    ended = 0
-    for steps, count in enumerate(reversed(report.timeline.ended), 1):
-        ended += count
-        if steps > 2 and steps * report.timeline.step >= 10 and ended >= 3 * report.concurrency:
-            return steps
-    return len(report.timeline.ended)
-
-
-def _rate(report: Report, steps: int) -> float:
-    first = len(report.timeline.ended) - steps
-    seconds = report.seconds - first * report.timeline.step
-    return sum(report.timeline.ended[first:]) / seconds if seconds > 0 else 0.0
+def _recent_start(report: Report, last: int) -> int:
+    """Look back far enough to see 10 seconds and a few rounds of items, and to the end of the round before those."""
+    ended, seen, enough = report.timeline.ended, 0, 5 * _items_at_once(report)
+    for at in range(last, 0, -1):
+        seen, steps = seen + ended[at], last + 1 - at
+        if steps >= 20 and steps * report.timeline.step >= 10 and seen >= enough and ended[at - 1]:
+            return at
+    return 0
 
 
 def _percentile(report: Report, share: float) -> float | None:

@@ -6,15 +6,15 @@ import copy
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import structlog
 
+from taskiter_runner.core.block import Block
 from taskiter_runner.core.extent import Extent
-from taskiter_runner.core.keys import is_policy_key
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report import store, text
@@ -23,8 +23,13 @@ from taskiter_runner.report.causes import OTHER
 from taskiter_runner.report.failures import ALWAYS_LISTED, Failures
 from taskiter_runner.report.format import MAX_SLOWEST, VERSION, Report, RunningItem, State, encode
 from taskiter_runner.report.metrics import Metrics
-from taskiter_runner.report.statistics import Statistics
-from taskiter_runner.sdk.masking import masked, one_line, without_secrets
+from taskiter_runner.report.statistics import Statistics, name_of
+from taskiter_runner.report.unfinished import MAX_LISTED, Unfinished
+from taskiter_runner.sdk.masking import masked, masked_key, without_secrets
+from taskiter_runner.storage.masking import MOST_SEARCHED
+
+if TYPE_CHECKING:
+    from taskiter_runner.engine.running import DueRetry
 
 PROGRESS_SECONDS = 10.0
 METRICS_SECONDS = 5.0
@@ -45,10 +50,11 @@ class Reporter:
     Recording and ticking each have a thread of their own. `close` comes after the last `record`, but may meet a tick.
 
     :param name: The task id that the user wrote.
-    :param presumed: The indexes of the outcomes that the checkpoint holds. They count as kept until they are reached.
+    :param presumed: The indexes of the outcomes that the checkpoint holds. They are unchecked until they are reached.
     :param failed_records: Gives those of the failures so far, in index order.
     :param running: Says how many items are running now.
     :param longest_running: Gives so many of their indexed tasks, the oldest first, with when each began.
+    :param due_retries: Gives the items that wait for a retry at that time.
     :param not_kept: Says why outcomes that were stored run again, if some do.
     :param storing: Says how far storing has got, if that is what the task is waiting for.
     :param width: Says what the width is now, if it adapts.
@@ -67,6 +73,8 @@ class Reporter:
         failed_records: Callable[[], Iterable[OutcomeBlock]],
         running: Callable[[], int],
         longest_running: Callable[[int], Sequence[tuple[Any, float]]] = lambda _: (),
+        unfinished: Unfinished,
+        due_retries: Callable[[float], Mapping[int, DueRetry]] = lambda _: {},
         not_kept: Callable[[], str | None] = lambda: None,
         storing: Callable[[], str | None] = lambda: None,
         width: Callable[[], int] | None = None,
@@ -78,12 +86,13 @@ class Reporter:
         self._running = running
         self._steps = steps
         self._longest_running = longest_running
+        self._unfinished, self._due_retries = unfinished, due_retries
         self._extent = extent
         self._not_kept = not_kept
-        self._statistics = Statistics(extent, presumed, width)
+        self._statistics = Statistics(extent, stored := sum(1 for _ in presumed), width)
         self._failed_records = failed_records
         self._storing_phase = storing
-        self._failures_in_history = 0
+        self._done_in_history = 0
         self._failures = Failures(extent.possible.start)
         self._metrics = Metrics(ti.stats_tags)
         self._began = time.monotonic()
@@ -96,6 +105,7 @@ class Reporter:
             "concurrency": concurrency,
             "batch_size": batch_size,
             "policy": "",
+            "most_searched": MOST_SEARCHED,
         }
         self._counting = threading.Lock()
         self._storing = threading.Lock()
@@ -106,14 +116,19 @@ class Reporter:
         with self._harmless("open the report"):
             if policy is not None and not repr(policy).endswith("()"):
                 self._constants["policy"] = masked(repr(policy), 500)
-            log.info(text.opening(self._snapshot("running"), self._statistics.presumed))
+            log.info(text.opening(self._snapshot("running"), stored))
             self._undo_attribution = attribute_output(name)
+
+    def expect(self, items: Block) -> None:
+        """For items that are about to run."""
+        self._unfinished.add(items)
 
     def record(self, rows: OutcomeBlock, failures: Sequence[FailedItem]) -> None:
         """For items that have run."""
         with self._harmless("count finished items"):
             with self._counting:
                 self._statistics.add(rows, self._elapsed())
+                self._unfinished.remove(rows.indexes)
             self._metrics.sample(rows)
             self._add_failures(failures)
 
@@ -123,8 +138,7 @@ class Reporter:
         """:param settled: The indexes at which items were presumed to be kept, that have now been reached."""
         with self._harmless("count finished items"):
             with self._counting:
-                self._statistics.settle(settled)
-                self._statistics.add_kept(indexes, states)
+                self._statistics.add_kept(indexes, states, sum(1 for _ in settled))
             self._add_failures(failures)
 
     def tick_until_closed(self) -> None:
@@ -143,7 +157,7 @@ class Reporter:
             if now >= self._metrics_at and not self._closed.is_set():
                 self._metrics_at = now + METRICS_SECONDS
                 with self._harmless("emit metrics"):
-                    self._emit(report)
+                    self._metrics.emit(report)
             if now >= self._store_at and not self._closed.is_set():
                 self._store_live(report, now)
 
@@ -162,7 +176,7 @@ class Reporter:
             for line in text.summary(report):
                 log.info(line)
             with self._harmless("emit metrics"):
-                self._emit(report)
+                self._metrics.emit(report)
             writer.join(patience)
             if writer.is_alive():
                 log.warning(f"The final report was not stored within {patience:g} s")
@@ -176,16 +190,12 @@ class Reporter:
         for cause in {cause.id: cause for cause, _, _ in firsts if cause.count >= ALWAYS_LISTED}.values():
             log.info(f"Further failures of this cause ({cause.type}) are counted, but not logged")
 
-    def _emit(self, report: Report) -> None:
-        """A counter can't take back what was only presumed."""
-        self._metrics.emit(report, self._statistics.counts.kept)
-
     def _store(self, report: Report) -> None:
+        """A try that is cleared or killed can write nothing more, so its history must keep up while it runs."""
         store.write(self._ti, encoded := encode(report))
-        is_news = report.counts.failed > self._failures_in_history
-        if is_news if report.state == "running" else report.counts.failed or report.state in ("failed", "stopped"):
-            store.write_history(self._ti, encoded, self._failed_records())
-            self._failures_in_history = report.counts.failed
+        if report.state != "running" or report.counts.done > self._done_in_history:
+            store.write_history(self._ti, encoded, self._failed_records() if report.counts.failed else ())
+            self._done_in_history = report.counts.done
 
     def _store_live(self, report: Report, now: float) -> None:
         try:
@@ -200,14 +210,21 @@ class Reporter:
     def _snapshot(self, state: State) -> Report:
         statistics, failures = self._statistics, self._failures
         running = self._running() if state == "running" else 0
-        oldest = self._oldest() if running else []
+        tasks, now = self._longest_running(MAX_LISTED) if running else (), time.monotonic()
+        oldest = [
+            RunningItem(task.index, name_of(task.label, task.slice.key), round(now - began, 3))
+            for task, began in tasks[:MAX_SLOWEST]
+        ]
+        retries = self._due_retries(now)
+        at_work = {task.slice.block.indexes[at] for task, _ in tasks for at in task.slice.positions}
+        unfinished = self._unfinished.listed(at_work, retries, now)
         with self._counting:
             elapsed = self._elapsed()
             is_known, indexes = self._extent.is_known, self._extent.indexes  # In this order, as they may be growing.
             statistics.cover(indexes)
             statistics.advance(elapsed)
             bitmap = bytes(failures.bitmap)
-            counts, cells = statistics.with_presumed(indexes)
+            counts = msgspec.structs.replace(statistics.counts, running=running)
             report = Report(
                 **self._constants,
                 state=state,
@@ -218,18 +235,22 @@ class Reporter:
                 total=self._extent.total if is_known else indexes.stop,
                 is_total_known=is_known,
                 updated_at=self._constants["started_at"] + elapsed,
-                counts=msgspec.structs.replace(counts, running=running),
-                map=cells,
+                counts=counts,
+                map=copy.deepcopy(statistics.map),
                 timeline=copy.deepcopy(statistics.timeline),
                 latency=list(statistics.latency),
                 slowest=list(statistics.slowest),
                 longest_running=oldest,
+                unfinished=unfinished,
                 steps=self._steps(),
                 causes=failures.causes,
                 failures=sorted(failures.listed, key=lambda failure: failure.index),
                 failed_bitmap=b"",
                 cut=["causes"] if failures.has_ungrouped else [],
             )
+        if is_known:  # The items of the others have left the input.
+            counts.unchecked = max(0, min(counts.unchecked, len(indexes) - counts.done - running))
+        counts.retrying = len(retries) if state == "running" else 0
         _mask_again(report)
         if len(report.failures) < report.counts.failed:
             report.cut.append("failures")
@@ -238,13 +259,6 @@ class Reporter:
             report.failed_bitmap = zlib.compress(bitmap[:LIVE_BITMAP_BYTES])
             report.cut.append("failed_bitmap")
         return report
-
-    def _oldest(self) -> list[RunningItem]:
-        tasks, now = self._longest_running(MAX_SLOWEST), time.monotonic()
-        return [
-            RunningItem(task.index, one_line(task.label or _text_key(task.slice.key)), round(now - began, 3))
-            for task, began in tasks
-        ]
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._began
@@ -260,13 +274,11 @@ class Reporter:
                 log.warning(f"Could not {doing}; the items are not affected", exc_info=True)
 
 
-def _text_key(key: object) -> str | None:
-    return key if is_policy_key(key) else None
-
-
 def _mask_again(report: Report) -> None:
     """The task may have come to know a secret since these were noted."""
-    for each in (*report.failures, *report.slowest, *report.causes):
-        for field in ("label", "message", "traceback"):
+    for each in (*report.failures, *report.slowest, *report.causes, *report.unfinished):
+        for field in ("label", "message", "traceback", "error"):
             if text := getattr(each, field, None):
                 setattr(each, field, without_secrets(text))
+    for item in report.unfinished:
+        item.key = masked_key(item.key) if isinstance(item.key, str) else item.key

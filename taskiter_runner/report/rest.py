@@ -86,6 +86,18 @@ class Rest:
         shares_id = task.task_id.removesuffix(SHARES_SUFFIX) + SHARES_SUFFIX
         return await self.mapped_instances(task._replace(task_id=shares_id)) if task.map_index < 0 else []
 
+    async def tries(self, instance: Instance) -> dict[int, Instance]:
+        """Return, by number, what Airflow has noted of the instance's tries that have begun."""
+        task = task_of(instance)
+        mapped = f"/{task.map_index}" if task.map_index >= 0 else ""
+        page = await self._get(f"{_path(task)}{mapped}/tries", task.region) or {}
+        return {each["try_number"]: each for each in page.get("task_instances", ())[::-1] if each["state"]}
+
+    async def started_since(self, task: Task, moment: str) -> set[str]:
+        """Return the ids of the run's tasks of which some have started after then. Of very many, it is the first."""
+        page = await self._get(_path(task).rpartition("/")[0], {"start_date_gte": moment, "limit": 100}) or {}
+        return {each["task_id"] for each in page.get("task_instances", ())}
+
     async def report(self, instance: Instance) -> Report | None:
         """Return the report of the instance's present try or, while it waits for a retry, of the try that failed."""
         waiting = instance["state"] == "up_for_retry"
@@ -99,7 +111,7 @@ class Rest:
         return None
 
     async def past_try(self, instance: Instance, try_number: int) -> past_tries.PastTry | None:
-        """None unless that try had failures or did not succeed, and is among the last."""
+        """None unless that try reached its items, and is among the last."""
         for key in past_tries.keys_to_read(try_number):
             try:
                 past = (whole := await self.state(instance).whole(key)) and past_tries.read(whole)

@@ -10,9 +10,9 @@ from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
-from taskiter_runner.core.outcome import StepCounts
+from taskiter_runner.core.outcome import Fault, StepCounts
 from taskiter_runner.core.wait import MAX_WAITS
-from taskiter_runner.report.causes import MOST_VARIANTS, OTHER
+from taskiter_runner.report.causes import MOST_VARIANTS, OTHER, CauseIds, are_data, ids_of, largest_family
 from taskiter_runner.report.format import (
     MAX_SLOWEST,
     MAX_STEPS,
@@ -61,6 +61,8 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
         longest_running=heapq.nlargest(
             MAX_SLOWEST, (item for share in shares for item in share.longest_running), key=_SECONDS
         ),
+        unfinished=[item for share in shares for item in share.unfinished],
+        most_searched=min(share.most_searched for share in shares),
         causes=causes,
         failures=[
             replace(failure, cause=renamed.get(failure.cause, failure.cause))
@@ -77,7 +79,27 @@ def add_up(shares: Sequence[Report], state: State) -> Report:
 
 def _time_of(share: Report, position: int) -> ShareTime:
     number = position if share.share is None else share.share  # An earlier release did not say.
-    return ShareTime(number, share.state, share.size, share.counts.done, round(share.seconds, 3))
+    return ShareTime(number, share.state, share.size, share.counts.done, round(share.updated_at - share.started_at, 3))
+
+
+def as_kept(report: Report) -> Report:
+    """Return the report of a share that a later try of the others has left alone: nothing in it has run since."""
+    counts, cells = report.counts, report.map
+    none, kept = [0] * len(cells.kept), list(map(sum, zip(cells.success, cells.kept, cells.skipped, strict=True)))
+    return replace(
+        report,
+        counts=Counts(kept=counts.done - counts.failed, failed=counts.failed, unchanged=counts.unchanged),
+        map=replace(cells, success=none, kept=kept, skipped=none),
+        timeline=Timeline(0.25, [], [], report.timeline.width[:1]),
+        latency=[0] * len(report.latency),
+        slowest=[],
+        steps=[
+            replace(step, success=0, kept=step.kept + step.success, calls=0, seconds=0.0, least_seconds=0.0)
+            for step in report.steps
+        ],
+        idle_seconds=report.updated_at - report.started_at,
+        not_kept=None,
+    )
 
 
 def _step(shares: Sequence[StepCounts]) -> StepCounts:
@@ -95,7 +117,8 @@ def _without_pauses(shares: Sequence[Report]) -> tuple[list[float], float]:
     for number, share in sorted(enumerate(shares), key=lambda pair: pair[1].started_at):
         until = max(until, share.started_at)
         offsets[number] = max(0.0, running - (until - share.started_at))
-        running, until = running + max(0.0, share.updated_at - until), max(until, share.updated_at)
+        end = share.started_at + share.seconds
+        running, until = running + max(0.0, end - until), max(until, end)
     return offsets, running
 
 
@@ -103,6 +126,7 @@ def _concurrency(shares: Sequence[Report]) -> int:
     """Return that of the shares that are running, or else the most that there was at one time."""
     if now := sum(share.concurrency for share in shares if share.state == "running"):
         return now
+    shares = [share for share in shares if share.seconds] or shares
     changes = [(share.started_at, 0, share.concurrency) for share in shares]
     changes += [(share.updated_at, 1, -share.concurrency) for share in shares]
     return max(accumulate(change for *_, change in sorted(changes)))
@@ -148,9 +172,10 @@ def causes_of(shares: Sequence[Report]) -> tuple[list[Cause], dict[str, str]]:
     renamed = {
         each: shape
         for shape, ids in variants.items()
-        if shape and (len(ids) > MOST_VARIANTS or shape in variants.get(None, ()))
+        if shape and (are_data(ids, shape) or shape in variants.get(None, ()))
         for each in ids
     }
+    renamed |= _families_of(found)
     causes: dict[str, Cause] = {}
     for cause in found:
         key = renamed.get(cause.id, cause.id)
@@ -159,3 +184,17 @@ def causes_of(shares: Sequence[Report]) -> tuple[list[Cause], dict[str, str]]:
         whole.count += cause.count
         whole.varies |= cause.varies or cause.message != whole.message
     return sorted(causes.values(), key=lambda cause: (cause.id == OTHER, -cause.count)), renamed
+
+
+def _families_of(causes: Sequence[Cause]) -> dict[str, str]:
+    """Return the family of each that has one in some share, or in all of them together."""
+    ids = {cause.id: ids_of(Fault(cause.type, cause.message, cause.where)) for cause in causes}
+    families = {key for key, each in ids.items() if key in each.families}
+    alone = {key: each for key, each in ids.items() if key in (each.variant, each.shape)}
+
+    def without_family() -> list[CauseIds]:
+        return list({each.shape: each for each in alone.values() if families.isdisjoint(each.families)}.values())
+
+    while family := largest_family(without_family(), MOST_VARIANTS + 1):
+        families.add(family)
+    return {key: family for key, each in alone.items() for family in each.families[::-1] if family in families}

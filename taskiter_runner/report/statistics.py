@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import heapq
 import itertools
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
-import msgspec
-
 from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.keys import Key, is_policy_key
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.report.format import (
     LATENCY_EDGES,
@@ -35,18 +32,15 @@ class Statistics:
     """
     The counts, map, timeline, histogram and slowest items of one try. Not thread-safe.
 
-    :param presumed: The indexes at which earlier tries have left an outcome, whose items are yet to be reached.
+    :param stored: How many outcomes earlier tries have left.
     :param width: Says what the width is now, if it adapts.
     """
 
-    def __init__(self, extent: Extent, presumed: Iterable[int] = (), width: Callable[[], int] | None = None) -> None:
+    def __init__(self, extent: Extent, stored: int = 0, width: Callable[[], int] | None = None) -> None:
         self._width = width
-        self._presumed = Counter[int]()
-        self._grain = _cell_size(extent.total) if extent.is_known else 1024
-        self._presumed.update(index // self._grain for index in presumed)
         size = _cell_size(extent.total)
         self._extent = extent
-        self.counts = Counts()
+        self.counts = Counts(unchecked=stored)
         self.map = ItemMap(size, extent.possible.start // size, [], [], [], [])
         self.timeline = Timeline(0.25, [], [], [width()] if width else [])
         self.latency = [0] * len(LATENCY_EDGES)
@@ -69,32 +63,13 @@ class Statistics:
             self._add_latencies(ordered := sorted(rows.microseconds))  # type: ignore[type-var, arg-type]
             self._add_slowest(rows, ordered)  # type: ignore[arg-type]
 
-    def add_kept(self, indexes: Sequence[int], states: Sequence[int]) -> None:
+    def add_kept(self, indexes: Sequence[int], states: Sequence[int], checked: int) -> None:
+        """:param checked: How many unchecked outcomes have been reached, these among them."""
         counts = self._count({SUCCESS: self.map.kept, SKIPPED: self.map.kept, FAILED: self.map.failed}, indexes, states)
-        self.counts.kept += counts[SUCCESS] + counts[SKIPPED]
+        self.counts.kept += (kept := counts[SUCCESS] + counts[SKIPPED])
         self.counts.failed += counts[FAILED]
-
-    def settle(self, indexes: Iterable[int]) -> None:
-        """The items that were presumed to be kept at these indexes have been reached."""
-        self._presumed.subtract(Counter(index // self._grain for index in indexes))
-
-    @property
-    def presumed(self) -> int:
-        return self._presumed.total()
-
-    def with_presumed(self, indexes: range) -> tuple[Counts, ItemMap]:
-        """Return copies in which the presumed items count as kept, as far as there is room for them."""
-        counts, cells = copy.copy(self.counts), msgspec.convert(msgspec.to_builtins(self.map), ItemMap)
-        counts.kept += min(self.presumed, len(indexes) - counts.done)
-        size = cells.cell_size
-        for grain, count in self._presumed.items():
-            for at in range(grain * self._grain // size, -(-(grain + 1) * self._grain // size)):
-                if 0 <= (cell := at - cells.first) < len(cells.kept):
-                    room = min(indexes.stop, (at + 1) * size) - max(indexes.start, at * size)
-                    done = cells.success[cell] + cells.kept[cell] + cells.skipped[cell] + cells.failed[cell]
-                    cells.kept[cell] += (shown := min(count, room - done))
-                    count -= shown
-        return counts, cells
+        self.counts.unchecked -= checked
+        self.counts.outdated += max(0, checked - kept)
 
     def cover(self, indexes: range) -> None:
         """Extend the map over these indexes. For an input that grows, its cells double whenever it is full."""
@@ -144,12 +119,17 @@ class Statistics:
         to_beat = self.slowest[-1].seconds * 1e6 if len(self.slowest) == MAX_SLOWEST else -1.0
         if ordered[-1] <= to_beat:
             return
-        microseconds, labels = [each or 0 for each in rows.microseconds], rows.filled(rows.labels)
+        microseconds = [each or 0 for each in rows.microseconds]
+        labels, keys = rows.filled(rows.labels), rows.filled(rows.keys)
         found = [
-            TimedItem(rows.indexes[at], one_line(labels[at]), microseconds[at] / 1e6, rows.attempts[at] or 1)
+            TimedItem(rows.indexes[at], name_of(labels[at], keys[at]), microseconds[at] / 1e6, rows.attempts[at] or 1)
             for at in heapq.nlargest(MAX_SLOWEST, range(len(rows)), key=microseconds.__getitem__)
         ]
         self.slowest = heapq.nlargest(MAX_SLOWEST, [*self.slowest, *found], key=_SECONDS)
+
+
+def name_of(label: str | None, key: Key | None) -> str | None:
+    return one_line(label or (key if is_policy_key(key) else None))
 
 
 def _add_up_pairs(all_series: Sequence[list[int]]) -> None:

@@ -38,7 +38,9 @@ def write_absence(ti: Any, reason: Literal["empty", "early"], error: str | None 
 def write_history(ti: Any, report: Any, failures: Iterable[OutcomeBlock]) -> None:
     links, room = [], past_tries.MOST_FAILURES
     for block in failures:
-        links += inline_links(ti.task_id, block.cut(0, room), "records")
+        first = block.cut(0, room)
+        first.faults = [fault and msgspec.structs.replace(fault, long_message=None) for fault in first.faults]
+        links += inline_links(ti.task_id, first, "records")
         if (room := room - len(block)) <= 0:
             break
     past = to_stored(past_tries.PastTry(past_tries.VERSION, ti.try_number, report, links))

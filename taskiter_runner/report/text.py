@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.wait import Wait
+from taskiter_runner.report.causes import headline
 from taskiter_runner.report.format import Report, RunningItem, TimedItem
 from taskiter_runner.report.pace import pace_of
 
@@ -55,13 +56,15 @@ def progress(report: Report) -> str:
     share = f"{100 * counts.done // report.size if report.size else 100}%" if report.is_total_known else "so far"
     parts = [f"{counts.done:,}/{report.size:,} done ({share})"]
     parts += [f"{counts.kept:,} kept"] if counts.kept else []
+    parts += [f"{counts.unchecked:,} stored and yet to be checked"] if counts.unchecked else []
     parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
     if report.state == "running":
         calls = f" {'batch' if counts.running == 1 else 'batches'}" if report.batch_size else ""
         parts.append(f"{counts.running:,}{calls} running")
+        parts += [f"{counts.retrying:,} waiting for a retry"] if counts.retrying else []
         parts += [f"width {report.timeline.width[-1]:,}"] if report.timeline.width else []
     parts.append(rate(pace.items_per_second))
-    parts += [] if pace.seconds_left is None else [f"{duration(round(pace.seconds_left) or 1)} left"]
+    parts += [] if pace.seconds_left is None else [f"about {duration(round(pace.seconds_left) or 1)} left"]
     parts += [report.storing] if report.storing and report.state == "running" else []
     oldest = [item for item in report.longest_running[:3] if item.seconds >= _NAMED_AFTER_SECONDS]
     late = [f"{item_name(report.name, item)} for {duration(item.seconds)}" for item in oldest]
@@ -134,7 +137,8 @@ def summary(report: Report) -> list[str]:
         "kept from earlier tries": counts.kept,
         "skipped": counts.skipped,
         "failed and tolerated" if report.state in ("success", "skipped") else "failed": counts.failed,
-        "unfinished": report.size - counts.done,
+        "stored by earlier tries and not checked": counts.unchecked,
+        "unfinished": report.without_outcome,
     }
     told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
     size = plural(report.size, "item") + ("" if report.is_total_known else " so far")
@@ -152,7 +156,7 @@ def summary(report: Report) -> list[str]:
     for cause in report.causes:
         examples = sorted((one for one in report.failures if one.cause == cause.id), key=lambda one: one.index)[:3]
         more = f" and {cause.count - len(examples):,} more" if cause.count > len(examples) else ""
-        what = ": ".join(filter(None, [cause.type, cause.message.partition("\n")[0]]))
+        what = ": ".join(filter(None, [cause.type, headline(cause.message)]))
         what += f" (at {cause.where})" if cause.where else ""
         lines.append(f"  {cause.count:,} x {what}" + (", and similar" if cause.varies else ""))
         lines += [f"      {', '.join(item_name(report.name, one) for one in examples)}{more}"] if examples else []
@@ -163,6 +167,11 @@ def summary(report: Report) -> list[str]:
     for heading, items in timed.items():
         lines += [heading] if items else []
         lines += [f"  {duration(one.seconds):>8}  {item_name(report.name, one)}" for one in items[:5]]
+    retrying = [item for item in report.unfinished if item.retry_in is not None and report.state == "running"]
+    lines += ["Waiting for a retry:"] if retrying else []
+    for item in retrying[:5]:
+        name = item_name(report.name, RunningItem(item.index, item.label or str(item.key or ""), 0))
+        lines.append(f"  in {duration(item.retry_in or 0)}  {name}: {headline(item.error or '')}")
     return lines
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 
 from taskiter_runner.report.format import Report, decode
-from taskiter_runner.report.rest import Instance, Rest, RestError, Task
+from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import past_tries
 
 
@@ -17,6 +20,14 @@ class InstanceTry:
     is_earlier: bool = False
     past: past_tries.PastTry | None = None
     """For an earlier try, if anything is kept of it."""
+    noted: Instance | None = None
+    """For an earlier try, what Airflow has noted of it."""
+    stands_in: bool = False
+    """Whether the report is that of the try before, as the retry of this share has none yet."""
+
+    @property
+    def then(self) -> Instance:
+        return self.noted or self.instance
 
 
 @dataclass
@@ -44,6 +55,13 @@ class TaskTry:
         same = [(each, report) for each, report in pairs if newest and report.total == newest.total]
         return sorted(same, key=lambda pair: pair[1].start)
 
+    def is_left_alone(self, share: InstanceTry) -> bool:
+        """Say whether it had ended before another share was last scheduled again, for a retry or after a clear."""
+        if share.then["state"] not in ENDED or not (ended := share.then.get("end_date")):
+            return False
+        again = (each.then.get("scheduled_when") for each in self.shares if each.then["try_number"] > 1)
+        return any(_moment(ended) < _moment(each) for each in again if each)
+
 
 async def find_try(rest: Rest, task: Task, number: int | None = None) -> TaskTry:
     """:param number: None for the present try. A share that had fewer tries takes part with its last."""
@@ -57,11 +75,45 @@ async def find_try(rest: Rest, task: Task, number: int | None = None) -> TaskTry
     found.earlier_tries = list(range(max(1, (latest := max(presents)) - past_tries.TRIES), latest))
     if number is not None and not 1 <= number <= latest:
         raise RestError(404, f"{task} has had no try {number}.")
-    for each, present in zip(found.runners, presents, strict=True):
-        if number is not None and number < present:
-            each.is_earlier, each.past = True, await rest.past_try(each.instance, number)
-            each.report = decode(each.past.report) if each.past else None
+    earlier = [each for each, present in zip(found.runners, presents, strict=True) if number and number < present]
+    await asyncio.gather(*map(partial(_go_back, rest, number or 0), earlier))
+    if not earlier:
+        await asyncio.gather(*(_stand_in(rest, each) for each in found.shares if not each.report))
     return found
+
+
+async def collector_after(rest: Rest, found: TaskTry, number: int) -> Instance | None:
+    """For an earlier try of a spread task: return the try in which the collector has judged those shares, if it has."""
+    ends = [each.then.get("end_date") for each in found.shares]
+    if found.own is None or not all(ends):
+        return None
+    own, *of_shares = await asyncio.gather(*(rest.tries(each.instance) for each in (found.own, *found.shares)))
+    following = [start for tries in of_shares if (start := tries.get(number + 1, {}).get("start_date"))]
+    since, until = max(map(_moment, filter(None, ends))), min(map(_moment, following), default=math.inf)
+    ended = [each for _, each in sorted(own.items()) if each["state"] in ENDED and each["start_date"]]
+    return next((each for each in ended[::-1] if since <= _moment(each["start_date"]) < until), None)
+
+
+async def _go_back(rest: Rest, number: int, one: InstanceTry) -> None:
+    one.past, tries = await asyncio.gather(rest.past_try(one.instance, number), rest.tries(one.instance))
+    one.is_earlier, one.noted, one.report = True, tries.get(number), decode(one.past.report) if one.past else None
+
+
+async def _stand_in(rest: Rest, share: InstanceTry) -> None:
+    """A retry keeps what has finished, so that still counts. A clear, which moves ``max_tries``, may not."""
+    instance = share.instance
+    if instance["state"] in ENDED or instance["try_number"] < 2:
+        return
+    for number, noted in sorted((await rest.tries(instance)).items(), reverse=True)[: past_tries.TRIES]:
+        if noted["max_tries"] != instance["max_tries"]:
+            return
+        if past := await rest.past_try(instance, number):
+            share.report, share.past, share.stands_in = decode(past.report), past, True
+            return
+
+
+def _moment(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
 
 
 async def _present_number(rest: Rest, one: InstanceTry) -> int:

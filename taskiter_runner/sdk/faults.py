@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import sysconfig
 import traceback
 from functools import lru_cache
@@ -13,6 +14,7 @@ from taskiter_runner.core.outcome import Fault
 from taskiter_runner.sdk.masking import ERROR_LENGTH, masked
 
 FRAMES_LENGTH = 2000
+LONG_MESSAGE_LENGTH = 5000
 _LINKED_MESSAGE_LENGTH = 200
 _MOST_LINKED = 3
 
@@ -32,7 +34,13 @@ def fault_of(error: BaseException) -> Fault:
         frames, later = f"{own}\n\nThat led to:\n\n{frames}", earlier
     if later is not error:
         frames = masked(frames, FRAMES_LENGTH, keep_end=True)
-    return Fault(kind, masked(message_of(error), ERROR_LENGTH - len(kind) - 2), where, frames)
+    whole, room = message_of(error), ERROR_LENGTH - len(kind) - 2
+    return Fault(kind, masked(whole, room), where, frames, None, _both_ends(whole) if len(whole) > room else None)
+
+
+def _both_ends(message: str) -> str:
+    whole, half = masked(message, sys.maxsize), LONG_MESSAGE_LENGTH // 2
+    return whole if len(whole) <= LONG_MESSAGE_LENGTH else f"{whole[:half]} … {whole[3 - half :]}"
 
 
 def _linked_to(error: BaseException) -> BaseException | None:

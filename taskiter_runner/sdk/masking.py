@@ -15,6 +15,12 @@ ERROR_LENGTH = 500
 
 # PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
 _UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_HARMLESS = re.compile(
+    r"""secretar(?:y|ies|iat)(?![a-z]) | tokeni[sz](?:er|ation)
+        | (?:max|min|num|(?<![a-z])n|total|input|output|prompt|completion|reasoning) [_-]? (?:new[_-]?)? tokens
+        | tokens? [_-]? (?:count|limit|budget|usage|used|per[_-])""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _ESCAPE = re.compile(r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})""")
 
 
@@ -66,5 +72,5 @@ def holds_a_secret(text: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_sensitive(name: str) -> bool:
-    """Say whether Airflow hides whatever has this name, such as ``password``."""
-    return redact("", name) != ""
+    """Say whether Airflow hides whatever has this name, such as ``password``, and not for a word that only looks so."""
+    return redact("", _HARMLESS.sub("_", name)) != ""

@@ -24,6 +24,11 @@ class Basis(msgspec.Struct, frozen=True):
     """The last try that took back every outcome, though it went on with the checkpoint."""
 
 
+def upstream_name(task_id: str) -> str:
+    """Return its name among a basis's `upstreams`."""
+    return f"the upstream task {task_id} has run again"
+
+
 def bounded(digests: dict[str, str], others: str) -> dict[str, str]:
     """Return the digests with all but the first few joined into one, under the name ``others``."""
     ordered = sorted(digests.items())

@@ -28,6 +28,13 @@ def decode(text: str) -> Any:
     return serde.deserialize(value) if needs_serde(text) else value
 
 
+def unescaped_size(text: str) -> int:
+    """Return how many bytes the text would take in UTF-8. In it, a character that is not ASCII takes 6 or 12."""
+    if "\\u" not in text:
+        return len(text)
+    return len(json.dumps(_from_json(text)[0], ensure_ascii=False, separators=(",", ":")).encode(errors="replace"))
+
+
 def needs_serde(text: str) -> bool:
     """Say whether the text may hold more than JSON's own types. All of serde's marks start with two underscores."""
     return '"__' in text

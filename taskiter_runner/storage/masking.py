@@ -19,8 +19,11 @@ from taskiter_runner.core.outcome_block import INPUT_IS_MASKED, VALUE_HAS_SECRET
 from taskiter_runner.sdk.masking import holds_a_secret, masked_key, without_secrets
 
 MOST_SHOWN_BYTES = 64_000
-"""A longer value or input is not shown to people. So only so much of a value is searched for secrets."""
+"""A value or an input that takes more in UTF-8 is not shown to people."""
+MOST_SEARCHED = 3 * MOST_SHOWN_BYTES
+"""So much of a stored value is searched for secrets. An escape takes up to three times its character's bytes."""
 
+_TEXTS_OF_A_FAULT = ("message", "where", "frames", "long_message")
 _ESCAPES = re.compile(r'(?:\\u[0-9a-f]{4}|\\["\\bfnrt])+')
 
 
@@ -32,10 +35,12 @@ def masked_block(block: OutcomeBlock) -> OutcomeBlock:
         masked.fingerprints = [*block.all_fingerprints()] if block.states else []
     if _positions_with_secret(block.labels):
         masked.labels = list(map(_masked, block.labels))
+    if _positions_with_secret(block.reasons):
+        masked.reasons = list(map(_masked, block.reasons))
     if _positions_with_secret([key if is_policy_key(key) else None for key in block.keys]):
         masked.keys = [masked_key(key) if is_policy_key(key) else key for key in block.keys]
     faults = list(filter(None, block.faults))
-    if holds_a_secret("\n".join({text for each in faults for text in (each.message, each.where, each.frames)})):
+    if holds_a_secret("\n".join({getattr(each, name) or "" for each in faults for name in _TEXTS_OF_A_FAULT})):
         masked.faults = [each and _masked_fault(each) for each in block.faults]
     if holds_a_secret("\n".join(row.error for steps in filter(None, block.steps) for row in steps if row.error)):
         masked.steps = [
@@ -43,7 +48,7 @@ def masked_block(block: OutcomeBlock) -> OutcomeBlock:
         ]
     values = block.values
     if max(map(len, filter(None, values)), default=0) > MOST_SHOWN_BYTES:
-        values = [text and text[:MOST_SHOWN_BYTES] for text in values]
+        values = [text and text[: MOST_SEARCHED if "\\u" in text else MOST_SHOWN_BYTES] for text in values]
     for position in _positions_with_secret(values, _shows_a_secret):
         masked.flag(position, VALUE_HAS_SECRET)
     if positions := _positions_with_secret(block.inputs, _shows_a_secret):
@@ -63,7 +68,7 @@ def _positions_with_secret(texts: Sequence[str | None], has_one: Callable[[str],
 
 
 def _masked_fault(fault: Fault) -> Fault:
-    return replace(fault, **{name: _masked(getattr(fault, name)) for name in ("message", "where", "frames")})
+    return replace(fault, **{name: _masked(getattr(fault, name)) for name in _TEXTS_OF_A_FAULT})
 
 
 def _masked(value: Any) -> Any:

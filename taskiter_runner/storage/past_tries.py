@@ -1,5 +1,5 @@
 """
-What stays of a try that had failures or did not succeed, for after a retry or a clear has removed its XComs.
+What stays of a try, for after a retry or a clear has removed its XComs.
 
 It is in the task state store, which keeps the last `TRIES` of them. docs/formats.md describes it.
 """

@@ -182,4 +182,4 @@ def _size_of_pushed(pushed: dict[str, str]) -> int:
 
 
 def _size_of_fault(fault: Fault) -> int:
-    return len(fault.message) + len(fault.frames) // 8  # Frames repeat, and so compress well.
+    return len(fault.message) + len(fault.long_message or "") + len(fault.frames) // 8  # Frames compress well.

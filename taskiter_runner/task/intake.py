@@ -77,14 +77,14 @@ class Intake:
             return None
         if self.error is None and not self._reader.is_spent:
             self._reader.wait(ahead)
-            return self._to_run(self._take(most))
+            return self._expected(self._to_run(self._take(most)))
         if self.error is None and (block := self._next_of_remainder()) is not None:
-            return self._to_run(block)
+            return self._expected(self._to_run(block))
         self._is_over = True
         if self.error is not None:
             return None
         self._extent.reach(self._extent.total, is_end=True)
-        return self._settle(self._resolver.rest())
+        return self._expected(self._settle(self._resolver.rest()))
 
     def halt(self) -> None:
         self._reader.halt()
@@ -93,6 +93,10 @@ class Intake:
         """For a try that ends early: note what a source has given, and may not give again."""
         while self._listing and self.error is None and self._take(MOST_IN_A_BLOCK):
             pass
+
+    def _expected(self, to_run: Block) -> Block:
+        self._recorder.expect(to_run)
+        return to_run
 
     def _take(self, most: int) -> Block:
         with self._taking:

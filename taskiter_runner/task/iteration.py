@@ -19,9 +19,11 @@ from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.blocks import BlockReader
 from taskiter_runner.inputs.items import Items
+from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
 from taskiter_runner.report.text import plural
+from taskiter_runner.report.unfinished import Unfinished
 from taskiter_runner.sdk import execution
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.storage import finals
@@ -90,7 +92,7 @@ class Iteration:
         listing = Listing(builder, ledger, stored, checkpoint.header) if items.reader else None
         admission = self._admission(extent)
         lanes = Lanes(job, steps, admission)
-        self._reporter = reporter = self._open_report(extent, admission, lanes, ledger, stored, resumption)
+        self._reporter = reporter = self._open_report(extent, admission, lanes, ledger, stored, resumption, builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = workers.start_pool(steps) if steps.in_processes else None
         self._closing = closing = Closing(job, items.reader, pool)
@@ -157,6 +159,7 @@ class Iteration:
         ledger: Ledger,
         stored: StoredOutcomes,
         resumption: Resumption,
+        builder: Builder,
     ) -> Reporter:
         job = self._job
         return Reporter(
@@ -169,6 +172,8 @@ class Iteration:
             failed_records=lambda: ledger.in_order(FAILED, "records"),
             running=lambda: len(self._running),
             longest_running=lambda count: self._running.oldest(count),
+            due_retries=lambda now: self._running.due_retries(now),
+            unfinished=Unfinished(builder.labels, has_previews=job.policy.keep_inputs != "none"),
             not_kept=lambda: resumption.not_kept or (self._storing.recorder.not_kept if self._storing else None),
             storing=self._storing_in_words,
             width=(lambda: admission.width) if job.policy.adaptive else None,

@@ -125,7 +125,8 @@ class Lanes:
         step, size = builder.step, builder.parent.policy.batch_size
         assert step is not None
         width = width if step.iterates else min(width, math.ceil(self._admission.ceiling / (size or 1)))
-        counts = self._stages[step.at].counts if step.lists_input else StepCounts(step.name, width, size)
+        own = StepCounts(step.name, width, size, parents=step.graph.nodes[step.at].parents)
+        counts = self._stages[step.at].counts if step.lists_input else own
         goes_first = is_shared and bool(step.graph.nodes[step.at].parents)
         self._stages.append(stage := Stage(number, builder, queue, counts, goes_first=goes_first))
         if step.lists_input:

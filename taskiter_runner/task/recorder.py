@@ -112,6 +112,10 @@ class Recorder:
         if self._waiting_bytes > _MOST_WAITING_BYTES:
             self._hurry()
 
+    def expect(self, items: Block) -> None:
+        """They are about to run."""
+        self._reporter.expect(items)
+
     def close(self) -> None:
         """Record what has been added, and nothing after it."""
         self.closed.set()

@@ -25,6 +25,7 @@ from taskiter_runner.engine.item_outcomes import Progress
 from taskiter_runner.items import previews
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.sdk.faults import fault_of
+from taskiter_runner.sdk.masking import ERROR_LENGTH, masked
 from taskiter_runner.task.followups import Followup
 
 _INDEX, _POSITIONS = attrgetter("slice.index"), attrgetter("slice.positions")
@@ -147,8 +148,9 @@ class RowMaker:
                 rows.flag(first + followed, OWES_CALLBACK)
 
     def _add_finished(self, outcome: Outcome, offset: int, at: int, rows: OutcomeBlock, *, is_holder: bool) -> None:
-        if offset in outcome.skips:
+        if outcome.skips and offset in outcome.skips:
             rows.states[at] = SKIPPED
+            rows.put("reasons", at, masked(outcome.skips[offset], ERROR_LENGTH) or None)
         elif outcome.assets:
             rows.put("assets", at, outcome.assets)
         if pushed := ((outcome.pushed or {}) if is_holder else {}) | (outcome.outputs or {}).get(offset, {}):

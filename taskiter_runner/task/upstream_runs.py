@@ -16,7 +16,7 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk.masking import describe
 from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.sdk.upstreams import durations_in_run
-from taskiter_runner.storage.basis import bounded
+from taskiter_runner.storage.basis import bounded, upstream_name
 from taskiter_runner.storage.results.fetching import accounts_of
 from taskiter_runner.storage.xcom_access import XComOwner
 
@@ -26,7 +26,7 @@ log = logging.getLogger("taskiter")
 def of(parent: Parent) -> dict[str, str] | None:
     """Return them by what a change of each means, or None if they can't be had."""
     try:
-        found = {f"the upstream task {task_id} has run again": runs for task_id, runs in _runs(parent).items()}
+        found = {upstream_name(task_id): runs for task_id, runs in _runs(parent).items()}
         if source := parent.recipe.inputs.source:
             found["the source or its arguments have changed"] = _rendered(source, parent.context)
         digest = Fingerprinter("name", on_read=parent.stop.check).digest

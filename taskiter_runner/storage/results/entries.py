@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.keys import Key, Origin
 from taskiter_runner.core.outcome import Fault, State, StepRow
-from taskiter_runner.core.outcome_block import STATES, UPSTREAM_FAILED, OutcomeBlock
+from taskiter_runner.core.outcome_block import SKIPPED, STATES, UPSTREAM_FAILED, OutcomeBlock
 from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 
@@ -22,7 +22,7 @@ RECORD_STATES: tuple[RecordState, ...] = get_args(RecordState)
 
 _RAREST_FIRST: tuple[State, ...] = ("failed", "skipped", "success")
 _COLUMNS = attrgetter(
-    "keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags", "steps"
+    "keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags", "steps", "reasons"
 )
 _STEP_STATES: dict[int, str] = {**STATES, UPSTREAM_FAILED: "upstream_failed"}
 
@@ -58,6 +58,7 @@ class Entry(NamedTuple):
     ran_at: int | None = None
     flags: int | None = None
     step_rows: tuple[StepRow, ...] | None = None
+    reason: str | None = None
 
     @classmethod
     def at(cls, block: OutcomeBlock, position: int) -> Entry:
@@ -85,7 +86,11 @@ class Entry(NamedTuple):
     def steps(self) -> dict[str, StepRecord]:
         return {
             row.name: StepRecord(
-                _STEP_STATES[row.state], row.attempts, row.microseconds / 1e6, row.try_number, row.error
+                _STEP_STATES[row.state],
+                row.attempts,
+                row.microseconds / 1e6,
+                row.try_number,
+                None if row.state == SKIPPED else row.error,
             )
             for row in self.step_rows or ()
         }

@@ -40,7 +40,7 @@ class Scripted(Owner):
         self.prepare = preparing or (lambda: None)
         self.reserve = self.release = self.end = lambda *_, **__: None
         self.outcome_of = lambda result: Outcome(self, None, [f"row of {result}"])
-        self.outcome_of_skip = lambda: Outcome(self, None, ["row of a skip"], skips=[0])
+        self.outcome_of_skip = lambda reason: Outcome(self, None, ["row of a skip"], skips={0: reason})
 
     def execute(self):
         if isinstance(entry := self.script.pop(0), BaseException):

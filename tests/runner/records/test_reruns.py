@@ -154,7 +154,8 @@ def test_keyed_items_that_are_added_removed_or_moved_cost_only_themselves(dags, 
     run.change_xcom("items", order).clear("work", "read", **KEEPING_STATE)
     dags.wait_until(lambda: calls(run) == [20])
     dags.wait_until(lambda: "taskiter.report" in run.xcom_keys("work"))
-    assert run.xcom("work", "taskiter.report")["counts"]["kept"] >= 7  # None of them has been reached.
+    counts = run.xcom("work", "taskiter.report")["counts"]
+    assert counts["kept"] + counts["unchecked"] >= 7  # None of them need have been reached.
     steer("shuffled", items=order, count=[3])
     assert list(tries(run).items()) == [(x, 2 if x in (3, 20) else 1) for x in order]
     assert (calls(run), run.xcom("read")["calls"]) == ([3], [2])

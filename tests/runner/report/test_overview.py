@@ -1,55 +1,14 @@
 """How reports are judged against Airflow's states, on a REST API that the test makes up."""
 
-import asyncio
-
-import httpx
 import pytest
 
-from taskiter_runner.report.format import encode
+from taskiter_runner.report.format import Counts
 from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.items.search import Search
-from taskiter_runner.report.overview import read
-from taskiter_runner.report.rest import Rest, RestError, Task
+from taskiter_runner.report.rest import RestError
 from taskiter_runner.report.tries import find_try
-
-
-class Server:
-    def __init__(self):
-        self.version = "3.3.2"
-        self.instances = {}
-        self.stored = {}
-
-    def add(self, task_id, state, report=None, map_index=-1, place="xcomEntries", **fields):
-        known = {"dag_id": "d", "dag_run_id": "r", "task_id": task_id, "map_index": map_index, "state": state}
-        self.instances[task_id, map_index] = {**known, "id": report and report.ti_id, "try_number": 1, **fields}
-        if report:
-            self.stored[task_id, map_index, place] = {"value": encode(report)}
-
-    def overview(self, task_id):
-        return self.ask(read, task_id)
-
-    def ask(self, reader, task_id):
-        client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer), base_url="http://127.0.0.1")
-        return asyncio.run(reader(Rest(client), Task("d", "r", task_id)))
-
-    def _answer(self, request):
-        query = request.url.params
-        match request.url.path.removeprefix("/api/v2/dags/d/dagRuns/r/taskInstances/").split("/"):
-            case [*_, "version"]:
-                body = {"version": self.version}
-            case [task_id]:
-                body = self.instances.get((task_id, -1))
-            case [task_id, "listMapped"]:
-                found = [instance for (name, _), instance in self.instances.items() if name == task_id]
-                body = {"task_instances": found[int(query["offset"]) :][:2], "total_entries": len(found)}
-            case [task_id, place, key]:
-                body = key == "taskiter.report" and self.stored.get((task_id, int(query["map_index"]), place))
-        return httpx.Response(200 if body else 404, json=body)
-
-
-@pytest.fixture
-def server():
-    return Server()
+from taskiter_runner.storage.basis import Basis, upstream_name
+from taskiter_runner.storage.results.format import VERSION, Account, Handle, to_stored
 
 
 @pytest.fixture
@@ -75,7 +34,7 @@ def test_a_task_waiting_for_its_retry_shows_the_try_that_failed(server, failed, 
 
 def test_what_a_clear_reruns_depends_on_the_ending_and_on_airflow(server, rig, failed):
     server.add("t", "failed", failed)
-    assert server.overview("t").on_clear.startswith("A clear runs the 1 failed and 3 unfinished items")
+    assert server.overview("t").on_clear.startswith("A clear runs at least the 1 failed and 3 unfinished items")
     server.version = "3.4.0"
     assert server.overview("t").on_clear.endswith("without it, all 10 items run again.")
     server.add("t", "success", rig.finish(2, [rig.outcome(0), rig.failure(1, ValueError())], "success"))
@@ -108,7 +67,9 @@ def test_shares_add_up_to_the_report_of_one_task(server, rig, task_id):
     assert list(overview.report.failed_indexes()) == list(range(3, 2503, 97))
     assert sum(overview.report.timeline.ended) == 2503
     assert [share.items for share in overview.shares] == [834, 835, 834]
-    assert "failed instances of t__shares, with downstream tasks, runs the 26 failed items" in overview.on_clear
+    assert (
+        "failed instances of t__shares, with downstream tasks, runs at least the 26 failed items" in overview.on_clear
+    )
 
 
 def test_the_items_of_a_share_that_has_not_reported_are_unfinished(server, rig):
@@ -126,7 +87,7 @@ def test_a_clear_of_failed_shares_leaves_tolerated_failures_alone(server, rig):
     server.add("t", "failed")
     server.add("t__shares", "success", rig.finish(10, outcomes, "success", range(5)), 0)
     server.add("t__shares", "failed", None, 1)
-    assert "runs the 5 unfinished items" in server.overview("t").on_clear
+    assert "runs at least the 5 unfinished items" in server.overview("t").on_clear
     assert "all 5 items run again" in server.overview("t").on_clear
 
 
@@ -156,3 +117,91 @@ def test_without_records_the_failures_are_listed_from_the_report_and_an_absent_s
         (3, "unfinished", None, None),
     ]
     assert (found.next, found.has_only_failures) == (None, True)
+
+
+def run_share(server, rig, number, state, try_number, minute, ran, kept=(), failed=(), **fields):
+    """Run one of the shares of 10 items each. Its items are given by their positions in it."""
+    window, rig.try_number, rig.now = range(10 * number, 10 * number + 10), try_number, 60.0 * minute
+    outcomes = [rig.outcome(window[at], kept=at in kept) for at in (*ran, *kept)]
+    outcomes += [rig.failure(window[at], ValueError()) for at in failed]
+    rig.finish(40, outcomes, "success" if state == "success" else "failed", window)
+    server.add_try(rig, "t__shares", state, try_number, minute, number, **fields)
+
+
+def test_a_try_that_is_cut_off_without_a_failure_keeps_its_last_figures(server, rig):
+    reporter = rig.start(1000)
+    for rig.now, indexes in ((1, range(100)), (5, range(100, 498))):
+        rig.record(list(map(rig.outcome, indexes)))
+        reporter.tick()
+    server.add_try(rig, "t", "failed", 1, 0)
+    server.add_try(rig, "t", "queued", 2, 5)
+    overview = server.overview("t", 1)
+    assert (overview.status, overview.report.counts.success, overview.report.counts.running) == ("stopped", 498, 0)
+    assert "more may have ended" in overview.notes[1]
+
+
+def test_after_a_rerun_the_shares_that_it_left_alone_count_as_kept_and_the_try_before_is_whole(server, rig):
+    for number in range(4):
+        run_share(server, rig, number, "success", 1, 0, range(10))
+    run_share(server, rig, 0, "success", 2, 10, [0, 1], kept=range(2, 10))
+    run_share(server, rig, 2, "success", 2, 10, [0], kept=range(1, 10))
+    report = server.overview("t").report
+    assert (report.counts, sum(report.map.kept), sum(report.latency)) == (Counts(success=3, kept=37), 37, 3)
+    assert (report.seconds, report.concurrency) == (1, 8)
+    first = server.overview("t", 1)
+    assert (first.status, first.report.counts) == ("success", Counts(success=40))
+    assert [(share.done, share.seconds) for share in first.shares] == [(10, 1)] * 4
+
+    run_share(server, rig, 1, "success", 2, 20, [0], kept=range(1, 10))
+    assert server.overview("t").report.counts == Counts(success=1, kept=39)
+
+
+def test_an_earlier_try_in_which_a_share_failed_without_a_report_is_failed(server, rig):
+    for number in range(3):
+        run_share(server, rig, number, "success", 1, 0, range(9), failed=[9])
+    server.add_try(rig, "t__shares", "failed", 1, 0, 3)
+    for number in range(4):
+        run_share(server, rig, number, "success", 2, 10, range(10))
+    overview = server.overview("t", 1)
+    assert (overview.status, overview.are_failures_tolerated, overview.on_clear) == ("failed", False, None)
+    assert [share.task_state for share in overview.shares] == ["success"] * 3 + ["failed"]
+
+
+def test_too_many_failures_in_the_sum_call_for_a_rerun_and_that_try_stays_failed(server, rig):
+    for number in range(4):
+        run_share(server, rig, number, "success", 1, 0, range(9), failed=[9])
+    server.add_try(rig, "t", "failed", 1, 3)
+    overview = server.overview("t")
+    assert overview.on_clear.startswith("To run only the failed items, rerun them. A clear of t__shares")
+    assert overview.shares_to_clear == []
+    for number in range(4):
+        run_share(server, rig, number, "success", 2, 10, [9], kept=range(9))
+    server.add_try(rig, "t", "success", 2, 13)
+    overview = server.overview("t", 1)
+    assert (overview.status, overview.are_failures_tolerated) == ("failed", False)
+    assert "together they were not accepted" in overview.notes[1]
+
+
+@pytest.mark.parametrize("state", ["up_for_retry", "scheduled", "running"])
+def test_the_sum_holds_until_the_retry_of_a_share_has_reported_but_not_after_a_clear(server, rig, state):
+    for number in range(3):
+        run_share(server, rig, number, "success", 1, 0, range(10))
+    run_share(server, rig, 3, "failed", 1, 0, range(9), failed=[9], max_tries=1)
+    del server.stored["t__shares", 3, "xcomEntries", "taskiter.report"]
+    server.add("t__shares", state, None, 3, try_number=2, id="new", max_tries=1)
+    assert server.overview("t").report.counts.done == 40
+    server.add("t__shares", "scheduled", None, 3, try_number=2, id="new", max_tries=2)
+    assert server.overview("t").report.counts.done == 30
+
+
+def test_a_clear_is_said_to_run_everything_once_an_upstream_task_has_run_again(server, rig, failed):
+    result, basis = Handle(VERSION, "d", "r", "t", 10), Basis(upstreams={upstream_name("extract"): "digest"})
+    own = {"state": "failed", "try_number": 1, "ti_id": failed.ti_id, "start": 0, "stop": 10, "is_total_known": True}
+    account = Account(version=VERSION, **own, result=result, pushed={}, inputs="", code="", basis=basis)
+    server.add_try(rig, "t", "failed", 1, 5)
+    server.stored["t", -1, "xcomEntries", "taskiter.records"] = to_stored(account)
+    server.add_try(rig, "extract", "success", 1, 0)
+    server.add_try(rig, "unrelated", "success", 1, 10)
+    assert server.overview("t").on_clear.startswith("A clear runs at least the 1 failed and 3 unfinished items.")
+    server.add_try(rig, "extract", "success", 2, 10)
+    assert server.overview("t").on_clear.startswith("A clear runs all 10 items, as extract upstream has run again")

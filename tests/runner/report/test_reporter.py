@@ -2,13 +2,18 @@ import gc
 import json
 import random
 import threading
+import time
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
+import pydantic
 import pytest
 
+from taskiter_runner.core.block import Block
+from taskiter_runner.core.outcome import Outcome
+from taskiter_runner.engine.running import Running
 from taskiter_runner.report import text
 from taskiter_runner.report.causes import ids_of
 from taskiter_runner.report.format import Counts, UnreadableReport, decode, encode
@@ -16,6 +21,17 @@ from taskiter_runner.report.pace import pace_of
 from taskiter_runner.report.shares import add_up
 
 SAMPLE = json.loads(Path(__file__).with_name("report-v1.json").read_text())
+
+
+def assert_same(report, stored):
+    later_counts = msgspec.to_builtins(Counts())
+    assert msgspec.json.decode(msgspec.json.encode(encode(report))) == stored | {
+        "counts": later_counts | stored["counts"]
+    }
+
+
+def task_of(block, position):
+    return SimpleNamespace(index=block.indexes[position], label=None, slice=block.single(position))
 
 
 def test_every_outcome_is_counted_once(rig):
@@ -65,7 +81,12 @@ def test_failures_group_by_the_shape_of_their_message(rig):
         (KeyError, ["email", *["phone"] * 3, "zip", "zip"], [3, 2, 1]),
         (KeyError, [7, 401, 404, 500, "503"], [5]),
         (KeyError, ["ann", "bob", "cy", "di", "ed", "flo", "ann"], [7]),
-        (ValueError, ["404 is no id", "500 is no id"], [2]),
+        (ValueError, ["404 is no id", "500 is no id", "17 is no id"], [3]),
+        (ValueError, [f"the CRM returned {n} for user {user}" for user in (17, 503) for n in (404, 429)], [2, 2]),
+        (ValueError, ["fetching 7 failed (404)", "fetching 8 failed (429)", "fetching 9 failed (503)"], [1, 1, 1]),
+        (ValueError, ["got 500 rows", "got 404 rows", "got 3 rows"], [3]),
+        (ValueError, [f"cannot greet {name}" for name in ("Al", "Bo", "Cy", "Di Eve", "Flo", "Gil", "Hal")], [7]),
+        (ValueError, [f"{name} is banned" for name in ("Al", "Bo", "Cy", "Di Eve", "Flo", "Gil")], [6]),
         (ValueError, ["404:Not Found", "503:Service Unavailable", "404, message='x'", "500, message='x'"], [1] * 4),
         (ValueError, ["got status 404", "got status 503"], [1, 1]),
         (type("HTTPError", (Exception,), {}), [404, 404, 503], [2, 1]),
@@ -75,17 +96,18 @@ def test_a_few_quoted_words_and_statuses_are_told_apart_and_ids_are_not(rig, kin
     outcomes = [rig.failure(index, kind(message)) for index, message in enumerate(messages)]
     whole = rig.finish(len(outcomes), outcomes)
     shares = [
-        rig.finish(len(outcomes), outcomes[part], window=range(9)[part]) for part in (slice(1), slice(1, len(outcomes)))
+        rig.finish(len(outcomes), outcomes[part], window=range(99)[part])
+        for part in (slice(1), slice(1, len(outcomes)))
     ]
     for report in (whole, add_up(shares, "failed")):
         assert [cause.count for cause in report.causes] == counts
-        assert [cause.varies for cause in report.causes] == [len(counts) == 1] * len(counts)
+        assert [cause.varies for cause in report.causes] == [len(counts) == 1 or "CRM" in messages[0]] * len(counts)
         known = {cause.id for cause in report.causes}
         assert [failure.cause for failure in report.failures] == [ids_of(one.fault).among(known) for one in outcomes]
 
 
 def test_an_item_that_is_overdue_is_named_and_leaves_no_time_to_tell(rig):
-    hung = SimpleNamespace(index=7, label=None, slice=SimpleNamespace(key="a-7"))
+    hung = task_of(Block([7], [{}], [()], keys=["a-7"]), 0)
     reporter = rig.start(3000, longest_running=lambda _: [(hung, 0.0)])
     rig.record([rig.outcome(index) for index in range(8, 20)])
     rig.now = 10
@@ -112,10 +134,41 @@ def test_shares_add_up_only_the_time_and_the_width_that_they_had_together(rig):
 
 
 def test_one_line_of_code_cannot_crowd_out_other_causes(rig):
-    wordy = [rig.failure(n, ValueError(f"no user {'x' * (n + 1)}")) for n in range(100)]
+    wordy = [rig.failure(n, ValueError("x" * (n + 1))) for n in range(100)]
     report = rig.finish(101, [*wordy, rig.failure(100, KeyError("late"))])
-    assert report.causes[0].count == 95
+    assert (report.causes[0].count, report.causes[0].message) == (92, "(various other messages)")
     assert report.causes[-1].type == "KeyError"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_variants_of_a_name_leave_room_for_the_real_causes_of_the_same_line(rig, seed):
+    real = ["the disk is full", "no route to host", "quota exceeded", "the login has expired"]
+    messages = [*real, *(f"cannot greet {first}{last}" for first in "ABCDE" for last in "lmnop")]
+    random.Random(seed).shuffle(messages)
+    report = rig.finish(len(messages), (rig.failure(n, ValueError(each)) for n, each in enumerate(messages)))
+    assert [cause.count for cause in report.causes] == [25, 1, 1, 1, 1]
+    assert {cause.message for cause in report.causes[1:]} == set(real)
+
+
+def test_the_errors_of_pydantic_are_told_apart_by_field_and_kind(rig):
+    class User(pydantic.BaseModel):
+        email: str
+        age: int
+
+    def failure(index, fields):
+        with pytest.raises(pydantic.ValidationError) as raised:
+            User(**fields)
+        return rig.outcome(index, "failed", error=raised.value)
+
+    given = [*({"age": n} for n in range(3)), *({"email": "a", "age": word} for word in "xy"), {"email": "a"}]
+    lines = text.summary(rig.finish(6, map(failure, range(6), given)))
+    assert [
+        line.partition(" (at")[0].replace("ValidationError: 1 validation error for ", "") for line in lines[3:8:2]
+    ] == [
+        "  3 x User: email: Field required",
+        "  2 x User: age: Input should be a valid integer, unable to parse string as an integer",
+        "  1 x User: age: Field required",
+    ]
 
 
 def test_a_report_of_many_failures_is_bounded_says_so_and_keeps_every_index(rig):
@@ -200,7 +253,7 @@ def test_progress_is_steady_and_storing_slows_down(rig):
         rig.record([rig.outcome(tick)])
         reporter.tick()
     assert len(rig.log) == pytest.approx(360, abs=5)
-    assert rig.log[1].text == "fetch: 100/72,000 done (0%), 0 failed, 0 skipped, 4 running, 10/s, 1 h 59 min left"
+    assert rig.log[1].text == "fetch: 100/72,000 done (0%), 0 failed, 0 skipped, 4 running, 10/s, about 1 h 59 min left"
     assert 240 < len(rig.sent) < 310
 
 
@@ -219,6 +272,72 @@ def test_kept_items_do_not_flatter_the_rate(rig):
     rig.record([rig.outcome(index, kept=index < 900) for index in range(920)])
     reporter.tick()
     assert (pace_of(rig.report).items_per_second, pace_of(rig.report).seconds_left) == (4, 20)
+
+
+def test_stored_outcomes_count_as_kept_only_once_checked_and_the_time_left_goes_by_those_that_were(rig):
+    reporter = rig.start(201, presumed=range(200))
+    rig.now = 1
+    rig.record([rig.outcome(200)])
+    reporter.tick()
+    assert (rig.report.counts.done, rig.report.counts.unchecked, pace_of(rig.report).seconds_left) == (1, 196, None)
+    rig.now = 10
+    rig.record([rig.outcome(index, kept=index % 5 == 0) for index in range(40)], settled=range(40))
+    reporter.tick()
+    assert text.progress(rig.report).startswith("41/201 done (20%), 8 kept, 156 stored and yet to be checked, ")
+    assert sum(rig.report.map.kept) == 8
+    assert pace_of(rig.report).seconds_left == pytest.approx(128 / 3.3, rel=0.05)
+
+
+def test_the_items_of_a_source_that_hang_in_a_retry_are_running_and_not_kept(rig):
+    reporter = rig.start(None, presumed=range(100))
+    rig.extent.reach(10)
+    rig.record([rig.outcome(index, kept=True) for index in range(6)], settled=range(6))
+    rig.now = 1
+    reporter.tick()
+    assert (rig.report.counts, rig.report.without_outcome) == (Counts(kept=6, running=4, unchecked=94), 4)
+
+
+@pytest.mark.parametrize("width", [1, 4, 16])
+def test_the_time_left_of_slow_items_falls_between_their_waves(rig, width):
+    reporter, end = rig.start(40, concurrency=width), 30 * -(-40 // width)
+    for rig.now in range(1, end):
+        if rig.now % 30 == 0:
+            first = (rig.now // 30 - 1) * width
+            rig.record([rig.outcome(index, seconds=30) for index in range(first, first + width)])
+        reporter.tick()
+        report = rig.report
+        if report.counts.done:
+            assert pace_of(report).seconds_left == pytest.approx(
+                end - report.seconds, rel=0.08, abs=report.timeline.step
+            )
+        else:
+            assert pace_of(report).seconds_left is None
+
+
+def test_the_slowest_items_are_named_by_their_keys(rig):
+    outcomes = [rig.outcome(0, key="a-0", seconds=2), rig.outcome(1, key="a-1", label="Ann"), rig.outcome(2, key=9)]
+    assert [item.label for item in rig.finish(3, outcomes).slowest] == ["a-0", "Ann", None]
+
+
+def test_items_that_run_wait_for_a_retry_or_have_not_started_are_named(rig):
+    block = Block([0, 1, 2, 3], [{"n": n, "password": "p"} for n in range(4)], [()] * 4, keys=["a", "b", "c", None])
+    running, rig.now = Running(), time.monotonic()
+    reporter = rig.start(9, longest_running=lambda _: [(task_of(block, 1), rig.now)], due_retries=running.due_retries)
+    reporter.expect(block)
+    running.note_retry(Outcome(None, block.single(2), [None], {0: OSError("busy")}, attempts=2), rig.now + 61)
+    rig.record([rig.outcome(0)])
+    rig.now += 1
+    reporter.tick()
+    assert [(item.key, item.preview, item.is_running, item.attempts) for item in rig.report.unfinished] == [
+        ("b", None, True, None),
+        ("c", None, False, 2),
+        (None, "{'n': 3, 'password': '***'}", False, None),
+    ]
+    assert ", 1 waiting for a retry, " in text.progress(rig.report)
+    assert text.summary(rig.report)[-2:] == ["Waiting for a retry:", "  in 1 min 0 s  fetch[2] (c): OSError: busy"]
+    rig.now += 61
+    reporter.tick()
+    assert (rig.report.counts.retrying, rig.report.unfinished[1].error) == (0, None)
 
 
 def test_a_failing_channel_costs_one_warning_and_not_the_task(rig):
@@ -267,14 +386,14 @@ def test_a_stored_report_of_version_1_can_be_read():
     report = decode(SAMPLE)
     assert list(report.failed_indexes()) == [13, 18]
     assert text.summary(report)[0] == "fetch failed after 1 s: 10 items, 8 succeeded, 2 failed"
-    assert msgspec.json.decode(msgspec.json.encode(encode(report))) == SAMPLE
+    assert_same(report, SAMPLE)
 
 
 def test_a_stored_report_with_all_that_version_2_added_can_be_read():
     stored = json.loads(Path(__file__).with_name("report-v2-live.json").read_text())
     report = decode(stored)
     assert text.progress(report).endswith("running longest: fetch[19] (batch of 1) for 4.5 s")
-    assert msgspec.json.decode(msgspec.json.encode(encode(report))) == stored
+    assert_same(report, stored)
 
 
 @pytest.mark.parametrize(
@@ -297,7 +416,7 @@ def test_progress_over_an_input_of_unknown_length_gives_no_share_and_no_time_lef
     rig.now += 10
     rig.record([rig.outcome(index) for index in range(30)])
     reporter.tick()
-    assert rig.log[-1].text == "fetch: 30/40 done (so far), 0 failed, 0 skipped, 4 running, 3.1/s"
+    assert rig.log[-1].text == "fetch: 30/40 done (so far), 0 failed, 0 skipped, 4 running, 3/s"
     assert (rig.report.total, rig.report.is_total_known, len(rig.report.map.success)) == (40, False, 40)
 
 
