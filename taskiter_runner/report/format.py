@@ -76,6 +76,8 @@ class Timeline(msgspec.Struct, omit_defaults=True):
     failed: list[int]
     width: list[int] = []
     """For an adaptive task, how many calls could run at once at the end of each step."""
+    last: float | None = None
+    """When the last item ended, in seconds into the try."""
 
 
 class TimedItem(msgspec.Struct):

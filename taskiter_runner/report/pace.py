@@ -32,7 +32,7 @@ def pace_of(report: Report) -> Pace:
         return Pace(sum(ended) / report.seconds if report.seconds > 0 else 0.0, None, *percentiles)
     # Slow items end in waves. The time since the last is work towards the next, unless that is overdue.
     last = max((at for at, count in enumerate(ended) if count), default=0)
-    underway = min(max(0.0, report.seconds - (last + 1) * step), percentiles[-1] or 0.0)
+    underway = min(max(0.0, report.seconds - (report.timeline.last or (last + 1) * step)), percentiles[-1] or 0.0)
     first = _recent_start(report, last)
     seconds = report.seconds - underway - first * step
     rate = sum(ended[first:]) / seconds if seconds > 0 else 0.0

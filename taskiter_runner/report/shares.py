@@ -150,6 +150,7 @@ def _timeline(shares: Sequence[Report], offsets: list[float], seconds: float) ->
     whole = Timeline(step, [0] * steps, [0] * steps, [0] * steps if shares[0].timeline.width else [])
     for share, offset in zip(shares, offsets, strict=True):
         part = share.timeline
+        whole.last = whole.last if part.last is None else max(whole.last or 0, offset + part.last)
         widths: dict[int, int] = {}
         for number, (ended, failed) in enumerate(zip(part.ended, part.failed, strict=True)):
             at = min(int((offset + (number + 0.5) * part.step) / step), steps - 1)

@@ -60,6 +60,7 @@ class Statistics:
         self.timeline.ended[-1] += len(rows)
         self.timeline.failed[-1] += counts[FAILED]
         if rows:
+            self.timeline.last = round(elapsed, 3)
             self._add_latencies(ordered := sorted(rows.microseconds))  # type: ignore[type-var, arg-type]
             self._add_slowest(rows, ordered)  # type: ignore[arg-type]
 

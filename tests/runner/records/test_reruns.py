@@ -76,7 +76,7 @@ def test_a_task_that_failed_keeps_the_failures_that_were_not_chosen(dags, steer,
         return [each and [(one.key, str(one.fault)) for one in each.failed_entries()] for each in past]
 
     two, seven = ("k2", "ValueError: 2 is bad"), ("k7", "ValueError: 7 is bad")
-    assert with_rest(stack.url, stack.login("admin"), failures) == [[two, seven], [seven], None]
+    assert with_rest(stack.url, stack.login("admin"), failures) == [[two, seven], [seven], []]
 
 
 def test_outcomes_that_are_gone_are_refused(dags, steer, rerun, calls):

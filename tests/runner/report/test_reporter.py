@@ -101,7 +101,9 @@ def test_a_few_quoted_words_and_statuses_are_told_apart_and_ids_are_not(rig, kin
     ]
     for report in (whole, add_up(shares, "failed")):
         assert [cause.count for cause in report.causes] == counts
-        assert [cause.varies for cause in report.causes] == [len(counts) == 1 or "CRM" in messages[0]] * len(counts)
+        assert [cause.varies for cause in report.causes] == [len(counts) == 1 or "CRM" in str(messages[0])] * len(
+            counts
+        )
         known = {cause.id for cause in report.causes}
         assert [failure.cause for failure in report.failures] == [ids_of(one.fault).among(known) for one in outcomes]
 
@@ -307,9 +309,7 @@ def test_the_time_left_of_slow_items_falls_between_their_waves(rig, width):
         reporter.tick()
         report = rig.report
         if report.counts.done:
-            assert pace_of(report).seconds_left == pytest.approx(
-                end - report.seconds, rel=0.08, abs=report.timeline.step
-            )
+            assert pace_of(report).seconds_left == pytest.approx(end - report.seconds, rel=0.07, abs=1)
         else:
             assert pace_of(report).seconds_left is None
 
