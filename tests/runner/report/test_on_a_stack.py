@@ -181,7 +181,7 @@ def test_a_task_can_be_followed_through_its_run_its_wait_for_a_retry_and_a_clear
     dags.set_variable("gate", "open")
     run.wait_for("gated", "up_for_retry")
     assert list(overview().report.failed_indexes()) == [4]
-    assert overview().on_clear.startswith("The retry runs at least the 1 failed item,")
+    assert overview().on_clear.startswith("The retry runs at least the 1 failed item.")
 
     dags.sql("UPDATE dag SET is_paused = true WHERE dag_id = 'waiting'")
     run.clear("gated")
