@@ -99,6 +99,8 @@ class Block(Columnar):
     """Its source no longer gives it, so it was made from that row."""
     kept_steps: list[Any] = []
     """For an item of a group that has to run, what stands of its steps."""
+    took: list[int] = []
+    """In an incremental task, the flags for what its attempts have read from their context."""
     members: list[Member] = []
     """If it is on its way to a step."""
     common: list[dict[str, Any] | None] = []

@@ -237,7 +237,7 @@ class PlainFingerprinter:
         if (data := callables.carried_by(value)) is None:
             data = callables.full_name(type(value)), self._reduced(value), getattr(value, "__wrapped__", None)
         functions = callables.functions_of(value) if self._counted == "item" else []
-        code = [_compiled(function.__code__) for function in functions]
+        code = [compiled(function.__code__) for function in functions]
         return Outline(ascii(callables.full_name(value)), [(data, code)])
 
     def _code(self, value: Any) -> Outline | str:
@@ -247,7 +247,7 @@ class PlainFingerprinter:
         if isinstance(value, functools.partial):
             return Outline("", [(value.func, value.args, value.keywords)])
         function = inspect.unwrap(value)
-        return _compiled(function.__code__) if hasattr(function, "__code__") else name_of(type(value))
+        return compiled(function.__code__) if hasattr(function, "__code__") else name_of(type(value))
 
     def _lazy(self, sequence: Sequence[Any]) -> str:
         digest = blake2b(digest_size=16)
@@ -263,9 +263,10 @@ class PlainFingerprinter:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(code: CodeType) -> str:
+def compiled(code: CodeType) -> str:
+    """Return the canonical text of some code, which comments and layout don't change."""
     text = PlainFingerprinter("code").text
-    constants = [_compiled(each) if isinstance(each, CodeType) else text(each) for each in code.co_consts]
+    constants = [compiled(each) if isinstance(each, CodeType) else text(each) for each in code.co_consts]
     return text((code.co_code, code.co_names, constants))
 
 

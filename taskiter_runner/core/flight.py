@@ -69,34 +69,10 @@ class Flight:
     """Whoever changes it holds its lock. The values that a running step takes don't change, and need none."""
 
     __slots__ = (
-        *(
-            "_graph",
-            "_holds_all",
-            "_nodes",
-            "_outdated",
-            "_ruled_out",
-            "_try_number",
-            "_waiting",
-            "arguments",
-            "began",
-            "busy",
-            "errors",
-            "fan_outs",
-        ),
-        *(
-            "has_context",
-            "has_particulars",
-            "held",
-            "item",
-            "kept",
-            "label",
-            "lock",
-            "rows",
-            "states",
-            "unsaved",
-            "xcoms",
-        ),
-    )
+        "_graph", "_holds_all", "_nodes", "_outdated", "_ruled_out", "_try_number", "_waiting", "arguments", "began",
+        "busy", "errors", "fan_outs", "has_context", "has_particulars", "held", "item", "kept", "label", "lock", "rows",
+        "states", "took", "unsaved", "xcoms",
+    )  # fmt: skip
 
     def __init__(self, graph: Graph, item: Slice, try_number: int, now: float) -> None:
         size = len(graph.nodes)
@@ -117,6 +93,8 @@ class Flight:
         self.kept: KeptSteps | None = None
         self.has_context = False
         """Whether a step has had one, and so may have used the item's index."""
+        self.took: list[tuple[int, int]] | None = [] if item.block.took else None
+        """In an incremental group, the steps that have read from their context, each with a flag for what."""
         self.has_particulars = False
         """Whether any step has done more than succeed at its first attempt in this try."""
         self._graph, self._nodes = graph, graph.nodes

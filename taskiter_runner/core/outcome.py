@@ -57,6 +57,8 @@ class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The fingerprint of a value in memory, if several steps come after it."""
     has_context: bool = False
     """If so, it may have used its item's index."""
+    took: int = 0
+    """In an incremental group, the flags for what it has read from that context."""
 
     @property
     def stamp(self) -> int:

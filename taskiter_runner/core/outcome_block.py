@@ -20,8 +20,6 @@ UNFINISHED = 5
 """The item has no outcome yet. A source has given it, or some of its steps have ended."""
 CALLED_BACK = 6
 """The callback that the item's earlier row owes has run."""
-REMOVED = 7
-"""The input no longer has its key, so nothing stands for that, and nothing is owed."""
 UPSTREAM_FAILED = 8
 """Only a step has this state."""
 
@@ -36,6 +34,12 @@ VALUE_HAS_SECRET = 8
 INPUT_HAS_SECRET = 16
 """The task found one, so that value is not shown to people."""
 INPUT_IS_MASKED = 32
+STILL_FRESH = 64
+"""An earlier run made it, and no Dag run has succeeded since."""
+OWES_EVENTS = 128
+"""An earlier run made it, and the task has not succeeded since."""
+TOOK_DAY, TOOK_TIMES, TOOK_RUN = 256, 512, 1024
+"""What an item of an incremental task has read from its context: ``ds``, the run's other dates, or anything else."""
 
 
 class OutcomeBlock(Columnar):
@@ -78,6 +82,11 @@ class OutcomeBlock(Columnar):
             return found
         following = iter(found).__next__
         return [following() if own is None else own for own in stored]
+
+    def are_fresh(self) -> list[bool]:
+        """Say of each row whether it was made since the last Dag run that succeeded."""
+        columns = zip(self.filled(self.run_ids), self.filled(self.flags), strict=True)
+        return [not run_id or bool((flags or 0) & STILL_FRESH) for run_id, flags in columns]
 
     def flag(self, position: int, flag: int) -> None:
         self.put("flags", position, (self.flags[position] or 0 if self.flags else 0) | flag)

@@ -15,7 +15,7 @@ from taskiter_runner.core.extent import checked_total
 from taskiter_runner.core.policy import ItemPolicy, is_template, label_fields
 from taskiter_runner.core.signature import Signature
 from taskiter_runner.define import calls, templated
-from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.calls import GeneratorCall, outputs_in
 from taskiter_runner.inputs.columns import check_iterable, refuse_generator
 from taskiter_runner.inputs.items import Product, Rows, check_row
 from taskiter_runner.items.recipe import Group, Recipe
@@ -24,6 +24,8 @@ from taskiter_runner.sdk.node import check_definable, loop_around
 from taskiter_runner.sdk.partials import IN_GROUP
 from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
+from taskiter_runner.storage.keys import RECORDS_KEY
+from taskiter_runner.storage.results.entries import selected_by
 
 OF_A_GROUP = ("key", "label", "tolerated_failures", "fail_fast", "keep_inputs", "revision", "incremental", "max_items")
 """The fields of an `ItemPolicy` that are about whole items. The others are about a step's calls."""
@@ -105,6 +107,8 @@ def checked(pattern: Pattern, inputs: Product | Rows, group: Group | None = None
         features.require(features.PROCESSES)
     recipe = Recipe(pattern, inputs, concurrency, policy or ItemPolicy(), group)
     templated.check_syntax(recipe)
+    if recipe.policy.incremental and (group or not IN_GROUP.get()):  # A step may have it from default_args.
+        _check_incremental(recipe)
     if isinstance(inputs, Product):
         # A step's key is of no use, and is refused unless it comes from default_args.
         _check_named_arguments(pattern, list(inputs.value), ItemPolicy() if IN_GROUP.get() else recipe.policy)
@@ -126,6 +130,29 @@ def _check_named_arguments(pattern: Pattern, own: list[str], policy: ItemPolicy)
             f"the cost of {task} takes {missing[0]!r}, which is none of its arguments; it can take {', '.join(own)} "
             "and those of .partial()"
         )
+
+
+def _check_incremental(recipe: Recipe) -> None:
+    mapped, inputs = recipe.pattern.mapped, recipe.inputs
+    features.require(features.INCREMENTAL)
+    if around := mapped.get_closest_mapped_task_group() or loop_around(mapped):
+        raise ValueError(
+            f"{mapped.task_id} can't be incremental inside {around.group_id}, where it has several instances in each "
+            "run. Iterate the whole group, or make one input of all its items"
+        )
+    if not (givers[-1].recipe if (givers := recipe.key_givers) else recipe).policy.key:
+        example = next(iter(inputs.value)) if isinstance(inputs, Product) else "id"
+        raise ValueError(
+            f"{mapped.task_id} is incremental, so its items need a key by which a later run knows them. Give it one, "
+            f'as in ItemPolicy(key="{{{example}}}"), or iterate over the result of a task that has one'
+        )
+    for task, key in XComArg.iter_xcom_references(outputs_in([inputs.value])):
+        state, fresh = selected_by(key) if key.startswith(RECORDS_KEY) else (None, None)
+        if state == "removed" or fresh is not None:
+            raise ValueError(
+                f"{mapped.task_id} iterates over what has changed in {task.task_id}, so it can't be incremental too: "
+                "all that has not changed would count as removed. Leave out incremental=True, or take the whole result"
+            )
 
 
 def _refuse_unsuitable(pattern: Pattern) -> None:

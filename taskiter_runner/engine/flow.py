@@ -219,6 +219,8 @@ class Flow:
         self, flight: Flight, at: int, row: StepRow, xcoms: XComs | None, value: Any, here: Queue | None
     ) -> None:
         row.has_context = flight.has_context
+        if flight.took:
+            row.took = sum({flag for step, flag in flight.took if step == at})
         with flight.lock:
             starts = flight.end(at, row, xcoms, value)
             has_ended = not flight.busy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
@@ -77,6 +77,10 @@ class GeneratorFunction:
             offered["params"] = private_copy(offered["params"])
         return self._function(*arguments.positional, **offered | arguments.named)
 
+    def names_from_context(self, arguments: Arguments) -> Collection[str]:
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
+        return KNOWN_CONTEXT_KEYS if takes_all else self._left_to_context(arguments)
+
     def _left_to_context(self, arguments: Arguments) -> list[str]:
         given = self._signature.bind_partial(*arguments.positional, **arguments.named).arguments
         return [name for name in self._signature.parameters if name in KNOWN_CONTEXT_KEYS and name not in given]
@@ -95,6 +99,11 @@ class GeneratorCall(Reference):
     def __init__(self, of: GeneratorFunction, arguments: Arguments) -> None:
         self.of = of
         self.arguments = of.checked(arguments)
+
+    def names_from_context(self) -> set[str]:
+        """Return those that it takes, or the calls among its arguments."""
+        own = self.of.names_from_context(self.arguments)
+        return {*own, *(name for each in self.inner for name in each.names_from_context())}
 
     def __repr__(self) -> str:
         return f"{self.of.name}(...)"  # A Dag's default_args are serialized through this text.

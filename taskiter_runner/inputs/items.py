@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from taskiter_runner.core.extent import MOST_ITEMS, checked_total
@@ -33,6 +34,11 @@ class Items(NamedTuple):
     """By index, if the input is one result."""
     reader: SourceReader | None = None
     """If the input has a source. It must be connected before `read`, and closed after it."""
+
+    def first(self, count: int) -> Items:
+        if self.total is not None:
+            return self._replace(total=min(self.total, count))
+        return self._replace(read=lambda indexes: islice(self.read(indexes), count))
 
 
 _NO_ITEMS = Items(0, lambda indexes: iter(()))

@@ -107,6 +107,7 @@ class Supply:
     """A resource in one try, which the first to ask for it opens. Until then this stands in its place."""
 
     name: str
+    resource: Resource[Any]
 
     def get(self) -> Any:
         raise NotImplementedError

@@ -10,6 +10,7 @@ from typing import Any
 from airflow.sdk.execution_time.context import OutletEventAccessors
 
 from taskiter_runner.core.block import Slice
+from taskiter_runner.items.context_reads import WatchedContext
 from taskiter_runner.items.fingerprints import ItemFingerprints
 from taskiter_runner.items.labels import Labels
 from taskiter_runner.items.parent import Parent
@@ -30,7 +31,10 @@ class Builder:
         self.step = parent.step
         self._pattern = pattern = parent.recipe.pattern
         self._factory = patterns.OperatorFactory(pattern, parent.node, parent.item_fields)
-        self._make_instance = instance_maker(parent.whole.ti, keeps_map_index=parent.is_in_mapped_group)
+        self.is_incremental = parent.whole.policy.incremental
+        self._make_instance = instance_maker(
+            parent.whole.ti, keeps_map_index=parent.is_in_mapped_group, is_watched=self.is_incremental
+        )
         self._templates = Templates(parent.node)
         self._extensions = (*pattern.mapped.template_ext, *(pattern.operator_arguments.get("templates_exts") or ()))
         plain_uses = named.find_in(pattern.function, pattern.operator_class)
@@ -111,7 +115,7 @@ class Builder:
         context["task_state_store"] = IndexedStateStore(context["task_state_store"], task)
         context["task_reschedule_count"] = task.reschedules
         context["map_index_template"] = self._label_template
-        return context
+        return WatchedContext(context, task.note_read) if self.is_incremental else context
 
     def render(self, given: Slice, context: Any, opened: Opened | None, copies: Copies) -> list[Any]:
         """Render the context's operator, and return the values of the fields that had anything to render."""

@@ -12,8 +12,9 @@ from airflow.sdk import XComArg
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block, Slice
 from taskiter_runner.core.canonical_text import Outline
+from taskiter_runner.inputs import own_code
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
-from taskiter_runner.items import previews
+from taskiter_runner.items import context_reads, previews
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.shared import SharedArguments
 from taskiter_runner.sdk.masking import describe
@@ -48,6 +49,8 @@ class ItemFingerprints:
         """Those of the parts of `inputs_digest`, by what a message calls them."""
         self.inputs_digest = self._digest_shared_inputs()
         """Covers what all indexes share. None if something in it has no fingerprint."""
+        if parent.whole.policy.incremental:
+            self._add_what_differs_between_runs()
 
     def take(self, block: Block) -> None:
         """Give its items the fingerprints of their arguments, which are final unless there is something to render."""
@@ -144,6 +147,23 @@ class ItemFingerprints:
         except Exception as error:
             self._warn_of_none("shared", f"The partial arguments of {self._parent.name}", error)
             return None
+
+    def _add_what_differs_between_runs(self) -> None:
+        """That is the code, and what resources and scripts take from the context. Items note their own reads."""
+        parent, pattern = self._parent, self._parent.recipe.pattern
+        values = [shared.values for shared in self._shared]
+        has_revision = parent.policy.revision is not None or parent.whole.policy.revision is not None
+        hooks = [parent.item_fields.get(name) for name in ("pre_execute", "post_execute")]
+        parts = {} if has_revision else own_code.digests_of([pattern.operator_class, pattern.function, values, hooks])
+        supplies = (supply for shared in self._shared for supply in shared.supplies)
+        flags = context_reads.flags_of(name for supply in supplies for name in supply.resource.names_from_context())
+        written = [*values[0].values(), getattr(getattr(pattern.function, "__code__", None), "co_consts", ())]
+        flags |= context_reads.flags_in_environment(str(each) for each in written if isinstance(each, str | tuple))
+        if flags:
+            taken = context_reads.values_for(parent.context, flags)
+            parts["what a resource or a script takes from the context"] = self._of_shared.digest(taken)[:12]
+        self.shared_digests |= parts
+        self.inputs_digest = self.inputs_digest and self._of_shared.digest([self.inputs_digest, parts])
 
     def _warn_of_none(self, topic: str, subject: str, error: BaseException) -> None:
         if topic not in self._warned:

@@ -11,6 +11,7 @@ from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.core.fingerprint import SCALARS
 from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.items import context_reads
 from taskiter_runner.items.task import IndexedTask
 from taskiter_runner.items.xcoms import encoded
 from taskiter_runner.sdk import execution, lineage, pattern
@@ -65,6 +66,8 @@ class FunctionTask(IndexedTask):
             made.update(arguments, templates_dict=None)
             taken = made if call.takes_all else {name: made[name] for name in call.names if name in made}
             vars(operator)["op_kwargs"] = taken
+            for flag in context_reads.flags_of(taken) if self.builder.is_incremental else ():
+                self.note_read(flag)
             context = self._set_once("_context", made)
         return context
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from airflow.sdk.definitions.xcom_arg import MapXComArg, PlainXComArg
+
 from taskiter_runner.core.policy import ItemPolicy
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
-from taskiter_runner.inputs.items import Product, Rows, in_order
+from taskiter_runner.inputs.items import Items, Product, Rows, in_order
 from taskiter_runner.sdk.pattern import Pattern
+from taskiter_runner.sdk.shapes import is_iterated
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,21 @@ class Recipe:
     def of_steps(self) -> list[Recipe]:
         """Those of its steps, of which a task is its own only one."""
         return [step.node.recipe_in_force() for step in self.group.steps] if self.group else [self]
+
+    @property
+    def key_givers(self) -> list[Any]:
+        """The iterated tasks through which its items inherit their keys, from the nearest to their maker."""
+        given = self.inputs.value
+        if isinstance(self.inputs, Product):
+            given = next(iter(given.values())) if len(given) == 1 else None
+        while isinstance(given, MapXComArg):
+            given = given.arg
+        node: Any = given.operator if isinstance(given, PlainXComArg) else None
+        return [node, *node.recipe.key_givers] if is_iterated(node) and not self.policy.key else []
+
+    def open(self, context: Any, check_stop: Callable[[], None]) -> Items:
+        items = self.inputs.open(context, check_stop)
+        return items if self.policy.max_items is None else items.first(self.policy.max_items)
 
     def digest(self) -> str:
         """Changes when the input or a partial argument is edited, and is the same in every process."""

@@ -50,6 +50,8 @@ class IndexedTask(Owner):
     render_error: Exception | None = None
     """Why `prepare` has left it without a fingerprint, if that may be for want of its resources."""
     reschedules = 0
+    took: frozenset[int] = frozenset()
+    """In an incremental task, the flags for what it has read from its context."""
     _is_rendering = False
     buffers: Collection[Buffer] = ()
     """One for each resource that it has got."""
@@ -239,6 +241,19 @@ class IndexedTask(Owner):
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any:
         """Templates ask the same thing for every item, so they share the answer."""
         return self.builder.parent.lookups.get(request, fetch) if self._is_rendering else fetch()
+
+    def note_read(self, flag: int) -> None:
+        """Its outcome serves another Dag run only if that has the same value for what the flag stands for."""
+        if flag in self.took or self._is_rendering or not self.builder.is_incremental:
+            return
+        given = self.slice
+        with _SETTING:
+            self.took |= {flag}
+            for member in given.members:
+                if (took := getattr(member.flight, "took", None)) is not None:  # A worker process has no flights.
+                    took.append((member.step, flag))
+            for at in given.positions if given.block.took and not given.members else ():
+                given.block.took[at] |= flag
 
     def first_poke(self) -> datetime:
         self._first_poke = self._first_poke or datetime.now(UTC)

@@ -57,6 +57,11 @@ _OF_THE_RUNNER = (
         f"{_BASES}.decorator:DecoratedOperator._handle_output self return_value",
         needed_for=features.ASSET_EVENTS,
     ),
+    *_used_by(
+        f"{_SDK}.other_runs",
+        *(f"{_COMMS}:{name}" for name in ("GetVariableKeys", "GetVariable", "PutVariable", "DeleteVariable")),
+        needed_for=features.INCREMENTAL,
+    ),
     *_used_by(f"{_SDK}.forked", "airflow.sdk._shared.secrets_masker:_secrets_masker", needed_for=features.PROCESSES),
     *_used_by(
         f"{_SDK}.in_memory",

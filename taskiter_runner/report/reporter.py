@@ -59,6 +59,7 @@ class Reporter:
     :param storing: Says how far storing has got, if that is what the task is waiting for.
     :param width: Says what the width is now, if it adapts.
     :param steps: Gives the counts of a group's steps.
+    :param of_runs: Gives the report's fields for an incremental task.
     """
 
     def __init__(
@@ -80,11 +81,12 @@ class Reporter:
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
         steps: Callable[[], list[StepCounts]] = list,
+        of_runs: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
-        self._steps = steps
+        self._steps, self._of_runs = steps, of_runs
         self._longest_running = longest_running
         self._unfinished, self._due_retries = unfinished, due_retries
         self._extent = extent
@@ -133,12 +135,18 @@ class Reporter:
             self._add_failures(failures)
 
     def record_kept(
-        self, indexes: Sequence[int], states: Sequence[int], failures: Sequence[FailedItem], settled: Iterable[int]
+        self,
+        indexes: Sequence[int],
+        states: Sequence[int],
+        failures: Sequence[FailedItem],
+        settled: Iterable[int],
+        unchanged: int = 0,
     ) -> None:
         """:param settled: The indexes at which items were presumed to be kept, that have now been reached."""
         with self._harmless("count finished items"):
             with self._counting:
                 self._statistics.add_kept(indexes, states, sum(1 for _ in settled))
+                self._statistics.counts.unchanged += unchanged
             self._add_failures(failures)
 
     def tick_until_closed(self) -> None:
@@ -227,6 +235,7 @@ class Reporter:
             counts = msgspec.structs.replace(statistics.counts, running=running)
             report = Report(
                 **self._constants,
+                **self._of_runs(),
                 state=state,
                 not_kept=self._not_kept(),
                 storing=self._storing_phase() if state == "running" else None,

@@ -34,10 +34,14 @@ def opening(report: Report, stored: int) -> str:
         parts.append(report.policy)
     if stored:
         parts.append(f"{plural(stored, 'outcome')} stored by earlier tries, kept where the item is unchanged")
+    if report.earlier_run:
+        parts.append(f"skipping what is unchanged since the run {report.earlier_run}")
     return f"Iterating {report.name}: {', '.join(parts)}" + (f". {_not_kept(report)}" if report.not_kept else "")
 
 
 def _not_kept(report: Report) -> str:
+    if report.is_incremental and not report.earlier_run:
+        return f"No outcome of an earlier run is kept: {report.not_kept}"
     return f"Stored outcomes run again: {report.not_kept}"
 
 
@@ -55,8 +59,9 @@ def progress(report: Report) -> str:
     counts, pace = report.counts, pace_of(report)
     share = f"{100 * counts.done // report.size if report.size else 100}%" if report.is_total_known else "so far"
     parts = [f"{counts.done:,}/{report.size:,} done ({share})"]
-    parts += [f"{counts.kept:,} kept"] if counts.kept else []
     parts += [f"{counts.unchecked:,} stored and yet to be checked"] if counts.unchecked else []
+    parts += [f"{counts.unchanged:,} unchanged"] if counts.unchanged else []
+    parts += [f"{counts.kept - counts.unchanged:,} kept"] if counts.kept > counts.unchanged else []
     parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
     if report.state == "running":
         calls = f" {'batch' if counts.running == 1 else 'batches'}" if report.batch_size else ""
@@ -134,7 +139,8 @@ def summary(report: Report) -> list[str]:
     counts, pace = report.counts, pace_of(report)
     parts = {
         "succeeded": counts.success,
-        "kept from earlier tries": counts.kept,
+        "unchanged": counts.unchanged,
+        "kept from earlier tries": counts.kept - counts.unchanged,
         "skipped": counts.skipped,
         "failed and tolerated" if report.state in ("success", "skipped") else "failed": counts.failed,
         "stored by earlier tries and not checked": counts.unchecked,
@@ -143,6 +149,7 @@ def summary(report: Report) -> list[str]:
     told = ", ".join(f"{count:,} {what}" for what, count in parts.items() if count or what == "succeeded")
     size = plural(report.size, "item") + ("" if report.is_total_known else " so far")
     lines = [f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {size}, {told}"]
+    lines[0] += "" if report.removed is None else f"; {plural(report.removed, 'key')} removed"
     lines += [f"The task's own error: {report.error}"] if report.error else []
     lines += [_not_kept(report)] if report.not_kept else []
     if pace.median_seconds is not None and pace.p95_seconds is not None:

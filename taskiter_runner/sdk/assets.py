@@ -43,6 +43,10 @@ class AssetEvents:
 
     def __init__(self) -> None:
         self.successes = 0
+        self.announced = 0
+        """How many of those are an earlier run's, which has emitted their events."""
+        self.is_of_items = False
+        """Whether the task emits nothing unless an item has run and succeeded."""
         self.datasets = lineage.Datasets()
         self.of_steps: list[Any] = []
         """The outlets that a group declares for its steps. Each counts only if its step has succeeded for some item."""
@@ -72,6 +76,7 @@ class AssetEvents:
         described = [[*asset, count] for asset, count in self._described.items()]
         events = json.dumps([list(self._outlets.values()), list(self._events.values())])
         stored = {"successes": self.successes, "events": events, "described": described}
+        stored |= {"announced": self.announced} if self.announced else {}
         return stored | {"datasets": datasets} if (datasets := self.datasets.to_stored()) else stored
 
     def merge(self, stored: dict[str, Any]) -> None:
@@ -80,9 +85,12 @@ class AssetEvents:
         self._described = described
         self.datasets.add(stored.get("datasets", ()))
         self.successes += stored["successes"]
+        self.announced += stored.get("announced", 0)
 
     def add_to(self, message: Any) -> None:
         """Complete the message that reports the task's success."""
+        if self.is_of_items and self.announced == self.successes:
+            message.task_outlets = []
         if self.of_steps:
             unproven = set(map(_identity, execution.asset_profiles(self.of_steps))) - self._outlets.keys()
             message.task_outlets = [
@@ -92,7 +100,7 @@ class AssetEvents:
         events = dict(self._events)
         for outlet in message.task_outlets:
             # An item that says nothing emits a bare event. Airflow adds one only if no other is there.
-            if 0 < self._described[outlet.name, outlet.uri] < self.successes:
+            if 0 < self._described[outlet.name, outlet.uri] < self.successes - self.announced:
                 bare = {"dest_asset_key": {"name": outlet.name, "uri": outlet.uri}, "extra": {}}
                 events[_identity(bare)] = bare
         added = [outlet for identity, outlet in self._outlets.items() if identity not in declared]

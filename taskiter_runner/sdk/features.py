@@ -44,6 +44,7 @@ CLASSIC_OPERATORS = _refused("Only decorated functions can iterate, and no opera
 DAG_TEST = _refused("Iterated tasks can't run under dag.test()")
 EXPANDING = _refused(".expand() can't take an iterated task's result")
 GROUPS = _refused("Task groups can't iterate")
+INCREMENTAL = _refused("Tasks can't be incremental")
 ITERATE_KWARGS = _refused(".iterate_kwargs() is unavailable")
 LATE_WIPE = _refused("Iterated tasks can't run with both clear_on_success and a worker's state_store_backend")
 MAPPED_VALUES = _refused("Iterated tasks can't take a mapped task's values, or be in a mapped task group or a loop")

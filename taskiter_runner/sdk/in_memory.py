@@ -54,6 +54,9 @@ class _Server:
                 return comms.VariableResult(key=key, value=self._variables[key])
             case comms.GetVariable():
                 return comms.ErrorResponse(error=ErrorType.VARIABLE_NOT_FOUND)
+            case comms.GetVariableKeys(prefix=prefix):
+                keys = [key for key in self._variables if key.startswith(prefix or "")]
+                return comms.VariableKeysResult(keys=keys, total_entries=len(keys))
             case comms.DeleteVariable(key=key):
                 self._variables.pop(key, None)
                 return comms.OKResponse(ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime
 from typing import Any, Protocol
@@ -10,7 +11,10 @@ from typing import Any, Protocol
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import ConfigDict
 
+from taskiter_runner.core.outcome_block import TOOK_RUN
+
 _set = object.__setattr__
+_OF_ITS_RUN = frozenset({"run_id", "id", "start_date", "end_date", "log_url", "mark_success_url", "model_dump"})
 
 
 class InstanceOwner(Protocol):
@@ -25,6 +29,7 @@ class InstanceOwner(Protocol):
     def xcoms(self) -> Any: ...
     def pull(self, request: Hashable, fetch: Callable[[], Any]) -> Any: ...
     def first_poke(self) -> datetime: ...
+    def note_read(self, flag: int) -> None: ...
 
     @property
     def as_step(self) -> Any:
@@ -61,6 +66,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
             return self._own_value(key, k)
         if call := self._call_that_has(task_ids, dag_id, *a, **k):
             return call.pull(self, task_ids, key, k)
+        _indexed(self).note_read(TOOK_RUN)
         request = (task_ids, dag_id, key, *a)
         if k.get("map_indexes") == self.index:  # No other item will ask for this.
             return _parent(self).xcom_pull(*request, **k)
@@ -74,6 +80,7 @@ class IndexedTaskInstance(RuntimeTaskInstance):
             return self._own_value(key, k)
         if self._call_that_has(task_ids, dag_id, *a, **k):
             return await asyncio.to_thread(lambda: self.xcom_pull(task_ids, dag_id, key, *a, **k))
+        _indexed(self).note_read(TOOK_RUN)
         return await _parent(self).axcom_pull(task_ids, dag_id, key, *a, **k)
 
     def get_relevant_upstream_map_indexes(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,14 +115,35 @@ class IndexedTaskInstance(RuntimeTaskInstance):
         )
 
 
-def instance_maker(parent: RuntimeTaskInstance, *, keeps_map_index: bool) -> Callable[[InstanceOwner, Any], Any]:
+class WatchedTaskInstance(IndexedTaskInstance):
+    """That of an incremental task, which notices if an item reads what differs between Dag runs."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OF_ITS_RUN and is_on_behalf_of_item():
+            _indexed(self).note_read(TOOK_RUN)
+        return object.__getattribute__(self, name)
+
+
+def is_on_behalf_of_item() -> bool:
+    """For a method that notices a read: say whether its caller's counts."""
+    caller = sys._getframe(2)
+    is_ours = caller.f_globals.get("__name__", "").startswith(("taskiter_runner.", "pydantic."))
+    return not is_ours and caller.f_code.co_name != "context_to_airflow_vars"
+
+
+def instance_maker(
+    parent: RuntimeTaskInstance, *, keeps_map_index: bool, is_watched: bool = False
+) -> Callable[[InstanceOwner, Any], Any]:
     """Return a function from an indexed task and its operator to its ``ti``. Validation would take 50 times as long."""
     fields = parent.__dict__
     private = dict(parent.__pydantic_private__ or {})
     given = {*parent.model_fields_set, "index"}
+    kind = WatchedTaskInstance if is_watched else IndexedTaskInstance
 
     def make(indexed: InstanceOwner, operator: Any) -> IndexedTaskInstance:
-        ti = object.__new__(IndexedTaskInstance)
+        ti = object.__new__(kind)
         own = {**fields, "task": operator, "index": indexed.index}
         if not keeps_map_index:
             own["map_index"] = indexed.index

@@ -11,8 +11,9 @@ RECORDS_KEY = "taskiter.records"
 """
 The XCom with a try's `Account`. All whose keys begin like this go past the XCom backend, so that REST can read them.
 
-What ``records()`` refers to is this, a colon and a state. Nothing is stored there.
+What ``records()`` refers to is this, a colon and what it selects. Nothing is stored there.
 """
+REMOVALS_KEY = f"{RECORDS_KEY}.removals"
 PAGE_KEY = "taskiter.page"
 COMBINED_KEY = "taskiter.keys"
 """The handle of all that the items have pushed, if that has too many keys for each to have an XCom."""

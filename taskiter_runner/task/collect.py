@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from taskiter_runner.inputs.upstreams import is_skipped
 from taskiter_runner.items.keys import Keys
+from taskiter_runner.report.text import plural
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import COMBINED_KEY, SHARE_KEY
@@ -18,6 +20,7 @@ from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.summary import Summary, read_summary
 from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 from taskiter_runner.task import conclude, handles
+from taskiter_runner.task.incremental import Incremental
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread import identity
@@ -30,6 +33,7 @@ _SUMMARIES_AT_ONCE = 64
 
 def collect(job: Job, across: int) -> conclude.Conclusion:
     finals.begin(job.ti)
+    incremental = Incremental(job) if job.policy.incremental else None
     join = Join(job.name, across)
     join.check_states(_states(job, join.shares_id))
     present = identity.of(job)
@@ -43,8 +47,12 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
         "Collected %s items from %s: %s skipped, %s failed. To run them again, clear %s with downstream tasks",
         *(f"{shares[0].total:,}", join.shares_id, f"{results.skipped:,}", f"{results.failed:,}", join.shares_id),
     )
-    if not shares[0].total:
+    if not shares[0].total and (incremental is None or is_skipped(job.recipe.inputs.value, job.context)):
         return conclude.without_items(job)
+    if incremental:
+        incremental.collect(results.handle, acrosses.numbers(across), identity.layout(present, across))
+        if incremental.removed is not None:
+            log.info("%s removed", plural(incremental.removed, "key"))
     handles.push_handles(job, results)
     job.stop.check()
     return conclude.with_results(job, results)

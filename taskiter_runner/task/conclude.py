@@ -100,7 +100,7 @@ def after_items(
         return _without_result(job, storing, of_input)
     if of_teardown is not None and not totals.has_too_many_failures:
         return _without_result(job, storing, of_teardown)
-    if not (indexes := totals.extent.indexes):
+    if not (indexes := totals.extent.indexes) and not job.policy.incremental:
         recorder.followups.finish()
         publish_records(publisher, "skipped")
         return without_items(job)
@@ -117,7 +117,7 @@ def after_items(
         raise RuntimeError("the last checkpoint can't be stored, and some items' callbacks wait for it")
     saver.wait_for_followups()
     saving = in_background(saver.save)
-    handle = publisher.publish(Conclusion(_skip_if_all(totals.skipped, len(indexes))).state)
+    handle = publisher.publish(Conclusion(_skip_if_all(job, totals.skipped, len(indexes))).state)
     saving.result()
     saver.save()  # It raises if the outcomes have lost their trust meanwhile, and then the handle lacks them.
     results = handles.Results(
@@ -125,7 +125,7 @@ def after_items(
     )
     (job.share.hand_over if job.share else handles.push_handles)(job, results)
     job.stop.check()
-    saver.checkpoint.end(is_finished=True)
+    saver.checkpoint.end(is_finished=not job.policy.incremental)  # After a clear, that one keeps its outcomes.
     conclusion = Conclusion() if job.share else with_results(job, results)
     _arrange_clean_up(job, conclusion, saver.checkpoint)
     return conclusion
@@ -157,15 +157,17 @@ def with_results(job: Job, results: handles.Results) -> Conclusion:
     children, group = job.node.downstream_list, job.recipe.group
     skipped = [child for child in children if follows_a_skip(child, job, results)]
     has_more_to_give = len(skipped) < len(children) or (group is not None and results.assets.has_outlets)
-    if not has_more_to_give and (skip := _skip_if_all(results.skipped, results.handle.items)):
+    if not has_more_to_give and (skip := _skip_if_all(job, results.skipped, results.handle.items)):
         return Conclusion(skip)
     skip_children(job, skipped, results)
+    results.assets.is_of_items = job.policy.incremental
     results.assets.of_steps = [outlet for step in group.steps for outlet in step.field("outlets")] if group else []
     return Conclusion(None, results.assets)
 
 
-def _skip_if_all(skipped: int, items: int) -> AirflowSkipException | None:
-    return AirflowSkipException("Every item was skipped") if skipped == items else None
+def _skip_if_all(job: Job, skipped: int, items: int) -> AirflowSkipException | None:
+    """An incremental task is not skipped, as the tasks that read what it has removed must run."""
+    return AirflowSkipException("Every item was skipped") if skipped == items and not job.policy.incremental else None
 
 
 def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) -> None:
@@ -174,7 +176,8 @@ def _arrange_clean_up(job: Job, conclusion: Conclusion, checkpoint: Checkpoint) 
 
     def clean_up() -> None:
         wipe_backend()
-        checkpoint.discard()
+        if checkpoint.header.finished:
+            checkpoint.discard()
 
     conclusion.clean_up = clean_up
     # The supervisor reports a skip only after this process has ended, so that is as late as it can be done.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 
-from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError
+from airflow.sdk.exceptions import AirflowFailException, AirflowNotFoundException, AirflowRuntimeError
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import MOST_IN_A_BLOCK, Block
@@ -34,7 +34,7 @@ class Intake:
     """
     The feed's thread calls `next_block`. Any may `halt`, and `drain`.
 
-    :param listing: If the input is a source.
+    :param listing: If the input is a source, and the task is not incremental.
     """
 
     def __init__(
@@ -55,6 +55,8 @@ class Intake:
         self.doubt: Exception | None = None
         """Why an item that has a stored success can neither be kept nor run."""
         self.has_kept = False
+        self.has_unnamed = False
+        """In an incremental task: whether an item has failed before its key was known."""
         self._builder = builder = steps.builder
         self._steps, self._is_retry = steps, is_retry
         self._origin, self._reader, self._extent, self._listing = items.origin, reader, extent, listing
@@ -109,6 +111,8 @@ class Intake:
                 self._reader.halt()
             if block:
                 self._builder.fingerprints.take(block)
+                if self._builder.is_incremental:
+                    self._check_keys(block)
                 self._extent.reach(block.indexes[-1] + 1)
                 if self._stored:
                     block.stored_rows = self._stored.rows_for(block)
@@ -116,9 +120,21 @@ class Intake:
                     self._listing.note(block)
             return block
 
+    def _check_keys(self, block: Block) -> None:
+        block.took = [0] * len(block)
+        for key, error in zip(block.filled(block.keys), block.filled(block.errors), strict=True):
+            if type(key) is not str and error is None:
+                raise AirflowFailException(
+                    f"{self._builder.parent.name} is incremental, and its input has not come with keys; "
+                    "give it an ItemPolicy(key=...) of its own"
+                )
+            self.has_unnamed |= type(key) is not str
+
     def _next_of_remainder(self) -> Block | None:
         """Return the next items of earlier tries that the source no longer gives."""
         try:
+            if self._listing is None and self._reader.cut_short:
+                raise self._reader.cut_short
             block = self._listing.next_of_remainder(self._reader.cut_short) if self._listing else None
         except CutShort as cut:
             self.error = cut.__cause__
@@ -187,7 +203,7 @@ class Intake:
         cause = given.error or in_doubt.render_errors[0]
         assert cause is not None
         error = RuntimeError(
-            f"{name} has finished in an earlier try, and now its input can't be had to compare: "
+            f"{name} has finished before, and now its input can't be had to compare: "
             f"{describe(cause)}. Its outcome stays for the next try; to drop it, set a new ItemPolicy(revision=...)"
         )
         error.__cause__ = cause

@@ -19,6 +19,7 @@ from taskiter_runner.engine.running import Running
 from taskiter_runner.engine.threads import in_own_thread
 from taskiter_runner.inputs.blocks import BlockReader
 from taskiter_runner.inputs.items import Items
+from taskiter_runner.inputs.upstreams import is_skipped
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.store import write_absence
@@ -32,6 +33,7 @@ from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task import conclude, gil, resuming, upstream_runs, watch, workers
 from taskiter_runner.task.closing import Closing
+from taskiter_runner.task.incremental import Claiming, Incremental
 from taskiter_runner.task.intake import Intake
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.lanes import Lanes, rate_of, width_of
@@ -58,6 +60,7 @@ class Iteration:
         self._engine: Engine | None = None
         self._closing: Closing | None = None
         self._intake: Intake | None = None
+        self._incremental: Incremental | None = None
         self._reporter: Reporter | None = None
         self._storing: conclude.Storing | None = None
         self._closings = iter([True])
@@ -74,22 +77,26 @@ class Iteration:
         job, stop = self._job, self._job.stop
         stop.check()
         finals.begin(job.ti)
+        # Its claim comes first, as that says what has become of the XComs of the try before.
+        self._incremental = incremental = Incremental(job) if job.policy.incremental else None
         upstreams = in_background(upstream_runs.of, job)
         items, extent = self._open_input()
-        if not extent.possible:
+        if not extent.possible and (incremental is None or is_skipped(job.recipe.inputs.value, job.context)):
             self._close_report("empty")
             self._conclusion = conclude.without_items(job)
             return
         conclude.warn_of_long_expansion(job, extent.total)
         steps, ledger = Steps(job), Ledger(extent.possible)
         builder = steps.builder
-        this_try = resuming.this_try(job, builder.fingerprints, upstreams.result())
         stored = StoredOutcomes(extent.possible, len(extent.indexes))
-        checkpoint = (resumption := resuming.resume(job, this_try, ledger, stored)).checkpoint
+        before = incremental.begin(job, steps, ledger, stored) if incremental else upstreams.result()
+        this_try = resuming.this_try(job, builder.fingerprints, before)
+        checkpoint = (resumption := resuming.resume(job, this_try, ledger, stored, incremental)).checkpoint
         builder.state_names.resume((checkpoint.header.basis or this_try.basis).began, stored.restarts_of)
-        if next(stored.presumed(), None) is not None or (job.steps and stored):
+        has_inherited = incremental is not None and incremental.earlier.run_id is not None
+        if next(stored.presumed(), None) is not None or (job.steps and stored) or has_inherited:
             job.resources.guard_files()
-        listing = Listing(builder, ledger, stored, checkpoint.header) if items.reader else None
+        listing = Listing(builder, ledger, stored, checkpoint.header) if this_try.has_source and items.reader else None
         admission = self._admission(extent)
         lanes = Lanes(job, steps, admission)
         self._reporter = reporter = self._open_report(extent, admission, lanes, ledger, stored, resumption, builder)
@@ -100,7 +107,8 @@ class Iteration:
         recorder = Recorder(builder, ledger, stored, totals, reporter, listing, lanes)
         saver = Saver(recorder, checkpoint, stop, partial(_check_shared_values, steps, pool), listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
-        publisher = Publisher(job, recorder, saver, this_try, is_share=bool(job.share), has_names=has_names)
+        conditions = incremental.conditions if incremental else None
+        publisher = Publisher(job, recorder, saver, this_try, conditions, is_share=bool(job.share), has_names=has_names)
         self._storing = conclude.Storing(recorder, saver, publisher)
         stop.thread("reporter", reporter.tick_until_closed)
         is_all_remote = len(steps.in_processes) == len(steps.factories)
@@ -110,7 +118,8 @@ class Iteration:
         self._intake = intake = Intake(
             steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
         )
-        feed = Feed(intake, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
+        upstream = Claiming(intake, incremental.claims) if incremental else intake
+        feed = Feed(upstream, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
         self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
         self._engine.run()
         stop.check()
@@ -120,6 +129,9 @@ class Iteration:
         saver.checkpoint.note_flush(job.resources.flush())
         of_input = intake.error or intake.doubt
         self._conclusion = conclude.after_items(job, self._storing, of_input=of_input, of_teardown=of_teardown)
+        if incremental and publisher.is_published:
+            is_read = extent.is_known and not (of_input or of_teardown or totals.unfinished or job.policy.max_items)
+            incremental.conclude(is_read=is_read, has_unnamed=intake.has_unnamed)
         self._close_report(self._conclusion.state, self._conclusion.own_error)
         if pulse:  # After a stop it beats on, as an item may still be running.
             pulse.end()
@@ -150,6 +162,9 @@ class Iteration:
         with suppress(Exception):
             saver.finish_followups()
         records.result()
+        if self._incremental and publisher.is_published:
+            with suppress(Exception):  # Then the next run keeps none of its outcomes.
+                self._incremental.conclude(is_read=False)
 
     def _open_report(
         self,
@@ -174,12 +189,17 @@ class Iteration:
             longest_running=lambda count: self._running.oldest(count),
             due_retries=lambda now: self._running.due_retries(now),
             unfinished=Unfinished(builder.labels, has_previews=job.policy.keep_inputs != "none"),
-            not_kept=lambda: resumption.not_kept or (self._storing.recorder.not_kept if self._storing else None),
+            not_kept=partial(self._not_kept, resumption),
+            of_runs=self._incremental.for_report if self._incremental else dict,
             storing=self._storing_in_words,
             width=(lambda: admission.width) if job.policy.adaptive else None,
             batch_size=job.policy.batch_size,
             steps=lanes.counts,
         )
+
+    def _not_kept(self, resumption: Resumption) -> str | None:
+        of_runs = self._incremental.earlier.not_kept if self._incremental else None
+        return of_runs or resumption.not_kept or (self._storing.recorder.not_kept if self._storing else None)
 
     def _storing_in_words(self) -> str | None:
         if self._storing is None:
@@ -198,7 +218,7 @@ class Iteration:
         job = self._job
         if job.share:
             return job.share.open(job)
-        items = job.recipe.inputs.open(job.context, job.stop.check)
+        items = job.recipe.open(job.context, job.stop.check)
         return items, Extent(items.total)
 
     def _admission(self, extent: Extent) -> Admission:

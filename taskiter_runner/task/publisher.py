@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from taskiter_runner import options
 from taskiter_runner.core.outcome_block import CODES, SUCCESS
@@ -24,6 +25,7 @@ from taskiter_runner.storage.results.format import (
     FINISHED_STATES,
     VERSION,
     Account,
+    Conditions,
     Handle,
     Link,
     to_stored,
@@ -53,12 +55,23 @@ class Publisher:
     """
 
     def __init__(
-        self, parent: Parent, recorder: Recorder, saver: Saver, this_try: Try, *, is_share: bool, has_names: bool
+        self,
+        parent: Parent,
+        recorder: Recorder,
+        saver: Saver,
+        this_try: Try,
+        conditions: Conditions | None,
+        *,
+        is_share: bool,
+        has_names: bool,
     ) -> None:
         self._parent = parent
         self._recorder = recorder
         self._saver = saver
-        self._try = this_try
+        self._try, self._conditions = this_try, conditions
+        self.is_published = False
+        """Whether the account of the try's end is stored."""
+        self._references: dict[str, Any] = {}
         self._is_share = is_share
         self._node = parent.node.dag.get_task(parent.name)
         """For a share, its collector."""
@@ -79,14 +92,15 @@ class Publisher:
         """Store the account of a try that has ended, and return the handle in it."""
         self._closed.set()
         with self._lock:
-            self._outlasts_stop = outlasts_stop
+            self._outlasts_stop, self.is_published = outlasts_stop, False
             self._recorder.cut_last_rows()
             self._recorder.ledger.mask_again(0, self._recorder.ledger.end)
             is_setup = self._node.is_setup  # However it ends, its teardown reads what there is.
-            if (state in FINISHED_STATES or is_setup) and (keys := self._recorder.totals.keys):
+            if (state in FINISHED_STATES or is_setup or self._conditions) and (keys := self._recorder.totals.keys):
                 self.pushed = self.write_pushed(self.pushes(), keys)
             handle = self._store(state, error)
-            if state not in FINISHED_STATES and (references := self._xcoms.references):
+            self.is_published = True
+            if state not in FINISHED_STATES and (references := self._xcoms.references | self._references):
                 orphans.note(CheckpointStorage(self._parent.ti, self._parent.context["task_state_store"]), references)
             if is_setup and state == "failed" and not (self._is_share or outlasts_stop):
                 handles.push_handles(self._parent, handles.Results(handle, self.pushed))
@@ -112,9 +126,10 @@ class Publisher:
         # Airflow gathers a key from the instances of a group or the passes of a loop, so there each needs an XCom.
         combines = is_all and not (parent.is_in_mapped_group or is_in_loop(self._node))
         pushes = ((index, wanted(pushed)) for index, pushed in in_order)
-        return keyed.write(
-            XComWriter(parent.ti, self._check_stop), pushes, combines=combines, may_inline=not self._is_share
-        )
+        writer = XComWriter(parent.ti, self._check_stop)
+        links = keyed.write(writer, pushes, combines=combines, may_inline=not self._is_share)
+        self._references |= writer.references
+        return links
 
     def _sections_of(self, state: int, part: Part) -> Sections:
         return Sections(state, part, self._recorder.ledger, self._xcoms, may_inline=not self._is_share)
@@ -144,12 +159,13 @@ class Publisher:
             code=self._try.code,
             loop_pass=loop.index if (loop := self._parent.context.get("loop")) else None,
             clear_number=self._parent.context["dag_run"].clear_number,
-            has_source=self._parent.recipe.inputs.source is not None,
+            has_source=self._try.has_source,
             has_custom_state_store=is_state_store_custom(),
             basis=header.basis,
             map_index=ti.map_index,
             error=error,
             steps=[step.name for step in group.steps] if (group := self._parent.recipe.group) else [],
+            conditions=self._conditions,
         )
         stored = self._xcoms.shrunk(to_stored(account), keep=ACCOUNT_FIELDS, under=RECORDS_KEY)
         self._check_stop()

@@ -30,7 +30,7 @@ from taskiter_runner.items.builder import Builder
 from taskiter_runner.report.reporter import Reporter
 from taskiter_runner.report.text import plural
 from taskiter_runner.storage.ledger import Ledger
-from taskiter_runner.storage.resuming.stored import HAS_EXTRAS, Losses, StoredOutcomes
+from taskiter_runner.storage.resuming.stored import EARLIER_RUN, HAS_EXTRAS, UNANNOUNCED, Losses, StoredOutcomes
 from taskiter_runner.storage.row_index import RowIndex
 from taskiter_runner.storage.segments import MOST_ROWS, Cutter
 from taskiter_runner.task.followups import Followup, Followups
@@ -231,7 +231,10 @@ class Recorder:
         failures = _failures_in(
             self.ledger.gather([rows[at] for at in failed], ["records"]), [kept.indexes[at] for at in failed]
         )
-        self._reporter.record_kept(kept.indexes, states, failures, [*repeated, *stored.settle(rows)])
+        announced = stored.count_from(EARLIER_RUN, rows)
+        unchanged = announced + stored.count_from(UNANNOUNCED, rows)
+        self._reporter.record_kept(kept.indexes, states, failures, [*repeated, *stored.settle(rows)], unchanged)
+        self.totals.assets.announced += announced
         self.totals.add(states, failures, OutcomeBlock([]))
         for _, block in self.ledger.in_blocks(
             [row for row in rows if stored.flags[row] & HAS_EXTRAS], ("records", "pushes")

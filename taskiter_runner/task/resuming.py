@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 
 from airflow.sdk.configuration import conf
 
@@ -18,6 +19,7 @@ from taskiter_runner.storage.checkpoints.resumption import Resumption
 from taskiter_runner.storage.checkpoints.trust import REVISION, Try
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
+from taskiter_runner.task.incremental import Incremental
 
 log = logging.getLogger("taskiter")
 
@@ -25,7 +27,8 @@ log = logging.getLogger("taskiter")
 def this_try(parent: Parent, fingerprints: ItemFingerprints, upstreams: dict[str, str] | None) -> Try:
     ti, retries = parent.ti, parent.node.retries or 0
     first = max(1, min(ti.try_number, ti.max_tries - retries + 1))
-    has_source = parent.recipe.inputs.source is not None
+    # What an incremental task's source no longer gives is removed, and not owed.
+    has_source = parent.recipe.inputs.source is not None and not parent.policy.incremental
     shared = dict(fingerprints.shared_digests)
     shared[REVISION] = Fingerprinter("name").digest(parent.policy.revision)[:12]  # Also if the others have none.
     return Try(
@@ -50,13 +53,17 @@ def this_try(parent: Parent, fingerprints: ItemFingerprints, upstreams: dict[str
     )
 
 
-def resume(parent: Parent, this: Try, ledger: Ledger, stored: StoredOutcomes) -> Resumption:
+def resume(
+    parent: Parent, this: Try, ledger: Ledger, stored: StoredOutcomes, incremental: Incremental | None
+) -> Resumption:
     storage = CheckpointStorage(parent.ti, parent.context["task_state_store"])
     resumption = Resumption(storage, ledger, stored, this, parent.stop.check)
-    if this.number == 1:
-        resumption.run()
+    rerun = Rerun(storage, start_of(parent.context), parent.stop.check) if this.number > 1 else None
+    checkpoint = resumption.run(rerun, partial(incremental.inherit, this) if incremental else None)
+    if incremental:
+        incremental.resume(checkpoint, this)
+    if rerun is None:
         return resumption
-    checkpoint = resumption.run(rerun := Rerun(storage, start_of(parent.context), parent.stop.check))
     orphans.purge(storage)
     if rerun:
         log.info("This is a rerun of chosen items, and the other outcomes of try %s are kept", rerun.account.try_number)

@@ -95,6 +95,8 @@ class RowMaker:
         if self._is_group:  # What its steps have left stands however the item has ended.
             rows.steps, rows.pushes, rows.assets = (list(map(column, outcomes)) for column in _OF_STEPS)
             rows.flags = [HAS_PUSHES if pushed else None for pushed in rows.pushes]
+        elif any(items.took):
+            rows.flags = [flags or None for flags in items.took]
         first = 0
         for each in outcomes if any(map(_HAS_PARTICULARS, outcomes)) else ():
             if each.has_particulars:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import copy
+import re
+from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from jinja2 import TemplateNotFound
 
 from taskiter_runner.core.graph import Node
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.sources import Source
 from taskiter_runner.inputs.step_values import Known, OfItem
+from taskiter_runner.items import context_reads
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.items.recipe import Step
 from taskiter_runner.sdk.isolation import members
 from taskiter_runner.sdk.pattern import Pattern
 from taskiter_runner.sdk.xcom_args import Reference
+
+_PULLED = re.compile(r"""xcom_pull\(\s*(?:task_ids\s*=\s*)?['"]?([^'",)]*)""")
 
 
 def wiring_of(step: Step, node: Node, pattern: Pattern, taken: Any) -> Any:
@@ -56,6 +62,19 @@ def rendered_for_no_item(template: str, step: Parent) -> str:
     except Exception:  # It needs an item.
         pass
     return template
+
+
+def read_by(template: str, step: Parent) -> str:
+    """For one that needs an item: return its text and what it may take from the context, for a later run to compare."""
+    if template.endswith(tuple(step.recipe.pattern.mapped.template_ext)):
+        environment = step.node.get_template_env()
+        with suppress(TemplateNotFound):  # Its items fail.
+            template = environment.loader.get_source(environment, template)[0]
+    words = set(re.findall(r"\w+", template))
+    steps = {each.node.task_id for each in step.whole.recipe.group.steps}  # type: ignore[union-attr]
+    if not steps.issuperset(_PULLED.findall(template)):
+        words.add("run_id")
+    return repr((template, context_reads.values_for(step.context, context_reads.flags_of(words))))
 
 
 def texts_in(value: Any) -> list[str]:

@@ -15,6 +15,7 @@ from taskiter_runner.inputs import upstreams
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.inputs.items import Product, Rows
 from taskiter_runner.inputs.step_values import Known, OfItem, StepOutput, StepValue, leaves_in, with_leaves
+from taskiter_runner.items import context_reads
 from taskiter_runner.items.builder import Builder
 from taskiter_runner.items.factory import TaskFactory
 from taskiter_runner.items.parent import Parent
@@ -22,10 +23,11 @@ from taskiter_runner.items.recipe import Group, Step
 from taskiter_runner.items.steps import StepPlan, reference_for
 from taskiter_runner.sdk.node import references_in
 from taskiter_runner.sdk.pattern import Pattern
+from taskiter_runner.storage.results.format import Conditions
 from taskiter_runner.task import listing_call
 from taskiter_runner.task.children import steps_behind
 from taskiter_runner.task.job import Job
-from taskiter_runner.task.step_digests import rendered_for_no_item, texts_in, wiring_of
+from taskiter_runner.task.step_digests import read_by, rendered_for_no_item, texts_in, wiring_of
 
 _NAMES_AN_INDEX = re.compile(r"\.(?:map_)?index\b").search
 
@@ -42,6 +44,8 @@ class Steps:
         self.uses_index = False
         """Whether a step's template may depend on where its item stands."""
         self._job = job
+        self._whole = [self.builder.fingerprints.inputs_digest]
+        self._of_steps: dict[str, str | None] = {}
         if job.recipe.group is None:
             self.factories.append(TaskFactory(self.builder))
         else:
@@ -51,6 +55,9 @@ class Steps:
     def in_processes(self) -> dict[int, TaskFactory]:
         numbered = enumerate(self.factories)
         return {number: each for number, each in numbered if each.builder.parent.policy.run_in == "process"}
+
+    def conditions(self, key: str) -> Conditions:
+        return Conditions(key, _joined(self._whole), self._of_steps, context_reads.values_for(self._job.context))
 
     def check_shared_values(self) -> None:
         for factory in self.factories:
@@ -101,6 +108,17 @@ class Steps:
         self.builder.take_in(
             dict(zip(names, builders, strict=True)), wiring | {"the step that is returned": group.result}
         )
+        digests = self.builder.fingerprints.shared_digests
+        self._whole += [
+            digests.get("a partial argument of the group"),
+            "" if group.result is None else names[group.result],
+        ]
+        for at, step in enumerate(group.steps):
+            own = [number for number, name in enumerate(names) if number == at or name == f"the input of {step.name}"]
+            parts = [builders[number].fingerprints.inputs_digest for number in own]
+            parts += [digests.get(names[at]), *(digests.get(f"a template of {names[number]}") for number in own)]
+            # Its wiring has other steps by their positions.
+            self._of_steps[step.name] = _joined([*parts, *(names[parent] for parent in graph.nodes[at].parents)])
 
     def _add(self, parent: Parent, plan: StepPlan, pattern: Pattern, taken: dict[str, Any]) -> None:
         plan = replace(plan, taken=taken, late=set(), owned=_owned(plan, taken))
@@ -119,7 +137,12 @@ class Steps:
         texts, files = texts_in(written), tuple(pattern.mapped.template_ext)
         templates = sorted({text for text in texts if "{{" in text or "{%" in text or text.endswith(files)})
         self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in templates)
-        self._rendered.append([rendered_for_no_item(text, parent) for text in templates])
+        rendered = [rendered_for_no_item(text, parent) for text in templates]
+        if builder.is_incremental:
+            rendered += [
+                read_by(text, parent) for text, shown in zip(templates, rendered, strict=True) if text == shown
+            ]
+        self._rendered.append(rendered)
         self.factories.append(TaskFactory(builder))
 
     def _split(self, pattern: Pattern) -> tuple[Pattern, dict[str, Any]]:
@@ -174,6 +197,10 @@ def _graph_of(job: Job, group: Group, taken: list[Any], stored: list[bool]) -> G
     children = job.node.dag.get_task(job.name).downstream_list
     outside = {at for child in children for at in steps_behind(child, job.name, group) or ()}
     return Graph(tuple(nodes), group.result, tuple(sorted(outside)))
+
+
+def _joined(digests: list[str | None]) -> str | None:
+    return None if None in digests else Fingerprinter("name").digest(digests)
 
 
 def _is_called_once(step: Step, policy: ItemPolicy) -> bool:

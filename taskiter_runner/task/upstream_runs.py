@@ -25,6 +25,8 @@ log = logging.getLogger("taskiter")
 
 def of(parent: Parent) -> dict[str, str] | None:
     """Return them by what a change of each means, or None if they can't be had."""
+    if parent.policy.incremental:  # Its upstreams run again in each Dag run, and that counts for nothing.
+        return {}
     try:
         found = {upstream_name(task_id): runs for task_id, runs in _runs(parent).items()}
         if source := parent.recipe.inputs.source:

@@ -37,7 +37,9 @@ class Rest:
     def rerun(self, task_id, *options):
         """Return the command's exit code, or None if it was killed, and what it printed."""
         rerun.add_arguments(parser := argparse.ArgumentParser())
-        arguments = parser.parse_args([DAG_ID, RUN_ID, task_id, "--url", "http://airflow.invalid", *options])
+        arguments = parser.parse_args(
+            [DAG_ID, self._server.run_id, task_id, "--url", "http://airflow.invalid", *options]
+        )
         client = partial(httpx.AsyncClient, transport=httpx.MockTransport(self._carry))
         with (
             mock.patch.object(httpx, "AsyncClient", client),
@@ -80,7 +82,7 @@ class Rest:
             case "GET", ["dags", _]:
                 return 200, {"dag_id": DAG_ID, "is_paused": False}
             case "GET", ["dags", _, "dagRuns", _]:
-                return 200, {"dag_run_id": RUN_ID, "state": "running", "queued_at": self._server.queued_at}
+                return 200, {"dag_run_id": self._server.run_id, "state": "running", "queued_at": self._server.queued_at}
             case "POST", ["dags", _, "clearTaskInstances"]:
                 return 200, _page("task_instances", [_described(vars(each)) for each in self._clear(body)], {})
             case "GET", ["dags", _, "dagRuns", _, "taskInstances", task_id, "listMapped"]:

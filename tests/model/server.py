@@ -1,4 +1,4 @@
-"""Airflow's database, scheduler and Execution API for one Dag run, as the installed minor version has them."""
+"""Airflow's database, scheduler and Execution API for one Dag, as the installed minor version has them."""
 
 import itertools
 import json
@@ -57,14 +57,21 @@ def refusal(**detail):
 
 
 class Server:
-    """For one thread at a time."""
+    """
+    One Dag run. For one thread at a time.
 
-    def __init__(self):
+    :param beside: Another run of the same Dag.
+    """
+
+    def __init__(self, run_id=RUN_ID, beside=None):
+        self.run_id, self.state = run_id, "running"
+        self.runs, self.variables = (beside.runs, beside.variables) if beside else ({}, {"region": "north"})
+        self.runs[run_id] = self
         self.instances = {}
         self.clear_number, self.queued_at = 0, RUN_AFTER
         self.written = []
         """Each instance, key and value that has come through either API."""
-        self._ticks = itertools.count(1)
+        self._ticks = beside._ticks if beside else itertools.count(1)
 
     def now(self):
         """It gains speed, so that no two tries take equally long."""
@@ -121,7 +128,7 @@ class Server:
         return DagRun(
             **dict.fromkeys(dates, RUN_AFTER),
             dag_id=DAG_ID,
-            run_id=RUN_ID,
+            run_id=self.run_id,
             end_date=None,
             clear_number=self.clear_number,
             run_type="manual",
@@ -150,8 +157,12 @@ class Server:
     def admit(self, ti, ti_id, request):
         """Return a function that carries a write out. Airflow checks the caller only as the request comes in."""
         is_xcom = "XCom" in (kind := type(request).__name__)
-        if ti_id != ti.id and (HAS_ATTEMPTS or not is_xcom):
+        if ti_id != ti.id and (HAS_ATTEMPTS or "Store" in kind):
             raise refusal(status_code=410 if HAS_ATTEMPTS else 404)
+        if kind == "PutVariable":
+            return lambda: self.variables.update({request.key: request.value})
+        if kind == "DeleteVariable":
+            return lambda: self.variables.pop(request.key, None)
         values = self._addressed(request).xcoms if is_xcom else ti.store
         if kind.startswith("Delete"):
             return lambda: values.pop(request.key, None)
@@ -182,16 +193,25 @@ class Server:
             case "GetXComSequenceItem":
                 return comms.ErrorResponse(error=ErrorType.XCOM_NOT_FOUND)
             case "GetTaskStates":
-                states = {_state_key(each): each.state for each in self._chosen(request)}
-                return comms.TaskStatesResult(task_states={RUN_ID: states} if states else {})
+                runs = [run for run in self.runs.values() if run.run_id in (request.run_ids or self.runs)]
+                states = {run.run_id: {_state_key(each): each.state for each in run._chosen(request)} for run in runs}
+                return comms.TaskStatesResult(task_states={run_id: own for run_id, own in states.items() if own})
+            case "GetDRCount":
+                runs = filter(None, map(self.runs.get, request.run_ids))
+                return comms.DRCount(count=sum(run.state in request.states for run in runs))
             case "GetTICount":
                 states = [each.state or "null" for each in self._chosen(request)]
                 return comms.TICount(count=sum(not request.states or each in request.states for each in states))
             case "GetTaskBreadcrumbs":
                 ended = [each for _, each in sorted(self.instances.items()) if each.state in ENDED]
                 return comms.TaskBreadcrumbsResult(breadcrumbs=[_breadcrumb(each) for each in ended])
+            case "GetVariable" if request.key in self.variables:
+                return comms.VariableResult(key=request.key, value=self.variables[request.key])
             case "GetVariable":
-                return comms.VariableResult(key=request.key, value="north")
+                return comms.ErrorResponse(error=ErrorType.VARIABLE_NOT_FOUND)
+            case "GetVariableKeys":
+                keys = [key for key in self.variables if key.startswith(request.prefix)]
+                return comms.VariableKeysResult(keys=keys, total_entries=len(keys))
             case "GetDagRun":
                 return comms.DagRunResult(**self.dag_run().model_dump())
             case "ValidateInletsAndOutlets":
@@ -203,10 +223,12 @@ class Server:
         raise NotModelled(f"the request {request!r}")
 
     def _addressed(self, request):
-        return self.instances.get((request.task_id, -1 if request.map_index is None else request.map_index))
+        run = self.runs.get(request.run_id)
+        return run and run.instances.get((request.task_id, -1 if request.map_index is None else request.map_index))
 
     def _sequence(self, request):
-        return [json.loads(each.xcoms[request.key]) for each in self.of(request.task_id) if request.key in each.xcoms]
+        instances = self.runs[request.run_id].of(request.task_id) if request.run_id in self.runs else []
+        return [json.loads(each.xcoms[request.key]) for each in instances if request.key in each.xcoms]
 
     def _chosen(self, request):
         return [

@@ -33,7 +33,7 @@ from taskiter_runner.core.ambient import threads
 from taskiter_runner.engine.children import GroupSignalDoubt
 
 from .histories import WRITES
-from .server import DAG_ID, RUN_ID, NotModelled, refusal
+from .server import DAG_ID, NotModelled, refusal
 
 _HASTE = 5
 """The product's polls and naps are so many times shorter."""
@@ -84,7 +84,7 @@ class Process:
         self._ti = ti = task_runner.RuntimeTaskInstance.model_construct(
             **{name: vars(instance)[name] for name in ("id", "task_id", "map_index", "try_number", "max_tries")},
             dag_id=DAG_ID,
-            run_id=RUN_ID,
+            run_id=self._server.run_id,
             dag_version_id=uuid.UUID(int=0),
             task=task,
             bundle_instance=SimpleNamespace(name="model", version=None, path="."),
@@ -151,7 +151,11 @@ class Process:
                 self.kill()
             self._sent[kind] += 1
             with self.alive():
-                return self._write(kind, request) if kind in WRITES else self._ask(kind, request)
+                return (
+                    self._write(kind, request)
+                    if kind in (*WRITES, "PutVariable", "DeleteVariable")
+                    else self._ask(kind, request)
+                )
 
     def _ask(self, kind, request):
         if kind == "TaskState":  # The supervisor holds it back until the process has ended.

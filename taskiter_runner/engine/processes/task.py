@@ -65,6 +65,8 @@ class ProcessTask(IndexedTask):
         self._give_back()
         self._label, self.is_unflushed = reply.label, reply.is_unflushed
         self.xcoms.update(reply.pushed)
+        for flag in reply.took:
+            self.note_read(flag)
         if reply.error is not None:
             raise reply.error.unpack()
         return reply

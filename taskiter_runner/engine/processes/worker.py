@@ -56,6 +56,7 @@ class WorkerReply(NamedTuple):
     label: str | None = None
     """Only if it comes from ``map_index_template``, which can read what the item put into its context."""
     is_unflushed: bool = False
+    took: frozenset[int] = frozenset()
     secrets: Sequence[str] = ()
     """Those that the worker has come to mask since its last reply."""
     changed: str | None = None
@@ -159,7 +160,7 @@ class Worker:
         outcome, task = self._outcomes.pop(), attempt.task
         label = task.label if task.builder.labels.needs_context else None
         task.release()
-        reply = WorkerReply(pushed=dict(task.xcoms), label=label, is_unflushed=task.is_unflushed)
+        reply = WorkerReply(pushed=dict(task.xcoms), label=label, is_unflushed=task.is_unflushed, took=task.took)
         if outcome.errors and outcome.has_raised:
             return reply._replace(error=PackedError.of(outcome.errors[0]))
         errors = {offset: PackedError.of(error) for offset, error in (outcome.errors or {}).items()}

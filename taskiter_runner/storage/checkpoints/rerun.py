@@ -11,7 +11,7 @@ from typing import Any
 from airflow.sdk.configuration import conf
 
 from taskiter_runner.core import packing
-from taskiter_runner.core.outcome_block import OutcomeBlock
+from taskiter_runner.core.outcome_block import OWES_CALLBACK, OutcomeBlock
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.sdk.background import in_background
 from taskiter_runner.sdk.features import airflow_version
@@ -83,8 +83,9 @@ class Rerun:
         return {key for request in self._found.values() for key in request.copied if key.startswith(PAGE_KEY)}
 
     def copied_blocks(self) -> Iterator[OutcomeBlock]:
-        """Yield the rows that the `account` was made from. Raises `ResultUnavailable`."""
-        return whole_blocks(self.account, self._page)
+        """Yield the rows that the `account` was made from. They owe nothing any more. Raises `ResultUnavailable`."""
+        blocks = whole_blocks(self.account.result, self.account.pushed, self._page)
+        return (block.without_flags(OWES_CALLBACK) for block in blocks)
 
     def overtaken(self, taken_over: Container[str]) -> list[reruns.Request]:
         """Return the requests whose items were promised a run, and whose clear another has overtaken."""

@@ -30,7 +30,7 @@ from taskiter_runner.storage.checkpoints.trust import Try
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.reruns import Request, chosen_by
 from taskiter_runner.storage.resuming import loading
-from taskiter_runner.storage.resuming.stored import StoredOutcomes
+from taskiter_runner.storage.resuming.stored import Losses, StoredOutcomes
 from taskiter_runner.storage.segments import Segment
 
 log = logging.getLogger("taskiter")
@@ -55,7 +55,8 @@ class Resumption:
         self._check_stop = check_stop
         self._readers: list[StreamReader] = []
 
-    def run(self, rerun: Rerun | None = None) -> Checkpoint:
+    def run(self, rerun: Rerun | None = None, inherit: Callable[[], None] | None = None) -> Checkpoint:
+        """:param inherit: Adds the rows of earlier runs."""
         this, found = self._try, self._read_header(is_rerun=bool(rerun))
         self._check_stop()  # A read that the stop broke off may be why the inputs seem to differ.
         is_begun = rerun is not None and found and not rerun.latest.keys().isdisjoint(found.reruns)
@@ -68,6 +69,9 @@ class Resumption:
             source = source if objection.remembers_items else None
         if found and source is not found:
             headers.discard(self._storage, found)
+        self._stored.losses = source.losses if isinstance(source, Header) else Losses()
+        if inherit:
+            inherit()
         if isinstance(source, Header):
             self._load(source, is_rerun=bool(rerun))
         else:
@@ -121,7 +125,6 @@ class Resumption:
             ) from error
 
     def _load(self, earlier: Header, *, is_rerun: bool) -> None:
-        self._stored.losses = earlier.losses
         self._readers = [StreamReader(self._storage, each, self._refuse_to_go_without) for each in earlier.streams]
         problems: list[Exception] = []
         for reader in self._readers:

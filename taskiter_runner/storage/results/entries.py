@@ -7,22 +7,25 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Literal, NamedTuple, get_args
 
 from taskiter_runner.core.keys import Key, Origin
 from taskiter_runner.core.outcome import Fault, State, StepRow
-from taskiter_runner.core.outcome_block import SKIPPED, STATES, UPSTREAM_FAILED, OutcomeBlock
+from taskiter_runner.core.outcome_block import SKIPPED, STATES, STILL_FRESH, UPSTREAM_FAILED, OutcomeBlock
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 
 RecordState = Literal["success", "skipped", "failed", "unfinished"]
 RECORD_STATES: tuple[RecordState, ...] = get_args(RecordState)
+AnyState = RecordState | Literal["removed"]
 
 _RAREST_FIRST: tuple[State, ...] = ("failed", "skipped", "success")
 _COLUMNS = attrgetter(
-    "keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags", "steps", "reasons"
+    *("keys", "labels", "previews", "faults", "tries", "attempts", "microseconds", "ran_at", "flags", "steps"),
+    *("reasons", "run_ids"),
 )
 _STEP_STATES: dict[int, str] = {**STATES, UPSTREAM_FAILED: "upstream_failed"}
 
@@ -59,6 +62,8 @@ class Entry(NamedTuple):
     flags: int | None = None
     step_rows: tuple[StepRow, ...] | None = None
     reason: str | None = None
+    run_id: str | None = None
+    """The Dag run in which it ran, if that is an earlier one."""
 
     @classmethod
     def at(cls, block: OutcomeBlock, position: int) -> Entry:
@@ -94,6 +99,10 @@ class Entry(NamedTuple):
             )
             for row in self.step_rows or ()
         }
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.state != "unfinished" and (self.run_id is None or self.has(STILL_FRESH))
 
     def has(self, flag: int) -> bool:
         return bool((self.flags or 0) & flag)
@@ -167,6 +176,13 @@ class Entries:
         stops = (reader.reach(indexes.start, segments) for reader in self._readers_for(state))
         return range(indexes.start, min([indexes.stop, *filter(None, stops)]))
 
+    def indexes_of(self, state: RecordState | None, *, fresh: bool) -> array[int]:
+        """Return those of the items that have run lately, or of those that an incremental task has not had to run."""
+        found = array("i")
+        for block in (block for each, reader in self.records.items() if state in (None, each) for block in reader):
+            found.extend(compress(block.indexes, map(fresh.__eq__, block.are_fresh())))
+        return array("i", sorted(found)) if len(self.records) > 1 else found
+
     def value_of(self, entry: Entry) -> str | None:
         return self.values.text_of(entry.index) if entry.state == "success" else None
 
@@ -189,12 +205,27 @@ def _entries_in(blocks: Iterable[OutcomeBlock]) -> Iterator[Entry]:
     return (entry for block in blocks for entry in Entry.all_in(block))
 
 
-def checked_state(state: object) -> RecordState | None:
+def checked_state(state: object) -> AnyState | None:
     """Return the state that a user has spelt."""
     spelt = state.strip().lower() if isinstance(state, str) else state
-    for known in RECORD_STATES:
+    states: tuple[AnyState, ...] = (*RECORD_STATES, "removed")
+    for known in states:
         if spelt == known or (spelt, known) in (("succeeded", "success"), ("failure", "failed")):
             return known
     if state is not None:
-        raise ValueError(f"state is {state!r}, but must be None or one of {', '.join(map(repr, RECORD_STATES))}")
+        raise ValueError(f"state is {state!r}, but must be None or one of {', '.join(map(repr, states))}")
     return None
+
+
+def selecting(state: object, fresh: object) -> str:
+    """Return the key of a reference to some records."""
+    if fresh not in (None, True, False):
+        raise ValueError(f"fresh is {fresh!r}, but must be True, False or None")
+    if (checked := checked_state(state)) == "removed" and fresh is not None:
+        raise ValueError('state="removed" gives only what has been removed lately; leave out fresh')
+    return f"{RECORDS_KEY}:{checked or ''}" + ("" if fresh is None else ":fresh" if fresh else ":unchanged")
+
+
+def selected_by(key: str) -> tuple[AnyState | None, bool | None]:
+    _, state, fresh, *_ = *key.split(":"), "", ""
+    return checked_state(state or None), fresh == "fresh" if fresh else None

@@ -67,6 +67,32 @@ class Handle(msgspec.Struct, omit_defaults=True):
     """Those of the task instance that has pushed it."""
 
 
+class Conditions(msgspec.Struct):
+    """What must be the same in a later Dag run for an incremental task's outcomes to count there."""
+
+    key: str
+    """A digest of the ``ItemPolicy.key``, which may be an upstream task's."""
+    whole: str | None
+    """One of the code and of what all items share, less the steps. None if some of that has no fingerprint."""
+    steps: dict[str, str | None]
+    """The same for each step."""
+    context: dict[str, str]
+    """By the flag that a row has if its item has read it, a part of the context."""
+
+
+class Removals(msgspec.Struct, omit_defaults=True):
+    """The keys that an incremental task has had and no longer has. Their rows are stored as successes, from index 0."""
+
+    version: int
+    try_number: int
+    map_index: int
+    removed: Handle
+    absent: Handle
+    """Those that may be missing only because an item has failed, here or upstream. They are not reported."""
+    unknown: str | None = None
+    """Why there may be others."""
+
+
 class Account(msgspec.Struct, kw_only=True):
     """What one task instance says of its items, while it runs and however it ends."""
 
@@ -96,6 +122,8 @@ class Account(msgspec.Struct, kw_only=True):
     """Why the try failed or was stopped, if that is no item's doing."""
     steps: list[str] = []
     """The names of a group's."""
+    conditions: Conditions | None = None
+    """Set if the task is incremental. Its `pushed` is then there however it has ended."""
 
     @property
     def since(self) -> int:

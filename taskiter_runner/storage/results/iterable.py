@@ -13,12 +13,14 @@ from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.keys import PUSHING, RESULT_CLASS
 from taskiter_runner.storage.results import passing
-from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
+from taskiter_runner.storage.results.entries import AnyState, Entries, selected_by, selecting
 from taskiter_runner.storage.results.fetching import fetch_for, whole_handle
 from taskiter_runner.storage.results.format import Handle, add_links, to_stored
 from taskiter_runner.storage.results.reader import Fetch, Fetched, PartReader
 from taskiter_runner.storage.results.records import ItemRecord, Records
+from taskiter_runner.storage.results.removals import removed_records
 from taskiter_runner.storage.results.sequence import StoredSequence
+from taskiter_runner.storage.xcom_access import XComOwner
 
 T = TypeVar("T", covariant=True)
 
@@ -64,9 +66,12 @@ class XComIterable(StoredSequence[T]):
         """Yield ``(index, value)``, where the index is that of the item which gave the value."""
         return ((index, codec.decode(text)) for index, text in self._values.texts())
 
-    def records(self, state: RecordState | None = None) -> Sequence[ItemRecord[T]]:
-        """Return a lazy sequence of every item's record in index order, or of those in one state."""
-        return Records(self._handles[0].task_id, self._entries(), checked_state(state))
+    def records(self, state: AnyState | None = None, *, fresh: bool | None = None) -> Sequence[ItemRecord[T]]:
+        """Return a lazy sequence of every item's record in index order, or of some, as for `records`."""
+        handle, (state, fresh) = self._handles[0], selected_by(selecting(state, fresh))
+        if state == "removed":
+            return removed_records(XComOwner(handle.dag_id, handle.run_id, handle.task_id), has_result=True)
+        return Records(handle.task_id, self._entries(), state, fresh=fresh)
 
     @property
     def failures(self) -> list[ItemFailure]:

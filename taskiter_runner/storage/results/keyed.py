@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import json
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby, repeat
@@ -17,12 +18,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from taskiter_runner.core.outcome_block import HAS_PUSHES, OWES_CALLBACK, OWES_FLUSH, SUCCESS, OutcomeBlock
+from taskiter_runner.core.outcome_block import HAS_PUSHES, OWES_FLUSH, OutcomeBlock
 from taskiter_runner.storage.keys import COMBINED_KEY
 from taskiter_runner.storage.results import pieces, writer
-from taskiter_runner.storage.results.entries import Entries, Entry
+from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
-from taskiter_runner.storage.results.format import Account, Handle, Link
+from taskiter_runner.storage.results.format import Handle, Link
 from taskiter_runner.storage.results.pieces import INLINE_BYTES
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 from taskiter_runner.storage.segments import MOST_BYTES, MOST_ROWS
@@ -82,30 +83,30 @@ def handle_for(key: str, combined: Handle) -> Handle | None:
     )
 
 
-def whole_blocks(account: Account, fetch: Fetch) -> Iterator[OutcomeBlock]:
-    """Yield the rows of a finished try with all their columns, in bounded memory. They owe nothing any more."""
-    entries = Entries(account.result, fetch)
-    by_key = {key: PartReader(links, fetch, "values") for key, links in account.pushed.items()}
-    for records in (block for reader in entries.records.values() for block in reader):
-        records, start, size = records.without_flags(OWES_CALLBACK | OWES_FLUSH | HAS_PUSHES), 0, 0
-        values, inputs, pushes = list[Any](), list[Any](), list[Any]()
-        has_inputs = Entry.at(records, 0).state in entries.inputs
-        for position, index in enumerate(records.indexes):
-            values.append(entries.values.text_of(index) if records.states[position] == SUCCESS else None)
-            inputs.append(entries.input_of(Entry.at(records, position)) if has_inputs else None)
-            pushes.append(pushed := _pushed_by(index, by_key) if by_key else None)
-            size += len(values[-1] or "") + len(inputs[-1] or "")
-            if pushed:
-                records.flag(position, HAS_PUSHES)
-                size += sum(map(len, pushed.values()))
-            if size > MOST_BYTES or position == len(records) - 1:
-                yield replace(records.cut(start, position + 1), values=values, inputs=inputs, pushes=pushes)
-                values, inputs, pushes, start, size = [], [], [], position + 1, 0
+def whole_blocks(result: Handle, pushed: ByKey, fetch: Fetch) -> Iterator[OutcomeBlock]:
+    """Yield the rows of an account with all their columns, holding one segment of each part at a time."""
+    entries = Entries(result, fetch)
+    by_key = {key: PartReader(links, fetch, "values") for key, links in pushed.items()}
+    for state, reader in entries.records.items():
+        values, inputs = entries.values if state == "success" else None, entries.inputs.get(state)  # type: ignore[arg-type]
+        readers = list(filter(None, [values, inputs, *by_key.values()]))
+        for records in reader:
+            indexes, start = records.indexes, 0
+            while start < len(indexes):
+                beyond = min(filter(None, [each.reach(indexes[start], 1) for each in readers]), default=indexes[-1] + 1)
+                block = records.cut(start, start := bisect_left(indexes, beyond, start + 1))
+                block.values, block.inputs = (each.texts_at(block.indexes) if each else [] for each in (values, inputs))
+                yield _with_pushes(block.without_flags(OWES_FLUSH | HAS_PUSHES), by_key)
 
 
-def _pushed_by(index: int, by_key: dict[str, PartReader]) -> dict[str, str] | None:
-    found = {key: text for key, reader in by_key.items() if (text := reader.text_of(index)) is not None}
-    return json.loads(found[COMBINED_KEY]) if COMBINED_KEY in found else found or None
+def _with_pushes(block: OutcomeBlock, by_key: dict[str, PartReader]) -> OutcomeBlock:
+    for key, reader in by_key.items():
+        for at, text in enumerate(reader.texts_at(block.indexes)):
+            if text is not None:
+                more = json.loads(text) if key == COMBINED_KEY else {key: text}
+                block.put("pushes", at, (block.pushes[at] or {}) | more if block.pushes else more)
+                block.flag(at, HAS_PUSHES)
+    return block
 
 
 def _by_item(lines: Iterable[tuple[tuple[int, str], str]]) -> Iterator[tuple[int, dict[str, Any]]]:

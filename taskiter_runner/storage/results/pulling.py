@@ -12,16 +12,17 @@ from airflow.sdk.execution_time.lazy_sequence import LazyXComSequence
 
 from taskiter_runner.core import current
 from taskiter_runner.core.graph import step_key
-from taskiter_runner.sdk import xcoms
+from taskiter_runner.sdk import other_runs, xcoms
 from taskiter_runner.sdk.shapes import is_group_read_from_outside
 from taskiter_runner.sdk.xcom_args import is_arg_set
 from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import ABSENCE_KEY, RECORDS_KEY
-from taskiter_runner.storage.results.entries import Entries, RecordState, checked_state
+from taskiter_runner.storage.results.entries import AnyState, Entries, selected_by
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
 from taskiter_runner.storage.results.format import VERSION, Account, Handle, joined
 from taskiter_runner.storage.results.iterable import XComIterable, handle_of, value_at_index
 from taskiter_runner.storage.results.records import Records
+from taskiter_runner.storage.results.removals import removed_records
 from taskiter_runner.storage.xcom_access import XComOwner
 
 _CUT_OFF = "the task is still running, or was killed before it could say how it ended"
@@ -90,7 +91,7 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
     """
     node, ti = reference.operator, context["ti"]
     if reference.key.startswith(RECORDS_KEY):
-        return _records(node, context, checked_state(reference.key.partition(":")[2] or None))
+        return _records(node, context, *selected_by(reference.key))
     try:
         value = stock(context)
     except XComNotFound:
@@ -106,7 +107,7 @@ def resolve(reference: Any, context: Any, stock: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]:
+def _records(node: Any, context: Any, state: AnyState | None, fresh: bool | None) -> Records[Any]:
     ti = context["ti"]
     accounts = accounts_of(*runners_of(node, ti))
     passes = [Entries(handle, fetch_for(handle)) for handle in _handles_in(accounts, node)]
@@ -117,7 +118,13 @@ def _records(node: Any, context: Any, state: RecordState | None) -> Records[Any]
         handles = [handle_of(each) for each in ([found] if isinstance(found, XComIterable) else found)]
         passes = [Entries(handle, fetch_for(handle)) for handle in handles if handle.items] or passes
         errors += _early_errors(*runners_of(node, ti))
-    return Records(node.task_id, passes, state, next(filter(None, errors), None))
+    error = next(filter(None, errors), None)
+    if state != "removed":
+        return Records(node.task_id, passes, state, error, fresh)
+    has_result = other_runs.task_states(node.dag_id, [node.task_id], ti.run_id).get(ti.run_id) == {
+        node.task_id: "success"
+    }
+    return removed_records(XComOwner(node.dag_id, ti.run_id, node.task_id), has_result=has_result, error=error)
 
 
 def runners_of(node: Any, ti: Any) -> tuple[XComOwner, int | None]:

@@ -82,6 +82,14 @@ class PartReader:
         """Return an index's value or input, still encoded."""
         return None if (found := self.find(index)) is None else getattr(found[0], self._part)[found[1]]
 
+    def texts_at(self, indexes: list[int]) -> list[str | None]:
+        """The same for many, in order."""
+        found = OutcomeBlock.joined(list(self.between(range(indexes[0], indexes[-1] + 1))))
+        texts: list[str | None] = getattr(found, self._part)
+        if found.indexes == indexes or not found:
+            return texts
+        return list(map(dict(zip(found.indexes, texts, strict=True)).get, indexes))
+
     def texts(self) -> Iterator[tuple[int, str]]:
         for block in self:
             yield from zip(block.indexes, getattr(block, self._part), strict=True)

@@ -15,7 +15,7 @@ from taskiter_runner.core.keys import Origin
 from taskiter_runner.core.outcome_block import INPUT_IS_MASKED
 from taskiter_runner.sdk import xcoms
 from taskiter_runner.storage import codec
-from taskiter_runner.storage.results.entries import Entries, Entry, RecordState, StepRecord
+from taskiter_runner.storage.results.entries import AnyState, Entries, Entry, RecordState, StepRecord
 from taskiter_runner.storage.results.sequence import StoredSequence
 
 T = TypeVar("T", covariant=True)
@@ -33,7 +33,7 @@ class ItemRecord(Generic[T]):
     key: str | int
     """From ``ItemPolicy.key``; else the key of the item that it came from; else its index."""
     label: str | None
-    state: RecordState
+    state: AnyState
     value: T | None
     input: dict[str, Any] | None
     """The item's own arguments, as far as ``ItemPolicy.keep_inputs`` keeps them."""
@@ -49,6 +49,10 @@ class ItemRecord(Generic[T]):
     """In a group, the step whose `error` that is."""
     steps: dict[str, StepRecord] = field(default_factory=dict)
     """By name, each after those that it follows."""
+    fresh: bool = True
+    """Whether it has run since the last Dag run that succeeded. If not, it is unchanged, unfinished or removed."""
+    run_id: str | None = None
+    """The Dag run in which it ran, if that is an earlier one."""
 
     def __post_init__(self) -> None:
         for name, step in self.steps.items():
@@ -64,20 +68,30 @@ class Records(StoredSequence[ItemRecord[T]]):
     """
 
     def __init__(
-        self, task_id: str, passes: Sequence[Entries], state: RecordState | None, error: str | None = None
+        self,
+        task_id: str,
+        passes: Sequence[Entries],
+        state: AnyState | None,
+        error: str | None = None,
+        fresh: bool | None = None,
     ) -> None:
         self.error = error
         """Why the task failed or was stopped, if that is no item's doing: its source, a resource, its timeout."""
         self._task_id = task_id
         self._passes = passes
-        self._state = state
-        self._starts = list(accumulate((entries.count(state) for entries in passes), initial=0))
+        self._shown = state
+        self._state: RecordState | None = "success" if state == "removed" else state
+        self._chosen = None if fresh is None else [each.indexes_of(self._state, fresh=fresh) for each in passes]
+        counts = (each.count(self._state) for each in passes) if self._chosen is None else map(len, self._chosen)
+        self._starts = list(accumulate(counts, initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __iter__(self) -> Iterator[ItemRecord[T]]:
-        return (_record(entries, entry) for entries in self._passes for entry in entries.all(self._state))
+        if self._chosen is not None:
+            return map(self._at, range(len(self)))
+        return (_record(entries, entry, self._shown) for entries in self._passes for entry in entries.all(self._state))
 
     async def __aiter__(self) -> AsyncIterator[ItemRecord[T]]:
         for start in range(0, len(self), _AWAITED_AT_ONCE):
@@ -85,26 +99,29 @@ class Records(StoredSequence[ItemRecord[T]]):
                 yield record
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} {f'{self._state} ' if self._state else ''}records of {self._task_id}>"
+        return f"<{len(self):,} {f'{self._shown} ' if self._shown else ''}records of {self._task_id}>"
 
     def _at(self, position: int) -> ItemRecord[T]:
         number = bisect_right(self._starts, position) - 1
+        return _record(self._passes[number], self._entry(number, position - self._starts[number]), self._shown)
+
+    def _entry(self, number: int, position: int) -> Entry:
         entries = self._passes[number]
-        return _record(entries, entries.at(self._state, position - self._starts[number]))
+        return entries.at(self._state, position) if self._chosen is None else entries.of(self._chosen[number][position])
 
     def _origins(self) -> Callable[[int], Origin] | None:
         if len(self._passes) != 1:  # Their keys would repeat.
             return None
-        return lambda position: self._passes[0].at(self._state, position).origin
+        return lambda position: self._entry(0, position).origin
 
 
-def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
+def _record(entries: Entries, entry: Entry, state: AnyState | None) -> ItemRecord[Any]:
     value, arguments = entries.value_of(entry), entries.input_of(entry)
     return ItemRecord(
         index=entry.index,
         key=entry.key,
         label=entry.label,
-        state=entry.state,
+        state=state or entry.state,
         value=None if value is None else codec.decode(value),
         input=None if arguments is None else {name: _argument(each) for name, each in json.loads(arguments).items()},
         error=None if entry.fault is None else str(entry.fault),
@@ -114,6 +131,8 @@ def _record(entries: Entries, entry: Entry) -> ItemRecord[Any]:
         input_is_masked=entry.has(INPUT_IS_MASKED),
         step=entry.fault.step if entry.fault else None,
         steps=entry.steps if entry.step_rows else {},
+        fresh=entry.is_fresh and state != "removed",
+        run_id=entry.run_id,
     )
 
 

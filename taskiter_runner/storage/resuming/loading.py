@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.sdk.xcom_keys import check_key
 from taskiter_runner.storage import codec
 from taskiter_runner.storage.ledger import Ledger
@@ -17,16 +18,17 @@ def restore(segment: Segment, ledger: Ledger, stored: StoredOutcomes) -> list[Ex
         records, values, pushes = segment.decode("records"), segment.decode("values"), segment.decode("pushes")
     except ValueError as error:
         return [error]
-    errors: dict[int, Exception] = {}
-    texts, pushed = records.filled(values.values), records.filled(pushes.pushes)
-    if pushes or codec.needs_serde("".join(filter(None, texts))):
-        for position, (text, own) in enumerate(zip(texts, pushed, strict=True)):
-            try:
-                _check(text or "", own or {})
-            except Exception as error:
-                errors[position] = error
+    errors = _unreadable(records.filled(values.values), records.filled(pushes.pushes))
     ledger.restore(segment, records.indexes)
     stored.add(records, errors)
+    return list(errors.values())
+
+
+def inherit(block: OutcomeBlock, ledger: Ledger, stored: StoredOutcomes) -> list[Exception]:
+    """The same for rows of an earlier run, before any others."""
+    errors = _unreadable(block.filled(block.values), block.filled(block.pushes))
+    stored.inherited = ledger.append(block).stop
+    stored.add(block, errors)
     return list(errors.values())
 
 
@@ -37,6 +39,17 @@ def withdraw(
     for some, block in ledger.in_blocks(rows, ("records", "inputs")):
         ledger.append(withdrawal := stored.withdrawal(some, block, try_number, steps))
         stored.add(withdrawal)
+
+
+def _unreadable(texts: list[str | None], pushed: list[dict[str, str] | None]) -> dict[int, Exception]:
+    errors: dict[int, Exception] = {}
+    if any(pushed) or codec.needs_serde("".join(filter(None, texts))):
+        for position, (text, own) in enumerate(zip(texts, pushed, strict=True)):
+            try:
+                _check(text or "", own or {})
+            except Exception as error:
+                errors[position] = error
+    return errors
 
 
 def _check(value: str, pushed: dict[str, str]) -> None:

@@ -170,7 +170,7 @@ def _latest_of_steps(
             latest = {}
             continue
         xcoms = _by_step(graph, rows, number)
-        for row in (each for each in rows.steps[number] or () if each.name in positions):
+        for row in (each for each in rows.filled(rows.steps)[number] or () if each.name in positions):
             own, before = xcoms.get(row.name, {}), latest.get(at := positions[row.name])
             parts = before[2] if before and before[0].after == row.after and row.state == UNFINISHED else {}
             parts |= {int(each): Part(*part) for each, part in json.loads(own.get(PARTS_KEY, "{}")).items()}

@@ -6,6 +6,7 @@ The rows that earlier tries have left, and which of them stands for which item. 
 - A row without an outcome may add to the steps of the row before it, if both are for the same arguments.
 - A success or a skip no longer counts if it was withdrawn, or if a resource may have lost its work.
 - Until its item is reached, one that counts and has a fingerprint is presumed to be kept, at the index that it had.
+- An incremental task's rows from earlier runs come first. They count as those of try 0, and none is presumed.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress
+from operator import mul
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -26,7 +28,6 @@ from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import (
     CALLED_BACK,
     FAILED,
-    REMOVED,
     SKIPPED,
     UNFINISHED,
     WITHDRAWN,
@@ -36,13 +37,16 @@ from taskiter_runner.core.outcome_block import (
 _OWES_CALLBACK, HAS_EXTRAS, _HAS_PUSHES, _HAS_FINISHED, _IS_KEYED, _IS_SETTLED, _IS_DISPLACED, _IS_REPLACED = (
     1 << bit for bit in range(8)
 )
+THIS_RUN, EARLIER_RUN, UNANNOUNCED = range(3)
+"""The last is an earlier run's too, whose asset events are yet to be emitted."""
 _NONE = -1
 _DONE = (stored_as.SUCCESS, SKIPPED)
 
 
 class Call(NamedTuple):
-    """A batch's call, by its try and the index of the item whose row has what it pushed."""
+    """A batch's call, by its run, its try and the index of the item whose row has what it pushed."""
 
+    run_id: str | None
     try_number: int
     holder: int
     size: int
@@ -90,6 +94,10 @@ class StoredOutcomes:
         """To be set before any row is added."""
         self.withdrawals = 0
         """How many rows have taken an outcome back."""
+        self.inherited = 0
+        """How many of the first rows are from earlier runs' accounts, and so in no checkpoint."""
+        self.origins = bytearray()
+        """`THIS_RUN` or another. It ends with the last row that has needed it."""
         self.states = bytearray()
         """0 for a row that is no outcome, or no longer counts."""
         self.flags = bytearray()
@@ -124,10 +132,14 @@ class StoredOutcomes:
             self._enter(first + position, key, block.states[position], bool(block.steps and block.steps[position]))
         for position in compress(range(len(block)), block.calls):
             self._add_call(first + position, block, position)
-        for position in unreadable:
-            self.states[first + position] = 0
-            self._with_steps.pop(first + position, None)
-            self.flags[first + position] &= ~HAS_EXTRAS
+        self.void(first + position for position in unreadable)
+
+    def void(self, rows: Iterable[int]) -> None:
+        """Their items have to run again, whole."""
+        for row in rows:
+            self.states[row] = 0
+            self._with_steps.pop(row, None)
+            self.flags[row] &= ~HAS_EXTRAS
 
     def chosen(self, indexes: Iterable[int], keys: Iterable[str], is_for_failure: Callable[[int], bool]) -> list[int]:
         """
@@ -137,7 +149,8 @@ class StoredOutcomes:
         """
         wanted = set(indexes)  # Whoever chose an item that had no record yet did not know its key.
         rows = {self._with_key(key) for key in keys}
-        rows.update(compress(range(len(self)), map(wanted.__contains__, self.indexes)) if wanted else ())
+        own = range(self.inherited, len(self))
+        rows.update(compress(own, map(wanted.__contains__, self.indexes[own.start :])) if wanted else ())
         failed = compress(range(len(self)), map(FAILED.__eq__, self.states))
         rows.update(row for row in failed if is_for_failure(self.tries[row]))
         return sorted(row for row in rows if row is not None and not self.flags[row] & (_IS_DISPLACED | _IS_REPLACED))
@@ -259,7 +272,16 @@ class StoredOutcomes:
 
     def presumed(self) -> Iterator[int]:
         """Yield the rows that are presumed to be kept."""
-        return self._presumed_among(range(len(self)))
+        return self._presumed_among(range(self.inherited, len(self)))
+
+    def unreached(self) -> list[int]:
+        """Return the rows of the keys that no item has had."""
+        mask = _IS_KEYED | _IS_SETTLED | _IS_REPLACED
+        return list(compress(range(len(self)), self.flags.translate(bytes(n & mask == _IS_KEYED for n in range(256)))))
+
+    def count_from(self, origin: int, rows: Iterable[int]) -> int:
+        origins = self.origins
+        return sum(row < len(origins) and origins[row] == origin for row in rows) if origin in origins else 0
 
     def settle(self, rows: Iterable[int | None]) -> list[int]:
         """Their items have been reached. Return the indexes at which some of them were presumed to be kept."""
@@ -270,8 +292,9 @@ class StoredOutcomes:
         return presumed
 
     def _presumed_among(self, rows: Iterable[int]) -> Iterator[int]:
-        states, flags, fingerprints = self.states, self.flags, self.fingerprints
-        return (row for row in rows if states[row] in _DONE and fingerprints[row] and not flags[row] & _IS_SETTLED)
+        states, flags, fingerprints, first = self.states, self.flags, self.fingerprints, self.inherited
+        own = (row for row in rows if row >= first) if first else rows
+        return (row for row in own if states[row] in _DONE and fingerprints[row] and not flags[row] & _IS_SETTLED)
 
     # -- Adding
 
@@ -286,7 +309,18 @@ class StoredOutcomes:
             self._inherited_keys.extend([key if type(key) is int else _NONE for key in block.keys])
         self.indexes.extend(block.indexes)
         self.fingerprints.extend(fingerprints)
-        self.tries.extend([number or 0 for number in block.filled(block.tries)])
+        tries = [number or 0 for number in block.filled(block.tries)]
+        if block.run_ids:
+            self.origins += bytes(len(self) - len(self.origins))
+            self.origins.extend(
+                THIS_RUN if not run else UNANNOUNCED if flags and flags & stored_as.OWES_EVENTS else EARLIER_RUN
+                for run, flags in zip(block.run_ids, block.filled(block.flags), strict=True)
+            )
+            are_made_here = (
+                not run or state == WITHDRAWN for run, state in zip(block.run_ids, block.states, strict=True)
+            )
+            tries = list(map(mul, tries, are_made_here))
+        self.tries.extend(tries)
 
     def _add_states(self, block: OutcomeBlock, first: int) -> None:
         self.states.extend(block.states)
@@ -328,7 +362,7 @@ class StoredOutcomes:
             if state == WITHDRAWN and (number := _at(self._call_numbers, before)) != _NONE:
                 self._set_call(row, number)  # So that the call's items run again in their order.
             adds_steps = state == UNFINISHED or (state == WITHDRAWN and has_steps)
-            if adds_steps and self.of_arguments(before) == self.of_arguments(row):
+            if adds_steps and row >= self.inherited and self.of_arguments(before) == self.of_arguments(row):
                 self._with_steps[row] = before
             if before in self._restarts:  # Even if it is another item: that has run under this count.
                 self._restarts[row] = self._restarts[before]
@@ -337,9 +371,7 @@ class StoredOutcomes:
             else:  # It is never kept, but a source still owes it.
                 self.flags[before] |= _IS_DISPLACED | _IS_SETTLED
                 self._lost.discard(before)
-        if state == REMOVED:
-            self._retire(row)
-        elif not self.states[row] and state != UNFINISHED:
+        if not self.states[row] and state != UNFINISHED:
             self._restarts[row] = self._restarts.get(row, 0) + 1
 
     def _retire(self, row: int) -> None:
@@ -348,7 +380,8 @@ class StoredOutcomes:
         self._lost.discard(row)
 
     def _add_call(self, row: int, block: OutcomeBlock, position: int) -> None:
-        call = Call(self.tries[row], *block.calls[position])  # type: ignore[misc]
+        run_id = block.run_ids[position] if block.run_ids else None
+        call = Call(run_id, block.filled(block.tries)[position] or 0, *block.calls[position])  # type: ignore[misc]
         if (number := self._calls.setdefault(call, len(self._numbered))) == len(self._numbered):
             self._numbered.append(call)
         self._set_call(row, number)

@@ -42,6 +42,11 @@ def of(parent: Parent) -> Identity:
     return Identity(whole, canon.digest(arguments), bounded(parts, "another argument or param"))
 
 
+def layout(own: Identity, across: int) -> str:
+    """Shares that have the same one have no item in common."""
+    return f"{own.input[:12]}/{across}"
+
+
 def _of_steps(parent: Parent) -> dict[str, Any]:
     group, parts = parent.recipe.group, dict[str, Any]()
     for step, recipe in zip(group.steps, parent.recipe.of_steps, strict=True) if group else ():

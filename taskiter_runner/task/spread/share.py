@@ -27,13 +27,18 @@ class Share:
         """Return the whole input, and this share's indexes in it."""
         # Before the input is read: if that changes in between, the collector finds this digest out of date.
         self._identity = identity.of(parent)
-        items = parent.recipe.inputs.open(parent.context, parent.stop.check)
+        items = parent.recipe.open(parent.context, parent.stop.check)
         if items.total is None:
             raise AirflowFailException(f"{parent.name} can't be spread, as the length of its input is not known")
         if items.total and not self.across:
             raise AirflowFailException(f"{parent.name} can't spread {items.total:,} items across 0 task instances")
         self._total, self._window = items.total, across.window(self.number, self.across, items.total)
         return items, Extent(self._total, self._window)
+
+    @property
+    def layout(self) -> str:
+        """Once it is open."""
+        return identity.layout(self._identity, self.across)
 
     def hand_over(self, parent: Parent, results: Results) -> None:
         summary = Summary(

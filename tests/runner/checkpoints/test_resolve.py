@@ -7,7 +7,7 @@ import pytest
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.key_table import KeyTable
-from taskiter_runner.core.outcome_block import FAILED, HAS_PUSHES, REMOVED, SKIPPED, STATES, SUCCESS, OutcomeBlock
+from taskiter_runner.core.outcome_block import FAILED, HAS_PUSHES, SKIPPED, STATES, SUCCESS, OutcomeBlock
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming import loading
 from taskiter_runner.storage.resuming.resolve import Resolver
@@ -46,12 +46,6 @@ def test_a_row_with_a_key_counts_wherever_that_key_stands_and_for_no_other():
     stored = stored_of(2, row(0, keys="a"), row(50, keys="b"))
     assert [state(stored, 1, key="a"), state(stored, 0, key="b")] == ["success", "success"]
     assert [state(stored, 0, key="c"), state(stored, 0), state(stored, 0, 8, key="a")] == [None, None, None]
-
-
-def test_a_removed_key_has_no_outcome_and_is_not_owed():
-    stored = stored_of(2, row(0, keys="a"), row(1, keys="b", run_ids="yesterday"), row(0, REMOVED, keys="a"))
-    assert [state(stored, 0, key="a"), state(stored, 0, key="b")] == [None, "success"]
-    assert [item.index for item in stored.items()] == [1]
 
 
 def test_a_row_from_before_the_task_had_keys_counts_in_its_place():

@@ -15,6 +15,7 @@ NOT_ATTRIBUTES = {
     "_airflow_from_mapped",  # A keyword argument. Without it, each item runs the whole constructor.
     "_BasePythonVirtualenvOperator",  # Only compared with, to refuse a Dag whose other rows don't fit.
     "_fields",  # A named tuple's.
+    "_getframe",  # Python's.
     "_convert_",  # A prefix.
     "_prepared",  # psycopg's. The releases without it have no prepared statements to forget.
     "_session",  # boto3's. Without it, each client reads its service's description itself.

@@ -288,6 +288,16 @@ def iterate_kwargs():
     assert returned_by(define) == ["hello a", 2]
 
 
+@probe(f.INCREMENTAL)
+def incremental():
+    from taskiter_runner import ItemPolicy
+
+    def define():
+        listed(double.override(item_policy=ItemPolicy(key="{x}", incremental=True)).iterate(x=[1]))
+
+    assert returned_by(define) == [2]
+
+
 @probe(f.STREAM, f.CLASSIC_OPERATORS, airflows_words="no attribute 'stream'")
 def stream():
     def define():

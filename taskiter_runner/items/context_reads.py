@@ -1,0 +1,91 @@
+"""
+Noticing what the items of an incremental task read from their context, as far as it differs between Dag runs.
+
+A read counts whoever makes it, be that the user's code, an operator or Airflow on its behalf. What a templated field
+reads does not, as the fingerprint has that field as it renders.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+
+from taskiter_runner.core.outcome_block import TOOK_DAY, TOOK_RUN, TOOK_TIMES
+from taskiter_runner.sdk.instance import is_on_behalf_of_item
+
+_SAME_IN_EACH_RUN = {
+    *("conn", "dag", "macros", "params", "task", "task_instance", "ti", "templates_dict", "test_mode", "try_number"),
+    *("inlets", "outlets", "outlet_events", "task_state_store", "asset_state_store", "task_reschedule_count"),
+    *("exception", "reason", "expanded_ti_count", "map_index_template"),
+}
+_TIMES = ("logical_date", "data_interval_start", "data_interval_end", "ts", "ts_nodash", "ts_nodash_with_tz")
+_STANDS_FOR = {TOOK_DAY: ("ds", "ds_nodash"), TOOK_TIMES: _TIMES, TOOK_RUN: ("run_id",)}
+_FLAGS = dict.fromkeys(KNOWN_CONTEXT_KEYS - _SAME_IN_EACH_RUN, TOOK_RUN) | {
+    name: flag for flag, names in _STANDS_FOR.items() for name in names
+}
+_IN_ENVIRONMENT = re.compile("AIRFLOW_CTX_(?:DAG_RUN_ID|LOGICAL_DATE|EXECUTION_DATE)")
+
+
+def flags_of(names: Iterable[str]) -> set[int]:
+    return {_FLAGS[name] for name in names if name in _FLAGS}
+
+
+def flags_in_environment(texts: Iterable[str]) -> set[int]:
+    """For a script or a function that may read the variables which Airflow exports."""
+    return {TOOK_RUN} if any(map(_IN_ENVIRONMENT.search, texts)) else set()
+
+
+def values_for(context: Mapping[str, Any], flags: Iterable[int] = _STANDS_FOR) -> dict[str, str]:
+    """Return what must be the same in two runs for a read to have given the same."""
+    return {str(flag): " ".join(str(context.get(name)) for name in _STANDS_FOR[flag]) for flag in sorted(flags)}
+
+
+class WatchedContext(dict[str, Any]):
+    """:param note: Is given a flag for each read."""
+
+    __slots__ = ("note",)
+
+    def __init__(self, values: Any, note: Callable[[int], None]) -> None:
+        super().__init__(values)
+        self.note = note
+
+    def __getitem__(self, name: str) -> Any:
+        if name in _FLAGS and is_on_behalf_of_item():
+            self.note(_FLAGS[name])
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in _FLAGS and is_on_behalf_of_item():
+            self.note(_FLAGS[name])
+        return super().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name in _FLAGS and is_on_behalf_of_item():
+            self.note(_FLAGS[name])
+        return super().pop(name, *default)
+
+    def items(self) -> Any:
+        if is_on_behalf_of_item():
+            self.note(TOOK_RUN)
+        return super().items()
+
+    def values(self) -> Any:
+        if is_on_behalf_of_item():
+            self.note(TOOK_RUN)
+        return super().values()
+
+    def __iter__(self) -> Iterator[str]:
+        """With this, Python asks for each value by its name when it unpacks or copies the whole."""
+        return super().__iter__()
+
+    def copy(self) -> WatchedContext:
+        return WatchedContext(super().items(), self.note)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.note(TOOK_RUN)
+        return dict, (list(super().items()),)

@@ -1,0 +1,1 @@
+"""What an incremental task knows of its other Dag runs."""
