@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from taskiter_runner.core import packing
 from taskiter_runner.sdk.in_memory import XComs
 from taskiter_runner.storage import xcom_access
-from taskiter_runner.storage.keys import RECORDS_KEY
-from taskiter_runner.storage.results.entries import RecordState
-from taskiter_runner.storage.results.format import VERSION, Handle, joined, read_account
+from taskiter_runner.storage.keys import RECORDS_KEY, REMOVALS_KEY
+from taskiter_runner.storage.results.entries import AnyState, selected_by, selecting
+from taskiter_runner.storage.results.format import VERSION, Handle, Removals, joined, read_account
 from taskiter_runner.storage.results.iterable import XComIterable
+from taskiter_runner.storage.results.reader import Fetch
 from taskiter_runner.storage.results.records import ItemRecord
+from taskiter_runner.storage.results.removals import records_in
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
 
 T = TypeVar("T", covariant=True)
@@ -21,13 +25,14 @@ T = TypeVar("T", covariant=True)
 class TaskRun(Generic[T]):
     """How an iterated task has ended. `run_task` and `read_task` make these."""
 
-    def __init__(self, task_id: str, state: str, error: BaseException | None, items: XComIterable[T]) -> None:
+    def __init__(self, task_id: str, state: str, error: BaseException | None, xcoms: XComs) -> None:
         self.state = state
         """The task's, such as ``"success"``, ``"skipped"`` or ``"failed"``."""
         self.error = error
         """What the task failed with. `read_task` can't know it."""
         self._task_id = task_id
-        self._items = items
+        self._xcoms = xcoms
+        self._items: XComIterable[T] = items_in(xcoms, task_id)
 
     @property
     def result(self) -> XComIterable[T]:
@@ -37,9 +42,13 @@ class TaskRun(Generic[T]):
         first = "".join(f"\n  {self._task_id}[{each.index}]: {each.error}" for each in self.records("failed")[:5])
         raise AssertionError(f"{self._task_id} has no result, as its state is {self.state}{first}") from self.error
 
-    def records(self, state: RecordState | None = None) -> Sequence[ItemRecord[T]]:
-        """Return every item's record, or those in one state, however the task has ended."""
-        return self._items.records(state)
+    def records(self, state: AnyState | None = None, *, fresh: bool | None = None) -> Sequence[ItemRecord[T]]:
+        """Return every item's record, or some as for ``records()``, however the task has ended."""
+        if selected_by(selecting(state, fresh))[0] != "removed":
+            return self._items.records(state, fresh=fresh)
+        fetch, has_one = _readers_of(self._xcoms)[1], (self._task_id, REMOVALS_KEY) in self._xcoms
+        removals = msgspec.convert(fetch(self._task_id, REMOVALS_KEY), Removals) if has_one else None
+        return records_in(removals, self._task_id, fetch, has_result=self.state == "success")
 
     def __repr__(self) -> str:
         return f"<TaskRun of {self._task_id}: {self.state}>"
@@ -70,17 +79,21 @@ def read_task(dag_run: Any, task_id: str, *, map_index: int = -1) -> TaskRun[Any
                 xcoms.setdefault((row.task_id, row.key), {})[row.map_index] = row.value
     if state == "success" and not any(key == RECORDS_KEY for _, key in xcoms):
         raise LookupError(f"{task_id} does not iterate; read its value with xcom_pull")
-    return TaskRun(task_id, state, None, items_in(xcoms, task_id))
+    return TaskRun(task_id, state, None, xcoms)
 
 
 def items_in(xcoms: XComs, task_id: str) -> XComIterable[Any]:
     """Return the values and records that a task's account names, or its shares' accounts."""
+    firsts = xcoms.get((task_id + SHARES_SUFFIX, RECORDS_KEY)) or xcoms.get((task_id, RECORDS_KEY), {})
+    whole, fetch = _readers_of(xcoms)
+    accounts = [read_account(firsts[index], whole) for index in sorted(firsts)]
+    return XComIterable([joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0)], fetch)
+
+
+def _readers_of(xcoms: XComs) -> tuple[Callable[[Any], Any], Fetch]:
     by_key = {key: value for (_, key), stored in xcoms.items() for value in stored.values()}  # Pages' keys are unique.
 
     def whole(first: Any) -> Any:
         return packing.whole(first, lambda key: xcom_access.loaded(key, by_key.get(key)))
 
-    firsts = xcoms.get((task_id + SHARES_SUFFIX, RECORDS_KEY)) or xcoms.get((task_id, RECORDS_KEY), {})
-    accounts = [read_account(firsts[index], whole) for index in sorted(firsts)]
-    handle = joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0)
-    return XComIterable([handle], lambda _, key: whole(xcom_access.loaded(key, by_key.get(key))))
+    return whole, lambda _, key: whole(xcom_access.loaded(key, by_key.get(key)))

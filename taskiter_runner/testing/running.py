@@ -22,7 +22,7 @@ from taskiter_runner.sdk.xcoms import RETURN_KEY
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.testing.made import make_result
-from taskiter_runner.testing.reading import TaskRun, items_in
+from taskiter_runner.testing.reading import TaskRun
 
 if TYPE_CHECKING:
     from taskiter_runner.define.typed import AsyncTask, Input, ListTask, Output, RowsInput, Task
@@ -82,7 +82,7 @@ def run_task(
     state, error = in_memory.run_once(running, xcoms, params or {}, date if date.tzinfo else date.replace(tzinfo=UTC))
     if isinstance(error, KeyboardInterrupt):
         raise error
-    return TaskRun(running.task_id, state, error, items_in(xcoms, running.task_id))
+    return TaskRun(running.task_id, state, error, xcoms)
 
 
 def _iterated(target: Any, inputs: Any) -> IteratedOperator:

@@ -7,8 +7,9 @@ and forgets the removed ones. Whatever has happened before, a run that ends gree
 
 import contextvars
 import copy
+import json
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from airflow.sdk import DAG, BaseOperator, task, task_group
@@ -52,6 +53,7 @@ class Ended:
     fresh: dict = field(default_factory=dict)
     removed: list | Exception | None = None
     error: BaseException | None = None
+    requests: Counter = field(default_factory=Counter)
 
     @property
     def ran(self):
@@ -110,6 +112,9 @@ class Nights:
             )
         return ended
 
+    def report(self, run_id):
+        return json.loads(self.runs[run_id].of("work")[0].xcoms["taskiter.report"])
+
     def clear(self, run_id, *, keep_state=True):
         self.runs[run_id].clear(list(self.runs[run_id].instances.values()), keep_state=keep_state)
 
@@ -132,6 +137,7 @@ class Nights:
         contextvars.copy_context().run(process.run, self._parsed().get_task(instance.task_id))
         if self._held is not None:
             self._overlap(instance, overlapped[1])
+        self.ended.requests += process.sent if instance.task_id != "read" else Counter()
         self.ended.error = self.ended.error or facts.error
         return facts
 

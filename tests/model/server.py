@@ -64,7 +64,7 @@ class Server:
     """
 
     def __init__(self, run_id=RUN_ID, beside=None):
-        self.run_id, self.state = run_id, "running"
+        self.run_id, self.state, self.date = run_id, "running", RUN_AFTER
         self.runs, self.variables = (beside.runs, beside.variables) if beside else ({}, {"region": "north"})
         self.runs[run_id] = self
         self.instances = {}
@@ -126,7 +126,7 @@ class Server:
     def dag_run(self):
         dates = ("logical_date", "data_interval_start", "data_interval_end", "run_after", "start_date")
         return DagRun(
-            **dict.fromkeys(dates, RUN_AFTER),
+            **dict.fromkeys(dates, self.date),
             dag_id=DAG_ID,
             run_id=self.run_id,
             end_date=None,

@@ -73,7 +73,7 @@ class Process:
         self._lock = threading.RLock()
         self.polls = Counter()
         """By thread, how often it has begun a short wait."""
-        self._sent = Counter()
+        self.sent = Counter()
         self._is_gone = False
         self._ending = self._unknown = None
 
@@ -147,9 +147,9 @@ class Process:
             self._land(lambda write: not write.tries and not write.requests)
             for write in self._delayed:
                 write.requests -= not write.tries
-            if self.step.kill and self.step.kill.at == self._sent.total():
+            if self.step.kill and self.step.kill.at == self.sent.total():
                 self.kill()
-            self._sent[kind] += 1
+            self.sent[kind] += 1
             with self.alive():
                 return (
                     self._write(kind, request)
@@ -175,7 +175,7 @@ class Process:
 
     def _write(self, kind, request):
         carry_out = self._server.admit(self._instance, self._id, request)
-        number = self._sent[kind] - 1
+        number = self.sent[kind] - 1
         hits = [each for each in self.step.writes if each.kind == kind and 0 <= number - each.first < each.count]
         fate = hits[0].fate if hits else None
         if fate in (None, "doubled", "unanswered"):
