@@ -231,7 +231,7 @@ class Absence(msgspec.Struct, omit_defaults=True):
 
 def encode(report: Report) -> Any:
     """Return the report as JSON's own types."""
-    return msgspec.to_builtins(report)
+    return msgspec.json.decode(msgspec.json.encode(report))  # A tuple is no JSON to Airflow.
 
 
 def decode(value: Any, *further_pieces: Any) -> Report:
