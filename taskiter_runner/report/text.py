@@ -59,9 +59,9 @@ def progress(report: Report) -> str:
     counts, pace = report.counts, pace_of(report)
     share = f"{100 * counts.done // report.size if report.size else 100}%" if report.is_total_known else "so far"
     parts = [f"{counts.done:,}/{report.size:,} done ({share})"]
-    parts += [f"{counts.unchecked:,} stored and yet to be checked"] if counts.unchecked else []
     parts += [f"{counts.unchanged:,} unchanged"] if counts.unchanged else []
     parts += [f"{counts.kept - counts.unchanged:,} kept"] if counts.kept > counts.unchanged else []
+    parts += [f"{counts.unchecked:,} stored and yet to be checked"] if counts.unchecked else []
     parts += [f"{counts.failed:,} failed", f"{counts.skipped:,} skipped"]
     if report.state == "running":
         calls = f" {'batch' if counts.running == 1 else 'batches'}" if report.batch_size else ""

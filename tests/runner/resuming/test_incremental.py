@@ -51,7 +51,8 @@ with DAG("nightly", schedule=[ARRIVED]):
     @task(trigger_rule="none_failed")
     def read(short, tenfold, fresh, removed, ti):
         seen = {"short": list(short), "tenfold": list(tenfold), "sizes": list(ti.xcom_pull("fetch", key="size") or ())}
-        seen |= {"fresh": [each.key for each in fresh], "removed": [sorted(each.key for each in gone) for gone in removed]}
+        seen["fresh"] = [each.key for each in fresh]
+        seen["removed"] = [sorted(each.key for each in gone) for gone in removed]
         (HOME / "seen").write_text(json.dumps(seen))
 
     fetched = fetch.iterate(doc=documents())
