@@ -13,8 +13,13 @@ NIGHTS = 30
 def nightly(bench: Bench) -> Iterator[Row]:
     """A second run in which 1% of the items have changed, and the thirtieth such run."""
     items = max(1000, bench.scaled(100_000) // 1000 * 1000)
-    first = bench.run("nightly", items, night=0).seconds("work")
-    runs = [bench.run("nightly", items, night=night) for night in range(1, max(7, bench.scaled(NIGHTS)))]
+
+    def night(number: int) -> Run:
+        bench.stack.set_variable("night", str(number))
+        return bench.run("nightly", items)
+
+    first = night(0).seconds("work")
+    runs = list(map(night, range(1, max(7, bench.scaled(NIGHTS)))))
     due = [items // 100 + items // 1000, items // 1000]
     ran = _counts(runs[0])["success"]
     if (found := runs[0].xcom("check", "changes")) != [ran, due[1]]:

@@ -1,6 +1,6 @@
 import time
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, Variable, task
 from common import check, echo, numbers
 
 from taskiter_runner import ItemPolicy, records
@@ -10,7 +10,7 @@ with DAG("nightly"):
     @task(task_id="numbers")
     def documents(dag_run=None):
         """Each night the first few have left, as many have come, and another one in a hundred has changed."""
-        items, night = dag_run.conf["items"], dag_run.conf["night"]
+        items, night = dag_run.conf["items"], int(Variable.get("night"))  # In the conf, it would be a param.
         first = night * (items // 1000)
         changed = {items // 20 + each * 90 + n for n in range(night) for each in range(items // 100)}
         return [[number, int(number in changed)] for number in range(first, first + items)]
