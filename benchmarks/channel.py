@@ -13,8 +13,9 @@ from pathlib import Path
 
 from benchmarks.rows import Row
 from taskiter_conformance.protocol import rig as rigs
-from taskiter_conformance.protocol.case import PATCHED, STOCK, WITH_BOTH, Case, Failure, Pairing
+from taskiter_conformance.protocol.case import Case
 from taskiter_conformance.protocol.cases.callers import mixed_calls, several_loops
+from taskiter_conformance.protocol.checks import PATCHED, STOCK, WITH_BOTH, Failure, Pairing
 from taskiter_conformance.protocol.in_a_row import held_after_each
 from taskiter_conformance.protocol.job import HEARTBEAT, HELD
 from taskiter_conformance.protocol.probe import Probe, in_thread

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import psutil
 
-from taskiter_conformance.protocol.case import Case, Failure, Pairing, expect, expect_equal
+from taskiter_conformance.protocol.checks import Failure, Pairing, expect, expect_equal
 from taskiter_conformance.protocol.probe import leave_mark
 from taskiter_conformance.proxy import Fault, Proxy
 from taskiter_conformance.stack import Run, StackError
@@ -30,7 +30,7 @@ class Job:
 
     def __init__(
         self,
-        case: Case,
+        body: dict[str, object],
         pairing: Pairing,
         patience: float,
         run: Run,
@@ -38,7 +38,7 @@ class Job:
         folder: Path,
         worker: subprocess.Popen[bytes],
     ) -> None:
-        self.case = case
+        self._body = body
         self.pairing = pairing
         self.run = run
         self.proxy = proxy
@@ -55,11 +55,8 @@ class Job:
         return time.monotonic() - self._began if self._began else 0
 
     def start(self) -> None:
-        inside = self.case.inside
         order = {
-            "inside": f"{inside.__module__}:{inside.__qualname__}",
-            "argument": self.case.argument,
-            "iterated": self.case.iterated,
+            **self._body,
             "pairing": self.pairing,
             "api_url": self.proxy.url,
             "workload": self.run.workload("probe"),

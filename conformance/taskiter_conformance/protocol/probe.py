@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import taskiter_comms
 from taskiter_comms import frames, handshake
-from taskiter_conformance.protocol.case import Failure, Pairing, expect_equal
+from taskiter_conformance.protocol.checks import Failure, Pairing, expect_equal
 
 T = TypeVar("T")
 

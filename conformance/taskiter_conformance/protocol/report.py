@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from taskiter_conformance.protocol.case import PAIRINGS, STOCK
+from taskiter_conformance.protocol.checks import PAIRINGS, STOCK
 from taskiter_conformance.protocol.suite import Result
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from taskiter_conformance.protocol.case import Case, Pairing
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import Pairing
 from taskiter_conformance.protocol.job import Job
 from taskiter_conformance.proxy import Proxy
 from taskiter_conformance.stack import Run, Stack
@@ -77,7 +78,7 @@ class Rig:
                 run = self._runs.popleft()
             except IndexError:
                 run = self._trigger()
-            job = Job(case, pairing, patience, run, proxy, folder, self._workers[pairing.supervisor])
+            job = Job(case.body, pairing, patience, run, proxy, folder, self._workers[pairing.supervisor])
             try:
                 yield job
             finally:

@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from taskiter_conformance.protocol.case import PAIRINGS, PATCHED, RUNNER, STOCK, SUPERVISOR, Case, Failure, Pairing
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import PAIRINGS, PATCHED, RUNNER, STOCK, SUPERVISOR, Failure, Pairing
 from taskiter_conformance.protocol.rig import PATIENCE_SECONDS, Rig
 from taskiter_conformance.stack import StackError
 

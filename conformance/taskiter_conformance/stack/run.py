@@ -10,15 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from urllib.parse import quote
 
 import psutil
 
+from taskiter_conformance.stack.deployment import Deployment
 from taskiter_conformance.stack.processes import StackError
-
-if TYPE_CHECKING:
-    from taskiter_conformance.stack.stack import Stack
 
 _THIS_RUN = "dag_id = :dag_id AND run_id = :run_id"
 
@@ -31,7 +29,7 @@ class Run:
     since polling the API server would slow the tasks down.
     """
 
-    def __init__(self, stack: Stack, dag_id: str, run_id: str) -> None:
+    def __init__(self, stack: Deployment, dag_id: str, run_id: str) -> None:
         self.stack = stack
         self.dag_id = dag_id
         self.run_id = run_id

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from taskiter_conformance.protocol import report, suite
-from taskiter_conformance.protocol.case import PATCHED, RUNNER, STOCK, SUPERVISOR, WITH_RUNNER, Case, Failure
+from taskiter_conformance.protocol.case import Case
 from taskiter_conformance.protocol.cases.requests import expect_all_covered
+from taskiter_conformance.protocol.checks import PATCHED, RUNNER, STOCK, SUPERVISOR, WITH_RUNNER, Failure
 from taskiter_conformance.protocol.suite import Result, judge
 from taskiter_conformance.stack import StackError
 from taskiter_runner.cli import main

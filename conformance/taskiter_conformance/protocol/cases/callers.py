@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from taskiter_conformance.protocol.case import WITH_RUNNER, Case, Failure, expect, expect_equal
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import WITH_RUNNER, Failure, expect, expect_equal
 from taskiter_conformance.protocol.job import Job
 from taskiter_conformance.protocol.probe import Probe, in_thread
 

@@ -6,7 +6,8 @@ import multiprocessing
 import sys
 from collections.abc import Callable
 
-from taskiter_conformance.protocol.case import WITH_RUNNER, Case, expect_equal
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import WITH_RUNNER, expect_equal
 from taskiter_conformance.protocol.probe import Probe, in_thread
 
 

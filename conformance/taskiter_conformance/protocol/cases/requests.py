@@ -11,7 +11,8 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from taskiter_conformance.protocol.case import EVERY_PAIRING, Case, expect, expect_equal
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import EVERY_PAIRING, expect, expect_equal
 from taskiter_conformance.protocol.job import Job
 from taskiter_conformance.protocol.probe import Probe
 from taskiter_conformance.proxy import Fault

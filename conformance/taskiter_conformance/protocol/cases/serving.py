@@ -13,12 +13,12 @@ from typing import Any
 import jwt
 import msgspec
 
-from taskiter_conformance.protocol.case import (
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import (
     EVERY_PAIRING,
     WITH_BOTH,
     WITH_EITHER,
     WITH_SUPERVISOR,
-    Case,
     Failure,
     expect,
     expect_equal,

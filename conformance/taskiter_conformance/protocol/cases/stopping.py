@@ -13,15 +13,8 @@ from functools import partial
 
 import psutil
 
-from taskiter_conformance.protocol.case import (
-    WITH_BOTH,
-    WITH_RUNNER,
-    WITH_SUPERVISOR,
-    Case,
-    Failure,
-    expect,
-    expect_equal,
-)
+from taskiter_conformance.protocol.case import Case
+from taskiter_conformance.protocol.checks import WITH_BOTH, WITH_RUNNER, WITH_SUPERVISOR, Failure, expect, expect_equal
 from taskiter_conformance.protocol.job import HEARTBEAT, Job
 from taskiter_conformance.protocol.probe import Probe, in_thread
 from taskiter_conformance.proxy import Fault
