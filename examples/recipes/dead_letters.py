@@ -9,7 +9,7 @@ Some orders name a warehouse that is closed, as the variable ``closed_warehouses
 import json
 import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,20 @@ from typing import Any
 from airflow.sdk import Variable, dag, task
 from airflow.sdk.exceptions import AirflowSkipException
 
-from taskiter_runner import ItemPolicy, ItemRecord, XComIterable, iterate, records
+from taskiter_runner import ItemPolicy, ItemRecord, XComIterable, iterate, records, source
 
 DATABASE = Path(os.environ.get("AIRFLOW_HOME", "."), "dead_letters.db")
 
 Order = dict[str, Any]
 
 
-@task
-def orders() -> list[Order]:
-    return [
-        {"id": f"order-{number}", "cents": "n/a" if number % 1000 == 7 else str(number), "warehouse": number % 500}
-        for number in range(5000)
-    ]
+@source
+def orders() -> Iterator[Order]:
+    if Variable.get("shop_is_down", default=False, deserialize_json=True):
+        raise ConnectionError("the shop does not answer")
+    for number in range(5000):
+        cents = "n/a" if number % 1000 == 7 else str(number)
+        yield {"id": f"order-{number}", "cents": cents, "warehouse": number % 500}
 
 
 @task(multiple_outputs=False, item_policy=ItemPolicy(key="{order[id]}", tolerated_failures="1%"))
@@ -58,6 +59,7 @@ def charge(order: Order) -> int:
     return int(order["cents"])
 
 
+# It runs however the stages have ended.
 @task(trigger_rule="all_done")
 def write_letters(failures: Mapping[str, Sequence[ItemRecord[Any]]], run: str) -> None:
     with closing(sqlite3.connect(DATABASE)) as database, database:
@@ -68,6 +70,8 @@ def write_letters(failures: Mapping[str, Sequence[ItemRecord[Any]]], run: str) -
             database.executemany("INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?)", rows)
 
 
+# Airflow judges a run by its last tasks. Were write_letters the only one, a run whose source has failed would be green,
+# with no dead letter at all.
 @task(multiple_outputs=False, trigger_rule="none_failed")
 def total(charged: XComIterable[int]) -> dict[str, int]:
     return {"orders": len(charged), "cents": sum(charged)}

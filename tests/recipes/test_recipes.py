@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import sqlite3
 import threading
+from contextlib import closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,7 +14,10 @@ from taskiter_conformance.crm import Crm
 
 DAGS = [
     f"../../examples/recipes/{name}.py"
-    for name in ("paginated_api", "model_api", "cpu_bound_files", "several_machines", "document_pipeline")
+    for name in (
+        *("paginated_api", "model_api", "cpu_bound_files", "several_machines", "document_pipeline", "nightly_sync"),
+        "buffered_writer",
+    )
 ]
 
 
@@ -95,3 +100,25 @@ def test_several_machines(dags, account):
     assert [name for name in sorted(run.states) if "[" in name] == [f"count_orders__shares[{n}]" for n in (0, 1)]
     assert api.usage()["served"] == 150
     assert api.usage()["connections"] <= 2 * 16
+
+
+def test_nightly_sync(dags, tmp_path):
+    def night(**pages):
+        for name, text in pages.items():
+            (folder / name).write_text(text) if text else (folder / name).unlink()
+        run = dags.trigger("nightly_sync", conf={"folder": str(folder), "database": str(tmp_path / "db")}).wait()
+        assert run.state == "success"
+        with closing(sqlite3.connect(tmp_path / "db")) as db:
+            return run.xcom("index", "taskiter.report")["counts"]["success"], dict(db.execute("SELECT * FROM pages"))
+
+    (folder := tmp_path / "pages").mkdir()
+    # Otherwise the scheduler would start last night's run, over the default folder.
+    dags.sql("UPDATE dag SET next_dagrun_create_after = NULL WHERE dag_id = 'nightly_sync'")
+    assert night(a="one", b="two", c="three") == (3, {"a": "one", "b": "two", "c": "three"})
+    assert night(a="first", b=None, d="four") == (2, {"a": "first", "c": "three", "d": "four"})
+
+
+def test_buffered_writer(dags, tmp_path):
+    run = dags.trigger("buffered_writer", conf={"folder": str(tmp_path)}).wait()
+    assert run.xcom("total") == sum(event % 7 for event in range(2500))
+    assert sorted(len(file.read_text().splitlines()) for file in tmp_path.glob("*.jsonl")) == [500, 1000, 1000]

@@ -36,3 +36,10 @@ def test_a_chain_writes_its_dead_letters_and_reruns_make_its_result_whole(dags, 
     charged = [number for number in range(5, 5000) if number not in unreadable and number % 500 != 499]
     assert (ran("charge"), run.xcom("total")) == (len(large), {"orders": len(charged), "cents": sum(charged)})
     assert set(letters()) == {f"order-{number}" for number in unreadable}
+
+
+def test_a_run_whose_source_has_failed_is_red(dags):
+    dags.set_variable("shop_is_down", "true")
+    run = dags.trigger("dead_letters").wait()
+    dags.set_variable("shop_is_down", "false")
+    assert (run.state, run.states["parse"], run.states["write_letters"]) == ("failed", "failed", "success")
