@@ -73,8 +73,6 @@ class Incremental:
 
     def inherit(self, this: Try) -> None:
         self.earlier.load(self._ledger, self._stored, self._key, (self.conditions, this.basis.shared))
-        if self.earlier.run_id is None and not self._parent.policy.max_items:
-            self.claims.touch(None)  # There is nothing to spare, and this takes one request.
 
     def resume(self, checkpoint: Checkpoint, this: Try) -> None:
         """Once the checkpoint's rows have followed. A try may have run an item with another input, and left no row."""
@@ -94,6 +92,10 @@ class Incremental:
             for rows, block in ledger.in_blocks([row for row in older if stored.is_done(row)], ["records"]):
                 named = zip(rows, block.filled(block.keys), strict=True)
                 stored.void(row for row, key in named if claims.hash_of_key(str(key)) in touched)
+
+    def claiming(self, upstream: Upstream) -> Claiming:
+        """With no outcome to spare, it claims all keys, which takes one request."""
+        return Claiming(upstream, self.claims, takes_all=not (self.earlier.run_id or self._parent.policy.max_items))
 
     def for_report(self) -> dict[str, Any]:
         return {"is_incremental": True, "earlier_run": self.earlier.run_id, "removed": self.removed}
@@ -203,10 +205,10 @@ class Incremental:
 class Claiming:
     """Holds back the items that have to run until their keys are claimed. It gathers them, so that few requests do."""
 
-    def __init__(self, upstream: Upstream, own: Claims) -> None:
+    def __init__(self, upstream: Upstream, own: Claims, *, takes_all: bool) -> None:
         self.has_kept = False
         self._upstream = upstream
-        self._claims = own
+        self._claims, self._takes_all = own, takes_all
         self._gathered: list[Block] = []
         self._count, self._since = 0, 0.0
         self._is_over = False
@@ -214,10 +216,11 @@ class Claiming:
     def next_block(self, ahead: int, most: int) -> Block | None:
         if self._is_over:
             return None
-        is_claimed = self._claims.own.touched is None and not self._gathered
+        is_claimed = (self._takes_all or self._claims.own.touched is None) and not self._gathered
         block = self._upstream.next_block(ahead if is_claimed else max(ahead, _FEWEST_AHEAD), most)
         self._is_over, self.has_kept = block is None, self._upstream.has_kept
         if is_claimed:
+            self._claims.touch(None if block else ())
             return block
         if block:
             self._since = self._since if self._gathered else time.monotonic()

@@ -33,7 +33,7 @@ from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task import conclude, gil, resuming, upstream_runs, watch, workers
 from taskiter_runner.task.closing import Closing
-from taskiter_runner.task.incremental import Claiming, Incremental
+from taskiter_runner.task.incremental import Incremental
 from taskiter_runner.task.intake import Intake
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.lanes import Lanes, rate_of, width_of
@@ -118,7 +118,7 @@ class Iteration:
         self._intake = intake = Intake(
             steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
         )
-        upstream = Claiming(intake, incremental.claims) if incremental else intake
+        upstream = incremental.claiming(intake) if incremental else intake
         feed = Feed(upstream, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
         self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
         self._engine.run()

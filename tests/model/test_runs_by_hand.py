@@ -126,6 +126,15 @@ def test_a_source_that_fails_halfway_removes_and_forgets_nothing():
     assert (nights.run().ran, nights.ended.removed, list(nights.ended.fresh)) == ("", ["d"], ["a"])
 
 
+def test_a_run_with_another_argument_that_fails_before_its_first_item_costs_nothing():
+    nights = Nights("source", a=0)
+    nights.run()
+    nights.edit(literal=1)
+    assert nights.run(Step(breaks="source")).state == "failed"
+    nights.edit(literal=0)
+    assert nights.run().ran == ""
+
+
 @pytest.mark.parametrize("kind", ["list", "source", "spread"])
 def test_a_trial_runs_the_first_items_and_removes_and_forgets_nothing(kind):
     (nights := after_one_run(kind)).edit(max_items=2)
