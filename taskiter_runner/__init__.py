@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from taskiter_runner.core.policy import ItemPolicy
+    from taskiter_runner.core.policy import ItemPolicy, Limit
     from taskiter_runner.define.api import iterate, iterate_kwargs, spread
     from taskiter_runner.define.records import records
     from taskiter_runner.inputs.resources import resource
@@ -19,6 +19,7 @@ __all__ = [
     "ItemFailure",
     "ItemPolicy",
     "ItemRecord",
+    "Limit",
     "StepRecord",
     "XComIterable",
     "iterate",
@@ -36,6 +37,7 @@ _HOMES = {
     "StepRecord": "storage.results.entries",
     "records": "define.records",
     "ItemPolicy": "core.policy",
+    "Limit": "core.policy",
     "XComIterable": "storage.results.iterable",
     "iterate": "define.api",
     "iterate_kwargs": "define.api",

@@ -70,6 +70,18 @@ class Member(msgspec.Struct, gc=False):
     """That value's."""
 
 
+class Claim(msgspec.Struct, gc=False):
+    """What a call counts for."""
+
+    values: tuple[str, ...]
+    """One for each ``per``."""
+    costs: tuple[float, ...]
+    """One for each limit."""
+    items: int = 1
+    error: BaseException | None = None
+    """Why it has none of those."""
+
+
 class Block(Columnar):
     """Items on their way from the input to their calls. It refers to no task."""
 
@@ -153,6 +165,7 @@ class Slice(msgspec.Struct, gc=False):
     members: Sequence[Member] = ()
     retries: int = 0
     """How many of the step's own it has used."""
+    claim: Claim | None = None
 
     def part(self, offsets: Sequence[int]) -> Slice:
         """Return a slice of some of its items."""

@@ -149,6 +149,11 @@ class Flight:
             self._settle(at, row, xcoms, starts)
         return starts
 
+    @property
+    def running(self) -> list[int]:
+        """Those of the busy steps that don't wait for another."""
+        return [at for at in self.busy if at not in self._waiting]
+
     def is_yet_to_start(self, at: int) -> bool:
         return at in self._waiting or not (self.states[at] or at in self.busy)
 

@@ -45,7 +45,6 @@ class IteratedOperator(nodes.DisguisedOperator):
     _operator_fields: OperatorFields
     _assigned: dict[str, Any]
     _is_facing_policy = False
-    _options_used: Sequence[str] = ("task_concurrency", "rate_limit", "revision")
     _item_fields: dict[str, Any]
     _conclusion: Conclusion
 
@@ -193,7 +192,7 @@ class IteratedOperator(nodes.DisguisedOperator):
         from taskiter_runner.sdk.lookups import Lookups
         from taskiter_runner.task.job import Job
 
-        recipe = templated.rendered(self.recipe, self._options_used, context)
+        recipe = templated.with_revision(self.recipe, context)
         job = Job(self, recipe, self._item_fields, context, self._stop, Lookups(options.lookup_cache_seconds()))
         return replace(job, steps=self._steps_for(job, recipe.group)) if recipe.group else job
 
@@ -207,7 +206,7 @@ class IteratedOperator(nodes.DisguisedOperator):
             node = step.node.prepare_for_execution()
             nodes.check_runnable(node, node._item_fields)
             recipe = replace(node.recipe, pattern=node.recipe.pattern.in_dag(dag))
-            recipe = templated.rendered(recipe, IteratedOperator._options_used, job.context)
+            recipe = templated.with_revision(recipe, job.context)
             context = {**job.context, "params": params_of(node, job.context)}
             if name := context.get("task_instance_key_str"):
                 start = f"{self.dag_id}__{job.ti.task_id}"

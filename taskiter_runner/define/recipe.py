@@ -26,8 +26,19 @@ from taskiter_runner.sdk.pattern import Pattern, Target
 from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import selected_by
+from taskiter_runner.task.steering import checked_concurrency
 
-OF_A_GROUP = ("key", "label", "tolerated_failures", "fail_fast", "keep_inputs", "revision", "incremental", "max_items")
+OF_A_GROUP = (
+    "stop_after",
+    "key",
+    "label",
+    "tolerated_failures",
+    "fail_fast",
+    "keep_inputs",
+    "revision",
+    "incremental",
+    "max_items",
+)
 """The fields of an `ItemPolicy` that are about whole items. The others are about a step's calls."""
 
 
@@ -97,7 +108,7 @@ def checked(pattern: Pattern, inputs: Product | Rows, group: Group | None = None
     _refuse_input_from_a_loop(pattern, inputs)
     concurrency, policy = pattern.options["task_concurrency"], pattern.options["item_policy"]
     if concurrency is not None and not is_template(concurrency):
-        templated.check_concurrency(concurrency, name)
+        checked_concurrency(concurrency, name)
     if policy is not None and not isinstance(policy, ItemPolicy):
         raise TypeError(f"item_policy of {name} is a {type(policy).__name__}, but must be like ItemPolicy(retries=3)")
     check_definable(pattern)
@@ -112,7 +123,14 @@ def checked(pattern: Pattern, inputs: Product | Rows, group: Group | None = None
     if isinstance(inputs, Product):
         # A step's key is of no use, and is refused unless it comes from default_args.
         _check_named_arguments(pattern, list(inputs.value), ItemPolicy() if IN_GROUP.get() else recipe.policy)
+        check_limits(pattern, list(inputs.value), recipe.policy)
+    elif (recipe.policy.limits or recipe.policy.cost) and _are_all_written_out(inputs.value):
+        check_limits(pattern, names_in_rows(inputs.value, name), recipe.policy)
     return recipe
+
+
+def _are_all_written_out(rows: Any) -> bool:
+    return isinstance(rows, Sequence) and bool(rows) and not any(isinstance(row, Reference) for row in rows)
 
 
 def _check_named_arguments(pattern: Pattern, own: list[str], policy: ItemPolicy) -> None:
@@ -125,11 +143,23 @@ def _check_named_arguments(pattern: Pattern, own: list[str], policy: ItemPolicy)
             )
     if policy.key and set(label_fields(policy.key)).isdisjoint(own):
         raise ValueError(f"the key of {task} names only partial arguments, so all items would share it; {suggestion}")
-    if policy.cost and (missing := Signature(policy.cost).missing(own, shared)):
-        raise ValueError(
-            f"the cost of {task} takes {missing[0]!r}, which is none of its arguments; it can take {', '.join(own)} "
-            "and those of .partial()"
-        )
+
+
+def check_limits(pattern: Pattern, own: list[str], policy: ItemPolicy) -> None:
+    """:param own: The arguments that differ from call to call."""
+    task, shared = pattern.mapped.task_id, {**pattern.operator_arguments, **pattern.function_arguments}
+    for per in policy.pers:
+        if unknown := set(label_fields(per)) - {*own, *shared}:
+            suggestion = f'; try "{{{own[0]}}}"' if own else ""
+            raise ValueError(
+                f"the per of a Limit of {task} names {min(unknown)!r}, which is none of its arguments{suggestion}"
+            )
+    for cost in filter(None, (policy.cost, *(limit.cost for limit in policy.limits))):
+        if missing := Signature(cost).missing(own, shared):
+            raise ValueError(
+                f"the cost of {task} takes {missing[0]!r}, which is none of its arguments; it can take "
+                f"{', '.join(own)} and those of .partial()"
+            )
 
 
 def _check_incremental(recipe: Recipe) -> None:

@@ -68,7 +68,6 @@ class Collector(IteratedOperator):
     shallow_copy_attrs = (*IteratedOperator.shallow_copy_attrs, "across")
 
     across: int | Reference
-    _options_used = ("revision",)
 
     @classmethod
     def spread(cls, recipe: Recipe, across: Any) -> Self:

@@ -117,8 +117,10 @@ def _check_arguments(step: Step, inside: set[str]) -> None:
                 f"{name} has {calls[0].of}, which all items share, together with a value of one item; "
                 "give it an argument of its own, and only arguments that are the same for all"
             )
+    if not step.iterates:
+        recipes.check_limits(pattern, [name for name in given if _is_per_item(given[name], inside)], recipe.policy)
     is_default = pattern.options["item_policy"] == pattern.default_options["item_policy"]
-    allowed = ("label", "revision", "tolerated_failures" if step.iterates else "")
+    allowed = ("label", "revision", "stop_after", "tolerated_failures" if step.iterates else "")
     for field in () if is_default else changed_fields(recipe.policy):
         if field in recipes.OF_A_GROUP and field not in allowed:
             raise TypeError(

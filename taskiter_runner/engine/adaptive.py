@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import math
 import threading
-
-from taskiter_runner.engine.admission import Admission
+from typing import Protocol
 
 FIRST_WIDTH = 4
 _FEWEST_BETWEEN_TRIES = 20
@@ -21,26 +20,34 @@ _PAUSES_BETWEEN_TRIES = 10
 _LONGEST_BETWEEN_TRIES = 600
 
 
-class Adaptive:
-    """Steers an admission's width, up to its ceiling. Any thread may use it."""
+class Slots(Protocol):
+    ceiling: int
+    width: int
+    taken: int
 
-    def __init__(self, admission: Admission) -> None:
+    def set_width(self, width: int) -> None: ...
+
+
+class Adaptive:
+    """Steers the width of some slots, up to its ceiling. Any thread may use it."""
+
+    def __init__(self, slots: Slots) -> None:
         self.refusing_since = math.inf
         """The first overload since the last success."""
-        self._admission = admission
+        self._slots = slots
         self._lock = threading.Lock()
         self._too_much = 0
         """The width that last overloaded the service."""
         self._earned = 0.0
         self._next_try = -math.inf
-        admission.set_width(min(FIRST_WIDTH, admission.ceiling))
+        slots.set_width(min(FIRST_WIDTH, slots.ceiling))
 
     def count_success(self, now: float) -> None:
-        admission = self._admission
+        slots = self._slots
         self.refusing_since = math.inf
         with self._lock:
-            width = admission.width
-            if width >= admission.ceiling or admission.taken < width or now < self._next_try:
+            width = slots.width
+            if width >= slots.ceiling or slots.taken < width or now < self._next_try:
                 return  # A width that is not in use has not been shown to be safe.
             if width < self._too_much:
                 self._earned += 1 / (_FEWEST_BETWEEN_TRIES + 2 * width)
@@ -48,12 +55,12 @@ class Adaptive:
                 self._earned += min(1, (1 + width - self._too_much) / width)
             if self._earned >= 1:
                 self._earned -= 1
-                admission.set_width(width + 1)
+                slots.set_width(width + 1)
 
     def count_overload(self, now: float, *, pause: float, narrows: bool) -> None:
         with self._lock:
             self.refusing_since = min(self.refusing_since, now)
             if narrows:
-                self._admission.set_width(width := max(1, self._admission.width - 1))
+                self._slots.set_width(width := max(1, self._slots.width - 1))
                 self._too_much, self._earned = width + 1, 0
                 self._next_try = max(self._next_try, now + min(_PAUSES_BETWEEN_TRIES * pause, _LONGEST_BETWEEN_TRIES))

@@ -10,11 +10,12 @@ A step is a blocking `call` or, if `awaits` says so, a coroutine, `wait`: an asy
 over to Airflow to wait for. Whoever drives the attempt runs the step where it belongs, and gives the time. The rules:
 
 - Only time inside steps counts towards the timeout, so no wait for a slot, a permit or a thread does.
-- An attempt that the closing of the admission keeps from starting has no outcome, or that of the attempt before it.
+- An attempt that ``fail_fast`` or ``stop_after`` keeps from starting has no outcome, or that of the attempt before it.
 - A child that the step has forked ends where the step does, or it would answer for this item and go on to others.
 - Once the stop flag is set, no step begins and no outcome is recorded: the step may have returned only because of its
   ``on_kill()``. The task then stays among the running, as that call is due.
-- The items that are to run again, as a retry or as a half of a batch, form new slices. These follow in the same slot.
+- The items that are to run again, as a retry or as a half of a batch, form new slices. These follow in the same slot,
+  or with ``per`` go back to the waitlist, as does an attempt whose value is paused before it starts.
 - What a call has pushed is stored with one of its items. So if it has pushed and one is retried, all of them are.
 """
 
@@ -22,7 +23,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -37,12 +38,15 @@ from taskiter_runner.core.errors import message_of, release_frames
 from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import forks
-from taskiter_runner.engine.adaptive import Adaptive
-from taskiter_runner.engine.admission import Admission, Permit
+from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.claims import Claims, too_dear
 from taskiter_runner.engine.overload import is_refusal
 from taskiter_runner.engine.retries import History, OwnRetry, Remedy, Retries, Retry
 from taskiter_runner.engine.running import Running
+from taskiter_runner.engine.scope import Scope
 from taskiter_runner.engine.waiting import WAITS, wait_out
+from taskiter_runner.engine.waitlist import Turn
+from taskiter_runner.engine.windows import Meter, Permit
 from taskiter_runner.items.batch_results import WrongAnswer
 from taskiter_runner.items.task import IndexedTask
 
@@ -66,8 +70,7 @@ class Rules:
     stop: Stop
     retries: Retries | None = None
     timeout: float | None = None
-    cost_of: Callable[[Slice], float] | None = None
-    adaptive: Adaptive | None = None
+    claims: Claims | None = None
     splits: bool = False
     """Whether a batch whose call raises is halved."""
     labels_need_tasks: bool = True
@@ -75,6 +78,8 @@ class Rules:
     execution_timeout: float | None = None
     """That of a step, which is for each of its calls."""
     before_own_retry: Callable[[Outcome], None] | None = None
+    leave: Callable[[Slice], None] | None = None
+    """Hears of the calls that will never start, and have no outcome."""
 
 
 class Attempt:
@@ -88,7 +93,9 @@ class Attempt:
     # Few attempts use these. The others are set on the instance, as Python reads those faster.
     has_waited = False
     retry_at = _NEVER
-    cost = 1.0
+    costs: Sequence[float] = ()
+    turn: Turn | None = None
+    """Set by the driver, if the waitlist has given it one."""
     _history = History()
     _due_at = 0.0
     _before: Outcome | None = None
@@ -117,11 +124,15 @@ class Attempt:
     def admission(self) -> Admission:
         return self._rules.admission
 
+    @property
+    def items(self) -> int:
+        return len(self._slice.positions)
+
     def prepare(self, now: float) -> None:
         """Make the indexed task, and end if it can't run."""
         rules, given = self._rules, self._slice
-        if self.number > 1 and rules.admission.is_closed:
-            return self._call_off()
+        if not rules.admission.is_plain and self._is_barred:
+            return self.call_off(now)
         self.task = task = rules.task_for(given)
         CURRENT.set(task)
         if given.error is not None:
@@ -135,11 +146,10 @@ class Attempt:
         finally:
             if task.own is not None:
                 turns.leave(task, goes_on=True)
-        if rules.cost_of is not None:
-            try:
-                self.cost = rules.cost_of(given)
-            except BaseException as error:
-                return self._end_with(error, now)
+        if rules.claims is not None:
+            if (claim := rules.claims.of(given)).error:
+                return self._end_with(claim.error, now)
+            self.costs = claim.costs
         if task.is_remote:
             task.reserve()
         if task.timeout or rules.timeout or rules.execution_timeout:
@@ -148,19 +158,14 @@ class Attempt:
 
     def needs_permit(self, now: float) -> bool:
         admission = self._rules.admission
-        return self.phase is READY and not (admission.is_closed or admission.lets_start(now, self.permit))
+        return self.phase is READY and not (self._is_barred or admission.lets_start(now, self.permit))
 
     def begin_step(self, now: float) -> bool:
-        """If this says no, the attempt has ended, or it `needs_permit`."""
+        """If this says no, the attempt has ended or is backing off, or it `needs_permit`."""
         rules = self._rules
         if self.phase is READY:
             admission = rules.admission
-            if (permit := self.permit) is not None:
-                permit.used_at, self.permit = now, None
-            if admission.is_closed:
-                self._call_off()
-                return False
-            if not admission.lets_start(now, permit):
+            if not ((admission.is_plain and now >= admission.paused_until) or self._is_let_in(now)):
                 return False
             self._started = now
             rules.running.add(self.task, now)
@@ -238,6 +243,67 @@ class Attempt:
         assert self._following
         return self._following.pop()
 
+    def call_off(self, now: float) -> None:
+        """Let the latest failures, if there are any, stand."""
+        rules, attempts = self._rules, (self, *reversed(self._following or ()))
+        self._following = None
+        for attempt in attempts:
+            if attempt._before is not None:
+                self._record(attempt._before)
+            else:
+                rules.admission.count_left(self._scope, attempt.items)
+                if rules.leave is not None:
+                    rules.leave(attempt._slice)
+        self._go_on(now)
+
+    @property
+    def _scope(self) -> Scope:
+        return self._rules.admission if self.turn is None else self.turn.values[0]
+
+    @property
+    def _is_barred(self) -> bool:
+        return self._rules.admission.is_barred or self._scope.is_stopped
+
+    def _is_let_in(self, now: float) -> bool:
+        permit, turn, self.permit = self.permit, self.turn, None
+        if permit is not None:
+            permit.used_at = now
+        if self._is_barred:
+            self._give_up_task()
+            self.call_off(now)
+        elif turn is not None and turn.values[0].paused_until > now:
+            self._give_up_task()
+            self._queue(self._slice, Retry(now, self._history), self._before, has_run=False)
+            self._go_on(now)
+        elif not self._rules.admission.lets_start(now, permit):
+            pass
+        elif meter := (permit and permit.too_dear) or (turn and turn.permit.too_dear):
+            self._refuse(meter, now)
+        else:
+            if turn is not None:
+                turn.permit.used_at = now
+            return True
+        return False
+
+    def _give_up_task(self) -> None:
+        if self.task.is_remote:
+            self.task.give_back()
+        self.task.release()
+
+    def _refuse(self, meter: Meter, now: float) -> None:
+        """For a call that is dearer than a window allows. Its items may not be."""
+        given, size = self._slice, self.items
+        if size == 1:
+            if self.task.is_remote:
+                self.task.give_back()
+            assert given.claim is not None
+            return self._end_with(too_dear(given.claim, meter), now)
+        self._give_up_task()
+        for half in (range(size // 2, size), range(size // 2)):
+            before = self._before and self._before.part(half)
+            self._queue(given.part(half), Retry(now, self._history), before, has_run=False)
+        self._go_on(now)
+
     def _return(self, now: float) -> None:
         """The call has returned, which for a batch may be with the errors of some items."""
         outcome: Any = self._outcome
@@ -246,26 +312,26 @@ class Attempt:
             for error in outcome.errors.values():
                 release_frames(error)
             if rules.retries:
-                rules.retries.hear(list(outcome.errors.values()), self._history, now, has_returned=True)
+                rules.retries.hear(list(outcome.errors.values()), self._history, now, self._scope, has_returned=True)
                 return self._retry_errors(rules.retries, outcome, now)
-        elif rules.adaptive is not None:
-            rules.adaptive.count_success(now)
+        elif rules.admission.adapts and (adaptive := self._scope.adaptive):
+            adaptive.count_success(now)
         self._close(outcome, now)
         self._record(outcome)
         self.phase = ENDED
-        if self._following:
-            self._go_on()
+        if self._following or self.turn:
+            self._go_on(now)
 
     def _retry_errors(self, retries: Retries, outcome: Outcome, now: float) -> None:
         errors, groups = outcome.errors or {}, dict[Remedy | OwnRetry, list[int]]()
         for offset, error in errors.items():
-            if (remedy := retries.remedy(error, self._history, now)) is not None:
+            if (remedy := retries.remedy(error, self._history, now, self._scope)) is not None:
                 groups.setdefault(remedy, []).append(offset)
         if groups and outcome.pushed:
             remedy, offsets = next(iter(groups.items()))
             self._close(failures := outcome.part(list(errors)), now)
             self._queue(self._slice, retries.plan(remedy, errors[offsets[0]], self._history, now), failures)
-            return self._go_on()
+            return self._go_on(now)
         outcome.microseconds, outcome.attempts = int((now - self._started) * 1e6), self.number
         for remedy, offsets in groups.items():
             failures = outcome.part(offsets)
@@ -277,7 +343,7 @@ class Attempt:
             self._record(ended)
         else:
             self.task.end("failed")
-        self._go_on()
+        self._go_on(now)
 
     def _task_of_only(self, given: Slice) -> IndexedTask:
         """For the success callback of a call's good items, which must not be shown those that are retried."""
@@ -296,12 +362,12 @@ class Attempt:
         if isinstance(error, AirflowSkipException):
             self._close(outcome := task.outcome_of_skip(message_of(error)), now)
             self._record(outcome)
-            return self._go_on()
+            return self._go_on(now)
         retry, size = None, len(given.positions)
         if isinstance(error, (DownstreamTasksSkipped, TaskAwaitingInput)):
             error = RuntimeError(f"an item can't branch or wait for a person ({type(error).__name__}); use .expand()")
         elif rules.retries and given.error is None:
-            retry = rules.retries.follow(error, self._history, now)
+            retry = rules.retries.follow(error, self._history, now, self._scope)
         release_frames(error)
         outcome = Outcome(task, given, [None] * size, dict.fromkeys(range(size), error), has_raised=True)
         self._close(outcome, now, is_still_running=is_still_running)
@@ -312,7 +378,7 @@ class Attempt:
                 self._queue(given.part(half), Retry(now, self._history), None)
         else:
             self._record(outcome)
-        self._go_on()
+        self._go_on(now)
 
     def _close(self, outcome: Outcome, now: float, *, is_still_running: bool = False) -> None:
         """End the task, and complete its outcome."""
@@ -329,13 +395,12 @@ class Attempt:
 
     def _record(self, outcome: Outcome) -> None:
         rules = self._rules
-        if outcome.errors or rules.admission.tolerated is not None:
-            rules.admission.count_passes(len(outcome.values) - len(outcome.errors or ()))
-            for _ in outcome.errors or ():
-                rules.admission.count_failure()
+        if outcome.errors or (admission := rules.admission).tolerated is not None or admission.stop_after:
+            has_scope = self.turn is not None or rules.admission.waitlist is None
+            rules.admission.count(outcome, self._scope if has_scope else None)
         rules.record(outcome)
 
-    def _queue(self, given: Slice, retry: Retry, failure: Outcome | None) -> None:
+    def _queue(self, given: Slice, retry: Retry, failure: Outcome | None, *, has_run: bool = True) -> None:
         if retry.history.own > self._history.own:
             given = replace(given, retries=retry.history.own)
             if failure is not None and self._rules.before_own_retry:
@@ -343,23 +408,29 @@ class Attempt:
         if failure is not None:
             self._rules.running.note_retry(failure, retry.at)
         attempt = Attempt(self._rules, given)
-        attempt.number, attempt._history, attempt._before = self.number + 1, retry.history, failure
+        attempt.number, attempt._history, attempt._before = self.number + has_run, retry.history, failure
         self._following = attempt._following = self._following or []
         attempt._due_at = retry.at
         self._following.append(attempt)
 
-    def _go_on(self) -> None:
+    def _go_on(self, now: float) -> None:
         self.phase = ENDED
-        if self._following:
+        if self.turn is not None:
+            self._give_back_turn(self.turn, now)
+        elif self._following:
             self.phase, self.retry_at = BACKING_OFF, self._following[-1]._due_at
 
-    def _call_off(self) -> None:
-        """Let the latest failures, if there are any, stand."""
-        self.phase = ENDED
-        for attempt in (self, *reversed(self._following or ())):
-            if attempt._before is not None:
-                self._record(attempt._before)
-        self._following = None
+    def _give_back_turn(self, turn: Turn, now: float) -> None:
+        """What follows waits without a slot."""
+        claims, waitlist = self._rules.claims, self._rules.admission.waitlist
+        assert claims is not None and waitlist is not None and self._slice.claim is not None
+        following, self._following, self.turn = self._following or [], None, None
+        for attempt in reversed(following):
+            claim, attempt._following = claims.of(attempt._slice), None
+            if claim.error:  # It fails once it has its turn, for which it needs values.
+                claim = replace(self._slice.claim, items=claim.items)
+            waitlist.add_retry(attempt, claim, now, attempt._due_at)
+        waitlist.end(turn, now)
 
 
 def _may_come_from_an_item(error: BaseException) -> bool:

@@ -73,6 +73,7 @@ class FanOut:
         self._failed = 0
         self._first_failure: tuple[int, BaseException | None] | None = None
         self._attempts = 1
+        self._has_gaps = False
 
     def to_run(self) -> list[int]:
         return [at for at, part in self._parts.items() if not part.has_finished]
@@ -90,6 +91,15 @@ class FanOut:
         self._unsaved.append(position)
         if self._hands_on:
             self._values[position] = ending.value
+
+    def leave(self) -> None:
+        """For a call that will never start."""
+        self.left -= 1
+        self._has_gaps = True
+
+    def is_unfinished(self, tolerated: int | str) -> bool:
+        """Once none is left: say whether how the step ends depends on calls that have not started."""
+        return self._has_gaps and self._failed <= failures_allowed(tolerated, len(self._parts))
 
     def take_unsaved(self) -> XComs | None:
         unsaved, self._unsaved = self._unsaved, []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections import deque
@@ -12,9 +11,7 @@ from typing import Protocol
 from taskiter_runner.core.backpressure import Backpressure
 from taskiter_runner.core.block import MOST_IN_A_BLOCK, Block, Slice
 from taskiter_runner.core.stop import Stop
-
-LONGEST_WAIT = 1.0
-"""So many seconds an item of a source waits for others. After that, a free slot takes its batch as it is."""
+from taskiter_runner.engine.gathering import Gatherer
 
 _FEWEST_AHEAD = 32
 _MOST_AHEAD = 3072
@@ -34,64 +31,6 @@ class Upstream(Protocol):
     def halt(self) -> None: ...
 
 
-class Slicer:
-    """
-    Cuts blocks into the slices that calls take: single items, or batches that may span blocks. It reads no clock.
-
-    :param batch_size: None for single items.
-    """
-
-    def __init__(self, batch_size: int | None) -> None:
-        self.size = batch_size or 1
-        self.waiting = 0
-        """How many items are in no slice yet."""
-        self.waiting_since = math.inf
-        self._is_batched = batch_size is not None
-        self._blocks: list[Block] = []
-
-    def add(self, block: Block, now: float) -> list[Slice]:
-        """Return the slices that are now full."""
-        if not self._is_batched:
-            parts = range(0, len(block), MOST_IN_A_BLOCK)
-            return (
-                block.singly()
-                if len(parts) == 1
-                else [s for at in parts for s in block.cut(at, at + MOST_IN_A_BLOCK).singly()]
-            )
-        slices = []
-        if block.errors or block.runs_alone:
-            alone = [
-                bool(a or b) for a, b in zip(block.filled(block.errors), block.filled(block.runs_alone), strict=True)
-            ]
-            slices = [block.cut(at, at + 1).as_batch() for at, is_alone in enumerate(alone) if is_alone]
-            block = block.take([at for at, is_alone in enumerate(alone) if not is_alone])
-        if block:
-            self._blocks.append(block)
-            self.waiting, self.waiting_since = self.waiting + len(block), min(self.waiting_since, now)
-        if self.waiting >= self.size:
-            slices += self._cut(self.size)
-            self.waiting_since = now if self.waiting else math.inf
-        return slices
-
-    @property
-    def indexes(self) -> list[int]:
-        """Those of the items that are waiting."""
-        return [index for block in self._blocks for index in block.indexes]
-
-    def rest(self) -> list[Slice]:
-        self.waiting_since = math.inf
-        return self._cut(1)
-
-    def _cut(self, at_least: int) -> list[Slice]:
-        whole, start, slices = Block.joined(self._blocks), 0, []
-        while len(whole) - start >= at_least:
-            stop = start + _alike(whole, start, min(len(whole), start + self.size))
-            slices.append(whole.cut(start, stop).as_batch())
-            start = stop
-        self._blocks, self.waiting = [whole.cut(start, len(whole))], len(whole) - start
-        return slices
-
-
 class Feed:
     """
     Any thread may `take` and `halt`. It keeps about a fifth of a second's worth of items ready.
@@ -101,16 +40,16 @@ class Feed:
     """
 
     def __init__(
-        self, upstream: Upstream, slicer: Slicer, stop: Stop, pressure: Backpressure, *, may_be_slow: bool = False
+        self, upstream: Upstream, gatherer: Gatherer, stop: Stop, pressure: Backpressure, *, may_be_slow: bool = False
     ) -> None:
         self.is_halted = False
         self._upstream = upstream
-        self._slicer = slicer
+        self._gatherer = gatherer
         self._stop = stop
         self._pressure = pressure
-        self._longest_wait = LONGEST_WAIT if may_be_slow else math.inf
+        self._may_be_slow = may_be_slow
         self._ready: deque[Slice] = deque()
-        self._fewest, self._most = (max(2, each // slicer.size) for each in (_FEWEST_AHEAD, _MOST_AHEAD))
+        self._fewest, self._most = (max(2, each // gatherer.size) for each in (_FEWEST_AHEAD, _MOST_AHEAD))
         self._ahead = self._fewest
         """In slices."""
         self._running_low = threading.Event()
@@ -120,6 +59,10 @@ class Feed:
         """``wake`` is called, on another thread, when there is news for a caller whom `take` gave nothing."""
         self._pressure.on_release = wake
         self._stop.thread("feed", lambda: self._run(wake))
+
+    def is_held(self) -> bool:
+        """Say whether nothing may start for now."""
+        return self.is_halted or bool(self._stop.cause) or self._pressure.is_on
 
     def take(self) -> Slice | None:
         if self.is_halted or self._stop.cause or self._pressure.is_on:
@@ -149,20 +92,21 @@ class Feed:
         return self.is_halted or bool(self._stop.cause) or (self._is_read and not self._ready)
 
     def _run(self, wake: Callable[[], object]) -> None:
-        slicer, ready = self._slicer, self._ready
+        gatherer, ready = self._gatherer, self._ready
         while not (self.is_halted or self._stop.cause):
             if self._pressure.is_on:
                 self._stop.sleep(0.005)
             elif len(ready) >= self._ahead:
                 self._rest()
             else:
-                room = max(1, (self._ahead - len(ready)) * slicer.size - slicer.waiting)
-                if (block := self._upstream.next_block(room, max(MOST_IN_A_BLOCK, 2 * slicer.size))) is None:
-                    ready.extend(slicer.rest())
+                waiting = 0 if gatherer.has_values else gatherer.waiting  # Those of many values fill no batch soon.
+                room = max(1, (self._ahead - len(ready)) * gatherer.size - waiting)
+                if (block := self._upstream.next_block(room, max(MOST_IN_A_BLOCK, 2 * gatherer.size))) is None:
+                    ready.extend(gatherer.short_batches(time.monotonic(), can_more_come=False))
                     break
-                ready.extend(slicer.add(block, now := time.monotonic()))
-                if self._is_awaited and not ready and now - slicer.waiting_since >= self._longest_wait:
-                    ready.extend(slicer.rest())
+                ready.extend(gatherer.add(block, now := time.monotonic()))
+                if self._is_awaited and self._may_be_slow and not ready:
+                    ready.extend(gatherer.short_batches(now, can_more_come=True))
                 if self._is_awaited and ready:
                     self._is_awaited = False
                     wake()
@@ -183,14 +127,3 @@ class Feed:
             self._ahead = min(self._ahead * 2, self._most)
         elif rested > 0.5:
             self._ahead = max(self._ahead // 2, self._fewest)
-
-
-def _alike(block: Block, start: int, stop: int) -> int:
-    """A batch ends early at an item with other argument names, or whose values come from elsewhere."""
-    arguments, literals = block.arguments[start:stop], block.literals[start:stop]
-    names, size = arguments[0].keys(), len(arguments)
-    if literals.count(literals[0]) == size and set(map(len, arguments)) == {len(names)} == {
-        len(set[str]().union(*arguments))
-    }:
-        return size
-    return next(at for at in range(size) if arguments[at].keys() != names or literals[at] != literals[0])

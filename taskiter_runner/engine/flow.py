@@ -6,6 +6,7 @@ Taking the items of a group from step to step. The rules:
 - Whoever ends a call queues the item's next ones. A thread whose lane has those too goes on with them itself.
 - A step's callbacks run before its outcome counts, so none is ever owed.
 - A short batch starts once no item can join it: none in flight is yet to reach the step, and no other can begin.
+- An item whose step ``stop_after`` keeps from starting goes on with its other steps, and then leaves with no outcome.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from taskiter_runner.core.block import Member
+from taskiter_runner.core.block import Member, Slice
 from taskiter_runner.core.flight import Flight, XComs, stored_parts
 from taskiter_runner.core.graph import RETURN_KEY, SKIPPED_WITH_ANY_PARENT, Graph
 from taskiter_runner.core.outcome import Outcome, StepRow
@@ -59,6 +61,10 @@ class Flow:
         self._batched = [stage for stage in stages if stage.gatherer is not None]
         self._room = deque([None] * admission.ceiling)
         """An entry for each item that may begin. Taking one needs no lock."""
+        self._places = admission.ceiling
+        """How many entries there are, taken or not."""
+        self._stuck: dict[int, set[int]] = {}
+        """By the index of an item in flight, its steps that will never end."""
         self._flights: dict[int, Flight] = {}
         self._changed: dict[int, Flight] = {}
         """Those that have progress to take."""
@@ -82,10 +88,11 @@ class Flow:
 
     @property
     def is_spent(self) -> bool:
-        is_idle = self._has_no_more_items and len(self._room) == self._admission.ceiling and not self._calling
+        is_idle = self._has_no_more_items and len(self._room) == self._places and not self._calling
         return is_idle or bool(self._stop.cause)
 
     def look(self) -> float:
+        self._resize()
         if self._room:  # Two threads that admit at once may each leave an item to the other.
             self._admit()
         for stage in self._batched:
@@ -100,6 +107,16 @@ class Flow:
             self._on_a_thread(self._call_back_and_go_on, outcome)
         else:  # The slot of a batch may be busy with more of it.
             self._go_on(outcome, None if outcome.slice.is_batch else self._stages[outcome.slice.step].queue)
+
+    def leave(self, given: Slice) -> None:
+        """For a call that will never start."""
+        stage = self._stages[given.step]
+        for member in given.members:
+            if member.position is None:
+                self._get_stuck(member.flight, stage.step.at)
+            elif (ending := self._fan_in(stage, member, None)) is not None:
+                row = self._row_of(stage, member, ending)
+                self._end_step(member.flight, stage.step.at, row, ending.xcoms, ending.value, None)
 
     def before_own_retry(self, outcome: Outcome) -> None:
         if outcome.has_followup:
@@ -126,6 +143,16 @@ class Flow:
     def _has_no_more_items(self) -> bool:
         return self._admission.is_closed or self._feed.is_spent
 
+    def _resize(self) -> None:
+        """A template may have changed how many are to be in flight."""
+        while self._places < self._admission.ceiling:
+            self._places += 1
+            self._room.append(None)
+        with suppress(IndexError):
+            while self._places > self._admission.ceiling:
+                self._room.pop()
+                self._places -= 1
+
     def _admit(self, here: Queue | None = None) -> None:
         """:param here: The queue from which the caller is about to take a call."""
         while self._room:
@@ -140,7 +167,10 @@ class Flow:
             self._wake_engine()
 
     def _begin_next(self, here: Queue | None) -> bool:
-        while not self._admission.is_closed and (item := self._feed.take()) is not None:
+        admission = self._admission
+        if self._places > admission.ceiling <= len(self._flights):
+            return False
+        while not (admission.is_closed or admission.paused_by) and (item := self._feed.take()) is not None:
             if item.error is not None:
                 self._end_item(Outcome(None, item, [None], {0: item.error}))
                 continue
@@ -167,10 +197,8 @@ class Flow:
             self._wake_engine()
 
     def _end_item(self, outcome: Outcome) -> None:
-        if outcome.errors:
-            self._admission.count_failure()
-        elif self._admission.tolerated is not None:
-            self._admission.count_passes(1)
+        if outcome.errors or (admission := self._admission).tolerated is not None or admission.stop_after:
+            self._admission.count(outcome, self._admission)
         self._record(outcome)
 
     # -- Calls
@@ -223,12 +251,27 @@ class Flow:
             row.took = sum({flag for step, flag in flight.took if step == at})
         with flight.lock:
             starts = flight.end(at, row, xcoms, value)
-            has_ended = not flight.busy
+            has_ended, is_stuck = not flight.busy, self._stuck and not starts and self._take_if_stuck(flight)
         if not has_ended:
             self._changed[flight.item.index] = flight
-            return self._launch(flight, starts, here)
-        del self._flights[flight.item.index]
+            return self._make_room(flight, None) if is_stuck else self._launch(flight, starts, here)
         self._end_item(self._outcomes.outcome_of(flight))
+        self._make_room(flight, here)
+
+    def _get_stuck(self, flight: Flight, at: int) -> None:
+        with flight.lock:
+            self._stuck.setdefault(flight.item.index, set()).add(at)
+            is_stuck = self._take_if_stuck(flight)
+        if is_stuck:
+            self._make_room(flight, None)
+
+    def _take_if_stuck(self, flight: Flight) -> bool:
+        """Say, once, whether it has no step left that will end."""
+        stuck = self._stuck.get(index := flight.item.index)
+        return stuck is not None and stuck.issuperset(flight.running) and self._stuck.pop(index) is stuck
+
+    def _make_room(self, flight: Flight, here: Queue | None) -> None:
+        del self._flights[flight.item.index]
         if not self._begin_next(here):
             self._room.append(None)
             self._admit(here)
@@ -255,14 +298,20 @@ class Flow:
         self._announce(stage.queue, here)
         return None
 
-    def _fan_in(self, stage: Stage, member: Member, ending: Ending) -> Ending | None:
-        with member.flight.lock:
-            (calls := member.flight.fan_outs[stage.step.at]).add(member.position, ending)
-            if calls.left:
-                self._changed[member.flight.item.index] = member.flight
-                return None
-            del member.flight.fan_outs[stage.step.at]
-        return self._ending_of(stage, calls)
+    def _fan_in(self, stage: Stage, member: Member, ending: Ending | None) -> Ending | None:
+        """:param ending: None for a call that will never start."""
+        flight, at = member.flight, stage.step.at
+        with flight.lock:
+            calls = flight.fan_outs[at]
+            calls.leave() if ending is None else calls.add(member.position, ending)
+            is_stuck = not calls.left and calls.is_unfinished(stage.builder.parent.policy.tolerated_failures)
+            if has_ended := not (calls.left or is_stuck):
+                del flight.fan_outs[at]
+            else:
+                self._changed[flight.item.index] = flight
+        if is_stuck:
+            self._get_stuck(flight, at)
+        return self._ending_of(stage, calls) if has_ended else None
 
     def _ending_of(self, stage: Stage, calls: FanOut) -> Ending:
         children = [self._graph.nodes[child] for child in self._graph.nodes[stage.step.at].children]

@@ -28,6 +28,7 @@ from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import BACKING_OFF, ENDED, NEW, READY, Attempt, Rules
+from taskiter_runner.engine.overtaking import Overtaking
 from taskiter_runner.engine.threads import WATCHED_JOBS, Congestion, Threads
 from taskiter_runner.engine.timeouts import Timeouts
 from taskiter_runner.items.resources import patience
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 _LONGEST_NAP = 0.5
 """A wait for a retry or a permit looks this often whether it has been called off."""
+_SHORTEST_NAP = 0.005
 _MOST_IN_A_ROW = 100
 """How many async items that never suspend may run before the loop gets a turn."""
 
@@ -65,8 +67,11 @@ class Lane:
     """
 
     slots: Admission
-    take: Callable[[], Slice | None]
+    take: Callable[[], Slice | Attempt | None]
     prepares_on_loop: bool = False
+    overtaking: Overtaking | None = None
+    """If a limit has ``per``, what it takes from."""
+    timer: asyncio.TimerHandle | None = None
     threads: Threads = field(init=False)
     timeouts: Timeouts = field(init=False)
     permit_queue: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -99,8 +104,9 @@ class Engine:
             lane.threads = Threads(lane.slots.ceiling)
             lane.timeouts = Timeouts(lane.threads, rules[0].running)
         is_one_async = len(lanes) == 1 and lanes[0].prepares_on_loop
-        self._helpers = lanes[0].threads if is_one_async else Threads(2 * sum(lane.threads.most for lane in lanes))
+        self._helpers = lanes[0].threads if is_one_async else Threads(0)
         """For ``to_thread``. A trigger's must not add to the threads of sync items, which each keep resources."""
+        self._size_threads()
         self._variables = contextvars.copy_context()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._holders: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
@@ -131,7 +137,10 @@ class Engine:
         self._loop.set_default_executor(self._helpers)
         async with self._around():
             for lane in self._lanes:
-                lane.slots.on_widening = self._wake
+                lane.slots.on_change = self._widen
+                if lane.overtaking:
+                    lane.overtaking.waitlist.on_news = self._wake
+            self._size_threads()
             self._work_to_do.start(self._wake)
             self._look()
             await self._is_over.wait()
@@ -151,6 +160,16 @@ class Engine:
             self._is_woken = True
             self._call_on_loop(self._fill_slots)
 
+    def _widen(self) -> None:
+        self._size_threads()
+        self._wake()
+
+    def _size_threads(self) -> None:
+        for lane in self._lanes:
+            lane.threads.allow(lane.slots.ceiling)
+        if self._helpers is not self._lanes[0].threads:
+            self._helpers.allow(2 * sum(lane.threads.most for lane in self._lanes))
+
     def _look(self) -> None:
         try:
             if not self._is_over.is_set() and (seconds := self._work_to_do.look()) is not None:
@@ -164,9 +183,25 @@ class Engine:
         for lane in self._lanes:
             while lane.slots.has_free_slot and (given := lane.take()) is not None:
                 lane.slots.take_slot()
-                self._start_holder(lane, Attempt(self._rules[given.step], given))
-        if not self._holders and (self._lanes[0].slots.is_closed or self._work_to_do.is_spent):
+                self._start_holder(lane, Attempt(self._rules[given.step], given) if type(given) is Slice else given)  # type: ignore[arg-type]
+            if lane.overtaking:
+                self._set_timer(lane, lane.overtaking.next_look())
+        if self._holders:
+            return
+        if (first := self._lanes[0]).slots.is_closed:
+            if first.overtaking and not self._stop.cause:
+                first.overtaking.call_off()
             self._is_over.set()
+        elif self._work_to_do.is_spent and (
+            self._stop.cause or not (first.overtaking and first.overtaking.waitlist.items)
+        ):
+            self._is_over.set()
+
+    def _set_timer(self, lane: Lane, due: float) -> None:
+        if lane.timer is not None:
+            lane.timer.cancel()
+        assert self._loop is not None
+        lane.timer = None if due == math.inf else self._loop.call_later(due - monotonic(), self._fill_slots)
 
     def _start_holder(self, lane: Lane, attempt: Attempt) -> None:
         assert self._loop is not None
@@ -175,7 +210,7 @@ class Engine:
     def _next_in_slot(self, lane: Lane) -> Attempt | None:
         """For a slot whose item has ended."""
         if lane.slots.may_keep_slot() and (given := lane.take()) is not None:
-            return Attempt(self._rules[given.step], given)
+            return Attempt(self._rules[given.step], given) if type(given) is Slice else given  # type: ignore[return-value]
         return None
 
     async def _hold_slot(self, lane: Lane, attempt: Attempt | None) -> None:
@@ -245,9 +280,9 @@ class Engine:
         """The width may fall meanwhile, and then there is no room for all who hold a slot."""
         admission.sit_out()
         try:
-            await self._sleep_until(admission, lambda: until)
+            await self._sleep_until(admission, lambda _: until)
             async with lane.rejoin_queue:
-                await self._sleep_until(admission, lambda: 0 if admission.may_rejoin else math.inf)
+                await self._sleep_until(admission, lambda now: 0 if admission.may_rejoin else now + _SHORTEST_NAP)
         finally:
             admission.rejoin()
 
@@ -255,15 +290,19 @@ class Engine:
         came_at, admission = monotonic(), attempt.admission
         if attempt.permit is not None:  # A pause has begun since it was given.
             attempt.permit.used_at = came_at
-        async with lane.permit_queue if admission.rate else nullcontext():
-            await turns.until_uncontended()  # Or all who got a permit meanwhile would start together.
-            await self._sleep_until(admission, partial(admission.opens_at, attempt.cost))
-            attempt.permit = admission.permit(monotonic(), attempt.cost, came_at=came_at)
+        admission.awaiting_permits += attempt.items
+        try:
+            async with lane.permit_queue if admission.windows else nullcontext():
+                await turns.until_uncontended()  # Or all who got a permit meanwhile would start together.
+                await self._sleep_until(admission, lambda now: admission.opens_at(now, attempt.costs))
+                attempt.permit = admission.permit(monotonic(), attempt.costs, came_at=came_at)
+        finally:
+            admission.awaiting_permits -= attempt.items
 
-    async def _sleep_until(self, admission: Admission, due: Callable[[], float]) -> None:
-        """Or until the admission closes. The time may change meanwhile, and is infinite while it is not known."""
-        while not admission.is_closed and (left := due() - monotonic()) > 0:
-            await asyncio.sleep(0.005 if left == math.inf else min(left, _LONGEST_NAP))
+    async def _sleep_until(self, admission: Admission, due: Callable[[float], float]) -> None:
+        """Or until the admission is barred. ``due`` is asked with the time, as its answer may change meanwhile."""
+        while not admission.is_barred and (left := due(now := monotonic()) - now) > 0:
+            await asyncio.sleep(min(left, _LONGEST_NAP))
         self._stop.check()
 
     # -- Threads
@@ -292,7 +331,8 @@ class Engine:
         while attempt.phase is ENDED:
             if not may_keep_slot() or (given := take()) is None:
                 return None
-            is_long = new_variables().run(advance, lane, attempt := Attempt(rules[given.step], given), is_long)
+            attempt = Attempt(rules[given.step], given) if type(given) is Slice else given  # type: ignore[assignment]
+            is_long = new_variables().run(advance, lane, attempt, is_long)
         return attempt
 
     def _advance(self, lane: Lane, attempt: Attempt, is_long: bool) -> bool:

@@ -16,11 +16,10 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, A
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.policy import ItemPolicy, seconds
-from taskiter_runner.engine.adaptive import Adaptive
-from taskiter_runner.engine.admission import Admission
-from taskiter_runner.engine.cost import BadCost
+from taskiter_runner.engine.claims import BadClaim
 from taskiter_runner.engine.overload import LONGEST_WAIT, is_refusal, is_timeout, retry_after
-from taskiter_runner.sdk.masking import describe
+from taskiter_runner.engine.scope import Scope
+from taskiter_runner.sdk.masking import describe, one_line
 
 log = logging.getLogger("taskiter")
 
@@ -76,38 +75,43 @@ class Retry(NamedTuple):
 
 
 class Retries:
-    """Any thread may use it, in the variables of the item that its log lines are about."""
+    """
+    Any thread may use it, in the variables of the item that its log lines are about.
 
-    def __init__(self, policy: ItemPolicy, admission: Admission, own: OwnRetries | None = None) -> None:
-        self.adaptive = Adaptive(admission) if policy.adaptive else None
+    A ``scope`` is that of the call's first value of ``per``, or without one the admission.
+    """
+
+    def __init__(self, policy: ItemPolicy, own: OwnRetries | None = None) -> None:
         self._policy = policy
         self._own = own or OwnRetries()
-        self._admission = admission
         self._retries = itertools.count(1)
         self._refusals = itertools.count(1)
         self._pauses = itertools.count(1)
 
-    def follow(self, error: BaseException, history: History, now: float) -> Retry | None:
+    def follow(self, error: BaseException, history: History, now: float, scope: Scope) -> Retry | None:
         """For a call that has raised: `hear` of it, and return the attempt that follows, if one does."""
-        self.hear([error], history, now, has_returned=False)
-        remedy = self.remedy(error, history, now)
+        self.hear([error], history, now, scope, has_returned=False)
+        remedy = self.remedy(error, history, now, scope)
         return None if remedy is None else self.plan(remedy, error, history, now)
 
-    def hear(self, errors: Sequence[BaseException], history: History, now: float, *, has_returned: bool) -> None:
+    def hear(
+        self, errors: Sequence[BaseException], history: History, now: float, scope: Scope, *, has_returned: bool
+    ) -> None:
         """Once for each call, with its errors: make the pause that its server asks for, and steer the width."""
-        if (pause := max(map(retry_after, errors), default=0)) and self._admission.pause(now, pause):
-            _log_the_first(self._pauses, f"The server sent Retry-After, so no item starts for {pause:.3g} s")
-        if self.adaptive is None:
+        if (pause := max(map(retry_after, errors), default=0)) and scope.pause(now, pause):
+            of_value = "" if scope.name is None else f" of {one_line(scope.name)!r}"
+            _log_the_first(self._pauses, f"The server sent Retry-After, so no item{of_value} starts for {pause:.3g} s")
+        if scope.adaptive is None:
             return
         if any(is_refusal(error) or is_timeout(error) for error in errors):
-            self.adaptive.count_overload(now, pause=pause, narrows=history.refusals < _REFUSALS_THAT_NARROW)
+            scope.adaptive.count_overload(now, pause=pause, narrows=history.refusals < _REFUSALS_THAT_NARROW)
         elif has_returned:
-            self.adaptive.count_success(now)
+            scope.adaptive.count_success(now)
 
-    def remedy(self, error: BaseException, history: History, now: float) -> Remedy | OwnRetry | None:
-        if isinstance(error, (*FORBID_A_RETRY, BadCost)):
+    def remedy(self, error: BaseException, history: History, now: float, scope: Scope) -> Remedy | OwnRetry | None:
+        if isinstance(error, (*FORBID_A_RETRY, BadClaim)):
             return None
-        refused_since = min(history.first_refused_at, self.adaptive.refusing_since) if self.adaptive else -math.inf
+        refused_since = min(history.first_refused_at, scope.adaptive.refusing_since) if scope.adaptive else -math.inf
         if now - refused_since < LONGEST_REFUSED and is_refusal(error):
             return Remedy.WAIT_FOR_ROOM
         if history.retries < self._policy.retries and self._wants(error):

@@ -47,7 +47,9 @@ class Stage:
     listing: Stage | None = None
     """If the step iterates, what gives an item's input to it."""
 
-    def __init__(self, number: int, builder: Builder, queue: Queue, counts: StepCounts, *, goes_first: bool) -> None:
+    def __init__(
+        self, number: int, builder: Builder, queue: Queue, counts: StepCounts, gatherer: Gatherer, *, goes_first: bool
+    ) -> None:
         assert builder.step is not None
         self.number = number
         self.builder = builder
@@ -55,7 +57,7 @@ class Stage:
         self.queue = queue
         self.counts = counts
         size = builder.parent.policy.batch_size
-        self.gatherer = None if size is None else Gatherer(size)
+        self.gatherer = None if size is None else gatherer
         self._put: Callable[[Slice], None] = queue.ready.appendleft if goes_first else queue.ready.append
         givers = {each.step for each in leaves_in(self.step.taken) if isinstance(each, StepValue)}
         self._from_memory = sorted(givers & self.step.in_memory)
@@ -91,7 +93,7 @@ class Stage:
             )
         else:
             block = Block([item.index], [arguments], [()], [error] if error else [], members=[*members])
-            self.queue.ready.extend(self.gatherer.add(None, block, monotonic()))
+            self.queue.ready.extend(self.gatherer.add(block, monotonic()))
 
     def call_each(self, flight: Flight, after: int, listed: Block, positions: Iterable[int], now: float) -> None:
         """Queue the calls of an item for some of the values in its input."""
@@ -115,7 +117,7 @@ class Stage:
             kind = (self.builder.fingerprints.of(common, item.index) or -item.index - 1) if common else None
             block = Block([item.index] * len(block), block.arguments, block.literals, errors, members=members)
             block.common = [common] * len(block)
-            self.queue.ready.extend(self.gatherer.add(kind, block, now))
+            self.queue.ready.extend(self.gatherer.add(block, now, kind))
 
     def fingerprints_of(self, flight: Flight, listed: Block) -> list[int]:
         """Return those of an item's calls. A partial argument from memory may be another in each try."""

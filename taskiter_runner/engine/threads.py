@@ -66,6 +66,12 @@ class Threads(ThreadPoolExecutor):
     def submit_brief(self, fn: Callable[..., T], /, *args: Any) -> ThreadJob[T]:
         return self._submit(partial(fn, *args), is_long=False)
 
+    def allow(self, most: int) -> None:
+        """Raise ``most``."""
+        with self._changed:
+            self.most = max(self.most, most)
+            self._grow()
+
     def count_mine_as_long(self) -> None:
         """For a job that finds that it may block after all."""
         if not (job := self._busy[threading.get_ident()]).is_long:

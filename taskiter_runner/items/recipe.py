@@ -59,7 +59,7 @@ class Recipe:
     pattern: Pattern
     inputs: Product | Rows
     concurrency: Any
-    """A number or None. Until the task starts it may also be a template."""
+    """A number, a template or None."""
     policy: ItemPolicy
     group: Group | None = None
     """If it is a task group. Its pattern then only says how the whole is scheduled."""

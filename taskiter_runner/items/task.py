@@ -95,6 +95,9 @@ class IndexedTask(Owner):
     def reserve(self) -> None:
         """For one that `is_remote`: get what it needs in order to start at once."""
 
+    def give_back(self) -> None:
+        """Undo `reserve`."""
+
     def equip(self) -> None:
         """On the thread of its next step, get its resources. An error is the whole task's."""
         self.builder.parent.resources.close_broken()

@@ -17,6 +17,7 @@ from taskiter_runner.core.block import Block
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
+from taskiter_runner.core.wait import Wait
 from taskiter_runner.report import store, text
 from taskiter_runner.report.attribution import attribute_output
 from taskiter_runner.report.causes import OTHER
@@ -60,6 +61,7 @@ class Reporter:
     :param width: Says what the width is now, if it adapts.
     :param steps: Gives the counts of a group's steps.
     :param of_runs: Gives the report's fields for an incremental task.
+    :param waits: Says what keeps calls from starting.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Reporter:
         *,
         name: str,
         extent: Extent,
-        concurrency: int,
+        concurrency: Callable[[], int],
         policy: object,
         presumed: Iterable[int],
         failed_records: Callable[[], Iterable[OutcomeBlock]],
@@ -82,11 +84,13 @@ class Reporter:
         batch_size: int | None = None,
         steps: Callable[[], list[StepCounts]] = list,
         of_runs: Callable[[], dict[str, Any]] = dict,
+        waits: Callable[[], list[Wait]] = list,
     ) -> None:
         self._ti = ti
         self._name = name
         self._running = running
         self._steps, self._of_runs = steps, of_runs
+        self._concurrency, self._waits = concurrency, waits
         self._longest_running = longest_running
         self._unfinished, self._due_retries = unfinished, due_retries
         self._extent = extent
@@ -104,7 +108,6 @@ class Reporter:
             "ti_id": str(ti.id),
             "try_number": ti.try_number,
             "started_at": time.time(),
-            "concurrency": concurrency,
             "batch_size": batch_size,
             "policy": "",
             "most_searched": MOST_SEARCHED,
@@ -252,6 +255,8 @@ class Reporter:
                 longest_running=oldest,
                 unfinished=unfinished,
                 steps=self._steps(),
+                concurrency=self._concurrency(),
+                waits=[wait for wait in self._waits() if state == "running" or wait.reason == "stopped"],
                 causes=failures.causes,
                 failures=sorted(failures.listed, key=lambda failure: failure.index),
                 failed_bitmap=b"",

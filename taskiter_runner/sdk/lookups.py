@@ -22,6 +22,16 @@ _MOST_ENTRIES = 1024
 _FETCHING = ContextVar("taskiter_fetching", default=False)
 
 
+@contextmanager
+def unshared() -> Iterator[None]:
+    """Meanwhile, this thread gets no answer that was fetched earlier."""
+    token = _FETCHING.set(True)
+    try:
+        yield
+    finally:
+        _FETCHING.reset(token)
+
+
 class _Lookup(Future[Any]):
     expires = float("inf")
     """On the monotonic clock. A lookup in flight is shared however long it takes."""

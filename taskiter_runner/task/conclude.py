@@ -104,11 +104,13 @@ def after_items(
         recorder.followups.finish()
         publish_records(publisher, "skipped")
         return without_items(job)
+    if totals.braked_by and totals.failed == totals.held:  # The calls that failed were tolerated by their step.
+        return _without_result(job, storing, ItemsFailed(_of_brake(totals)))
     if totals.has_too_many_failures:
         saver.save()
         saver.finish_followups()
         saver.end_unfinished()
-        own_error = None if of_teardown is None else in_words(of_teardown)
+        own_error = in_words(of_teardown) if of_teardown else _of_brake(totals) if totals.braked_by else None
         return Conclusion(_fail(job, recorder, publisher, own_error), own_error=own_error)
     if totals.unfinished or not totals.extent.is_known:
         raise RuntimeError(f"{job.name} lost track of some of its items; this is a bug in airflow-taskiter")
@@ -228,14 +230,21 @@ def _publish_callbacks_pushes(
         followups.log_undelivered(job.name, keys, describe(error))
 
 
+def _of_brake(totals: Totals) -> str:
+    rest = "" if totals.extent.is_known else " and the rest of the input"
+    return f"{totals.braked_by}, so stop_after left {totals.unfinished:,}{rest} unfinished, for the next try to resume"
+
+
 def failure_message(name: str, totals: Totals) -> str:
     so_far = "" if totals.extent.is_known else " so far"
     summary = f"{totals.failed:,} of {len(totals.extent.indexes):,} items{so_far} failed"
-    if totals.failed <= totals.allowed:
+    if totals.braked_by:
+        summary += f"; {_of_brake(totals)}"
+    elif totals.failed <= totals.allowed:
         summary += f", which is more than {totals.tolerated} of the {totals.finished:,} that have ended"
     elif totals.allowed:
         summary += f", and {totals.allowed:,} may"
-    if totals.unfinished:
+    if totals.unfinished and not totals.braked_by:
         summary += f"; fail_fast left {totals.unfinished:,} unstarted"
     if totals.held:
         summary += f"; {totals.held:,} of them in earlier tries, and this rerun left those as they were"

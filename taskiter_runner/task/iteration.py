@@ -9,10 +9,8 @@ from functools import partial
 from taskiter_comms.adapter import last_words
 from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.outcome_block import FAILED
-from taskiter_runner.core.policy import failures_allowed, is_percentage
 from taskiter_runner.core.stop import Stopped
-from taskiter_runner.engine.admission import Admission
-from taskiter_runner.engine.feed import Feed, Slicer
+from taskiter_runner.engine.feed import Feed
 from taskiter_runner.engine.loop import Engine
 from taskiter_runner.engine.processes.pool import Pool
 from taskiter_runner.engine.running import Running
@@ -36,7 +34,7 @@ from taskiter_runner.task.closing import Closing
 from taskiter_runner.task.incremental import Incremental
 from taskiter_runner.task.intake import Intake
 from taskiter_runner.task.job import Job
-from taskiter_runner.task.lanes import Lanes, rate_of, width_of
+from taskiter_runner.task.lanes import Lanes
 from taskiter_runner.task.listing import Listing
 from taskiter_runner.task.process_setup import set_up_for_items
 from taskiter_runner.task.publisher import Publisher
@@ -97,13 +95,12 @@ class Iteration:
         if next(stored.presumed(), None) is not None or (job.steps and stored) or has_inherited:
             job.resources.guard_files()
         listing = Listing(builder, ledger, stored, checkpoint.header) if this_try.has_source and items.reader else None
-        admission = self._admission(extent)
-        lanes = Lanes(job, steps, admission)
-        self._reporter = reporter = self._open_report(extent, admission, lanes, ledger, stored, resumption, builder)
+        admission = (lanes := Lanes(job, steps, extent)).admission
+        self._reporter = reporter = self._open_report(extent, lanes, ledger, stored, resumption, builder)
         # It forks, so it comes once the logs are set up and before the threads that record and read start.
         pool = workers.start_pool(steps) if steps.in_processes else None
         self._closing = closing = Closing(job, items.reader, pool)
-        totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed, lanes.counts)
+        totals = Totals(extent, job.policy.tolerated_failures, lambda: admission.is_closed, lanes.counts, lanes.brake)
         recorder = Recorder(builder, ledger, stored, totals, reporter, listing, lanes)
         saver = Saver(recorder, checkpoint, stop, partial(_check_shared_values, steps, pool), listing)
         has_names = bool(job.policy.key or builder.labels.are_own or items.origin)
@@ -119,9 +116,10 @@ class Iteration:
             steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
         )
         upstream = incremental.claiming(intake) if incremental else intake
-        feed = Feed(upstream, Slicer(job.policy.batch_size), stop, recorder.pressure, may_be_slow=not extent.is_known)
+        feed = Feed(upstream, lanes.gatherer(), stop, recorder.pressure, may_be_slow=not extent.is_known)
         self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
-        self._engine.run()
+        with lanes.steered():
+            self._engine.run()
         stop.check()
         of_teardown = closing.after_items()
         intake.drain()
@@ -169,19 +167,18 @@ class Iteration:
     def _open_report(
         self,
         extent: Extent,
-        admission: Admission,
         lanes: Lanes,
         ledger: Ledger,
         stored: StoredOutcomes,
         resumption: Resumption,
         builder: Builder,
     ) -> Reporter:
-        job = self._job
+        job, admission = self._job, lanes.admission
         return Reporter(
             job.ti,
             name=job.shown_name,
             extent=extent,
-            concurrency=admission.ceiling,
+            concurrency=lambda: admission.ceiling,
             policy=job.policy,
             presumed=map(stored.indexes.__getitem__, stored.presumed()),
             failed_records=lambda: ledger.in_order(FAILED, "records"),
@@ -192,9 +189,10 @@ class Iteration:
             not_kept=partial(self._not_kept, resumption),
             of_runs=self._incremental.for_report if self._incremental else dict,
             storing=self._storing_in_words,
-            width=(lambda: admission.width) if job.policy.adaptive else None,
+            width=(lambda: admission.width) if admission.adaptive else None,
             batch_size=job.policy.batch_size,
             steps=lanes.counts,
+            waits=lanes.waits,
         )
 
     def _not_kept(self, resumption: Resumption) -> str | None:
@@ -220,16 +218,6 @@ class Iteration:
             return job.share.open(job)
         items = job.recipe.open(job.context, job.stop.check)
         return items, Extent(items.total)
-
-    def _admission(self, extent: Extent) -> Admission:
-        policy = self._job.policy
-        tolerated = policy.tolerated_failures
-        return Admission(
-            width_of(self._job),
-            rate_of(self._job, self._job),
-            closes_after=failures_allowed(tolerated, extent.most) if policy.fail_fast else None,
-            tolerated=tolerated if policy.fail_fast and not extent.is_known and is_percentage(tolerated) else None,
-        )
 
     def _close_report(self, state: str, error: str | None = None) -> None:
         if not next(self._closings, False):

@@ -21,6 +21,7 @@ class Totals:
     For one thread at a time.
 
     :param is_closed: Says whether ``fail_fast`` lets no more items start.
+    :param brake: Says what ``stop_after`` has stopped, if anything.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Totals:
         tolerated: int | str,
         is_closed: Callable[[], bool] = lambda: False,
         steps: Callable[[], list[StepCounts]] = list,
+        brake: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.skipped = self.failed = 0
         self.held = 0
@@ -43,6 +45,7 @@ class Totals:
         self.tolerated = tolerated
         self._is_closed = is_closed
         self._steps = steps
+        self._brake = brake
 
     @property
     def ends_of_steps(self) -> tuple[list[str], list[str]]:
@@ -68,9 +71,15 @@ class Totals:
         return failures_allowed(self.tolerated, self.extent.total)
 
     @property
+    def braked_by(self) -> str | None:
+        """Once the items have ended: why ``stop_after`` has left some of them unfinished, if it has."""
+        return self._brake() if self.unfinished > 0 or not self.extent.is_known else None
+
+    @property
     def has_too_many_failures(self) -> bool:
         """Once the items have ended. Over a source, ``fail_fast`` may have judged by a part of them."""
-        return self.failed > self.allowed or (self._is_closed() and (self.unfinished > 0 or not self.extent.is_known))
+        is_cut_short = self._is_closed() and (self.unfinished > 0 or not self.extent.is_known)
+        return self.failed > self.allowed or is_cut_short or self.braked_by is not None
 
     def add(self, states: Sequence[int], failures: Sequence[FailedItem], rows: OutcomeBlock) -> None:
         """

@@ -62,7 +62,7 @@ class ProcessTask(IndexedTask):
     def execute(self) -> Any:
         """Return the worker's reply, if the call has returned there."""
         reply = self._pool.reply_of(self._hand_over())
-        self._give_back()
+        self.give_back()
         self._label, self.is_unflushed = reply.label, reply.is_unflushed
         self.xcoms.update(reply.pushed)
         for flag in reply.took:
@@ -101,7 +101,7 @@ class ProcessTask(IndexedTask):
             of_step = (given.step, call.members_to_send(), given.retries) if (call := self.as_step) else ()
             request = wire.dumps((*fields, given.key, given.label, given.is_batch, self.state_name, *of_step))
         except Exception as error:
-            self._give_back()
+            self.give_back()
             source = self.builder.parent.recipe.inputs.source
             raise TypeError(
                 f"the item {f'from {source.of} ' if source else ''}can't be sent to a worker process ({error}); "
@@ -119,7 +119,7 @@ class ProcessTask(IndexedTask):
                 raise process.death()
         return process
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
         with self._lock:
             if self._process is not None and not self._is_killed:
                 self._pool.give_back(self._process)

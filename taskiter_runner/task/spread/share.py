@@ -22,6 +22,8 @@ class Share:
     def __init__(self, number: int, across: int) -> None:
         self.number = number
         self.across = across
+        self.at_once = max(1, across)
+        """How many shares may run at the same time, as far as a task can tell."""
 
     def open(self, parent: Parent) -> tuple[Items, Extent]:
         """Return the whole input, and this share's indexes in it."""
@@ -32,6 +34,9 @@ class Share:
             raise AirflowFailException(f"{parent.name} can't be spread, as the length of its input is not known")
         if items.total and not self.across:
             raise AirflowFailException(f"{parent.name} can't spread {items.total:,} items across 0 task instances")
+        node = parent.node
+        bounds = items.total, node.max_active_tis_per_dag, node.max_active_tis_per_dagrun, node.dag.max_active_tasks
+        self.at_once = min([self.at_once, *(each for each in bounds if each and each > 0)])
         self._total, self._window = items.total, across.window(self.number, self.across, items.total)
         return items, Extent(self._total, self._window)
 

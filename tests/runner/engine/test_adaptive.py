@@ -24,8 +24,8 @@ class Simulation:
     """It takes, keeps and rejoins slots as the loop does. ``cap(now)`` is how many calls the service takes at once."""
 
     def __init__(self, cap, *, ceiling=256, latency=0.1, retry_after=None):
-        self.admission = Admission(ceiling)
-        self.retries = Retries(ItemPolicy(adaptive=True), self.admission)
+        self.admission = Admission(ceiling, adaptive=True)
+        self.retries = Retries(ItemPolicy(adaptive=True))
         self.now = self.served = self.refused = self.failed = self.at_once = self.most_at_once = 0
         self._cap, self._latency, self._retry_after = cap, latency, retry_after
         self._events, self._order, self._rejoining, self._chance = [], itertools.count(), deque(), random.Random(1)
@@ -48,7 +48,7 @@ class Simulation:
 
     def _call(self, history):
         if not self.admission.lets_start(self.now, None):
-            self._at(self.admission.opens_at(), self._call, history)
+            self._at(self.admission.paused_until, self._call, history)
         elif self.at_once >= self._cap(self.now):
             self._at(self.now + self._latency / 10, self._refuse, history)
         else:
@@ -58,12 +58,12 @@ class Simulation:
 
     def _serve(self, _):
         self.at_once, self.served = self.at_once - 1, self.served + 1
-        self.retries.adaptive.count_success(self.now)
+        self.admission.adaptive.count_success(self.now)
         self.admission.free_slot()
 
     def _refuse(self, history):
         self.refused += 1
-        if retry := self.retries.follow(Refused(self._retry_after), history, self.now):
+        if retry := self.retries.follow(Refused(self._retry_after), history, self.now, self.admission):
             self.admission.sit_out()
             self._at(retry.at, self._rejoining.append, retry.history)
         else:
@@ -106,11 +106,11 @@ def test_a_service_that_stays_down_fails_the_items_that_follow_without_a_wait_fo
 
 
 def test_an_item_that_is_always_refused_uses_its_retries_in_the_end_and_hardly_slows_the_others():
-    admission, history, now, retries_used = Admission(64), History(), 0, []
-    retries = Retries(ItemPolicy(adaptive=True, retries=2), admission)
+    admission, history, now, retries_used = Admission(64, adaptive=True), History(), 0, []
+    retries = Retries(ItemPolicy(adaptive=True, retries=2))
     admission.set_width(50)
-    while retry := retries.follow(Refused(), history, now):
-        retries.adaptive.count_success(now)
+    while retry := retries.follow(Refused(), history, now, admission):
+        admission.adaptive.count_success(now)
         retries_used.append((now >= LONGEST_REFUSED, retry.history.retries - history.retries))
         now, history = retry
     assert set(retries_used) == {(False, 0), (True, 1)}
@@ -118,21 +118,21 @@ def test_an_item_that_is_always_refused_uses_its_retries_in_the_end_and_hardly_s
 
 
 def test_a_timeout_narrows_but_uses_a_retry_as_its_work_may_have_been_done():
-    admission = Admission(64)
-    assert Retries(ItemPolicy(adaptive=True), admission).follow(TimeoutError(), History(), 0) is None
+    admission = Admission(64, adaptive=True)
+    assert Retries(ItemPolicy(adaptive=True)).follow(TimeoutError(), History(), 0, admission) is None
     assert admission.width == 3
 
 
 def test_a_refusal_is_a_failure_like_any_other_without_the_option_or_if_the_item_says_so():
-    assert Retries(ItemPolicy(), Admission(8)).follow(Refused(), History(), 0) is None
+    assert Retries(ItemPolicy()).follow(Refused(), History(), 0, Admission(8)) is None
     error = AirflowFailException()
     error.__cause__ = Refused()
-    assert Retries(ItemPolicy(adaptive=True), Admission(8)).follow(error, History(), 0) is None
+    assert Retries(ItemPolicy(adaptive=True)).follow(error, History(), 0, Admission(8, adaptive=True)) is None
 
 
 def test_a_width_that_is_not_in_use_does_not_grow():
-    admission = Admission(64)
-    adaptive = Retries(ItemPolicy(adaptive=True), admission).adaptive
+    admission = Admission(64, adaptive=True)
+    adaptive = admission.adaptive
     admission.take_slot()
     for _ in range(100):
         adaptive.count_success(0)

@@ -4,21 +4,22 @@ import pytest
 
 from taskiter_runner.core.policy import Rate
 from taskiter_runner.engine.admission import Admission
+from taskiter_runner.engine.windows import Meter
 
 
 class Queue:
     """Stands in for the loop. Time passes only while a start waits, and each timer is ``lateness()`` late."""
 
     def __init__(self, rate):
-        self.admission = Admission(1, rate)
+        self.admission = Admission(1, [Meter(0, "", rate)])
         self.now = 1000.0
         self.lateness = lambda: 0.001
 
     def start(self, delay=0, came_at=None, cost=1):
         came_at = came_at or self.now
-        while (due := self.admission.opens_at(cost)) > self.now:
+        while (due := self.admission.opens_at(self.now, [cost])) > self.now:
             self.now = due + self.lateness()
-        permit = self.admission.permit(self.now, cost, came_at=came_at)
+        permit = self.admission.permit(self.now, [cost], came_at=came_at)
         assert self.admission.lets_start(self.now, permit)
         permit.used_at = self.now + delay
         return permit.used_at
@@ -85,16 +86,20 @@ def test_a_pause_holds_starts_that_have_no_rate_and_a_shorter_one_does_not_end_i
     admission = Admission(1)
     assert admission.lets_start(0, None)
     assert (admission.pause(0, 30), admission.pause(5, 1)) == (True, False)
-    assert (admission.opens_at(), admission.lets_start(29, None), admission.lets_start(30, None)) == (30, False, True)
+    assert (admission.opens_at(5, ()), admission.lets_start(29, None), admission.lets_start(30, None)) == (
+        30,
+        False,
+        True,
+    )
 
 
 def test_under_a_rate_nothing_starts_without_a_permit_and_an_unused_one_holds_the_next_window():
-    admission = Admission(1, Rate(1, 1))
+    admission = Admission(1, [Meter(0, "", Rate(1, 1))])
     assert not admission.lets_start(0, None)
-    permit = admission.permit(0, came_at=0)
-    assert admission.opens_at() == float("inf")
+    permit = admission.permit(0, [1], came_at=0)
+    assert all(admission.opens_at(now, [1]) > now + 1 for now in (0, 6))
     permit.used_at = 7
-    assert admission.opens_at() == pytest.approx(8.01)
+    assert admission.opens_at(7, [1]) == pytest.approx(8.01)
 
 
 def test_a_width_that_falls_is_reached_as_items_end_and_one_that_grows_at_once():

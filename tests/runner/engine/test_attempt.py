@@ -25,6 +25,7 @@ from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import BACKING_OFF, BETWEEN_STEPS, ENDED, READY, Attempt, Rules
 from taskiter_runner.engine.retries import Retries
 from taskiter_runner.engine.running import Running
+from taskiter_runner.engine.windows import Meter
 
 DEFERRAL = TaskDeferred(trigger=None, method_name="finish")
 
@@ -54,14 +55,18 @@ class Scripted(Owner):
 class Rig:
     def __init__(self, *script, rate=None, closes_after=None, error=None, task=None, **policy):
         self.now, self.outcomes, self.script = 100.0, [], list(script)
-        self.admission, self.running, self.stop = Admission(1, rate, closes_after=closes_after), Running(), Stop()
+        self.admission, self.running, self.stop = (
+            Admission(1, [Meter(0, "", rate)] if rate else [], closes_after=closes_after),
+            Running(),
+            Stop(),
+        )
         self.rules = Rules(
             task_for=lambda item: Scripted(self.script, **task or {}),
             record=self.outcomes.append,
             admission=self.admission,
             running=self.running,
             stop=self.stop,
-            retries=Retries(ItemPolicy(**policy), self.admission),
+            retries=Retries(ItemPolicy(**policy)),
             timeout=policy.get("timeout"),
         )
         self.prepare(Attempt(self.rules, Block([0], [{}], [()], [error]).single(0)))
@@ -184,16 +189,16 @@ def test_the_shorter_of_the_policys_and_the_operators_timeout_applies(policy, ow
 def test_a_start_uses_its_permit_when_it_really_happens():
     rig = Rig("a", rate=Rate(1, 1))
     assert (rig.attempt.needs_permit(rig.now), rig.step()) == (True, False)
-    rig.attempt.permit = permit = rig.admission.permit(rig.now, came_at=rig.now)
+    rig.attempt.permit = permit = rig.admission.permit(rig.now, [1], came_at=rig.now)
     rig.now += 5
     assert (rig.attempt.needs_permit(rig.now), rig.step(), permit.used_at) == (False, True, 105)
 
 
 def test_a_pause_that_begins_after_the_permit_still_holds_the_start():
     rig = Rig("a", rate=Rate(1, 1))
-    rig.attempt.permit = rig.admission.permit(rig.now, came_at=rig.now)
+    rig.attempt.permit = rig.admission.permit(rig.now, [1], came_at=rig.now)
     rig.admission.pause(rig.now, 30)
-    assert (rig.step(), rig.attempt.needs_permit(rig.now), rig.admission.opens_at()) == (False, True, 130)
+    assert (rig.step(), rig.attempt.needs_permit(rig.now), rig.admission.opens_at(rig.now, [1])) == (False, True, 130)
 
 
 def test_retry_after_pauses_the_admission():
@@ -201,7 +206,7 @@ def test_retry_after_pauses_the_admission():
     error.headers = {"Retry-After": "7"}
     rig = Rig(error)
     rig.step(takes=1)
-    assert rig.admission.opens_at() == 108
+    assert rig.admission.opens_at(rig.now, [1]) == 108
 
 
 def test_a_first_attempt_that_is_called_off_has_no_outcome():

@@ -47,14 +47,17 @@ class Call(Owner):
 class Rig:
     def __init__(self, work, size=8, closes_after=None, pushed=None, **policy):
         self.calls, outcomes, self.now = [], [], 0
-        policy, self.admission = ItemPolicy(batch_size=size, **policy), Admission(8, closes_after=closes_after)
+        policy, self.admission = (
+            ItemPolicy(batch_size=size, **policy),
+            Admission(8, adaptive=policy.get("adaptive", False), closes_after=closes_after),
+        )
         rules = Rules(
             task_for=lambda given: Call(lambda xs: self.calls.append(xs) or work(xs), given, pushed),
             record=outcomes.append,
             admission=self.admission,
             running=Running(),
             stop=Stop(),
-            retries=Retries(policy, self.admission),
+            retries=Retries(policy),
             splits=policy.split_failed_batches,
         )
         block = Block(

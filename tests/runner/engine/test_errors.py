@@ -196,7 +196,7 @@ def test_overload_is_told_from_other_errors(error, refused, timed_out):
 
 
 def is_retried(error, attempt=1, **policy):
-    return Retries(ItemPolicy(retries=2, **policy), Admission(1)).follow(error, History(attempt - 1), 0) is not None
+    return Retries(ItemPolicy(retries=2, **policy)).follow(error, History(attempt - 1), 0, Admission(1)) is not None
 
 
 def test_an_item_is_retried_as_often_as_the_policy_says():
@@ -222,16 +222,16 @@ def test_a_retry_on_function_decides_and_its_own_failure_means_no():
 
 def test_retry_after_pauses_the_others_even_if_its_item_is_not_retried(api):
     admission = Admission(1)
-    assert not Retries(ItemPolicy(), admission).follow(raised(with_requests, api("60")), History(), 1000)
-    assert admission.opens_at() == 1060
+    assert not Retries(ItemPolicy()).follow(raised(with_requests, api("60")), History(), 1000, admission)
+    assert admission.paused_until == 1060
 
 
 @pytest.mark.parametrize(
     ("first", "attempt", "least"), [(2, 1, 2), (2, 2, 4), (2, 5, 32), (2, 10_000, LONGEST_WAIT), (900, 3, 900)]
 )
 def test_backoff_doubles_up_to_its_cap_with_jitter(first, attempt, least):
-    retries = Retries(ItemPolicy(retries=attempt, retry_delay=timedelta(seconds=first)), Admission(1))
-    waits = {retries.follow(OSError(), History(attempt - 1), 0).at for _ in range(50)}
+    retries = Retries(ItemPolicy(retries=attempt, retry_delay=timedelta(seconds=first)))
+    waits = {retries.follow(OSError(), History(attempt - 1), 0, Admission(1)).at for _ in range(50)}
     assert len(waits) > 1
     assert least <= min(waits) <= max(waits) <= 1.5 * least
 

@@ -6,7 +6,8 @@ import pytest
 from taskiter_runner.core.backpressure import Backpressure
 from taskiter_runner.core.block import Block
 from taskiter_runner.core.stop import Stop
-from taskiter_runner.engine.feed import Feed, Slicer
+from taskiter_runner.engine.feed import Feed
+from taskiter_runner.engine.gathering import Gatherer, Slicer
 from taskiter_runner.inputs.blocks import BlockReader
 from taskiter_runner.inputs.columns import InputError
 from taskiter_runner.inputs.items import Product
@@ -37,7 +38,7 @@ def take(feed, count, woken):
 
 def started(items, stop, pressure=None, batch_size=None):
     (upstream := Upstream((({"x": x}, (), None) for x in items), 0, stop)).start()
-    feed = Feed(upstream, Slicer(batch_size), stop, pressure or Backpressure(), may_be_slow=True)
+    feed = Feed(upstream, Gatherer(batch_size), stop, pressure or Backpressure(), may_be_slow=True)
     woken = threading.Event()
     feed.start(woken.set)
     return feed, woken

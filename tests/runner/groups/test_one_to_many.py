@@ -8,13 +8,12 @@ from airflow.sdk import DAG, task, task_group
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy, resource, source
-from taskiter_runner.engine import gathering
 from taskiter_runner.testing import run_task
 
 
-@pytest.fixture(autouse=True)
-def _no_batch_starts_for_having_waited(monkeypatch):
-    monkeypatch.setattr(gathering, "LONGEST_WAIT", 3600)
+def batches_of(size):
+    """None starts for having waited."""
+    return ItemPolicy(batch_size=size, batch_wait=3600)
 
 
 @task
@@ -135,7 +134,7 @@ def test_a_source_takes_the_items_values_a_resource_and_another_source():
 def test_batches_gather_across_items_whose_partial_arguments_are_equal():
     batches = []
 
-    @task(item_policy=ItemPolicy(batch_size=4))
+    @task(item_policy=batches_of(4))
     def embed(chunk, tenant):
         batches.append((tenant, len(chunk)))
         return [f"{tenant}{each}" for each in chunk]
@@ -152,7 +151,7 @@ def test_batches_gather_across_items_whose_partial_arguments_are_equal():
 def test_with_no_width_given_enough_items_are_in_flight_to_fill_a_batch():
     sizes = []
 
-    @task(item_policy=ItemPolicy(batch_size=50))
+    @task(item_policy=batches_of(50))
     def load(x):
         sizes.append(len(x))
         return [ValueError("bad") if each == 14 else each for each in x]
@@ -162,7 +161,7 @@ def test_with_no_width_given_enough_items_are_in_flight_to_fill_a_batch():
 
 
 def test_a_batch_can_not_push_since_its_items_part():
-    @task(item_policy=ItemPolicy(batch_size=2))
+    @task(item_policy=batches_of(2))
     def load(x, ti):
         ti.xcom_push("count", len(x))
 
@@ -171,7 +170,7 @@ def test_a_batch_can_not_push_since_its_items_part():
 
 @pytest.mark.parametrize(("in_flight", "width", "size"), list(itertools.product([1, 3, 50], [1, 4], [1, 2, 100])))
 def test_no_mix_of_widths_batches_and_nesting_waits_for_ever(in_flight, width, size):
-    batched = task(lambda x: x, task_id="batched", task_concurrency=width, item_policy=ItemPolicy(batch_size=size))
+    batched = task(lambda x: x, task_id="batched", task_concurrency=width, item_policy=batches_of(size))
 
     @task
     def spread_out(x):
@@ -194,7 +193,7 @@ def test_no_mix_of_widths_batches_and_nesting_waits_for_ever(in_flight, width, s
 def test_a_batchs_template_can_not_hold_one_items_value():
     @task_group
     def work(x):
-        batched = task(lambda part, text: [text] * len(part), task_id="batched", item_policy=ItemPolicy(batch_size=9))
+        batched = task(lambda part, text: [text] * len(part), task_id="batched", item_policy=batches_of(9))
         (value := same(x)) >> batched.partial(text=f"of {value}").iterate(part=[0])
 
     assert all("no one item's value" in each.error for each in run_task(work, {"x": [1, 2]}).records())

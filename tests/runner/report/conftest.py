@@ -57,7 +57,7 @@ class Rig:
         vars(ti).update(try_number=self.try_number, max_tries=0, stats_tags={})
         defaults = {
             "name": "fetch",
-            "concurrency": 4,
+            "concurrency": lambda: 4,
             "policy": None,
             "presumed": (),
             "failed_records": list,

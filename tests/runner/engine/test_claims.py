@@ -2,15 +2,32 @@ from decimal import Decimal
 
 import pytest
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, Limit
 from taskiter_runner.core.block import Block
-from taskiter_runner.core.policy import Rate
-from taskiter_runner.engine import cost as costs
-from taskiter_runner.engine.cost import BadCost, Cost
+from taskiter_runner.engine import claims
+from taskiter_runner.engine.claims import BadClaim, Claims
+
+
+def claim_of(policy, arguments, common=()):
+    shared = {"model": "large"}
+    return Claims(policy, shared, shared.copy, common).of(Block([0], [arguments], [()]).single(0))
 
 
 def cost_of(function, **arguments):
-    return Cost(function, Rate(100, 60), lambda: {"model": "large"}).of(Block([0], [arguments], [()]).single(0))
+    if (claim := claim_of(ItemPolicy(rate_limit="100/min", cost=function), arguments)).error:
+        raise claim.error
+    return claim.costs[0]
+
+
+def test_each_limit_has_its_cost_and_each_per_its_value():
+    limits = ["1/s", Limit("1/s", cost=len, per="{row[tenant]}"), Limit("1/s", per="{model}/{host}")]
+    claim = claim_of(ItemPolicy(rate_limit=limits), {"row": {"tenant": 7, "text": ""}, "host": "h"}, common=["host"])
+    assert (claim.values, claim.costs) == (("7", "large/h"), (1, 2, 1))
+
+
+def test_a_value_that_cannot_be_made_is_named():
+    claim = claim_of(ItemPolicy(rate_limit=Limit("1/s", per="{row[tenant]}")), {"row": {}})
+    assert str(claim.error) == "the per '{row[tenant]}' of a Limit can't be made from this item (KeyError: 'tenant')"
 
 
 @pytest.mark.parametrize(
@@ -44,11 +61,10 @@ def test_it_gets_a_copy():
         (lambda x: "3", "returned a str"),
         (lambda x: x / 0, "raised ZeroDivisionError: division by zero"),
         (lambda x, y: 1, "raised TypeError: .* argument: 'y'"),
-        (lambda x: 100.5, "is 100.5 for this call, and rate_limit allows this task instance only 100 in 60 s"),
     ],
 )
 def test_a_bad_cost_is_named(function, message):
-    with pytest.raises(BadCost, match=f"ItemPolicy.cost {message}"):
+    with pytest.raises(BadClaim, match=f"ItemPolicy.cost {message}"):
         cost_of(function, x=1)
 
 
@@ -66,6 +82,6 @@ def test_a_bad_cost_is_named(function, message):
 )
 def test_a_unit_that_nothing_counts_gets_a_warning(policy, warns, monkeypatch):
     warnings = []
-    monkeypatch.setattr(costs.log, "warning", lambda text, *values: warnings.append(text % values))
-    costs.warn_of_uncounted_unit(ItemPolicy(**policy))
+    monkeypatch.setattr(claims.log, "warning", lambda text, *values: warnings.append(text % values))
+    claims.warn_of_uncounted_unit(made := ItemPolicy(**policy), made.limits[0], made.rate_limit)
     assert [("counts each call as one of its" in each) for each in warnings] == [True] * warns
