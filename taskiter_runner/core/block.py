@@ -70,7 +70,7 @@ class Member(msgspec.Struct, gc=False):
     """That value's."""
 
 
-class Claim(msgspec.Struct, gc=False):
+class Charge(msgspec.Struct, gc=False):
     """What a call counts for."""
 
     values: tuple[str, ...]
@@ -165,7 +165,7 @@ class Slice(msgspec.Struct, gc=False):
     members: Sequence[Member] = ()
     retries: int = 0
     """How many of the step's own it has used."""
-    claim: Claim | None = None
+    charge: Charge | None = None
 
     def part(self, offsets: Sequence[int]) -> Slice:
         """Return a slice of some of its items."""

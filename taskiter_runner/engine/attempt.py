@@ -39,7 +39,7 @@ from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.core.stop import Stop
 from taskiter_runner.engine import forks
 from taskiter_runner.engine.admission import Admission
-from taskiter_runner.engine.claims import Claims, too_dear
+from taskiter_runner.engine.charges import Charges, too_dear
 from taskiter_runner.engine.overload import is_refusal
 from taskiter_runner.engine.retries import History, OwnRetry, Remedy, Retries, Retry
 from taskiter_runner.engine.running import Running
@@ -70,7 +70,7 @@ class Rules:
     stop: Stop
     retries: Retries | None = None
     timeout: float | None = None
-    claims: Claims | None = None
+    charges: Charges | None = None
     splits: bool = False
     """Whether a batch whose call raises is halved."""
     labels_need_tasks: bool = True
@@ -146,10 +146,10 @@ class Attempt:
         finally:
             if task.own is not None:
                 turns.leave(task, goes_on=True)
-        if rules.claims is not None:
-            if (claim := rules.claims.of(given)).error:
-                return self._end_with(claim.error, now)
-            self.costs = claim.costs
+        if rules.charges is not None:
+            if (charge := rules.charges.of(given)).error:
+                return self._end_with(charge.error, now)
+            self.costs = charge.costs
         if task.is_remote:
             task.reserve()
         if task.timeout or rules.timeout or rules.execution_timeout:
@@ -296,8 +296,8 @@ class Attempt:
         if size == 1:
             if self.task.is_remote:
                 self.task.give_back()
-            assert given.claim is not None
-            return self._end_with(too_dear(given.claim, meter), now)
+            assert given.charge is not None
+            return self._end_with(too_dear(given.charge, meter), now)
         self._give_up_task()
         for half in (range(size // 2, size), range(size // 2)):
             before = self._before and self._before.part(half)
@@ -422,14 +422,14 @@ class Attempt:
 
     def _give_back_turn(self, turn: Turn, now: float) -> None:
         """What follows waits without a slot."""
-        claims, waitlist = self._rules.claims, self._rules.admission.waitlist
-        assert claims is not None and waitlist is not None and self._slice.claim is not None
+        charges, waitlist = self._rules.charges, self._rules.admission.waitlist
+        assert charges is not None and waitlist is not None and self._slice.charge is not None
         following, self._following, self.turn = self._following or [], None, None
         for attempt in reversed(following):
-            claim, attempt._following = claims.of(attempt._slice), None
-            if claim.error:  # It fails once it has its turn, for which it needs values.
-                claim = replace(self._slice.claim, items=claim.items)
-            waitlist.add_retry(attempt, claim, now, attempt._due_at)
+            charge, attempt._following = charges.of(attempt._slice), None
+            if charge.error:  # It fails once it has its turn, for which it needs values.
+                charge = replace(self._slice.charge, items=charge.items)
+            waitlist.add_retry(attempt, charge, now, attempt._due_at)
         waitlist.end(turn, now)
 
 

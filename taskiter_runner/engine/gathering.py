@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from taskiter_runner.core.block import MOST_IN_A_BLOCK, Block, Slice
 from taskiter_runner.core.look_ahead import LookAhead
-from taskiter_runner.engine.claims import Claims
+from taskiter_runner.engine.charges import Charges
 
 _MOST_KINDS = 4096
 """With more short batches than this, the oldest goes as it is."""
@@ -92,15 +92,15 @@ class Gatherer:
         size: int | None,
         longest_wait: float = 1,
         most_cost: float | None = None,
-        claims: Claims | None = None,
+        charges: Charges | None = None,
         is_held_up: Callable[[Values], bool] = lambda _: False,
     ) -> None:
         self.size = size or 1
         self.waiting = 0
         self._is_batched = size is not None
         self._longest_wait, self._most_cost = longest_wait, most_cost
-        self._claims, self._is_held_up = claims, is_held_up
-        self.has_values = bool(claims and claims.pers)
+        self._charges, self._is_held_up = charges, is_held_up
+        self.has_values = bool(charges and charges.pers)
         self._by_kind: dict[tuple[Hashable, Values], Slicer] = {}
         """The one that has waited longest is first."""
         self._look_ahead = LookAhead()
@@ -116,13 +116,13 @@ class Gatherer:
         by_values = self._by_values(block) if self.has_values else {(): block}
         if not self._is_batched:
             singles = [each for own in by_values.values() for each in _singly(own)]
-            return self._with_claims(sorted(singles, key=attrgetter("index")))
+            return self._with_charges(sorted(singles, key=attrgetter("index")))
         slices = []
         for values, own in by_values.items():
-            costs = self._claims.costs_in(own) if self._claims and self._most_cost else ()
+            costs = self._charges.costs_in(own) if self._charges and self._most_cost else ()
             with self._lock:
                 slices += self._gather((kind, values), own, now, costs)
-        return self._with_claims(slices)
+        return self._with_charges(slices)
 
     def indexes(self) -> set[int]:
         """Return those of the items that wait."""
@@ -139,20 +139,20 @@ class Gatherer:
                 if not (can_more_come and self._is_held_up(kind[1])):
                     due.append(kind)
             slices = [batch for kind in due for batch in self._rest_of(kind)]
-        return self._with_claims(slices)
+        return self._with_charges(slices)
 
     def _by_values(self, block: Block) -> dict[Values, Block]:
         """Each gets a block of its own, so that an item which waits keeps no other value's in memory."""
-        assert self._claims is not None
+        assert self._charges is not None
         positions = defaultdict(list)
-        for at, values in enumerate(self._claims.values_in(block)):
+        for at, values in enumerate(self._charges.values_in(block)):
             positions[values].append(at)
         return {values: block if len(positions) == 1 else block.take(own) for values, own in positions.items()}
 
-    def _with_claims(self, slices: list[Slice]) -> list[Slice]:
+    def _with_charges(self, slices: list[Slice]) -> list[Slice]:
         """Here, as whoever takes them may be the event loop."""
         for each in slices if self.has_values else ():
-            self._claims.of(each)  # type: ignore[union-attr]
+            self._charges.of(each)  # type: ignore[union-attr]
         return slices
 
     def _gather(self, kind: tuple[Hashable, Values], block: Block, now: float, costs: Sequence[float]) -> list[Slice]:

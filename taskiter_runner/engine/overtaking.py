@@ -25,9 +25,9 @@ class Overtaking:
         is_held: Callable[[], bool],
         look_ahead: LookAhead | None,
     ) -> None:
-        assert rules.admission.waitlist is not None and rules.claims is not None
+        assert rules.admission.waitlist is not None and rules.charges is not None
         self.waitlist = rules.admission.waitlist
-        self._rules, self._claims = rules, rules.claims
+        self._rules, self._charges = rules, rules.charges
         self._take, self._is_held = take, is_held
         self._look_ahead = look_ahead
 
@@ -41,11 +41,11 @@ class Overtaking:
                 return attempt
             if (look_ahead and waitlist.items >= look_ahead.items) or (given := self._take()) is None:
                 break
-            if (claim := self._claims.of(given)).error:
+            if (charge := self._charges.of(given)).error:
                 return Attempt(self._rules, given)
             if look_ahead:
-                look_ahead.note(given.arguments, claim.items)
-            waitlist.add(given, claim, now)
+                look_ahead.note(given.arguments, charge.items)
+            waitlist.add(given, charge, now)
         return None
 
     def next_look(self) -> float:

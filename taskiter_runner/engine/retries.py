@@ -16,7 +16,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSensorTimeout, A
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.errors import with_causes
 from taskiter_runner.core.policy import ItemPolicy, seconds
-from taskiter_runner.engine.claims import BadClaim
+from taskiter_runner.engine.charges import BadCost
 from taskiter_runner.engine.overload import LONGEST_WAIT, is_refusal, is_timeout, retry_after
 from taskiter_runner.engine.scope import Scope
 from taskiter_runner.sdk.masking import describe, one_line
@@ -109,7 +109,7 @@ class Retries:
             scope.adaptive.count_success(now)
 
     def remedy(self, error: BaseException, history: History, now: float, scope: Scope) -> Remedy | OwnRetry | None:
-        if isinstance(error, (*FORBID_A_RETRY, BadClaim)):
+        if isinstance(error, (*FORBID_A_RETRY, BadCost)):
             return None
         refused_since = min(history.first_refused_at, scope.adaptive.refusing_since) if scope.adaptive else -math.inf
         if now - refused_since < LONGEST_REFUSED and is_refusal(error):

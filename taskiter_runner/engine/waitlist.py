@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from taskiter_runner.core.block import Claim
+from taskiter_runner.core.block import Charge
 from taskiter_runner.core.wait import MAX_WAITS, Reason, Wait
 from taskiter_runner.engine.values import Value, Values
 from taskiter_runner.engine.windows import Meter, Permit
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
 class _Entry(NamedTuple):
     call: Any
-    claim: Claim
+    charge: Charge
 
 
 @dataclass(slots=True, eq=False)
@@ -69,19 +69,19 @@ class Waitlist:
         self._watched_until = -math.inf
         self._lock = threading.Lock()
 
-    def add(self, call: Any, claim: Claim, now: float) -> None:
+    def add(self, call: Any, charge: Charge, now: float) -> None:
         with self._lock:
-            if (queue := self._queues.get(claim.values)) is None:
-                queue = self._queues[claim.values] = self._new_queue(claim, now, now, is_retry=False)
-            self._put(queue, call, claim)
+            if (queue := self._queues.get(charge.values)) is None:
+                queue = self._queues[charge.values] = self._new_queue(charge, now, now, is_retry=False)
+            self._put(queue, call, charge)
 
-    def add_retry(self, call: Any, claim: Claim, now: float, due: float) -> None:
+    def add_retry(self, call: Any, charge: Charge, now: float, due: float) -> None:
         """For one whose earlier attempt has not yet given back its turn."""
         with self._lock:
-            self._retries.add(queue := self._new_queue(claim, now, max(now, due), is_retry=True))
+            self._retries.add(queue := self._new_queue(charge, now, max(now, due), is_retry=True))
             queue.values[0].taken += 1
             queue.values[0].sit_out()
-            self._put(queue, call, claim)
+            self._put(queue, call, charge)
 
     def take(self, now: float) -> tuple[Any, Turn] | None:
         """Return a call that may take a slot. So may one of a value that is stopped, in order to be called off."""
@@ -144,16 +144,16 @@ class Waitlist:
         ]
         return heapq.nlargest(MAX_WAITS // 2, found, key=lambda wait: (wait.seconds is not None, wait.items))
 
-    def _new_queue(self, claim: Claim, now: float, due: float, *, is_retry: bool) -> _Queue:
-        queue = _Queue(self._values.hold(claim.values, now), deque(), due, is_retry)
+    def _new_queue(self, charge: Charge, now: float, due: float, *, is_retry: bool) -> _Queue:
+        queue = _Queue(self._values.hold(charge.values, now), deque(), due, is_retry)
         queue.ticket = next(self._numbers) + _RETRIES_FIRST * is_retry
         self._look(queue, now if queue.values[0].is_stopped else due)
         return queue
 
-    def _put(self, queue: _Queue, call: Any, claim: Claim) -> None:
-        queue.entries.append(_Entry(call, claim))
-        queue.items += claim.items
-        self.items += claim.items
+    def _put(self, queue: _Queue, call: Any, charge: Charge) -> None:
+        queue.entries.append(_Entry(call, charge))
+        queue.items += charge.items
+        self.items += charge.items
 
     def _look(self, queue: _Queue, at: float) -> None:
         if at < queue.look_at:
@@ -165,7 +165,7 @@ class Waitlist:
 
     def _is_due(self, queue: _Queue, now: float) -> bool:
         """If not, it stands in line, and is looked at when its time has come or it moves to the front."""
-        values, costs = queue.values, queue.entries[0].claim.costs
+        values, costs = queue.values, queue.entries[0].charge.costs
         first = values[0]
         if not (first.may_rejoin if queue.is_retry else first.taken < first.width):
             return self._hold(queue, [first], ("width", first, None), now)
@@ -199,12 +199,12 @@ class Waitlist:
             self._look(queue, now)
 
     def _start(self, queue: _Queue, now: float) -> tuple[Any, Turn]:
-        call, claim = queue.entries.popleft()
-        values, permit = queue.values, Permit(claim.costs)
+        call, charge = queue.entries.popleft()
+        values, permit = queue.values, Permit(charge.costs)
         self._hold(queue, (), queue.held_by, now)
-        queue.items -= claim.items
-        self.items -= claim.items
-        permit.too_dear = next(filter(None, (value.too_dear(claim.costs) for value in values)), None)
+        queue.items -= charge.items
+        self.items -= charge.items
+        permit.too_dear = next(filter(None, (value.too_dear(charge.costs) for value in values)), None)
         for value in () if permit.too_dear or values[0].is_stopped else values:
             value.count_start(now, permit, came_at=queue.since)
         if queue.is_retry:
@@ -213,11 +213,11 @@ class Waitlist:
         else:
             values[0].taken += 1
         if queue.entries:
-            self._values.hold(claim.values, now)
+            self._values.hold(charge.values, now)
             queue.ticket = next(self._numbers)
             self._look(queue, now)
         elif not queue.is_retry:
-            del self._queues[claim.values]
+            del self._queues[charge.values]
         return call, Turn(values, permit)
 
 

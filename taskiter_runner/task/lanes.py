@@ -22,7 +22,7 @@ from taskiter_runner.core.policy import Rate, failures_allowed, is_percentage, l
 from taskiter_runner.core.wait import MAX_WAITS, Wait
 from taskiter_runner.engine.admission import Admission
 from taskiter_runner.engine.attempt import Rules
-from taskiter_runner.engine.claims import Claims, warn_of_uncounted_unit
+from taskiter_runner.engine.charges import Charges, warn_of_uncounted_unit
 from taskiter_runner.engine.feed import Feed
 from taskiter_runner.engine.flow import Flow
 from taskiter_runner.engine.gathering import Gatherer
@@ -74,7 +74,7 @@ class Lanes:
         )
         """That of whole items."""
         self._admissions = [self.admission]
-        self._claims = [_claims_for(factory.builder) for factory in steps.factories]
+        self._charges = [_charges_for(factory.builder) for factory in steps.factories]
         self._stages: list[Stage] = []
         self._lanes: dict[object, Lane] = {}
         if steps.graph is not None:
@@ -252,7 +252,7 @@ class Lanes:
 
     def _gatherer_for(self, number: int) -> Gatherer:
         policy, waitlist = self._parents[number].policy, self._admissions[number].waitlist
-        given = policy.batch_size, seconds(policy.batch_wait), policy.batch_cost, self._claims[number]
+        given = policy.batch_size, seconds(policy.batch_wait), policy.batch_cost, self._charges[number]
         return Gatherer(*given) if waitlist is None else Gatherer(*given, waitlist.has_calls_of)
 
     def _rules(self, number: int, record: Callable[[Outcome], None], running: Running, pool: Pool | None) -> Rules:
@@ -266,7 +266,7 @@ class Lanes:
             running=running,
             stop=self._job.stop,
             retries=Retries(policy, _own_retries(step) if step else None),
-            claims=self._claims[number] if policy.limits else None,
+            charges=self._charges[number] if policy.limits else None,
             timeout=None if policy.timeout is None else seconds(policy.timeout),
             labels_need_tasks=builder.labels.needs_context or step is not None,
             splits=policy.split_failed_batches,
@@ -276,7 +276,7 @@ class Lanes:
         )
 
 
-def _claims_for(builder: Builder) -> Claims | None:
+def _charges_for(builder: Builder) -> Charges | None:
     policy, step = builder.parent.policy, builder.step
     if not (policy.limits or policy.batch_cost):
         return None
@@ -285,7 +285,7 @@ def _claims_for(builder: Builder) -> Claims | None:
             f"the per of the step {step.name} names {min(late)!r}, which holds a template or .map() beside an item's "
             "value; make that value in an earlier step"
         )
-    return Claims(
+    return Charges(
         policy, builder.labels.shared, builder.partial_arguments, step.taken if step and step.iterates else ()
     )
 

@@ -4,8 +4,8 @@ DAGS = ["dags/combined.py", "dags/logbook.py"]
 
 NAMES = ["a", "flaky", "refused", "b", "broken", "c", "dear", "d", "unpriced"]
 ERRORS = {
-    "dear": "BadClaim: ItemPolicy.cost returned -99, but must return a number, 0 or more",
-    "unpriced": "BadClaim: ItemPolicy.cost raised ZeroDivisionError: division by zero",
+    "dear": "BadCost: ItemPolicy.cost returned -99, but must return a number, 0 or more",
+    "unpriced": "BadCost: ItemPolicy.cost raised ZeroDivisionError: division by zero",
 }
 
 

@@ -4,30 +4,30 @@ import pytest
 
 from taskiter_runner import ItemPolicy, Limit
 from taskiter_runner.core.block import Block
-from taskiter_runner.engine import claims
-from taskiter_runner.engine.claims import BadClaim, Claims
+from taskiter_runner.engine import charges
+from taskiter_runner.engine.charges import BadCost, Charges
 
 
-def claim_of(policy, arguments, common=()):
+def charge_of(policy, arguments, common=()):
     shared = {"model": "large"}
-    return Claims(policy, shared, shared.copy, common).of(Block([0], [arguments], [()]).single(0))
+    return Charges(policy, shared, shared.copy, common).of(Block([0], [arguments], [()]).single(0))
 
 
 def cost_of(function, **arguments):
-    if (claim := claim_of(ItemPolicy(rate_limit="100/min", cost=function), arguments)).error:
-        raise claim.error
-    return claim.costs[0]
+    if (charge := charge_of(ItemPolicy(rate_limit="100/min", cost=function), arguments)).error:
+        raise charge.error
+    return charge.costs[0]
 
 
 def test_each_limit_has_its_cost_and_each_per_its_value():
     limits = ["1/s", Limit("1/s", cost=len, per="{row[tenant]}"), Limit("1/s", per="{model}/{host}")]
-    claim = claim_of(ItemPolicy(rate_limit=limits), {"row": {"tenant": 7, "text": ""}, "host": "h"}, common=["host"])
-    assert (claim.values, claim.costs) == (("7", "large/h"), (1, 2, 1))
+    charge = charge_of(ItemPolicy(rate_limit=limits), {"row": {"tenant": 7, "text": ""}, "host": "h"}, common=["host"])
+    assert (charge.values, charge.costs) == (("7", "large/h"), (1, 2, 1))
 
 
 def test_a_value_that_cannot_be_made_is_named():
-    claim = claim_of(ItemPolicy(rate_limit=Limit("1/s", per="{row[tenant]}")), {"row": {}})
-    assert str(claim.error) == "the per '{row[tenant]}' of a Limit can't be made from this item (KeyError: 'tenant')"
+    charge = charge_of(ItemPolicy(rate_limit=Limit("1/s", per="{row[tenant]}")), {"row": {}})
+    assert str(charge.error) == "the per '{row[tenant]}' of a Limit can't be made from this item (KeyError: 'tenant')"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_it_gets_a_copy():
     ],
 )
 def test_a_bad_cost_is_named(function, message):
-    with pytest.raises(BadClaim, match=f"ItemPolicy.cost {message}"):
+    with pytest.raises(BadCost, match=f"ItemPolicy.cost {message}"):
         cost_of(function, x=1)
 
 
@@ -82,6 +82,6 @@ def test_a_bad_cost_is_named(function, message):
 )
 def test_a_unit_that_nothing_counts_gets_a_warning(policy, warns, monkeypatch):
     warnings = []
-    monkeypatch.setattr(claims.log, "warning", lambda text, *values: warnings.append(text % values))
-    claims.warn_of_uncounted_unit(made := ItemPolicy(**policy), made.limits[0], made.rate_limit)
+    monkeypatch.setattr(charges.log, "warning", lambda text, *values: warnings.append(text % values))
+    charges.warn_of_uncounted_unit(made := ItemPolicy(**policy), made.limits[0], made.rate_limit)
     assert [("counts each call as one of its" in each) for each in warnings] == [True] * warns

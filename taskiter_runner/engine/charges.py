@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from taskiter_runner.core.block import Block, Claim, Slice
+from taskiter_runner.core.block import Block, Charge, Slice
 from taskiter_runner.core.errors import message_of
 from taskiter_runner.core.policy import ItemPolicy, Limit, rate_unit
 from taskiter_runner.core.signature import Signature
@@ -21,11 +21,15 @@ _CALLS = ("start", "call", "request", "req", "query", "querie", "attempt", "op",
 _BATCHES = ("batch", "batche")
 
 
-class BadClaim(ValueError):
-    """Another attempt would have the same cost and values, so none is made."""
+class BadCost(ValueError):
+    """Another attempt would cost the same, so none is made."""
 
 
-class Claims:
+class BadPer(BadCost):
+    """The same for a value that can't be made."""
+
+
+class Charges:
     """
     Any thread may use it.
 
@@ -48,14 +52,14 @@ class Claims:
         self._signatures = {id(each): Signature(each) for each in (*self._functions, policy.cost_of_items) if each}
         self._ones = (1.0,) * len(self._functions)
 
-    def of(self, given: Slice) -> Claim:
+    def of(self, given: Slice) -> Charge:
         """Return it, and keep it with the slice. It never raises."""
-        if given.claim is None:
+        if given.charge is None:
             try:
-                given.claim = self._claim(given)
-            except BadClaim as error:
-                given.claim = Claim((), (), len(given.positions), error)
-        return given.claim
+                given.charge = self._charge(given)
+            except BadCost as error:
+                given.charge = Charge((), (), len(given.positions), error)
+        return given.charge
 
     def values_in(self, block: Block) -> list[tuple[str, ...]]:
         """Return each item's. One that has none gets an error."""
@@ -68,7 +72,7 @@ class Claims:
 
         def cost_at(at: int) -> float:
             if (cost := self._cost(function, block.cut(at, at + 1).as_batch().arguments)) > most:
-                raise BadClaim(
+                raise BadCost(
                     f"the cost of this item is {cost:,.10g}, and ItemPolicy.batch_cost is {most:,.10g}; "
                     "raise that, or make the item smaller"
                 )
@@ -81,21 +85,21 @@ class Claims:
         for at, has_error in enumerate(block.filled(block.errors)):
             try:
                 found.append(failed if has_error else find(at))
-            except BadClaim as error:
+            except BadCost as error:
                 found.append(failed)
                 block.put("errors", at, error)
         return found
 
-    def _claim(self, given: Slice) -> Claim:
+    def _charge(self, given: Slice) -> Charge:
         items = len(given.positions)
         if given.error is not None:
-            return Claim((), (), items, given.error)
+            return Charge((), (), items, given.error)
         values = self._values(_arguments_at(given.block, 0) if given.is_batch else given.arguments)
         if not self._signatures:
-            return Claim(values, self._ones, items)
+            return Charge(values, self._ones, items)
         functions = {id(each): each for each in self._functions if each}
         costs = {key: self._cost(function, given.arguments) for key, function in functions.items()}
-        return Claim(values, tuple(costs.get(id(each), 1.0) for each in self._functions), items)
+        return Charge(values, tuple(costs.get(id(each), 1.0) for each in self._functions), items)
 
     def _values(self, arguments: dict[str, Any]) -> tuple[str, ...]:
         names, values = ChainMap(arguments, self._shared) if self._shared else arguments, []
@@ -104,7 +108,7 @@ class Claims:
                 values.append(per.format_map(names))
             except Exception as error:
                 cause = f"{type(error).__name__}: {message_of(error)}"
-                raise BadClaim(f"the per {per!r} of a Limit can't be made from this item ({cause})") from None
+                raise BadPer(f"the per {per!r} of a Limit can't be made from this item ({cause})") from None
         return tuple(values)
 
     def _cost(self, function: Callable[..., Any], arguments: dict[str, Any]) -> float:
@@ -117,21 +121,22 @@ class Claims:
         try:
             cost = self._signatures[id(function)].call(function, own_copy(own), shared)
         except Exception as error:
-            raise BadClaim(f"{whose} raised {type(error).__name__}: {message_of(error)}") from error
+            raise BadCost(f"{whose} raised {type(error).__name__}: {message_of(error)}") from error
         try:
             number = math.nan if isinstance(cost, str | bytes) else float(cost)
         except Exception:
             number = math.nan
         if not number >= 0:
             shown = repr(cost) if isinstance(cost, int | float | None) else f"a {type(cost).__name__}"
-            raise BadClaim(f"{whose} returned {shown}, but must return a number, 0 or more")
+            raise BadCost(f"{whose} returned {shown}, but must return a number, 0 or more")
         return number
 
 
-def too_dear(claim: Claim, meter: Meter) -> BadClaim:
-    return BadClaim(
-        f"the cost of this item is {claim.costs[meter.number]:,.10g}, and the rate_limit {meter.text} allows this task "
-        f"instance only {meter.rate.starts:,} in {meter.rate.seconds:g} s; raise the limit, or make the item smaller"
+def too_dear(charge: Charge, meter: Meter) -> BadCost:
+    return BadCost(
+        f"the cost of this item is {charge.costs[meter.number]:,.10g}, and the rate_limit {meter.text} allows "
+        f"this task instance only {meter.rate.starts:,} in {meter.rate.seconds:g} s; "
+        "raise the limit, or make the item smaller"
     )
 
 
