@@ -47,7 +47,7 @@ class Setting:
 
     @property
     def is_zero(self) -> bool:
-        return bool(self.value == 0) if self.option == "task_concurrency" else is_zero(self.value)
+        return is_zero(str(self.value))
 
     def render_again(self) -> bool:
         """Say whether it has changed."""
@@ -60,7 +60,7 @@ class Setting:
                 log.warning("%s, and its template can't be used now: %s", self.in_words("stays"), complaint)
             self._complaint = complaint
             return False
-        has_changed, self.value = value != self.value, value
+        has_changed, self.value = bool(value != self.value), value
         if has_changed:
             log.info(self.in_words("is now"))
         return has_changed

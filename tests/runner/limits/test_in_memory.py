@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from airflow.sdk import task, task_group
+from airflow.sdk.execution_time import macros
 from airflow.sdk.log import mask_secret
 
 from taskiter_runner import ItemPolicy, Limit, source
@@ -155,10 +156,10 @@ def test_the_batches_of_a_step_are_capped_by_cost_and_keep_to_one_value():
 
 
 @pytest.mark.parametrize("steered", ["task", "step", "group"])
-def test_a_variable_widens_a_running_task_beyond_its_first_threads(steered, monkeypatch):
+def test_a_template_widens_a_running_task_beyond_its_first_threads(steered, monkeypatch):
     monkeypatch.setattr(steering, "INTERVAL", 0.02)
-    monkeypatch.setenv("AIRFLOW_VAR_WIDTH", "0")
-    together, template, started = threading.Barrier(40, timeout=30), "{{ var.value.width }}", []
+    monkeypatch.setattr(macros, "width", "0", raising=False)
+    together, template, started = threading.Barrier(40, timeout=30), "{{ macros.width }}", []
     meet = task(lambda x: started.append(x) or together.wait(), task_id="meet")
     meet = meet.override(task_concurrency=template) if steered != "group" else meet
     group = task_group(group_id="g", task_concurrency=template if steered == "group" else 40)(lambda x: meet(x))
@@ -168,7 +169,7 @@ def test_a_variable_widens_a_running_task_beyond_its_first_threads(steered, monk
         """Each line of the steering sets the next value."""
         if "task_concurrency of" in (line := record.getMessage()):
             seen.append((line.split(" ", 3)[3].partition(",")[0], len(started)))
-            monkeypatch.setenv("AIRFLOW_VAR_WIDTH", {1: "many"}.get(len(seen), "40"))
+            macros.width = "many" if len(seen) == 1 else "40"
 
     monkeypatch.setattr(steering.log, "handle", watch)
     monkeypatch.setattr(steering.log, "isEnabledFor", lambda level: level >= logging.INFO)

@@ -76,6 +76,8 @@ BAD = {
     "batch_cost": ([0, -1, "8000", True, float("inf")], "8000"),
     "cost": ([5, "tokens", asks], "len(text)"),
     "adaptive": (["yes", 1], "True"),
+    "incremental": (["yes", 1], "True"),
+    "max_items": ([0, -1, 2.5, "100", True], "100"),
     "revision": ([1.5, ["a"]], '"2"'),
 }
 

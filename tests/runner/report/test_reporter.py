@@ -301,7 +301,7 @@ def test_the_items_of_a_source_that_hang_in_a_retry_are_running_and_not_kept(rig
 
 @pytest.mark.parametrize("width", [1, 4, 16])
 def test_the_time_left_of_slow_items_falls_between_their_waves(rig, width):
-    reporter, end = rig.start(40, concurrency=width), 30 * -(-40 // width)
+    reporter, end = rig.start(40, concurrency=lambda: width), 30 * -(-40 // width)
     for rig.now in range(1, end):
         if rig.now % 30 == 0:
             first = (rig.now // 30 - 1) * width
