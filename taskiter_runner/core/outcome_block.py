@@ -38,8 +38,8 @@ STILL_FRESH = 64
 """An earlier run made it, and no Dag run has succeeded since."""
 OWES_EVENTS = 128
 """An earlier run made it, and the task has not succeeded since."""
-TOOK_DAY, TOOK_TIMES, TOOK_RUN = 256, 512, 1024
-"""What an item of an incremental task has read from its context: ``ds``, the run's other dates, or anything else."""
+TOOK_DAY, TOOK_TIMES, TOOK_RUN, TOOK_INDEX = 256, 512, 1024, 2048
+"""What an item of an incremental task has read from its context: ``ds``, another date, else of the run, its index."""
 
 
 class OutcomeBlock(Columnar):

@@ -23,6 +23,7 @@ from taskiter_runner.sdk import features
 from taskiter_runner.sdk.node import check_definable, loop_around
 from taskiter_runner.sdk.partials import IN_GROUP
 from taskiter_runner.sdk.pattern import Pattern, Target
+from taskiter_runner.sdk.references import references_of
 from taskiter_runner.sdk.xcom_args import Reference
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import selected_by
@@ -176,13 +177,18 @@ def _check_incremental(recipe: Recipe) -> None:
             f"{mapped.task_id} is incremental, so its items need a key by which a later run knows them. Give it one, "
             f'as in ItemPolicy(key="{{{example}}}"), or iterate over the result of a task that has one'
         )
-    for task, key in XComArg.iter_xcom_references(outputs_in([inputs.value])):
+    taken: list[tuple[Any, str]] = list(XComArg.iter_xcom_references(outputs_in([inputs.value])))
+    seen = set()
+    for task, key in taken:  # It grows meanwhile.
         state, fresh = selected_by(key) if key.startswith(RECORDS_KEY) else (None, None)
         if state == "removed" or fresh is not None:
             raise ValueError(
-                f"{mapped.task_id} iterates over what has changed in {task.task_id}, so it can't be incremental too: "
-                "all that has not changed would count as removed. Leave out incremental=True, or take the whole result"
+                f"the input of {mapped.task_id} comes from what has changed in {task.task_id}, so it can't be "
+                "incremental: all that has not changed would count as removed. Leave that out, or take the whole result"
             )
+        if task.task_id not in seen:
+            seen.add(task.task_id)
+            taken += references_of(task)
 
 
 def _refuse_unsuitable(pattern: Pattern) -> None:

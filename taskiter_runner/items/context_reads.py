@@ -7,6 +7,7 @@ reads does not, as the fingerprint has that field as it renders.
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,11 @@ from typing import Any
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 from taskiter_runner.core.outcome_block import TOOK_DAY, TOOK_RUN, TOOK_TIMES
+from taskiter_runner.inputs.calls import GeneratorCall
+from taskiter_runner.inputs.own_code import Code
+from taskiter_runner.sdk import features
 from taskiter_runner.sdk.instance import is_on_behalf_of_item
+from taskiter_runner.sdk.pattern import Pattern
 
 _SAME_IN_EACH_RUN = {
     *("conn", "dag", "macros", "params", "task", "task_instance", "ti", "templates_dict", "test_mode", "try_number"),
@@ -33,9 +38,24 @@ def flags_of(names: Iterable[str]) -> set[int]:
     return {_FLAGS[name] for name in names if name in _FLAGS}
 
 
-def flags_in_environment(texts: Iterable[str]) -> set[int]:
-    """For a script or a function that may read the variables which Airflow exports."""
-    return {TOOK_RUN} if any(map(_IN_ENVIRONMENT.search, texts)) else set()
+def names_the_run(texts: Iterable[object]) -> bool:
+    """Say whether a script or a function may read those of Airflow's environment variables that differ."""
+    return any(isinstance(text, str) and _IN_ENVIRONMENT.search(text) for text in texts)
+
+
+def unseen(code: Code, calls: Iterable[GeneratorCall], pattern: Pattern) -> set[int]:
+    """
+    Return the flags for the reads that no item would notice.
+
+    :param calls: Of resources and sources, which have the task's own context.
+    """
+    names = {name for call in calls for name in call.names_from_context()}
+    takes_the_run = names_the_run(code.texts) or not names.isdisjoint(("ti", "task_instance"))
+    if features.VIRTUALENVS in features.needed_by(pattern.operator_class) and pattern.function:  # It has a copy.
+        parameters = inspect.signature(pattern.function).parameters
+        takes_the_run |= any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        names |= {*parameters}
+    return flags_of(code.words | names) | ({TOOK_RUN} if takes_the_run else set())
 
 
 def values_for(context: Mapping[str, Any], flags: Iterable[int] = _STANDS_FOR) -> dict[str, str]:

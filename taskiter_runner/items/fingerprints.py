@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
 from airflow.sdk import XComArg
+from jinja2 import TemplateNotFound
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block, Slice
 from taskiter_runner.core.canonical_text import Outline
 from taskiter_runner.inputs import own_code
+from taskiter_runner.inputs.calls import GeneratorCall, calls_in
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items import context_reads, previews
 from taskiter_runner.items.parent import Parent
@@ -149,19 +152,25 @@ class ItemFingerprints:
             return None
 
     def _add_what_differs_between_runs(self) -> None:
-        """That is the code, and what resources and scripts take from the context. Items note their own reads."""
+        """That is the code, and what is taken from the context where no item would notice."""
         parent, pattern = self._parent, self._parent.recipe.pattern
-        values = [shared.values for shared in self._shared]
-        has_revision = parent.policy.revision is not None or parent.whole.policy.revision is not None
         hooks = [parent.item_fields.get(name) for name in ("pre_execute", "post_execute")]
-        parts = {} if has_revision else own_code.digests_of([pattern.operator_class, pattern.function, values, hooks])
-        supplies = (supply for shared in self._shared for supply in shared.supplies)
-        flags = context_reads.flags_of(name for supply in supplies for name in supply.resource.names_from_context())
-        written = [*values[0].values(), getattr(getattr(pattern.function, "__code__", None), "co_consts", ())]
-        flags |= context_reads.flags_in_environment(str(each) for each in written if isinstance(each, str | tuple))
-        if flags:
+        values = [shared.values for shared in self._shared]
+        given = parent.recipe.inputs.value
+        # A step's source and .map() are part of it. A task's only make its items, of which some may be functions.
+        inputs = [given, parent.step.taken] if parent.step else _callables_in(given)
+        code = own_code.behind([pattern.operator_class, pattern.function, values, hooks, inputs])
+        has_revision = parent.policy.revision is not None or parent.whole.policy.revision is not None
+        parts = {} if has_revision else code.digests
+        for name in (text for text in code.texts if text.endswith(tuple(pattern.mapped.template_ext))):
+            with suppress(TemplateNotFound):  # As @task.bash may return it.
+                source = (environment := parent.node.get_template_env()).loader.get_source(environment, name)[0]
+                parts[f"the file {name}"] = self._of_shared.digest(source)[:12]
+        calls: list[GeneratorCall] = [supply.resource for shared in self._shared for supply in shared.supplies]
+        calls += calls_in([given]) if parent.step else []
+        if flags := context_reads.unseen(code, calls, pattern):
             taken = context_reads.values_for(parent.context, flags)
-            parts["what a resource or a script takes from the context"] = self._of_shared.digest(taken)[:12]
+            parts["what a resource, a helper or a script takes from the context"] = self._of_shared.digest(taken)[:12]
         self.shared_digests |= parts
         self.inputs_digest = self.inputs_digest and self._of_shared.digest([self.inputs_digest, parts])
 
@@ -169,6 +178,13 @@ class ItemFingerprints:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s can't be fingerprinted (%s), so a retry runs them again", subject, describe(error))
+
+
+def _callables_in(given: Any) -> list[Any]:
+    """Return those among the items that are written in the Dag file."""
+    columns = given.values() if isinstance(given, dict) else [given]
+    items = (each for column in columns if isinstance(column, list | tuple) for each in column)
+    return [each for item in items for each in (item.values() if type(item) is dict else [item]) if callable(each)]
 
 
 def named_parts(shared: Sequence[dict[str, Any]], node: Any) -> dict[str, Any]:

@@ -21,8 +21,10 @@ from taskiter_runner.core.connection_errors import is_connection_error
 from taskiter_runner.core.current import CURRENT
 from taskiter_runner.core.indexes import spell_indexes
 from taskiter_runner.core.outcome import Outcome, State
+from taskiter_runner.core.outcome_block import TOOK_RUN
 from taskiter_runner.items import batch_results
 from taskiter_runner.items.builder import Builder
+from taskiter_runner.items.context_reads import names_the_run
 from taskiter_runner.items.flushing import Buffer
 from taskiter_runner.items.shared import Opened
 from taskiter_runner.items.steps import StepCall
@@ -335,9 +337,14 @@ class IndexedTask(Owner):
         pods.label(context["task"], self.index, lambda: self.state_name)
         self._is_rendering = True
         try:
-            return self.builder.render(self.slice, context, self._opened, copies)
+            rendered = self.builder.render(self.slice, context, self._opened, copies)
         finally:
             self._is_rendering = False
+        if self.builder.is_incremental:
+            operator = context["task"]
+            if names_the_run(getattr(operator, field, None) for field in operator.template_fields):
+                self.note_read(TOOK_RUN)
+        return rendered
 
     def _outcome_without_assets(self, result: Any, operator: Any) -> Outcome:
         pushed = self._xcoms.pop(RETURN_KEY, None) if self._xcoms else None

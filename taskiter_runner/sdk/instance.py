@@ -11,10 +11,15 @@ from typing import Any, Protocol
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pydantic import ConfigDict
 
-from taskiter_runner.core.outcome_block import TOOK_RUN
+from taskiter_runner.core.outcome_block import TOOK_INDEX, TOOK_RUN
 
 _set = object.__setattr__
-_OF_ITS_RUN = frozenset({"run_id", "id", "start_date", "end_date", "log_url", "mark_success_url", "model_dump"})
+_FLAGS = dict.fromkeys(
+    ("run_id", "id", "start_date", "end_date", "log_url", "mark_success_url", "model_dump"), TOOK_RUN
+)
+_FLAGS |= {"index": TOOK_INDEX, "map_index": TOOK_INDEX}
+_ONLY_LOOKING = ("context_to_airflow_vars", "_run_task_state_change_callbacks", "_BasePythonVirtualenvOperator.execute")
+"""What happens under these functions of Airflow's has no bearing on a result, or is accounted for otherwise."""
 
 
 class InstanceOwner(Protocol):
@@ -116,21 +121,24 @@ class IndexedTaskInstance(RuntimeTaskInstance):
 
 
 class WatchedTaskInstance(IndexedTaskInstance):
-    """That of an incremental task, which notices if an item reads what differs between Dag runs."""
+    """That of an incremental task, which notices if an item reads what may differ between Dag runs."""
 
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _OF_ITS_RUN and is_on_behalf_of_item():
-            _indexed(self).note_read(TOOK_RUN)
+        if name in _FLAGS and is_on_behalf_of_item():
+            _indexed(self).note_read(_FLAGS[name])
         return object.__getattribute__(self, name)
 
 
 def is_on_behalf_of_item() -> bool:
     """For a method that notices a read: say whether its caller's counts."""
-    caller = sys._getframe(2)
-    is_ours = caller.f_globals.get("__name__", "").startswith(("taskiter_runner.", "pydantic."))
-    return not is_ours and caller.f_code.co_name != "context_to_airflow_vars"
+    caller: Any = sys._getframe(2)
+    if caller.f_globals.get("__name__", "").startswith(("taskiter_runner.", "pydantic.")):
+        return False
+    while caller is not None and not caller.f_code.co_qualname.startswith(_ONLY_LOOKING):
+        caller = caller.f_back
+    return caller is None
 
 
 def instance_maker(

@@ -13,6 +13,10 @@ from taskiter_runner.sdk.shares import DisguisedMappedOperator
 
 
 def keys_taken_by(task: Any, task_id: str) -> set[str]:
+    return {key for producer, key in references_of(task) if producer.task_id == task_id}
+
+
+def references_of(task: Any) -> list[tuple[Any, str]]:
     if isinstance(task, DisguisedMappedOperator):  # The shares of a spread task hold nothing of its arguments.
         (task,) = (each for each in task.downstream_list if getattr(each, "shares_id", None) == task.task_id)
     if is_iterated(task):
@@ -22,4 +26,4 @@ def keys_taken_by(task: Any, task_id: str) -> set[str]:
         arguments = references_in([task.partial_kwargs, expanded.value])
     else:
         arguments = references_in([getattr(task, name, None) for name in task.template_fields])
-    return {key for producer, key in XComArg.iter_xcom_references(arguments) if producer.task_id == task_id}
+    return list(XComArg.iter_xcom_references(arguments))

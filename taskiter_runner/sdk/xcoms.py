@@ -13,6 +13,7 @@ from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import xcom as configured
 
+from taskiter_runner.core.graph import SKIP_KEY
 from taskiter_runner.core.packing import TooLarge
 from taskiter_runner.sdk import background, features
 
@@ -96,7 +97,7 @@ def push(ti: Any, key: str, value: Any, mapped_length: int | None = None) -> Non
 
 def skip_downstream(ti: Any, task_ids: list[str], now: list[str | tuple[str, int]]) -> None:
     """Skip task instances now, and leave the note by which the scheduler skips these tasks again after a clear."""
-    put_stored(ti, "skipmixin_key", {"skipped": task_ids})
+    put_stored(ti, SKIP_KEY, {"skipped": task_ids})
     send(comms.SkipDownstreamTasks(tasks=now))
 
 

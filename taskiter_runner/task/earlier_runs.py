@@ -11,6 +11,8 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.report.text import plural
 from taskiter_runner.sdk import other_runs
 from taskiter_runner.sdk.masking import describe
+from taskiter_runner.sdk.references import keys_taken_by
+from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
 from taskiter_runner.storage.results.format import Account, Conditions, Handle, Link, ResultUnavailable
@@ -46,7 +48,7 @@ class EarlierRuns:
         )
         self.history = History(claims.own, self.others, self._is_running)
         self._accounts_in = cache(lambda run_id, task_id: accounts_of(self._holder(run_id, task_id)))
-        self._has_succeeded = cache(lambda run_id: other_runs.has_succeeded(parent.ti.dag_id, run_id))
+        self._was_read = cache(self._has_reached_readers)
 
     @property
     def ended_runs(self) -> bytes:
@@ -94,7 +96,7 @@ class EarlierRuns:
     def _blocks_of(self, earlier: Earlier, account: Account | None, changes: Changes | None) -> Iterator[OutcomeBlock]:
         run_id = earlier.claim.run_id
         is_announced = self._states.get(run_id, {}).get(self._parent.name) == "success"
-        is_consumed = is_announced and self._has_succeeded(run_id)
+        is_consumed = is_announced and self._was_read(run_id)
         if earlier.claim.state == "whole":
             removals = removals_of(self._holder(run_id, self._parent.name)) if run_id else None
             if removals is None or removals.try_number != earlier.claim.try_number:
@@ -115,6 +117,15 @@ class EarlierRuns:
                 f"{plural(rows.outdated_by_context, 'item')} of the run {run_id} took from the context what is now "
                 "different, such as ds or run_id. A function with **kwargs takes all of it"
             )
+
+    def _has_reached_readers(self, run_id: str) -> bool:
+        """A Dag run succeeds also if a skipped item has skipped a task that takes the result beside the records."""
+        dag, name = self._parent.node.dag, self._parent.name
+        taken = {child.task_id: keys_taken_by(child, name) for child in dag.get_task(name).downstream_list}
+        readers = {child for child, keys in taken.items() if len({key.startswith(RECORDS_KEY) for key in keys}) == 2}
+        return other_runs.has_succeeded(dag.dag_id, run_id) and not (
+            readers and readers & other_runs.skipped_by(dag.dag_id, run_id, name)
+        )
 
     def _account_of(self, earlier: Earlier) -> Account | None:
         claim = earlier.claim

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
-from jinja2 import TemplateNotFound
+from jinja2 import TemplateError, meta
 
 from taskiter_runner.core.graph import Node
+from taskiter_runner.inputs import own_code
 from taskiter_runner.inputs.calls import GeneratorCall
 from taskiter_runner.inputs.sources import Source
 from taskiter_runner.inputs.step_values import Known, OfItem
@@ -22,6 +24,10 @@ from taskiter_runner.sdk.isolation import members
 from taskiter_runner.sdk.pattern import Pattern
 from taskiter_runner.sdk.xcom_args import Reference
 
+_OF_AN_ITEM = re.compile(r"\b(?:ti|task_instance|task)\b")
+_EXPRESSION = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
+_VARIABLE = re.compile(r"\b(?:var\.value|var\.json|conn)\.(?!get\b)\w+(?:\.\w+\b(?!\())*")
+_ANY_FILE = "a file that is chosen as it renders"
 _PULLED = re.compile(r"""xcom_pull\(\s*(?:task_ids\s*=\s*)?['"]?([^'",)]*)""")
 
 
@@ -64,17 +70,29 @@ def rendered_for_no_item(template: str, step: Parent) -> str:
     return template
 
 
-def read_by(template: str, step: Parent) -> str:
-    """For one that needs an item: return its text and what it may take from the context, for a later run to compare."""
-    if template.endswith(tuple(step.recipe.pattern.mapped.template_ext)):
-        environment = step.node.get_template_env()
-        with suppress(TemplateNotFound):  # Its items fail.
-            template = environment.loader.get_source(environment, template)[0]
-    words = set(re.findall(r"\w+", template))
-    steps = {each.node.task_id for each in step.whole.recipe.group.steps}  # type: ignore[union-attr]
-    if not steps.issuperset(_PULLED.findall(template)):
-        words.add("run_id")
-    return repr((template, context_reads.values_for(step.context, context_reads.flags_of(words))))
+def read_by(template: str, step: Parent, steps: Collection[str]) -> Any:
+    """
+    Return what a later Dag run compares of a template that renders otherwise for an item than for none.
+
+    That is its text and that of the files which it includes, and what it may take from the context.
+
+    :param steps: The task ids of the group's.
+    """
+    environment, texts = step.node.get_template_env(), {template: template}
+    names = [template] if template.endswith(tuple(step.recipe.pattern.mapped.template_ext)) else [""]
+    for name in names:  # It grows meanwhile.
+        with suppress(TemplateError):  # Its items fail.
+            text = texts[name] = environment.loader.get_source(environment, name)[0] if name else template
+            names += {each or _ANY_FILE for each in meta.find_referenced_templates(environment.parse(text))} - {*names}
+    whole = "\n".join(texts[name] for name in sorted(texts))
+    if not _OF_AN_ITEM.search(whole):
+        return None
+    variables = [rendered_for_no_item(f"{{{{ {each} }}}}", step) for each in _VARIABLE.findall(whole)]
+    words = set(re.findall(r"\w+", " ".join(_EXPRESSION.findall(_VARIABLE.sub("", whole)))))
+    words |= {"run_id"} if _ANY_FILE in names or not set(steps).issuperset(_PULLED.findall(whole)) else set()
+    macros = own_code.behind([step.node.dag.user_defined_macros, step.node.dag.user_defined_filters]).digests
+    own = {name: each for name, each in (step.node.dag.user_defined_macros or {}).items() if name in words}
+    return whole, variables, context_reads.values_for(step.context, context_reads.flags_of(words)), macros, own
 
 
 def texts_in(value: Any) -> list[str]:

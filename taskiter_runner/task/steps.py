@@ -65,7 +65,7 @@ class Steps:
 
     def _add_steps_of(self, group: Group) -> None:
         job, stored = self._job, [bool(step.field("do_xcom_push")) for step in group.steps]
-        self._rendered: list[list[str]] = []
+        self._rendered: list[list[Any]] = []
         self._known: dict[int, Known] = {}
         splits = [self._split(parent.recipe.pattern) for parent in job.steps]
         inputs = {
@@ -137,11 +137,9 @@ class Steps:
         texts, files = texts_in(written), tuple(pattern.mapped.template_ext)
         templates = sorted({text for text in texts if "{{" in text or "{%" in text or text.endswith(files)})
         self.uses_index |= any(_NAMES_AN_INDEX(text) or text.endswith(files) for text in templates)
-        rendered = [rendered_for_no_item(text, parent) for text in templates]
+        rendered: list[Any] = [rendered_for_no_item(text, parent) for text in templates]
         if builder.is_incremental:
-            rendered += [
-                read_by(text, parent) for text, shown in zip(templates, rendered, strict=True) if text == shown
-            ]
+            rendered += [read_by(text, parent, [node.task_id for node in plan.graph.nodes]) for text in templates]
         self._rendered.append(rendered)
         self.factories.append(TaskFactory(builder))
 

@@ -28,6 +28,8 @@ class Gaps(NamedTuple):
 def of(parent: Parent) -> Gaps:
     ti, recipe = parent.ti, parent.recipe
     givers = {task.task_id: task for task, _ in XComArg.iter_xcom_references(outputs_in([recipe.inputs.value]))}
+    if recipe.inputs.source:  # It may pull from any task that it follows.
+        givers = {task.task_id: task for task in parent.node.dag.get_task(parent.name).upstream_list} | givers
     before: dict[str, Any] = givers | {
         each.task_id: each for task in givers.values() for each in task.get_flat_relatives(True)
     }

@@ -19,7 +19,7 @@ HAS_ATTEMPTS = not VERSION.startswith("3.3.")
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 RUN_AFTER = datetime(2026, 1, 1, tzinfo=UTC)
 
-_ONLY_SHOWN = ("MaskSecret", "SetExecutionTimeout", "SetRenderedFields", "SetRenderedMapIndex")
+_ONLY_SHOWN = ("MaskSecret", "SetExecutionTimeout", "SetRenderedFields", "SetRenderedMapIndex", "SkipDownstreamTasks")
 
 
 class NotModelled(BaseException):

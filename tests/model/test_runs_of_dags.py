@@ -1,57 +1,25 @@
 """What counts as an incremental item's input, and what an upstream's failure removes, over two or three Dag runs."""
 
-import contextvars
-import json
 from datetime import timedelta
 
 import pytest
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.operators.python import PythonOperator
-from airflow.sdk import DAG, BaseOperator, get_current_context, task, task_group
+from airflow.sdk import BaseOperator, get_current_context, task, task_group
 
 from taskiter_runner import ItemPolicy, records, resource
 
-from .histories import Step
 from .play import stage
-from .reference import Try
-from .server import DAG_ID, RUN_AFTER, Server
-from .worker import Process, current_process
+from .series import DAY, HOUR, Runs
+from .worker import current_process
 
 POLICY = ItemPolicy(key="{x}", incremental=True)
-HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _stage():
     with stage():
         yield
-
-
-class Runs:
-    def __init__(self):
-        self._server = Server("none")
-
-    def run(self, define, later=timedelta(), fails=""):
-        """Every task runs, however those before it have ended."""
-        self._server = server = Server(f"run{len(self._server.runs)}", self._server)
-        server.date = RUN_AFTER + later
-        with DAG(DAG_ID, auto_register=False) as dag:
-            define()
-        for node in dag.topological_sort():
-            process = Process(server, None, server.add(node.task_id), Step(fails=fails), Try(), [], None)
-            contextvars.copy_context().run(process.run, node)
-            print(server.run_id, node.task_id, repr(process.facts.error))
-        server.state = "success"
-        return self
-
-    def stored(self, task_id, key="return_value"):
-        return json.loads(self._server.of(task_id)[0].xcoms[key])
-
-    @property
-    def report(self):
-        report = self.stored("work", "taskiter.report")
-        assert report["state"] == "success", report
-        return report
 
 
 def ran(define):

@@ -143,7 +143,8 @@ def kept_steps(graph: Graph, rows: OutcomeBlock, item: Slice, losses: Losses, *,
     may_have_gone_on = max(losses.unflushed, default=0) >= (rows.tries[-1] or 0) + (rows.states[-1] == FAILED)
     ended = {at: row for at, (row, *_) in latest.items() if row.state not in (UNFINISHED, WITHDRAWN)}
     done = {at for at, row in ended.items() if row.state in (SUCCESS, SKIPPED) and is_safe(row)}
-    if rows.states[-1] != WITHDRAWN and _may_be_undone(graph, ended, done, may_have_gone_on=may_have_gone_on):
+    earlier = {at: row for at, (row, *_) in latest.items() if not row.try_number}
+    if rows.states[-1] != WITHDRAWN and _may_be_undone(graph, ended, done, earlier, may_have_gone_on=may_have_gone_on):
         return KeptSteps({}, {}, {at: unfinished(parts) for at, (*_, parts) in latest.items() if is_retry})
     for at, (row, xcoms, parts) in sorted(latest.items()):
         parents = [kept.rows.get(parent) for parent in graph.nodes[at].parents]
@@ -180,17 +181,28 @@ def _latest_of_steps(
     return latest
 
 
-def _may_be_undone(graph: Graph, ended: dict[int, StepRow], done: set[int], *, may_have_gone_on: bool) -> bool:
-    """Say whether a step that cleans up may have run after one that has to run again."""
+def _may_be_undone(
+    graph: Graph, ended: dict[int, StepRow], done: set[int], earlier: dict[int, StepRow], *, may_have_gone_on: bool
+) -> bool:
+    """
+    Say whether a step that cleans up may have run after one that has to run again.
+
+    :param earlier: The steps of an earlier Dag run. There all have run, and so only one counts that follows by ``>>``
+        or takes the value of a step that is kept.
+    """
+    left = [at for at in range(len(graph.nodes)) if at not in done]
+    standing = done.difference(*map(graph.after, left))
 
     def may_have_run(later: int, after: int) -> bool:
         node, has_failed = graph.nodes[later], after in ended and ended[after].state == FAILED
+        if later in earlier:
+            return bool(earlier[later].attempts) and (node.only_follows or not standing.isdisjoint(node.parents))
         if later in ended and ended[later].attempts:
             return True
         is_due = later not in ended and has_failed and node.may_follow_a_failure
         return is_due or (may_have_gone_on and node.only_follows)
 
-    return any(may_have_run(later, at) for at in range(len(graph.nodes)) if at not in done for later in graph.after(at))
+    return any(may_have_run(later, at) for at in left for later in graph.after(at))
 
 
 def _by_step(graph: Graph, rows: OutcomeBlock, at: int) -> dict[str, XComs]:

@@ -107,6 +107,8 @@ class StoredOutcomes:
         self._lost: set[int] = set()
         """The rows whose work a resource may have lost."""
         self._restarts: dict[int, int] = {}
+        self._bound_to_index: dict[int, int] = {}
+        """For an earlier run's row whose item has read its index, that."""
         self._with_steps: dict[int, int] = {}
         """For a row that adds to the steps of another, that one."""
         self._by_key: KeyTable | None = None
@@ -196,6 +198,8 @@ class StoredOutcomes:
         for position, key in enumerate(block.keys if self._by_key is not None else ()):
             if is_policy_key(key) and (row_of_key := self._with_key(key)) is not None:
                 rows[position] = row_of_key
+        if bound := self._bound_to_index:
+            self.void(row for row, at in zip(rows, block.indexes, strict=True) if row in bound and bound[row] != at)
         return rows
 
     def is_done(self, row: int) -> bool:
@@ -338,6 +342,8 @@ class StoredOutcomes:
                 self._lost.add(row)
             self.flags[row], self.states[row] = flags, 0 if state > FAILED or row in self._lost else state
             self.withdrawals += state == WITHDRAWN
+            if own & stored_as.TOOK_INDEX and row < self.inherited:
+                self._bound_to_index[row] = self.indexes[row]
 
     def _enter(self, row: int, key: Key | None, state: int, has_steps: bool) -> None:
         """Make it its item's row."""

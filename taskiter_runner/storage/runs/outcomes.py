@@ -10,12 +10,16 @@ from msgspec.structs import replace
 
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import (
+    FAILED,
     HAS_PUSHES,
     OWES_CALLBACK,
     OWES_EVENTS,
+    SKIPPED,
     STILL_FRESH,
     SUCCESS,
+    TOOK_INDEX,
     UNFINISHED,
+    WITHDRAWN,
     OutcomeBlock,
 )
 from taskiter_runner.storage.checkpoints.trust import differing, listed
@@ -33,6 +37,8 @@ class Changes(NamedTuple):
     steps: Collection[str] = ()
     took: int = 0
     """The flags for the parts of the context."""
+    has_lost_a_step: bool = False
+    """Which may have cleaned up after the others."""
 
 
 def changes_since(account: Account, now: Conditions, shared: dict[str, str]) -> Changes:
@@ -47,7 +53,8 @@ def changes_since(account: Account, now: Conditions, shared: dict[str, str]) -> 
     if now.whole is None or None in now.steps.values():
         return Changes("a partial argument or a param has no fingerprint", is_total, steps, took)
     names = listed(differing(account.basis.shared, shared) if account.basis else [])
-    return Changes(f"{names or 'the task'} changed" if is_total or steps else None, is_total, steps, took)
+    reason = f"{names or 'the task'} changed" if is_total or steps else None
+    return Changes(reason, is_total, steps, took, not then.steps.keys() <= now.steps.keys())
 
 
 class Inheritance:
@@ -99,18 +106,34 @@ class Inheritance:
         return made
 
     def _steps_of(self, made: OutcomeBlock, at: int, state: int) -> tuple[StepRow, ...] | None:
-        """Steps are told apart by the try that they ran in, and here that is 0 for all of an earlier run's."""
-        if state != SUCCESS and self._account.error:  # A resource may have lost their work.
-            return None
+        """
+        Steps are told apart by the try that they ran in, and here that is 0 for all of an earlier run's.
+
+        One that has failed or skipped itself runs again as an item would, even if the item has gone on to succeed.
+        """
         changes, steps = self._changes, made.steps[at] or ()
-        kept = [each for each in steps if not each.took & changes.took]
-        self.outdated_by_context += len(kept) < len(steps)
-        if changes.steps or len(kept) < len(steps):
+        if state == SKIPPED or changes.has_lost_a_step or (state == FAILED and self._account.error):
+            made.states[at] = UNFINISHED  # After the task's own error, a resource may have lost their work.
+            return None
+        self.outdated_by_context += any(each.took & changes.took for each in steps)
+        outdated = [
+            each.name in changes.steps or each.took & changes.took or (each.attempts and each.state != SUCCESS)
+            for each in steps
+        ]
+        if changes.steps or any(outdated):
             made.states[at] = UNFINISHED
+        if any(each.took & TOOK_INDEX for each in steps):
+            made.flag(at, TOOK_INDEX)
         return tuple(
-            replace(each, try_number=0, after=0, owes_flush=False, assets=None if self._is_announced else each.assets)
-            for each in kept
-            if each.name not in changes.steps
+            replace(
+                each,
+                state=WITHDRAWN if is_outdated else each.state,
+                try_number=0,
+                after=0,
+                owes_flush=False,
+                assets=None if self._is_announced else each.assets,
+            )
+            for each, is_outdated in zip(steps, outdated, strict=True)
         )
 
 

@@ -53,6 +53,8 @@ def test_it_is_refused_in_a_mapped_group():
 def test_it_cannot_iterate_over_changes(options):
     with pytest.raises(ValueError, match="all that has not changed would count as removed"):
         iterated(INCREMENTAL, records(iterated(BOTH, [1]), **options))
+    with pytest.raises(ValueError, match="all that has not changed would count as removed"):
+        iterated(BOTH, task(lambda changed: changed, task_id="between")(records(iterated(BOTH, [1]), **options)))
 
 
 @pytest.mark.parametrize(

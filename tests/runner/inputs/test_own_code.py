@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from taskiter_runner.inputs.own_code import digests_of
+from taskiter_runner.inputs.own_code import behind
 from taskiter_runner.storage.checkpoints.trust import differing
 
 FILES = {
@@ -57,7 +57,7 @@ def digests(tmp_path, monkeypatch):
             patch.syspath_prepend(folder)
             patch.setenv("AIRFLOW_CTX_DAG_RUN_ID", str(folder))
             try:
-                return digests_of([importlib.import_module("job").work])
+                return behind([importlib.import_module("job").work]).digests
             finally:
                 del sys.modules["job"], sys.modules["tools"]
 
