@@ -34,6 +34,7 @@ _LONG = (
 
 def pytest_addoption(parser):
     parser.addoption("--database", choices=["sqlite", "postgresql", "mysql"], default="sqlite", help="of the stack")
+    parser.addoption("--remote", action="store_true", help="for the tab: XComs in object storage, and remote logs")
     parser.addoption("--require-programs", action="store_true", help="fail, not skip, where a program is missing")
 
 

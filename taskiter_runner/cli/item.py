@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _as_text(detail: Detail, log: ItemLog) -> str:
     facts = {
-        "State": detail.state,
+        "State": "waiting for a retry" if detail.state == "retrying" else detail.state,
         "Share": detail.share,
         "Try": detail.try_number,
         "Attempts": detail.attempts,
@@ -63,6 +63,7 @@ def _as_text(detail: Detail, log: ItemLog) -> str:
         "Input" if detail.input else "Input (preview)": detail.input or detail.preview,
         "Steps": "\n".join(f"{name}: {_step_in_words(step)}" for name, step in detail.steps.items()),
         "Result": detail.result,
+        "Skipped because": detail.reason,
         f"Error in the step {detail.step}" if detail.step else "Error": detail.traceback,
         "Log": "\n".join([*logged, *log.notes]) or "It has logged nothing.",
     }

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             except Unconfirmed as error:
                 print(f"taskiter rerun: {error}", file=sys.stderr)
                 return 3
-        print("\n".join([*plan.lines(), *notes]))
+        print("\n".join([*plan.lines(), *plan.warnings(), *notes]))
         return 0
 
     return server.run_logged_in(

@@ -35,3 +35,10 @@ def digest_of(key: str) -> str:
 def identity_of(key: str) -> str:
     """It is the same whether or not the key has been masked, which depends on what a try knew by then."""
     return key[1 - SUFFIX_LENGTH :] if is_altered(key) else digest_of(key)
+
+
+def is_key(stored: Key | None, spelt: str) -> bool:
+    """Say whether that is the key which someone has spelt, whole or as it is stored."""
+    return stored is not None and (
+        str(stored) == spelt or (is_altered(str(stored)) and str(stored).endswith(digest_of(spelt)))
+    )

@@ -9,6 +9,7 @@ from typing import get_args
 import httpx
 import msgspec
 
+from taskiter_runner.core.extent import Selection
 from taskiter_runner.report import absence, clearing, text
 from taskiter_runner.report.format import Report, State
 from taskiter_runner.report.pace import Pace, pace_of
@@ -16,6 +17,7 @@ from taskiter_runner.report.rest import ENDED, SHARES_SUFFIX, Instance, Rest, Ta
 from taskiter_runner.report.shares import add_up, as_kept
 from taskiter_runner.report.text import duration, plural
 from taskiter_runner.report.tries import InstanceTry, TaskTry, collector_after, find_try
+from taskiter_runner.storage import past_tries
 
 _SILENT_SECONDS = 90
 """A running task reports at least every 15 seconds, even if nothing has changed."""
@@ -43,6 +45,10 @@ class Overview(msgspec.Struct, kw_only=True):
     pace: Pace | None = None
     shares: list[ShareStatus] = []
     report: Report | None = None
+    size: int = 0
+    without_outcome: int = 0
+    cell_sizes: list[int] = []
+    """How many items each cell of the map has, for a share that has only some of the indexes."""
     status: str | None = None
     """A report's state as Airflow's has it, or ``waiting`` for a retry or for a share's turn."""
     width: str | None = None
@@ -75,6 +81,8 @@ async def overview_of(rest: Rest, found: TaskTry, try_number: int | None) -> Ove
         await _add_one(overview, rest, found.runners[0])
     if report := overview.report:
         overview.pace, overview.width = pace_of(report), text.width(report)
+        overview.size, overview.without_outcome = report.size, report.without_outcome
+        overview.cell_sizes = _cell_sizes(report)
         overview.bottleneck = step.name if (step := text.bottleneck(report)) else None
         overview.notes += _cuts(report)
         overview.notes += [f"The task is {report.storing}."] if report.storing and report.state == "running" else []
@@ -108,7 +116,7 @@ async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: i
     if not any(each.past for each in found.runners):
         overview.notes.append(absence.of_earlier_try(number))
         return
-    overview.notes.append(f"This is try {number}, an earlier one. Of its items, only those that failed are kept.")
+    overview.notes.append(f"This is try {number}, an earlier one. Of its items, those that failed are kept.")
     reports = [report for _, report in found.reported]
     if any(each.is_earlier and report.state == "running" for each, report in found.reported):
         overview.notes.append("It was cut off by a clear or a kill. These are its last figures; more may have ended.")
@@ -124,6 +132,8 @@ async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: i
     have_ended_well = all(report.state in _WELL for report in reports)
     overview.are_failures_tolerated = status in _WELL and have_ended_well and overview.report.counts.failed > 0
     overview.shares = [_share(each, state) for each, state in zip(found.shares, states, strict=False)]
+    if any(report.counts.failed > past_tries.MOST_FAILURES for report in reports):
+        overview.notes.append(f"Beyond the first {past_tries.MOST_FAILURES:,} failures, only the indexes are kept.")
     if lacking := sum(not each.report for each in found.shares):
         overview.notes.append(f"Nothing is kept of that try of {plural(lacking, 'share')}, shown here as unfinished.")
 
@@ -229,6 +239,13 @@ def _settle(report: Report, instance: Instance, who: str) -> list[str]:
     if state == "up_for_retry":
         notes.append(f"{who} failed and Airflow will retry it. These figures are from the try that failed.")
     return notes
+
+
+def _cell_sizes(report: Report) -> list[int]:
+    if not isinstance(own := report.indexes, Selection):
+        return []
+    first, size = report.map.first, report.map.cell_size
+    return [own.mask.count(1, cell * size, (cell + 1) * size) for cell in range(first, first + len(report.map.kept))]
 
 
 def _cuts(report: Report) -> list[str]:

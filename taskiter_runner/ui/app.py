@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 from uuid import UUID
 
@@ -29,14 +29,15 @@ from taskiter_runner.report.items.logs import log_of
 from taskiter_runner.report.items.search import LONGEST_TEXT, Search
 from taskiter_runner.report.overview import overview_of, read
 from taskiter_runner.report.rerun.asking import carry_out
+from taskiter_runner.report.rerun.lost_reply import Before, fate_of
 from taskiter_runner.report.rerun.plan import Choice, make_plan
 from taskiter_runner.report.rest import Rest, RestError, Task
 from taskiter_runner.report.tries import find_try
 from taskiter_runner.storage.reruns import DATABASE_BACKEND
 from taskiter_runner.storage.results.entries import RecordState
 from taskiter_runner.storage.results.format import ResultUnavailable
+from taskiter_runner.ui.downloads import failures_as_csv, failures_as_json_lines
 from taskiter_runner.ui.own_api import rest_as
-from taskiter_runner.ui.spreadsheet import failures_as_csv
 
 _PAGE = {file.name: file for file in Path(__file__).with_name("page").iterdir()}
 _HEADERS = {
@@ -113,12 +114,15 @@ async def items(
     state: RecordState | None = None,
     text: Annotated[str, Query(max_length=LONGEST_TEXT)] = "",
     cause: str | None = None,
+    step: str | None = None,
     first: int = 0,
     last: int = MOST_ITEMS,
     start: int | None = None,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    limit: Annotated[int, Query(ge=0, le=1000)] = 50,
+    counts: bool = False,
 ) -> Response:
-    return _json(await listing.find(Search(state, text, cause, range(first, last + 1)), start, limit))
+    search = Search(state, text, cause, range(first, last + 1), step)
+    return _json(await listing.find(search, start, limit, counts=counts))
 
 
 @app.get("/dags/{dag_id}/item.json")
@@ -131,21 +135,30 @@ async def log(rest: RestDep, listing: ListingDep, index: int) -> Response:
     return _json(await log_of(rest, listing, index))
 
 
-@app.get("/dags/{dag_id}/failures.csv")
+@app.get("/dags/{dag_id}/failures.{kind}")
 async def failures(
-    rest: RestDep, user: GetUserDep, task: TaskDep, try_number: int | None = None, spreadsheet: bool = False
+    rest: RestDep,
+    user: GetUserDep,
+    task: TaskDep,
+    kind: Literal["csv", "jsonl"],
+    try_number: int | None = None,
+    spreadsheet: bool = False,
 ) -> Response:
     if not (found := await find_try(rest, task, try_number)).reported:
         raise HTTPException(404, (await overview_of(rest, found, try_number)).notes[0])
 
-    async def lines() -> AsyncIterator[str]:
+    async def lines() -> AsyncIterator[str | bytes]:
         async with rest_as(user) as own:  # The route's may be closed before the body is sent.
-            async for text in failures_as_csv(Listing(own, found), for_people=spreadsheet):
+            listing = Listing(own, found)
+            texts = (
+                failures_as_csv(listing, for_people=spreadsheet) if kind == "csv" else failures_as_json_lines(listing)
+            )
+            async for text in texts:
                 yield text
 
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", found.reported[0][1].name)
-    headers = {**_HEADERS, "Content-Disposition": f'attachment; filename="{name}-failures.csv"'}
-    return StreamingResponse(lines(), media_type="text/csv", headers=headers)
+    headers = {**_HEADERS, "Content-Disposition": f'attachment; filename="{name}-failures.{kind}"'}
+    return StreamingResponse(lines(), media_type="text/csv" if kind == "csv" else "application/jsonl", headers=headers)
 
 
 @app.get("/dags/{dag_id}/permissions.json")
@@ -170,21 +183,31 @@ async def rerun(
     indexes: Annotated[list[int], Body(max_length=_MOST_SELECTED, default_factory=list)],
     failed: Annotated[bool, Body()] = False,
     downstream: Annotated[bool, Body()] = True,
+    step: Annotated[str | None, Body()] = None,
     confirm: Annotated[str | None, Body()] = None,
 ) -> Response:
     """Without ``confirm`` it only says what would run, and gives the value with which to confirm just that."""
     if not (failed or indexes):
         raise HTTPException(422, "Choose the items to run again.")
-    choice = Choice(failed, tuple(range(index, index + 1) for index in indexes))
+    choice = Choice(failed, tuple(range(index, index + 1) for index in indexes), step=step)
     plan = await make_plan(rest, task, choice, downstream=downstream)
-    said = [plan.lines(), sorted(indexes), [part.instance["id"] for part in plan.parts]]
+    planned = [Before(*(part.instance[name] for name in Before._fields)) for part in plan.parts]
+    said = [plan.lines(), plan.warnings(), sorted(indexes), planned]
     digest = hashlib.sha256(msgspec.json.encode(said)).hexdigest() if plan.parts else None
     notes: list[str] = []
     if confirm is not None:
         if confirm != digest:
             raise HTTPException(409, "The task has changed since this was shown, so nothing was cleared. Ask again.")
         notes = await carry_out(rest, task, plan)
-    return _json({"lines": plan.lines(), "confirm": digest, "notes": notes})
+    return _json(
+        {"lines": plan.lines(), "warnings": plan.warnings(), "planned": planned, "confirm": digest, "notes": notes}
+    )
+
+
+@app.post("/dags/{dag_id}/fate.json")
+async def fate(rest: RestDep, task: TaskDep, planned: Annotated[list[Before], Body(embed=True)]) -> Response:
+    """For a rerun whose answer was lost. It changes nothing."""
+    return _json({"fate": await fate_of(rest, task, planned)})
 
 
 @app.get("/dags/{dag_id}/{name}")

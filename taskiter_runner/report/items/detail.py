@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import msgspec
 
+from taskiter_runner.core.keys import is_key
 from taskiter_runner.core.outcome_block import INPUT_HAS_SECRET, INPUT_IS_MASKED, VALUE_HAS_SECRET
 from taskiter_runner.report.accounts import KeptElsewhere
 from taskiter_runner.report.items import values
-from taskiter_runner.report.items.listing import Listing, Row, row_of
+from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.items.of_instance import InstanceItems
+from taskiter_runner.report.items.row import Row, row_of
 from taskiter_runner.report.items.search import Search
-from taskiter_runner.report.rest import ENDED, RestError
+from taskiter_runner.report.rest import RestError
 from taskiter_runner.report.text import duration
 from taskiter_runner.storage.results.entries import Entries, Entry, StepRecord
 from taskiter_runner.storage.results.format import ResultUnavailable
@@ -25,23 +28,24 @@ _AMBIGUITIES_NAMED = 10
 
 
 class Detail(Row):
-    """Its ``state`` may also be ``running``, or ``unknown`` where only failures are kept."""
+    """Its ``state`` may also be ``unknown``, where only failures are kept."""
 
     name: str = ""
     share: int | None = None
     input: str | None = None
     result: str | None = None
     traceback: str | None = None
-    step: str | None = None
-    """In a group, the one that failed."""
     steps: dict[str, StepRecord] = msgspec.field(default_factory=dict)
+    """The ``error`` of one that has skipped says why."""
     notes: list[str] = msgspec.field(default_factory=list)
     """Among them, why an input or a result is not shown."""
 
 
 async def detail_of(listing: Listing, index: int) -> Detail:
     if index not in listing.indexes:
-        known = f"its indexes are {listing.indexes[0]} to {listing.indexes[-1]}" if listing.indexes else "it shows none"
+        own = listing.indexes
+        known = f"its indexes are {own.start} to {own.stop - 1}" if own else "it shows none"
+        known = "another share has it" if own.start <= index < own.stop else known
         raise RestError(404, f"The task has no item {index}; {known}.")
     if items := listing.instance_of(index):
         return await items.read(partial(_read, items, index))
@@ -58,7 +62,7 @@ async def index_named(listing: Listing, name: str, by: By | None) -> int:
     labelled: list[int] = []
     if by != "index" and name.strip():
         async for rows in listing.all(Search(text=name, is_only_text=True)):
-            if by != "label" and (keyed := [row for row in rows if row.key is not None and str(row.key) == name]):
+            if by != "label" and (keyed := [row for row in rows if is_key(row.key, name)]):
                 return keyed[0].index
             labelled += [row.index for row in rows if by != "key" and row.label == name]
             del labelled[_AMBIGUITIES_NAMED + 1 :]
@@ -78,45 +82,62 @@ def _bare(entry: Entry | None, index: int, task: str) -> Detail:
 
 
 def _read(items: InstanceItems, index: int, entries: Entries) -> Detail:
-    report, instance = items.report, items.instance
+    report = items.report
     detail = _bare(entry := items.entry(entries, index), index, report.name)
-    detail.share = instance["map_index"] if report.size != report.total else None
-    running = next((item for item in report.longest_running if item.index == index), None)
-    if running and instance["state"] not in ENDED and detail.state in ("unfinished", "unknown"):
-        detail.state, detail.label = "running", running.label
-        detail.name = Entry(index, "unfinished", label=running.label).name_in(report.name)
-        detail.notes.append(f"At the last report it had been running for {duration(running.seconds)}.")
-    elif entry is None:
+    detail.share = items.instance["map_index"] if report.size != report.total else None
+    if entry is None:
         detail.notes.append(f"It is not among the failures of try {report.try_number}, and only those are stored.")
     elif entry.state == "unfinished":
-        detail.notes.append("No outcome is stored for it" + (" so far." if items.is_behind else "."))
+        detail.state, detail.traceback = items.row_of(entry).state, str(entry.fault) if entry.fault else None
+        detail.notes.append(_why_unfinished(items, index, detail.state))
     else:
-        _add_outcome(detail, entry, entries, is_whole=not items.has_only_failures)
+        _add_outcome(detail, entry, items, entries)
         if (number := entry.try_number) and number < report.try_number:
-            detail.notes.append(f"It ran in try {number}, and try {report.try_number} has kept that outcome.")
+            verdict = (
+                "keeps that outcome if its input is the same" if report.counts.unchecked else "has kept that outcome"
+            )
+            detail.notes.append(f"It ran in try {number}, and try {report.try_number} {verdict}.")
         if report.batch_size:
             detail.notes.append("Its time and attempts are those of its batch.")
     return detail
 
 
-def _add_outcome(detail: Detail, entry: Entry, entries: Entries, *, is_whole: bool) -> None:
-    detail.step, detail.steps = entry.fault.step if entry.fault else None, entry.steps
-    detail.traceback = entry.fault.traceback if entry.fault else None
-    if entry.state == "failed" and entry.fault is None:
+def _why_unfinished(items: InstanceItems, index: int, state: str) -> str:
+    if state == "running":
+        seconds = next((each.seconds for each in items.report.longest_running if each.index == index), None)
+        return f"At the last report it {'was running' if seconds is None else f'had run for {duration(seconds)}'}."
+    if state == "retrying":
+        return f"At the last report its next attempt was due in {duration(items.unfinished[index].retry_in or 0)}."
+    return "No outcome is stored for it" + (" so far." if items.is_behind else ".")
+
+
+def _add_outcome(detail: Detail, entry: Entry, items: InstanceItems, entries: Entries) -> None:
+    detail.steps = {row.name: replace(entry.steps[row.name], error=row.error) for row in entry.step_rows or ()}
+    if fault := entry.fault:
+        detail.traceback = msgspec.structs.replace(fault, message=fault.long_message or fault.message).traceback
+    elif entry.state == "failed":
         detail.notes.append("It is beyond the failures whose errors are stored.")
-    if not is_whole:
+    if items.has_only_failures:
         return
-    shown = partial(_shown, detail, entry)
-    detail.input, detail.result = shown("input", entries.input_of), shown("value", entries.value_of)
+    shown = partial(_shown, detail, entry, items.report.most_searched)
+    notes = len(detail.notes)
+    detail.input = shown("input", entries.input_of)
+    if entry.preview and not detail.input and len(detail.notes) == notes:
+        detail.notes.append('Only a preview of its input is kept. ItemPolicy(keep_inputs="all") keeps the whole.')
+    detail.result = shown("value", entries.value_of)
     if detail.input and entry.has(INPUT_IS_MASKED):
         detail.notes.append("A secret in its input is masked.")
 
 
-def _shown(detail: Detail, entry: Entry, part: str, read: Callable[[Entry], str | None]) -> str | None:
+def _shown(detail: Detail, entry: Entry, searched: int, part: str, read: Callable[[Entry], str | None]) -> str | None:
     reason = "it holds a secret"
     if not entry.has(VALUE_HAS_SECRET if part == "value" else INPUT_HAS_SECRET):
         try:
-            return None if (stored := read(entry)) is None else values.as_text(stored)
+            return (
+                None
+                if (stored := read(entry)) is None
+                else values.as_text(stored, searched if part == "value" else None)
+            )
         except ValueError as error:
             reason = str(error)
         except ResultUnavailable as error:

@@ -6,7 +6,7 @@ import asyncio
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -14,10 +14,12 @@ import msgspec
 from taskiter_runner.core.indexes import parse_indexes
 from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.rest import Rest
+from taskiter_runner.storage.results.entries import Entry
 
 KEPT_AT_EACH_END = 250
 LONGEST_TEXT = 20_000
 
+_FIRST_VALUE = re.compile(r"': (?:'(?P<text>[^'*]+)'|(?P<number>-?\d+)[,}])")
 _USUAL_FIELDS = {"event", "timestamp", "level", "logger", "filename", "lineno", "error_detail", "sources"}
 _USUAL_FIELDS |= {"ti_id", "dag_id", "run_id", "task_id", "try_number", "map_index"}
 
@@ -27,6 +29,8 @@ class Line(msgspec.Struct):
     level: str | None
     text: str
     """With any further lines of the message, and its exception."""
+    names_item: bool = False
+    """In a batch, whether it has the item's key, its label or the first value of its input."""
 
 
 class ItemLog(msgspec.Struct):
@@ -36,10 +40,17 @@ class ItemLog(msgspec.Struct):
 
 
 class Sieve:
-    """Takes a log's records in order, and keeps the first and the last of one item's."""
+    """
+    Takes a log's records in order, and keeps the first and the last of one item's.
 
-    def __init__(self, task: str, index: int, *, is_batched: bool) -> None:
-        self.count = 0
+    :param names: What the item may be called in the lines of its batch. Those that do so are kept too.
+    """
+
+    def __init__(self, task: str, index: int, *, is_batched: bool, names: Collection[str] = ()) -> None:
+        self._count = 0
+        self._mention = (
+            re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, names))})(?![\w-]|\.\d)") if names else None
+        )
         self._index = index
         batch = r" \(batch of (?P<size>\d+)(?:\): |, |\) has the items (?P<items>[\d,-]+)$)|" if is_batched else ""
         self._name = re.compile(rf"{re.escape(task)}\[(?P<first>\d+)\](?:{batch}: | (?=\(|failed))")
@@ -47,13 +58,19 @@ class Sieve:
         """For the batches that their names say otherwise of. The key is what the name suggests."""
         self._sign = b"[" if is_batched else b"[%d]" % index
         self._follows_own = False
-        self._first: list[Line] = []
-        self._last: deque[Line] = deque(maxlen=KEPT_AT_EACH_END)
+        self._first: dict[int, Line] = {}
+        self._mentions: dict[int, Line] = {}
+        self._last: deque[tuple[int, Line]] = deque(maxlen=KEPT_AT_EACH_END)
 
     @property
     def lines(self) -> list[Line]:
-        left_out = self.count - len(self._first) - len(self._last)
-        return [*self._first, *[Line(None, None, f"({left_out:,} more are in the task's log)")][:left_out], *self._last]
+        lines, following = [], 0
+        for number, line in sorted({**self._first, **self._mentions, **dict(self._last)}.items()):
+            if number > following:
+                lines.append(Line(None, None, f"({number - following:,} more are in the task's log)"))
+            lines.append(line)
+            following = number + 1
+        return lines
 
     def add(self, stored: bytes) -> None:
         if not stored or not (self._follows_own or self._sign in stored):
@@ -65,8 +82,17 @@ class Sieve:
         else:  # A log of plain text has a record for each line of a message, and only the first has a level.
             self._follows_own &= not (record.get("level") or record.get("logger") or event.startswith("::"))
         if self._follows_own:
-            self.count += 1
-            (self._first if len(self._first) < KEPT_AT_EACH_END else self._last).append(_line(record, event))
+            self._keep(_line(record, event), event.find("): ") + 1 if named else 0)
+
+    def _keep(self, line: Line, after_name: int) -> None:
+        line.names_item = bool(self._mention and self._mention.search(line.text, after_name))
+        if len(self._first) < KEPT_AT_EACH_END:
+            self._first[self._count] = line
+        else:
+            self._last.append((self._count, line))
+            if line.names_item and len(self._mentions) < KEPT_AT_EACH_END:
+                self._mentions[self._count] = line
+        self._count += 1
 
     def _is_own(self, first: str, size: str | None = None, items: str | None = None) -> bool:
         suggested = range(int(first), int(first) + int(size or 1))
@@ -84,7 +110,8 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     log = ItemLog(number := (entry and entry.try_number) or report.try_number)
     ran_at = index if entry is None or entry.ran_at is None else entry.ran_at
     is_batched = bool(report.batch_size) or any(step.batch_size for step in report.steps)
-    sieve, seen = Sieve(report.name, ran_at, is_batched=is_batched), 0
+    names = _names_of(entry or Entry(index, "unfinished")) if is_batched else ()
+    sieve, seen = Sieve(report.name, ran_at, is_batched=is_batched, names=names), 0
     async for stored in rest.log(items.instance, number):
         sieve.add(stored)
         if (seen := seen + 1) % 500 == 0:
@@ -95,6 +122,13 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     if ran_at != index:
         log.notes.append(f"In try {number} it had the index {ran_at}.")
     return log
+
+
+def _names_of(entry: Entry) -> set[str]:
+    """Where its input's first value is at hand, that says more than a position, which a batch does not know."""
+    value = _FIRST_VALUE.search(entry.preview or "")
+    names = entry.own_key, entry.label, (value["text"] or value["number"]) if value else entry.index
+    return {str(name) for name in names if name is not None}
 
 
 def _line(record: dict[str, Any], event: str) -> Line:

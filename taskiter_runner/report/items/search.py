@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 from taskiter_runner.core.extent import MOST_ITEMS
+from taskiter_runner.core.keys import digest_of, identity_of, is_altered
+from taskiter_runner.core.outcome import Fault
 from taskiter_runner.core.outcome_block import OutcomeBlock
-from taskiter_runner.report.causes import ids_of
 from taskiter_runner.storage.results.entries import Entry, RecordState
 
-LONGEST_TEXT = 500
+LONGEST_TEXT = 2000
 
 _INDEX = re.compile(r"#?(\d{1,9}|\d{1,3}(?:,\d{3}){1,2})|\S*\[(\d{1,9})\]", re.ASCII)
 
@@ -22,9 +23,14 @@ _INDEX = re.compile(r"#?(\d{1,9}|\d{1,3}(?:,\d{3}){1,2})|\S*\[(\d{1,9})\]", re.A
 class Search:
     state: RecordState | None = None
     text: str = ""
-    """Each of its words must be in an item's key, label or error; or, if it has no key or label, in its preview."""
+    """
+    An item's whole key, or words that are all in its key, its label, its error or the reason for its skip. If it has
+    no key or label, its preview counts too.
+    """
     cause: str | None = None
     indexes: range = range(MOST_ITEMS + 1)
+    step: str | None = None
+    """The one at which it has failed."""
     is_only_text: bool = False
     """If not, a text may spell an index."""
 
@@ -40,17 +46,37 @@ class Search:
 
     def may_match(self, block: OutcomeBlock) -> bool:
         """A quick test for many records. Most have nothing to do with the text."""
-        texts = (map(str, filter(None, column)) for column in (block.keys, block.labels, block.previews, block.faults))
-        text = " ".join(chain(*texts)).lower() + " 0"  # A key that is left out for being false.
-        return all(word in text for word in self.words)
+        texts = (map(str, filter(None, each)) for each in (block.keys, block.labels, block.previews, block.reasons))
+        errors = map(_in_words, filter(None, block.faults))
+        text = " ".join(chain(*texts, errors)).lower() + " 0"  # A key that is left out for being false.
+        return all(word in text for word in self.words) or f"~{self._digest}" in text
 
-    def admits(self, entry: Entry, causes: Container[str]) -> bool:
-        """Say whether it fits all but the text. ``causes`` are the ids of those that the report has."""
-        fault = entry.fault
-        is_of_cause = self.cause is None or (fault is not None and ids_of(fault).among(causes) == self.cause)
-        return self.state in (None, entry.state) and entry.index in self.indexes and is_of_cause
+    def admits(self, entry: Entry, cause_of: Callable[[int, Fault], str]) -> bool:
+        """Say whether it fits all but the text."""
+        if self.cause or self.step:
+            if entry.state != "failed" or (fault := entry.fault) is None:
+                return False
+            if self.step not in (None, fault.step) or (self.cause and cause_of(entry.index, fault) != self.cause):
+                return False
+        return self.state in (None, entry.state) and entry.index in self.indexes
+
+    def is_key_of(self, entry: Entry) -> bool:
+        """A key that was cut or masked is known by its digest."""
+        if entry.own_key is None or not self.words:
+            return False
+        key = str(entry.own_key)
+        return key.lower() == self.text.strip().lower() or (is_altered(key) and identity_of(key) == self._digest)
 
     def has_words(self, entry: Entry) -> bool:
         names = [entry.preview] if entry.own_key is None and entry.label is None else [entry.own_key, entry.label]
-        text = " ".join(str(part) for part in (*names, entry.fault) if part is not None).lower()
-        return all(word in text for word in self.words)
+        parts = *names, entry.fault and _in_words(entry.fault), entry.reason
+        text = " ".join(str(part) for part in parts if part is not None).lower()
+        return all(word in text for word in self.words) or self.is_key_of(entry)
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest_of(self.text.strip())
+
+
+def _in_words(fault: Fault) -> str:
+    return f"{fault.type}: {fault.long_message}" if fault.long_message else str(fault)

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from taskiter_runner.core.keys import is_policy_key
+from taskiter_runner.core.keys import is_altered, is_key, is_policy_key
 from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of, requests_to
 from taskiter_runner.report.rerun.forecast import Unchosen, unchosen_in
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task, task_of
@@ -36,6 +36,12 @@ class Choice:
     step: str | None = None
     """As in a `Request`."""
 
+    def keys_of(self, entry: Entry) -> set[str]:
+        """Return those that are the item's. A long one is stored cut, and may be given whole."""
+        if is_altered(own := str(entry.key)):
+            return {key for key in self.keys if is_key(own, key)}
+        return {own} & self.keys
+
 
 @dataclass
 class InstancePlan:
@@ -52,6 +58,8 @@ class InstancePlan:
     """Why some that are unfinished in the records may not run."""
     is_clear_number_known: bool = False
     """Nothing in the run has been cleared since its account was begun."""
+    failures_left: int = 0
+    """Those that are not chosen."""
     first: list[Entry] = field(default_factory=list)
     keys_found: set[str] = field(default_factory=set)
 
@@ -103,9 +111,26 @@ class Plan:
         lines.append(
             "The other outcomes are kept, unless their input, a partial argument, a param or the revision has changed."
         )
-        if others := sorted({instance["task_id"] for instance in self.downstream}):
+        if others := sorted({instance["task_id"] for instance in self.downstream} - {self.collector}):
             lines.append(f"Also cleared: {', '.join(others)}.")
         return lines
+
+    def warnings(self) -> list[str]:
+        """Say what someone would not expect of it."""
+        said = ["The Dag is paused, so nothing runs until it is unpaused."] if self.is_paused else []
+        marked = [
+            part
+            for part in self.parts
+            if part.instance["state"] == "success" and not (part.request and part.request.account.is_finished)
+        ]
+        if marked and (left := sum(part.failures_left for part in marked)):
+            said.append(
+                f"{self.name} was marked as a success. It will turn failed for the {plural(left, 'failed item')} "
+                "that this leaves, unless tolerated_failures allows so many."
+            )
+        elif marked:
+            said.append(f"{self.name} was marked as a success. That mark goes: it turns failed if these items fail.")
+        return said
 
 
 async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool) -> Plan:
@@ -265,13 +290,15 @@ def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> Insta
     )
     finished = sum(entries.count(state) for state in ("success", "skipped", "failed"))
     plan = InstancePlan(records.instance, request, unfinished=len(records.indexes) - finished)
+    plan.failures_left = entries.count("failed")
     chosen: set[int] = set()
     for entry in _chosen(records.indexes, choice, entries):
         chosen.add(entry.index)
         plan.chosen += 1
         plan.unfinished -= entry.state == "unfinished"
+        plan.failures_left -= entry.state == "failed"
         plan.first += [entry] if len(plan.first) < ITEMS_NAMED else []
-        plan.keys_found |= {str(entry.key)} & choice.keys
+        plan.keys_found |= choice.keys_of(entry)
         if choice.failed and entry.state == "failed":
             continue
         if is_policy_key(entry.key):  # Its row may have the index of an earlier try.
@@ -295,7 +322,7 @@ def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]
     if choice.failed:
         wanted.update(entry.index for entry in entries.all("failed"))
     if choice.keys:
-        return (entry for entry in map(entries.of, indexes) if entry.index in wanted or str(entry.key) in choice.keys)
+        return (entry for entry in map(entries.of, indexes) if entry.index in wanted or choice.keys_of(entry))
     return map(entries.of, sorted(wanted))
 
 

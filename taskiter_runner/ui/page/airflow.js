@@ -1,6 +1,7 @@
 // What ties the tab to Airflow's page around it, and to the server.
 
-import { $, element } from "./dom.js";
+import { element } from "./dom.js";
+import { place } from "./place.js";
 
 /** The task's address. Airflow leaves {MAP_INDEX} as it is for a task that isn't mapped, and has no word for a loop's pass. */
 export function address() {
@@ -15,7 +16,7 @@ export function address() {
 /** A route's URL for this task and the chosen try. */
 export function route(name, more = {}) {
   const parameters = address();
-  for (const [key, value] of Object.entries({ try_number: $("try").value, ...more })) {
+  for (const [key, value] of Object.entries({ try_number: place.try, ...more })) {
     if ((value ?? "") !== "") parameters.set(key, value);
   }
   return `${name}?${parameters}`;

@@ -21,6 +21,6 @@ function make(cause) {
     element("span", "varies muted"),
     element("span", "where muted mono", cause.where),
   );
-  const list = button("", "List these items", () => narrow(cause.type, { cause: cause.id }, "failed"));
+  const list = button("", "List these items", () => narrow({ cause: cause.id, state: "failed" }));
   return element("details", "", summary, element("pre", "", cause.traceback), list);
 }

@@ -51,10 +51,29 @@ export function button(className, text, onclick) {
   return Object.assign(element("button", className, text), { type: "button", onclick });
 }
 
+export function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+/** A bar that is so much of its room. */
+export function meter(part) {
+  const bar = element("i");
+  bar.style.width = `${100 * (part || 0)}%`;
+  return element("div", "meter", bar);
+}
+
 export const figures = (pairs) =>
   pairs.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value)));
 
-const TITLES = { success: "Succeeded", up_for_retry: "Waiting for a retry", upstream_failed: "Upstream failed" };
+const TITLES = {
+  success: "Succeeded",
+  retrying: "Waiting for a retry",
+  up_for_retry: "Waiting for a retry",
+  upstream_failed: "Upstream failed",
+};
 export const title = (state) => TITLES[state] ?? (state ?? "not started").replace(/^./, (first) => first.toUpperCase());
 export const pill = (state) => element("span", `pill ${state}`, title(state));
 
@@ -71,6 +90,8 @@ export function duration(seconds) {
   if (hours) return `${hours} h${minutes ? ` ${minutes} min` : ""}`;
   return `${minutes} min${whole % 60 ? ` ${whole % 60} s` : ""}`;
 }
+
+export const secondsOf = (report) => report.updated_at - report.started_at - (report.idle_seconds ?? 0);
 
 /** The unit in which a rate is at least 1, as `[seconds, name]`. */
 export function rateUnit(perSecond) {

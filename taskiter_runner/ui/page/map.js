@@ -1,17 +1,18 @@
 // The map: one square for each cell of the report, in index order.
 
 import { $, count, element, write } from "./dom.js";
-import { openItem } from "./item.js";
+import { go } from "./place.js";
 
 const STATES = { kept: "kept", success: "succeeded", skipped: "skipped", failed: "failed" };
 
-export function drawMap(report, onPick) {
+export function drawMap({ report, cell_sizes }, onPick) {
   const { map } = report;
   const cells = map.success.length;
   const grid = $("map");
   const worst = Math.max(...map.failed);
   const failures = new Map(report.failures.map((failure) => [failure.index, failure]));
 
+  const rest = report.counts.unchecked ? "unfinished or not yet checked" : "unfinished";
   const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 7.5 : 18)));
   grid.style.setProperty("--columns", [100, 50, 25, 20, 10].find((columns) => columns <= fitting));
   if (grid.children.length !== cells) grid.replaceChildren(...map.success.map(() => element("i")));
@@ -21,20 +22,22 @@ export function drawMap(report, onPick) {
   [...grid.children].forEach((square, cell) => {
     const first = Math.max(report.start, (map.first + cell) * map.cell_size);
     const last = Math.min(report.stop, (map.first + cell + 1) * map.cell_size) - 1;
-    const size = last - first + 1;
+    const size = cell_sizes[cell] ?? last - first + 1;
+    const isOne = first === last;
     const present = Object.keys(STATES).filter((state) => map[state][cell]);
     const left = size - present.reduce((sum, state) => sum + map[state][cell], 0);
     const failed = map.failed[cell];
 
     square.style.background = failed ? redness(failed, worst) : layers(map, cell, present, size);
-    square.onclick = () => (size === 1 ? openItem(first) : onPick(first, last, failed > 0));
-    if (size === 1) {
+    square.hidden = !size;
+    square.onclick = () => (isOne ? go({ item: first }) : onPick(first, last, failed > 0));
+    if (isOne) {
       const failure = failures.get(first);
       const name = `Index ${first}${failure?.label ? ` (${failure.label})` : ""}`;
-      square.dataset.tip = `${name}: ${STATES[present[0]] ?? "unfinished"}\n${failure?.message ?? ""}`.trim();
+      square.dataset.tip = `${name}: ${STATES[present[0]] ?? rest}\n${failure?.message ?? ""}`.trim();
     } else {
       const parts = present.map((state) => `${count(map[state][cell])} ${STATES[state]}`);
-      if (left) parts.push(`${count(left)} unfinished`);
+      if (left) parts.push(`${count(left)} ${rest}`);
       square.dataset.tip = `Indexes ${first} to ${last}\n${parts.join(", ")}`;
     }
   });

@@ -1,6 +1,6 @@
 // The throughput and latency plots: bar charts in SVG.
 
-import { $, duration, plural, rate, rateUnit, write } from "./dom.js";
+import { $, duration, plural, rate, rateUnit, secondsOf, shape, write } from "./dom.js";
 
 const MARGIN = { left: 36, top: 6, bottom: 20 };
 const TIME_STEPS = [0.1, 0.25, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400];
@@ -48,8 +48,6 @@ export function drawWidth(report) {
   }));
   draw($("width"), bars, [0, seconds], timeTicks(seconds));
 }
-
-const secondsOf = (report) => report.updated_at - report.started_at - (report.idle_seconds ?? 0);
 
 function timeTicks(seconds) {
   const step = TIME_STEPS.find((candidate) => seconds / candidate <= 5) ?? seconds / 4;
@@ -108,11 +106,4 @@ function draw(box, bars, [left, right], ticks) {
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10].find((factor) => factor * power >= value);
-}
-
-function shape(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
 }

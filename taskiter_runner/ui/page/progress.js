@@ -1,15 +1,15 @@
 // The state, the counts and the bar at the top.
 
-import { $, count, duration, element, figures, fill, plural, rate, title, write } from "./dom.js";
+import { $, count, duration, element, figures, fill, plural, rate, secondsOf, title, write } from "./dom.js";
 
 export function drawProgress(overview) {
-  const { report, status } = overview;
+  const { report, status, size } = overview;
   const { counts } = report;
-  const size = report.stop - report.start;
   const done = counts.success + counts.kept + counts.skipped + counts.failed;
   const isOpen = report.is_total_known === false;
-  // With batches the report counts the calls that are running, and not their items.
-  const parts = { ...counts, running: report.batch_size ? 0 : counts.running };
+  // With batches or steps the report counts the calls that are running, and not their items.
+  const running = report.batch_size || report.steps ? 0 : counts.running;
+  const parts = { ...counts, running, unchecked: isOpen ? 0 : counts.unchecked };
 
   document.body.classList.toggle("tolerated", overview.are_failures_tolerated);
   $("state").className = `pill ${status}`;
@@ -26,11 +26,11 @@ export function drawProgress(overview) {
     part.style.width = `${((isOpen ? 80 : 100) * items) / (size || 1)}%`;
   }
   drawFigures(overview, isOpen);
-  drawLegend(overview, Math.max(0, size - done - parts.running));
+  drawLegend(overview, Math.max(0, overview.without_outcome - running - counts.retrying));
 
   const about = [
     overview.shares.length ? plural(overview.shares.length, "share") : `Try ${report.try_number}`,
-    size < report.total && size > 0 && `indexes ${report.start} to ${report.stop - 1}`,
+    size < report.total && size > 0 && (report.own ? `a share of ${plural(report.total, "item")}` : `indexes ${report.start} to ${report.stop - 1}`),
     overview.width,
     counts.retries && plural(counts.retries, "item retry", "item retries"),
   ];
@@ -38,25 +38,28 @@ export function drawProgress(overview) {
 }
 
 function drawFigures({ report, pace, status }, isOpen) {
-  const time = duration(report.updated_at - report.started_at - (report.idle_seconds ?? 0));
+  const time = duration(secondsOf(report));
   const isRunning = status === "running";
   const pairs = [
     [isRunning ? "Rate now" : "Rate", rate(pace.items_per_second)],
     [isRunning ? "Elapsed" : status === "waiting" ? "Ran for" : "Took", time],
   ];
-  if (isRunning && !isOpen) pairs.push(["Time left", pace.seconds_left === null ? "unknown" : duration(Math.ceil(pace.seconds_left))]);
+  if (isRunning && !isOpen) pairs.push(["Time left", pace.seconds_left === null ? "unknown" : `about ${duration(Math.ceil(pace.seconds_left))}`]);
   fill($("figures"), pairs, figures);
 }
 
 function drawLegend({ report, are_failures_tolerated }, rest) {
-  const { counts, batch_size } = report;
+  const { counts, batch_size, steps } = report;
+  const [call, calls] = batch_size ? ["batch ", "batches "] : steps ? ["call ", "calls "] : ["", ""];
   const entries = [
     ["kept", counts.kept, "kept from earlier tries"],
     ["success", counts.success, "succeeded"],
     ["skipped", counts.skipped, "skipped"],
     ["failed", counts.failed, are_failures_tolerated ? "failed and tolerated" : "failed"],
-    ["running", counts.running, batch_size ? `${counts.running === 1 ? "batch" : "batches"} running` : "running"],
-    ["unfinished", rest, report.state === "running" && !batch_size ? "waiting" : "unfinished"],
+    ["running", counts.running, `${counts.running === 1 ? call : calls}running`],
+    ["retrying", counts.retrying, "waiting for a retry"],
+    ["unchecked", counts.unchecked, "stored earlier, kept if their input is the same"],
+    ["unfinished", rest, report.state === "running" && !call ? "waiting" : "unfinished"],
   ].filter(([state, items]) => items || state === "success" || state === "failed");
   fill($("legend"), entries, () =>
     entries.map(([state, items, name]) => element("li", state, element("b", "", count(items)), ` ${name}`)),

@@ -2,16 +2,18 @@
 
 import { address, ask, followAirflow, route, shareLink } from "./airflow.js";
 import { drawCauses } from "./causes.js";
-import { $, count, duration, element, fill, keep, pill, row, write } from "./dom.js";
-import { itemLink, refreshItem } from "./item.js";
+import { $, count, element, fill, keep, write } from "./dom.js";
+import { refreshItem } from "./item.js";
 import { drawList, narrow } from "./list.js";
 import { drawMap } from "./map.js";
+import { go, onMove, place } from "./place.js";
 import { drawLatency, drawThroughput, drawWidth } from "./plots.js";
 import { drawProgress } from "./progress.js";
 import { drawRerun } from "./rerun.js";
+import { drawSteps } from "./steps.js";
+import { drawTables } from "./tables.js";
 
 const POLL_MS = { live: 2000, finished: 10000 };
-const LONG_SECONDS = 3;
 const SHARES_LINKED = 10;
 
 let overview;
@@ -28,6 +30,10 @@ async function poll() {
     if (answer instanceof Error) {
       write($("problem"), `Could not ${overview ? "refresh" : "load"} the items: ${answer.message}`);
       if (!overview) $("message").hidden = true;
+      if (answer.status === 404 && place.try !== null) {
+        $("report").hidden = true;
+        drawTries(overview?.earlier_tries ?? []);
+      }
     } else {
       overview = answer;
       draw();
@@ -45,32 +51,34 @@ function draw() {
   drawWhatToClear(overview.shares_to_clear);
   $("message").hidden = Boolean(report);
   $("report").hidden = !report;
-  if (!report) {
-    $("item").close();
-    return write($("message"), notes.join(" "));
-  }
+  drawRerun(overview);
+  refreshItem(overview);
+  if (!report) return write($("message"), notes.join(" "));
   drawProgress(overview);
   $("on-clear").hidden = !overview.on_clear;
   write($("on-clear-text"), overview.on_clear ?? "");
-  fill($("notes"), notes, () => notes.map((note) => element("p", "", note)));
+  const told = [...notes, ...(report.not_kept ? [`Stored outcomes run again: ${report.not_kept}.`] : [])];
+  fill($("notes"), told, () => told.map((note) => element("p", "", note)));
   write($("policy"), report.policy);
-  drawRerun(overview);
-  drawRunning(report);
+  $("error").hidden = !report.error;
+  write($("error-title"), report.state === "stopped" ? "The try was stopped" : "The task's own error");
+  write($("error-text"), report.error ?? "");
+  drawSteps(overview);
   drawCauses(report);
-  drawMap(report, (first, last, hasFailed) => narrow(`Indexes ${first} to ${last}`, { first, last }, hasFailed ? "failed" : ""));
+  drawMap(overview, (first, last, hasFailed) => narrow({ first, last, state: hasFailed ? "failed" : null }));
   drawList(overview);
-  refreshItem(overview);
   drawThroughput(report);
   drawLatency(report, pace);
   drawWidth(report);
-  drawTables(report, overview.shares);
+  drawTables(overview);
 }
 
 function drawTries(earlier) {
-  const numbers = new Set([$("try").value, ...earlier.map(String)].filter(Boolean));
+  const numbers = new Set([place.try, ...earlier].filter(Boolean).map(String));
   $("try").hidden = !numbers.size;
   const values = ["", ...[...numbers].sort((a, b) => b - a)];
   keep($("try"), values, String, (value) => new Option(value ? `Try ${value}` : "Latest try", value));
+  $("try").value = place.try || "";
 }
 
 function drawWhatToClear(shares) {
@@ -87,32 +95,11 @@ function drawWhatToClear(shares) {
   ]);
 }
 
-function drawRunning(report) {
-  const items = (report.longest_running ?? []).filter((item) => item.seconds >= LONG_SECONDS).slice(0, 5);
-  $("running-section").hidden = !items.length;
-  const make = (item) => row(["number", itemLink(item.index)], item.label ?? "", ["number"]);
-  keep($("running"), items, (item) => String(item.index), make, (tr, item) => write(tr.lastChild, duration(item.seconds)));
-}
-
-function drawTables(report, shares) {
-  $("slowest-section").hidden = !report.slowest.length;
-  write($("slowest-caption"), report.batch_size ? "each has the time of its batch" : "");
-  keep($("slowest"), report.slowest, (item) => `${item.index} ${item.seconds}`, (item) =>
-    row(["number", itemLink(item.index)], item.label ?? "", ["number", duration(item.seconds)]),
-  );
-  $("shares-section").hidden = !shares.length;
-  const make = ({ map_index }) => row(["number", shareLink(String(map_index), map_index)], "", ["number"], ["number"]);
-  keep($("shares"), shares, (share) => String(share.map_index), make, ({ cells }, { task_state, items, done, failed }) => {
-    fill(cells[1], task_state, () => [pill(task_state)]);
-    write(cells[2], items === null ? "" : items ? `${count(done)} of ${count(items)}` : "empty");
-    write(cells[3], items ? count(failed) : "");
-  });
-}
-
 const which = address();
 const instance = which.has("map_index") ? `[${which.get("map_index")}]` : "";
 $("where").append(element("b", "", `${which.get("task_id")}${instance}`), ` in run ${which.get("run_id")}`);
-$("try").onchange = poll;
+$("try").onchange = () => go({ try: $("try").value, cause: null });
+onMove((hasChanged) => hasChanged("try") && poll());
 addEventListener("resize", () => overview && draw());
 document.addEventListener("visibilitychange", poll);
 followAirflow(() => overview?.finished && poll());

@@ -17,6 +17,8 @@ from taskiter_runner.report.overview import read
 from taskiter_runner.report.rest import Rest, Task
 from taskiter_runner.report.unfinished import Unfinished
 from taskiter_runner.sdk.faults import fault_of
+from taskiter_runner.storage.results.format import VERSION, Account, Handle, to_stored
+from taskiter_runner.storage.results.pieces import inline_links
 
 
 @dataclass
@@ -145,6 +147,20 @@ class Server:
         for place, messages in {"xcomEntries": rig.sent, "state-store": rig.state}.items():
             self.stored |= {(task_id, map_index, place, each.key): each.value for each in messages}
             messages.clear()
+
+    def add_records(self, task_id, report, rows, map_index=-1, **fields):
+        """Add the account of that try, with its rows in segments of three."""
+        by_state = {state: rows.take(rows.positions_in(code)) for state, code in CODES.items() if code in rows.states}
+        links = {
+            state: [link for at in range(0, len(own), 3) for link in inline_links("t", own.cut(at, at + 3), "records")]
+            for state, own in by_state.items()
+        }
+        same = {name: getattr(report, name) for name in ("state", "try_number", "ti_id", "start", "stop")}
+        result = Handle(VERSION, "d", "r", "t", report.total, records=links)
+        rest = {"is_total_known": True, "pushed": {}, "inputs": "", "code": ""}
+        account = Account(version=VERSION, result=result, **same, **rest, **fields)
+        self.stored[task_id, map_index, "xcomEntries", "taskiter.records"] = to_stored(account)
+        return account
 
     def overview(self, task_id, try_number=None):
         return self.ask(lambda rest, task: read(rest, task, try_number), task_id)

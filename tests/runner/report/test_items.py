@@ -1,16 +1,24 @@
 """Searching, log lines and values, as plain logic."""
 
 import json
+from datetime import UTC, date, datetime, timedelta
+from zoneinfo import ZoneInfo
 
+import pendulum
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from taskiter_runner.core.outcome import Fault
-from taskiter_runner.core.outcome_block import CODES, FAILED, OutcomeBlock
+from taskiter_runner.core.outcome_block import CODES, FAILED, VALUE_HAS_SECRET, OutcomeBlock
+from taskiter_runner.items.previews import encoded_input, preview
 from taskiter_runner.report.items.logs import Sieve
 from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.items.values import as_text
+from taskiter_runner.report.rerun.plan import Choice
+from taskiter_runner.sdk.masking import fit_to_store
+from taskiter_runner.storage import codec
+from taskiter_runner.storage.masking import MOST_SEARCHED, masked_block
 from taskiter_runner.storage.results.entries import RECORD_STATES, Entries, Entry
 from taskiter_runner.storage.results.format import VERSION, Handle
 from taskiter_runner.storage.results.pieces import inline_links
@@ -53,8 +61,8 @@ def test_reading_a_few_segments_at_a_time_gives_each_entry_once(states, state, s
     assert [(entry.index, entry.state) for entry in found] == expected
 
 
-def sifted(index, records, is_batched=False):
-    sieve = Sieve("t", index, is_batched=is_batched)
+def sifted(index, records, is_batched=False, names=()):
+    sieve = Sieve("t", index, is_batched=is_batched, names=names)
     for record in records:
         sieve.add(json.dumps({"event": record, "level": "info"} if isinstance(record, str) else record).encode())
     return [line.text for line in sieve.lines]
@@ -79,6 +87,58 @@ def test_of_very_many_lines_the_first_and_the_last_are_kept():
     lines = sifted(0, (f"t[0]: {n}" for n in range(2000)))
     assert lines[249:252] == ["t[0]: 249", "(1,500 more are in the task's log)", "t[0]: 1750"]
     assert len(lines) == 501
+
+
+def test_the_lines_of_a_batch_that_name_the_item_are_kept_wherever_they_stand():
+    lines = sifted(500, (f"t[0] (batch of 1000): row {n} and 1{n}" for n in range(1000)), True, ["500"])
+    assert lines[250:253] == [
+        "(250 more are in the task's log)",
+        "t[0] (batch of 1000): row 500 and 1500",
+        "(249 more are in the task's log)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (datetime(2030, 1, 2, 3, tzinfo=UTC), "2030-01-02T03:00:00+00:00"),
+        (datetime(2030, 1, 2, 3, tzinfo=ZoneInfo("Asia/Tokyo")), "2030-01-02T03:00:00+09:00"),
+        (pendulum.datetime(2030, 1, 2, tz=pendulum.FixedTimezone(-3600)), "2030-01-02T00:00:00-01:00"),
+        ([date(2030, 1, 2), timedelta(minutes=90)], ["2030-01-02", "1:30:00"]),
+        ({"tokens": 7, "maxTokens": 1, "tokenizer": "bpe", "secretary": "Ann", "token_count": 2}, None),
+    ],
+)
+def test_a_value_is_shown_as_people_write_it(value, shown):
+    assert json.loads(as_text(codec.encode(value))) == (shown or value)
+
+
+@pytest.mark.parametrize("name", ["tokens", "access_tokens", "session_tokens", "secretary_password", "secretArray"])
+def test_a_name_that_only_looks_harmless_stays_hidden(name):
+    assert "hunter" not in as_text(json.dumps({name: "hunter"})) + preview({name: "hunter"})
+
+
+def test_a_text_is_measured_as_it_is_shown_and_all_of_that_is_searched_for_secrets():
+    from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+    stored = codec.encode(text := "山" * 20_000 + "hunter2-of-the-tail")
+    assert json.loads(as_text(stored, MOST_SEARCHED)) == json.loads(encoded_input({"": text}))[""] == text
+    with pytest.raises(ValueError, match="did not search all"):
+        as_text(stored, 64_000)
+    with pytest.raises(ValueError, match="66 KB"):
+        as_text(codec.encode("山" * 22_000))
+    _secrets_masker().add_mask("hunter2-of-the-tail")
+    fault = Fault("ValueError", "cut", long_message=text)
+    masked = masked_block(OutcomeBlock([0], [1], values=[stored], faults=[fault], reasons=[text]))
+    assert masked.flags == [VALUE_HAS_SECRET]
+    assert masked.faults[0].long_message == masked.reasons[0] == "山" * 20_000 + "***"
+
+
+def test_a_key_that_is_stored_cut_is_found_and_chosen_by_the_whole():
+    block = OutcomeBlock([0], [FAILED], keys=[fit_to_store(key := "k" * 265)])
+    search, entry = Search(text=key), Entry.at(block, 0)
+    assert search.may_match(block) and search.has_words(entry) and search.is_key_of(entry)
+    assert not Search(text=key + "k").has_words(entry)
+    assert Choice(keys=frozenset([key, key + "k"])).keys_of(entry) == {key}
 
 
 def test_a_value_is_masked_at_any_depth_and_one_that_is_too_large_or_deep_says_so():

@@ -2,13 +2,10 @@
 
 import pytest
 
+from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.report.format import Counts
-from taskiter_runner.report.items.listing import Listing
-from taskiter_runner.report.items.search import Search
 from taskiter_runner.report.rest import RestError
-from taskiter_runner.report.tries import find_try
 from taskiter_runner.storage.basis import Basis, upstream_name
-from taskiter_runner.storage.results.format import VERSION, Account, Handle, to_stored
 
 
 @pytest.fixture
@@ -103,22 +100,6 @@ def test_a_task_that_was_marked_as_a_success_has_no_tolerated_failures(server, f
     assert overview.notes == ["Try 1 did not succeed by itself: it was marked as a success."]
 
 
-def test_without_records_the_failures_are_listed_from_the_report_and_an_absent_share_is_unfinished(server, rig):
-    async def listed(rest, task):
-        return await Listing(rest, await find_try(rest, task)).find(Search(), None, 10)
-
-    outcomes = [rig.outcome(0), rig.failure(1, ValueError("bad"), label="one")]
-    server.add("t__shares", "failed", rig.finish(4, outcomes, window=range(2)), 0)
-    server.add("t__shares", "queued", None, 1)
-    found = server.ask(listed, "t")
-    assert [(row.index, row.state, row.label, row.error_message) for row in found.rows] == [
-        (1, "failed", "one", "bad"),
-        (2, "unfinished", None, None),
-        (3, "unfinished", None, None),
-    ]
-    assert (found.next, found.has_only_failures) == (None, True)
-
-
 def run_share(server, rig, number, state, try_number, minute, ran, kept=(), failed=(), **fields):
     """Run one of the shares of 10 items each. Its items are given by their positions in it."""
     window, rig.try_number, rig.now = range(10 * number, 10 * number + 10), try_number, 60.0 * minute
@@ -195,11 +176,8 @@ def test_the_sum_holds_until_the_retry_of_a_share_has_reported_but_not_after_a_c
 
 
 def test_a_clear_is_said_to_run_everything_once_an_upstream_task_has_run_again(server, rig, failed):
-    result, basis = Handle(VERSION, "d", "r", "t", 10), Basis(upstreams={upstream_name("extract"): "digest"})
-    own = {"state": "failed", "try_number": 1, "ti_id": failed.ti_id, "start": 0, "stop": 10, "is_total_known": True}
-    account = Account(version=VERSION, **own, result=result, pushed={}, inputs="", code="", basis=basis)
     server.add_try(rig, "t", "failed", 1, 5)
-    server.stored["t", -1, "xcomEntries", "taskiter.records"] = to_stored(account)
+    server.add_records("t", failed, OutcomeBlock([]), basis=Basis(upstreams={upstream_name("extract"): "digest"}))
     server.add_try(rig, "extract", "success", 1, 0)
     server.add_try(rig, "unrelated", "success", 1, 10)
     assert server.overview("t").on_clear.startswith("A clear runs at least the 1 failed and 3 unfinished items.")

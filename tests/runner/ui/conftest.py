@@ -11,12 +11,25 @@ from taskiter_conformance.stack import Stack, find_program
 from taskiter_runner.cli import main
 from taskiter_runner.report.rest import Task
 
-PATIENCE_MS = 90_000
+PATIENCE_MS = 25_000
+REMOTE = {
+    "common.io.xcom_objectstorage_path": "file://{home}/xcoms",
+    "common.io.xcom_objectstorage_threshold": 10_000,
+    "core.xcom_backend": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
+    "logging.logging_config_class": "remote_logs.CONFIG",
+    "logging.remote_logging": True,
+}
 
 
 @pytest.fixture(scope="session")
-def stack():
-    with Stack(config={"taskiter.checkpoint_seconds": 0.5}) as stack:
+def is_remote(request):
+    return request.config.getoption("remote")
+
+
+@pytest.fixture(scope="session")
+def stack(is_remote):
+    config = {"taskiter.checkpoint_seconds": 0.5, **(REMOTE if is_remote else {})}
+    with Stack(config=config, env={"PYTHONPATH": str(Path(__file__).with_name("site"))}) as stack:
         stack.publish(
             {name: (Path(__file__).parent / "dags" / name).read_text() for name in ("finished.py", "steered.py")}
         )
@@ -77,17 +90,19 @@ class Visitor:
 
     def __init__(self, browser, url, token):
         self.url = url
-        context = browser.new_context(viewport={"width": 1500, "height": 1400}, color_scheme="light")
+        context = browser.new_context(viewport={"width": 1280, "height": 800}, color_scheme="light")
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
         context.set_default_timeout(PATIENCE_MS)
         context.add_cookies([{"name": "_token", "value": token, "url": f"{url}/"}])
         self.page = context.new_page()
         self.errors = []
         self.page.on("pageerror", lambda error: "/taskiter/" in error.stack and self.errors.append(error.stack))
 
-    def tab(self, run, task, **more):
+    def tab(self, run, task, place="", **more):
         """Open the tab's own page, which loads far quicker than Airflow's around it."""
         query = urlencode({"run_id": run.run_id, "task_id": task, **more})
-        self.page.goto(f"{self.url}/taskiter/dags/{run.dag_id}/tab.html?{query}")
+        self.page.goto("about:blank")  # Or another fragment alone would not load it.
+        self.page.goto(f"{self.url}/taskiter/dags/{run.dag_id}/tab.html?{query}#{place}".removesuffix("#"))
         return self.page
 
     def tab_in_airflow(self, run, task):

@@ -1,6 +1,7 @@
 """What the tab says of a task that has ended."""
 
 import csv
+import json
 import re
 
 import pytest
@@ -35,7 +36,12 @@ def test_every_failure_is_found_and_downloaded_and_users_text_stays_text(finishe
     table = list(csv.DictReader(stored.decode("utf-8-sig").splitlines()))
     assert [(row["index"], row["key"]) for row in table] == [(str(n), f"u{n}") for n in range(2000) if n % 4]
     assert all(row["label"] and row["error"] == "ValueError" and row["message"] for row in table)
-    assert [row["label"] for row in table[3:6]] == [MARKUP, "'=1+1", "山田太郎"]
+    assert [row["label"] for row in table[3:9]] == [MARKUP, "'=1+1", "山田太郎", "Émile", "a;'=1+1", "-5"]
+    assert [row["index"] for row in table if row["note"]] == ["6", "10"]
+    with viewer.page.expect_download() as download:
+        tab.get_by_role("link", name="JSON").click()
+    exact = list(map(json.loads, download.value.path().read_text().splitlines()))
+    assert (len(exact), exact[4]["label"]) == (1500, "=1+1")
 
     tab.get_by_role("searchbox").fill("onerror")
     expect(indexes(tab)).to_have_text(["5"])
@@ -87,6 +93,7 @@ def test_a_square_opens_its_items(finished, viewer):
     expect(tab.get_by_role("tooltip")).to_have_text("Index 2: skipped")
     tab.locator("#map i").nth(2).click()
     expect(tab.locator("#item h1")).to_have_text("Skippedtalk[2]")
+    expect(tab.locator("#item-parts section").first).to_have_text("Skipped becauseit has opted out")
 
 
 def test_causes_tell_fields_apart_but_not_ids_and_keep_the_frames_of_a_long_message(finished, viewer):
@@ -151,6 +158,97 @@ def test_the_list_and_an_items_page_work_by_keyboard(finished, viewer):
     for key in ("ArrowUp", "ArrowUp", "Shift+Tab", "Space"):
         tab.keyboard.press(key)
     expect(tab.locator("#items-status")).to_have_text("No unfinished item matches.")
+
+
+def test_a_key_that_is_pressed_while_typing_acts_on_the_new_search(finished, viewer):
+    tab = viewer.tab(finished, "greet")
+    expect(indexes(tab)).to_have_count(25)
+    for keys, name in {("ArrowDown", "Enter"): "twin", ("Enter",): "Émile"}.items():
+        tab.get_by_role("searchbox").fill(name)
+        for key in keys:
+            tab.keyboard.press(key)
+        expect(tab.locator("#item-name")).to_contain_text(name)
+        tab.keyboard.press("Escape")
+
+
+def test_an_exact_key_comes_first_and_long_keys_and_long_errors_are_found(finished, viewer, command):
+    tab = viewer.tab(finished, "lookup", "search=7")
+    matches = len({7, *(at for at in range(19_999) if "7" in str(19_998 - at))})
+    expect(tab.locator("#items-status")).to_have_text(f"{matches:,} matches.")
+    assert indexes(tab).all_text_contents()[:3] == ["19991", "7", "1"]
+    tab.get_by_role("button", name="Next").click()
+    expect(tab.locator("#page")).to_have_text("Page 2")
+    expect(indexes(tab)).to_have_count(25)
+
+    tab.get_by_role("searchbox").fill("quota exhausted")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("#item-name")).to_have_text("lookup[18764] (key 1234)")
+    expect(tab.locator("#item-parts")).to_contain_text("<div> quota exhausted </div>")
+    tab.keyboard.press("Escape")
+
+    tab.set_viewport_size({"width": 768, "height": 800})
+    tab.get_by_role("searchbox").fill(key := "k" * 250 + "/and-the-end.pdf")
+    expect(indexes(tab)).to_have_text(["19999"])
+    expect(tab.locator("#error-heading")).to_be_hidden()
+    name = tab.locator("#items .name").bounding_box()
+    assert name["width"] > 300 and name["height"] < 60
+    assert command("item", finished, "lookup", key)[1].startswith("lookup[19999]")
+
+
+def test_a_search_a_filter_and_an_item_have_addresses_in_airflows_page(finished, viewer):
+    page, tab = viewer.page, viewer.tab_in_airflow(finished, "greet")
+    expect(indexes(tab)).to_have_count(25)
+    tab.get_by_role("button", name="Succeeded").click()
+    for typed in ("user19", "user199"):
+        tab.get_by_role("searchbox").fill(typed)
+        expect(page).to_have_url(re.compile(f"#state=success&search={typed}$"))
+    expect(indexes(tab)).to_have_text(["1992", "1996"])
+    indexes(tab).last.click()
+    tab.locator("#item").get_by_role("button", name="Copy link").click()
+    expect(tab.locator("#item-copy")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == page.url
+
+    page.reload()
+    expect(tab.locator("#item-name")).to_have_text("greet[1996] (key u1996, user1996)")
+    page.go_back(wait_until="commit")
+    expect(tab.locator("#item")).to_be_hidden()
+    expect(indexes(tab)).to_have_text(["1992", "1996"])
+    page.go_back(wait_until="commit")
+    expect(tab.get_by_role("searchbox")).to_have_value("")
+    expect(indexes(tab)).to_have_text([str(n) for n in range(0, 100, 4)])
+    page.go_forward(wait_until="commit")
+    expect(tab.get_by_role("searchbox")).to_have_value("user199")
+
+    tab.locator("#map i").nth(900).click()
+    tab.locator("#copy").evaluate("() => Object.defineProperty(navigator, 'clipboard', {})")  # As without TLS.
+    tab.locator("#copy").click()
+    expect(tab.locator("#copy")).to_have_text("Copied")
+    place = page.evaluate("navigator.clipboard.readText()").partition("#")[2]
+    expect(indexes(viewer.tab(finished, "greet", place))).to_have_text(["1801"])
+    expect(viewer.tab(finished, "greet", "try=9").get_by_role("alert")).to_contain_text("has had no try 9")
+    expect(viewer.tab(finished, "greet", "item=5000&state=x&first=y").locator("#item")).to_contain_text("no item 5000")
+
+
+def test_values_show_as_people_would_write_them(finished, viewer):
+    tab = viewer.tab(finished, "text", "item=0")
+    expect(tab.locator("#item-parts pre").last).to_have_text(
+        '{ "max_tokens": 512, "secretary": "Ann", "token": "***", "at": "2030-01-02T03:04:00+00:00" }'
+    )
+    expect(tab.locator("#item-notes")).to_contain_text('ItemPolicy(keep_inputs="all") keeps the whole')
+    expect(viewer.tab(finished, "japanese", "item=0").locator("#item-parts")).to_contain_text("山" * 11_400)
+
+
+def test_an_items_own_line_is_kept_in_the_long_log_of_its_batch(finished, viewer, stack, is_remote):
+    tab = viewer.tab(finished, "chatter", "item=500")
+    expect(tab.locator("#item-log mark")).to_have_text("chatter[0] (batch of 1000): pricing sku-500")
+    assert bool(list(stack.home.glob("remote-logs/dag_id=finished/*/task_id=chatter/*"))) == is_remote
+
+
+def test_an_error_that_is_no_items_is_shown(finished, viewer):
+    expect(viewer.tab(finished, "cut_short").locator("#error")).to_contain_text("ConnectionError: page 2 did not come")
+    tab = viewer.tab(finished, "endless")
+    expect(tab.locator("#error")).to_contain_text("execution_timeout")
+    expect(tab.locator("#items .name")).to_have_text(["{'n': 0}", "{'n': 1}"])
 
 
 def test_tolerated_failures_are_called_that(finished, viewer):

@@ -46,10 +46,10 @@ def test_a_cleared_task_is_followed_at_once_and_its_figures_count_what_is_kept(s
     tab = admin.tab_in_airflow(run, "resume")
     expect(tab.locator("#on-clear")).to_contain_text("the 67 failed items")
     clear_in_airflow(page)
-    expect(tab.locator("#legend .kept")).to_contain_text("kept from earlier tries")
+    expect(tab.locator("#legend .unchecked")).to_contain_text("stored earlier, kept if their input is the same")
     page.evaluate("window.timers = true")
     expect(tab.locator("#legend .success")).to_have_text(re.compile(r"^([4-9]|\d\d) succeeded"))
-    expect(tab.locator("#figures")).to_have_text(re.compile(r"Time left(\d+ s|[1-3] min)"))
+    expect(tab.locator("#figures")).to_have_text(re.compile(r"Time leftabout (\d+ s|[1-3] min)"))
 
     run.mark("resume", "failed").wait()
     succeeded = run.xcom("resume", "taskiter.report")["counts"]["success"]
@@ -57,6 +57,39 @@ def test_a_cleared_task_is_followed_at_once_and_its_figures_count_what_is_kept(s
     expect(tab.locator("#on-clear")).to_contain_text(f"A clear runs at least the {67 - succeeded} unfinished items")
     tab.get_by_role("button", name="Unfinished").click()
     expect(tab.locator("#items button").first).to_have_text(str(30 * succeeded))
+
+
+def test_items_without_an_outcome_are_named_and_a_try_that_is_cleared_keeps_its_figures(steer, viewer):
+    run = steer("backing_off")
+    tab = viewer.tab(run, "ship")
+    expect(tab.locator("#retrying tr")).to_contain_text(["498order-498ConnectionError: the carrier is busy1"])
+    expect(tab.locator("#legend")).to_have_text("498 succeeded0 failed2 running1 waiting for a retry499 waiting")
+    tab.get_by_role("button", name="Unfinished").click()
+    expect(tab.locator("#items tr")).to_contain_text(
+        ["498Waiting for a retryorder-498", "499Runningorder-499", "500Runningorder-500", "501Unfinishedorder-501"]
+    )
+    tab.get_by_role("searchbox").fill("carrier")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("#item-notes")).to_contain_text("its next attempt was due in")
+
+    run.clear("ship").wait_for("ship", "running", try_number=2)
+    tab = viewer.tab(run, "ship", "try=1")
+    expect(tab.locator("#legend .success")).to_have_text("498 succeeded")
+    expect(tab.locator("#state")).to_have_text("Stopped")
+    expect(tab.get_by_label("Try", exact=True)).to_have_value("1")
+
+
+def test_the_list_stays_as_it_is_for_its_reader_when_the_first_item_fails(steer, viewer):
+    run = steer("late_failure")
+    tab = viewer.tab(run, "late")
+    expect(tab.locator("#items .pill")).to_have_text(["Succeeded", "Running"])
+    tab.locator("#items button").last.focus()
+    run.say("end")
+    expect(tab.locator("#items .pill")).to_have_text(["Succeeded", "Failed"])
+    expect(tab.locator("#items button").last).to_be_focused()
+    tab.evaluate("document.activeElement.blur()")
+    expect(tab.locator("#state")).to_have_text("Failed")
+    expect(tab.locator("#states [aria-pressed=true]")).to_have_text("All")
 
 
 def clear_in_airflow(page):
@@ -109,6 +142,8 @@ def test_shares_that_run_in_turn_wait_and_are_cleared_later_add_up_truly(steer, 
     tab = viewer.tab(run, "serial")
     expect(tab.locator("#state")).to_have_text("Waiting")
     expect(tab.locator("#about")).to_have_text("3 shares · 5 at a time")
+    expect(tab.locator("#done")).to_have_text("30")
+    expect(tab.locator("#shares tr").first).to_have_text(re.compile(r"10 of 100[\d.]+ m?s$"))
     expect(tab.locator("#shares .pill")).to_have_text(["Succeeded", "Waiting for a retry", "Succeeded"])
     expect(tab.locator("#figures")).not_to_contain_text("left")
     expect(tab.locator("#items button")).to_have_text(["15"])

@@ -21,14 +21,18 @@ def confirm(visitor, tab, run, task, said):
     run.wait_for(task, "success", "failed", try_number=tries + 1).wait()
 
 
-def test_an_item_a_selection_and_the_failures_are_rerun_and_earlier_tries_stay_readable(steer, admin, command):
+def test_an_item_a_selection_and_the_failures_are_rerun_and_earlier_tries_stay_readable(steer, admin, viewer, command):
     run = steer("again").wait()
     assert run.calls() == list(range(10))
+    colleagues = viewer.tab(run, "work", "item=4")
+    expect(colleagues.locator("#item-parts")).to_contain_text("broken in try 1")
     tab = admin.tab(run, "work")
     tab.get_by_role("button", name="Open item 4").first.click()
     tab.get_by_role("button", name="Rerun this item").click()
     confirm(admin, tab, run, "work", ["1 item of work will run again: work[4] (row 4), failed", "Also cleared: total"])
     assert run.calls() == [4]
+    expect(colleagues.locator("#item-parts")).to_contain_text("broken in try 2")
+    expect(colleagues.locator("#item-log")).to_contain_text("working in try 2")
 
     run.say("fixed")
     tab = admin.tab(run, "work")
@@ -47,7 +51,7 @@ def test_an_item_a_selection_and_the_failures_are_rerun_and_earlier_tries_stay_r
     expect(tab.locator("#plan")).to_contain_text("2 items of work will run again")
     admin.page.route("**/rerun.json*", lambda route: (route.fetch(), route.abort()), times=1)
     tab.locator("#confirm").click()
-    expect(tab.locator("#plan")).to_contain_text("The answer was lost, but the task has been cleared")
+    expect(tab.locator("#plan")).to_contain_text("The answer was lost, but the rerun has begun")
     with admin.page.expect_event("load"):
         tab.locator("#cancel").click()
     run.wait_for("work", "success", try_number=4).wait()
@@ -56,6 +60,7 @@ def test_an_item_a_selection_and_the_failures_are_rerun_and_earlier_tries_stay_r
 
     tab.get_by_label("Try", exact=True).select_option("2")
     expect(tab.locator("#state")).to_have_text("Failed")
+    expect(admin.page).to_have_url(re.compile("#try=2$"))
     expect(tab.locator("#items .error")).to_have_text([f"ValueError broken in try {n}" for n in (1, 2, 1)])
     tab.locator("#items button").nth(1).click()
     expect(tab.locator("#item-parts")).to_contain_text("ValueError: broken in try 2")
@@ -84,11 +89,78 @@ def test_a_failed_spread_task_links_to_what_must_be_cleared_and_reruns_its_failu
     tab = admin.tab(run, "work")
     expect(tab.locator("#items button")).to_have_text(["3", "4", "8"])
     tab.get_by_role("button", name="Rerun failed").click()
+    expect(tab.locator("#plan")).to_have_text(re.compile(r"3 items.*has changed.$", re.DOTALL))
     confirm(admin, tab, run, "work", ["3 items of work will run again"])
     assert (run.calls(), run.state) == ([3, 4, 8], "success")
+    expect(tab.locator("#legend")).to_have_text("6 kept from earlier tries3 succeeded0 failed")
     tab.get_by_label("Try", exact=True).select_option("1")
     expect(tab.locator("#legend")).to_have_text("6 succeeded3 failed")
     expect(tab.locator("#items .error")).to_have_text(["ValueError broken in try 1"] * 3)
+
+
+def test_a_group_shows_its_steps_and_an_item_is_rerun_from_one(steer, admin):
+    run = steer("grouped").wait()
+    run.calls()
+    tab = admin.tab(run, "index")
+    steps = tab.locator("#steps .step")
+    expect(steps).to_contain_text(["download", "split", "embed", "4 succeeded, 1 failed"])
+    expect(tab.locator(".step.bottleneck")).to_have_text(re.compile(r"embed.*5 succeeded.*/s · \d+ ms a call1 wide"))
+    expect(tab.locator("#steps path")).to_have_count(4)
+    for width, axis in {1280: "x", 600: "y"}.items():
+        tab.set_viewport_size({"width": width, "height": 800})
+        expect(tab.locator("#steps.down")).to_have_count(axis == "y")
+        places = [each.bounding_box()[axis] for each in steps.all()]
+        assert places == sorted(set(places))
+
+    tab.get_by_role("button", name="1 failed").click()
+    expect(tab.locator("#filter")).to_have_text("Failed at store \u00d7")
+    expect(tab.locator("#items .error")).to_have_text(["store: ValueError the index is read-only"])
+    tab.locator("#items button").click()
+    expect(tab.locator("#item-steps tr")).to_contain_text(
+        ["downloadSucceeded", "splitSucceeded", re.compile(r"embedSucceeded\d+ ms"), "the index is read-only"]
+    )
+    run.say("fixed")
+    tab.get_by_role("button", name="Rerun from the step embed").click()
+    confirm(admin, tab, run, "index", ["1 item of index will run again, from the step embed"])
+    assert (run.calls(), run.state) == ([22, 32], "success")
+
+
+def test_the_dialog_warns_fits_the_window_starts_afresh_and_cannot_be_left_while_it_clears(steer, admin, stack):
+    run = steer("resumed").wait()
+    run.mark("resume", "success")
+    page, tab = admin.page, admin.tab_in_airflow(run, "resume")
+    tab.get_by_label("Select the items on this page").check()
+    tab.get_by_role("button", name="Next").click()
+    tab.get_by_role("button", name="Deselect item 30", exact=True).click()
+    expect(tab.locator("#selection")).to_contain_text("24 items selected: 0 \u00d760 \u00d7")
+    tab.get_by_role("button", name="Rerun 24 selected").click()
+    expect(tab.locator("#warnings")).to_contain_text("It will turn failed for the 43 failed items that this leaves")
+    expect(tab.locator("#confirm")).to_be_in_viewport(ratio=1)
+    tab.get_by_label("Clear downstream tasks too").uncheck()
+    tab.locator("#cancel").click()
+    tab.get_by_role("button", name="Clear selection").click()
+    expect(tab.locator("#selection")).to_be_hidden()
+
+    stack.api("PATCH", "/dags/resumed", json={"is_paused": True})
+    try:
+        tab.get_by_role("button", name="Rerun failed").click()
+        expect(tab.locator("#warnings")).to_contain_text("The Dag is paused")
+    finally:
+        stack.api("PATCH", "/dags/resumed", json={"is_paused": False})
+    expect(tab.get_by_label("Clear downstream tasks too")).to_be_checked()
+
+    held = []
+    page.route("**/rerun.json*", lambda route: held.append(route))
+    tab.locator("#confirm").click()
+    expect(tab.locator("#cancel")).to_be_disabled()
+    for _ in range(3):
+        page.keyboard.press("Escape")
+    expect(tab.locator("#plan")).to_be_visible()
+    expect(tab.locator("#plan")).to_contain_text("Clearing…")
+    tab.locator("#plan").evaluate("() => { const set = setTimeout; window.setTimeout = (f, ms) => set(f, ms / 20) }")
+    held[0].abort()
+    expect(tab.locator("#plan")).to_contain_text("the rerun has not begun: nothing was cleared")
+    assert run.tries["resume"] == 1
 
 
 def test_only_a_confirmed_post_from_the_tab_by_a_user_who_may_clear_changes_anything(finished, stack, viewer):

@@ -28,7 +28,7 @@ def test_bad_input_is_refused_with_its_cause(finished, get):
     assert (
         get("item.json", finished, "talk", index=20).json()["detail"].endswith("no item 20; its indexes are 0 to 19.")
     )
-    for query in ({"state": "odd"}, {"limit": 10**6}, {"text": "x" * 501}):
+    for query in ({"state": "odd"}, {"limit": 10**6}, {"text": "x" * 2001}):
         assert get("items.json", finished, "talk", **query).status_code == 422
     for query in ({"first": 30}, {"last": -5}, {"start": 10**12}, {"text": "9" * 400}, {"text": "\\ (["}):
         assert get("items.json", finished, "talk", **query).json()["rows"] == []

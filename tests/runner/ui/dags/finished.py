@@ -2,15 +2,25 @@
 
 import datetime
 import logging
+import time
 import traceback
 
 from airflow.sdk import DAG, task
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.log import mask_secret
 
-from taskiter_runner import ItemPolicy
+from taskiter_runner import ItemPolicy, source
 
-ODD_NAMES = {5: "<img src=x onerror=top.hacked=1>", 6: "=1+1", 7: "山田太郎", 9: "Émile", 1001: "room 12", 1998: "twin"}
+ODD_NAMES = {
+    5: "<img src=x onerror=top.hacked=1>",
+    6: "=1+1",
+    10: "a;=1+1",
+    11: "-5",
+    7: "山田太郎",
+    9: "Émile",
+    1001: "room 12",
+    1998: "twin",
+}
 ODD_NAMES[1999] = "twin"
 MISSING = ["email", *["phone"] * 30, *["zip"] * 9]
 IDS = [7, 8, 401, 402, 403, 404, 425, 500, 503, 9000]
@@ -42,7 +52,7 @@ def talk(n, login):
     print(f"printed {n}\nsecond line {n}")
     logging.getLogger("mine").info("logged %d\n  continued %d", n, n)
     if n == 2:
-        raise AirflowSkipException
+        raise AirflowSkipException("it has opted out")
     if n == 3:
         mask_secret(secret := 'sword"fish-' + str(n))
         return f"the word is {secret}"
@@ -61,7 +71,42 @@ def echo(n):
     return n
 
 
+@task(task_concurrency=4, item_policy=ItemPolicy(key="{name}", tolerated_failures=1))
+def lookup(name):
+    if name == "1234":
+        raise ValueError("the service answered " + "<div>" * 400 + " quota exhausted " + "</div>" * 400)
+
+
+@task
+def text(kind):
+    at = datetime.datetime(2030, 1, 2, 3, 4, tzinfo=datetime.UTC)
+    return "山" * 11_400 if kind == "long" else {"max_tokens": 512, "secretary": "Ann", "token": "hunter", "at": at}
+
+
+@task(item_policy=ItemPolicy(batch_size=1000))
+def chatter(sku):
+    for each in sku:
+        print("pricing", each)
+
+
+@source
+def broken():
+    yield from range(3)
+    raise ConnectionError("page 2 did not come")
+
+
+@task(execution_timeout=datetime.timedelta(seconds=3))
+def endless(n):
+    time.sleep(600 * n)
+
+
 with DAG("finished"):
+    lookup.iterate(name=[*map(str, range(19_998, -1, -1)), "k" * 250 + "/and-the-end.pdf"])
+    text.iterate(kind=["fields"])
+    text.override(task_id="japanese").iterate(kind=["long"])
+    chatter.iterate(sku=[f"sku-{n}" for n in range(1000)])
+    echo.override(task_id="cut_short").iterate(n=broken())
+    endless.iterate(n=[0, 1])
     users = [{"id": n, "name": ODD_NAMES.get(n, f"user{n}")} for n in range(2000)]
     greet.iterate(user=users) >> echo.override(task_id="after").iterate(n=[1])
     causes.iterate(n=range(51))

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from airflow.sdk import DAG, get_current_context, task
+from airflow.sdk import DAG, get_current_context, task, task_group
 
 from taskiter_runner import ItemPolicy, source
 
@@ -91,3 +91,52 @@ with DAG("again"):
 
 with DAG("spread_again"):
     work.spread(across=3).iterate(n=range(9))
+
+
+@task(task_concurrency=3, item_policy=ItemPolicy(key="order-{n}", retries=1, retry_delay=3600))
+def ship(n, ti):
+    if n == 498 and ti.try_number == 1:
+        raise ConnectionError("the carrier is busy")
+    if n > 498:
+        wait_for("end")
+
+
+with DAG("backing_off"):
+    ship.iterate(n=range(1000))
+
+
+def step(name, **options):
+    @task(task_id=name, retries=0, **options)
+    def run(n, *_):
+        with (folder() / "calls").open("a") as calls:
+            print(10 * STEPS.index(name) + n, file=calls)
+        time.sleep(0.1 * (name == "embed"))
+        if name == "store" and n == 2 and not (folder() / "fixed").exists():
+            raise ValueError("the index is read-only")
+        return n
+
+    return run
+
+
+STEPS = ["download", "split", "embed", "store"]
+
+
+@task_group
+def index(n):
+    content = step("download")(n)
+    return step("store")(content, step("embed", task_concurrency=1)(step("split")(content)))
+
+
+with DAG("grouped"):
+    index.iterate(n=range(5))
+
+
+@task
+def late(n):
+    if n:
+        wait_for("end")
+        raise ValueError("at last")
+
+
+with DAG("late_failure"):
+    late.iterate(n=[0, 1])
