@@ -12,7 +12,7 @@ from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import reruns
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import Entries
-from taskiter_runner.storage.results.format import Account, read_account
+from taskiter_runner.storage.results.format import Account, Handle, read_account
 
 T = TypeVar("T")
 
@@ -25,27 +25,18 @@ class KeptElsewhere(LookupError):
     """The database holds only a backend's reference."""
 
 
-class InstanceRecords:
-    """
-    The account of one task instance that runs items: an iterated task, or a share of one.
+class StoredEntries:
+    """Those of a handle whose segments one task instance has."""
 
-    :param request: The rerun in which the account was found, if the instance has been cleared for that.
-    """
-
-    def __init__(self, rest: Rest, instance: Instance, account: Account, request: reruns.Request | None = None) -> None:
+    def __init__(self, rest: Rest, instance: Instance, handle: Handle) -> None:
         self.instance = instance
-        self.account = account
-        self.request = request
+        self.handle = handle
         self._xcoms, self._state = rest.xcoms(instance), rest.state(instance)
         self._loop = asyncio.get_running_loop()
 
-    @property
-    def indexes(self) -> range:
-        return range(self.account.start, self.account.stop)
-
     async def read(self, reader: Callable[[Entries], T]) -> T:
         """Call it on a thread, as it blocks for each page. For a share, the other shares' indexes are unfinished."""
-        return await on_a_reader(lambda: reader(Entries(self.account.result, self._fetch)))
+        return await on_a_reader(lambda: reader(Entries(self.handle, self._fetch)))
 
     def _fetch(self, _task_id: str, key: str) -> Any:
         return packing.whole(self._piece(key), self._piece)
@@ -60,6 +51,23 @@ class InstanceRecords:
         if (stored := await self._xcoms.get(key)) is not None:
             return stored
         return (await self._state.whole(reruns.copy_key(key)) or {}).get("stored")
+
+
+class InstanceRecords(StoredEntries):
+    """
+    The account of one task instance that runs items: an iterated task, or a share of one.
+
+    :param request: The rerun in which the account was found, if the instance has been cleared for that.
+    """
+
+    def __init__(self, rest: Rest, instance: Instance, account: Account, request: reruns.Request | None = None) -> None:
+        super().__init__(rest, instance, account.result)
+        self.account = account
+        self.request = request
+
+    @property
+    def indexes(self) -> range:
+        return range(self.account.start, self.account.stop)
 
 
 async def on_a_reader(work: Callable[[], T]) -> T:

@@ -12,6 +12,7 @@ import msgspec
 from taskiter_runner.core.extent import Selection
 from taskiter_runner.report import absence, clearing, text
 from taskiter_runner.report.format import Report, State
+from taskiter_runner.report.items.removed import removals_in
 from taskiter_runner.report.pace import Pace, pace_of
 from taskiter_runner.report.rest import ENDED, SHARES_SUFFIX, Instance, Rest, Task, with_rest
 from taskiter_runner.report.shares import add_up, as_kept
@@ -53,6 +54,10 @@ class Overview(msgspec.Struct, kw_only=True):
     """A report's state as Airflow's has it, or ``waiting`` for a retry or for a share's turn."""
     width: str | None = None
     """How many items run at a time, in words."""
+    not_kept: str | None = None
+    """The report's, as a sentence."""
+    removed: int | None = None
+    """How many keys have left the input of an incremental task, if that is known."""
     bottleneck: str | None = None
     """In a group, the name of that step."""
     are_failures_tolerated: bool = False
@@ -79,7 +84,10 @@ async def overview_of(rest: Rest, found: TaskTry, try_number: int | None) -> Ove
         await _add_shares(overview, rest, found)
     else:
         await _add_one(overview, rest, found.runners[0])
+    if overview.report is None or overview.report.is_incremental:  # An empty input leaves no report.
+        await _add_removals(overview, rest, found)
     if report := overview.report:
+        overview.not_kept = text.why_not_kept(report) if report.not_kept else None
         overview.pace, overview.width = pace_of(report), text.width(report)
         overview.size, overview.without_outcome = report.size, report.without_outcome
         overview.cell_sizes = _cell_sizes(report)
@@ -109,6 +117,22 @@ async def _add_one(overview: Overview, rest: Rest, one: InstanceTry) -> None:
         overview.on_clear = await clearing.after_failure(rest, one.instance, report, "A clear")
     elif state == "up_for_retry":
         overview.on_clear = clearing.of_retry(report)
+
+
+async def _add_removals(overview: Overview, rest: Rest, found: TaskTry) -> None:
+    report, removals = overview.report, await removals_in(rest, found)
+    if removals and removals.unknown:
+        overview.notes.append(f"Nobody knows what has been removed, as {removals.unknown}.")
+    elif removals and (removals.removed.items or found.shares or not report):
+        overview.removed = removals.removed.items
+    else:
+        overview.removed = report.removed if report else None
+    if report:
+        report.removed = overview.removed
+    elif overview.removed:
+        overview.notes.append(f"That has removed {plural(overview.removed, 'key')}.")
+    if removals and (absent := removals.absent.items):
+        overview.notes.append(f"Missing from the input, but maybe only for a failure: {plural(absent, 'key')}.")
 
 
 async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: int) -> None:

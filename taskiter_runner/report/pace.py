@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import msgspec
 
@@ -12,6 +12,7 @@ from taskiter_runner.report.format import LATENCY_EDGES, Report, RunningItem
 
 _OVERDUE_SECONDS = 5
 _OVERDUE_FACTOR = 3
+_STALLED_SECONDS = 10
 _FULL = 0.8
 
 
@@ -30,15 +31,21 @@ def pace_of(report: Report) -> Pace:
     ended, step = report.timeline.ended, report.timeline.step
     if report.state != "running":
         return Pace(sum(ended) / report.seconds if report.seconds > 0 else 0.0, None, *percentiles)
-    # Slow items end in waves. The time since the last is work towards the next, unless that is overdue.
+    # Items may end in waves, if they are slow or a limit holds them. The time since the last is work towards the next.
     last = max((at for at, count in enumerate(ended) if count), default=0)
-    underway = min(max(0.0, report.seconds - (report.timeline.last or (last + 1) * step)), percentiles[-1] or 0.0)
-    first = _recent_start(report, last)
-    seconds = report.seconds - underway - first * step
+    first, idle = _recent_start(report, last), max(0.0, report.seconds - (report.timeline.last or (last + 1) * step))
+    gaps = (len(list(steps)) + 1 for has_ends, steps in groupby(ended[first:last], bool) if not has_ends)
+    usual = max(max(gaps, default=0) * step, percentiles[-1] or 0.0)
+    if idle > max(_STALLED_SECONDS, _OVERDUE_FACTOR * usual):
+        return Pace(0.0, None, *percentiles)
+    seconds = report.seconds - (underway := min(idle, usual)) - first * step
     rate = sum(ended[first:]) / seconds if seconds > 0 else 0.0
     left = _to_run(report, rate * (percentiles[1] or 0)) / rate - underway if rate and report.is_total_known else 0
-    is_telling = left > 0 and not any(item.seconds > left for item in _overdue(report))
-    return Pace(rate, left if is_telling else None, *percentiles)
+    if left <= 0 or any(item.seconds > left for item in _overdue(report)):
+        return Pace(rate, None, *percentiles)
+    is_paused = any(wait.reason == "paused" for wait in report.waits)
+    due = [*(item.retry_in or 0 for item in report.unfinished), *(wait.seconds or 0 for wait in report.waits)]
+    return Pace(rate, None if is_paused else max([left, *due]), *percentiles)
 
 
 def _to_run(report: Report, usually_running: float) -> float:

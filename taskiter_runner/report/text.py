@@ -36,10 +36,10 @@ def opening(report: Report, stored: int) -> str:
         parts.append(f"{plural(stored, 'outcome')} stored by earlier tries, kept where the item is unchanged")
     if report.earlier_run:
         parts.append(f"skipping what is unchanged since the run {report.earlier_run}")
-    return f"Iterating {report.name}: {', '.join(parts)}" + (f". {_not_kept(report)}" if report.not_kept else "")
+    return f"Iterating {report.name}: {', '.join(parts)}" + (f". {why_not_kept(report)}" if report.not_kept else "")
 
 
-def _not_kept(report: Report) -> str:
+def why_not_kept(report: Report) -> str:
     if report.is_incremental and not report.earlier_run:
         return f"No outcome of an earlier run is kept: {report.not_kept}"
     return f"Stored outcomes run again: {report.not_kept}"
@@ -151,7 +151,7 @@ def summary(report: Report) -> list[str]:
     lines = [f"{report.name} {_ENDINGS[report.state]} {duration(report.seconds)}: {size}, {told}"]
     lines[0] += "" if report.removed is None else f"; {plural(report.removed, 'key')} removed"
     lines += [f"The task's own error: {report.error}"] if report.error else []
-    lines += [_not_kept(report)] if report.not_kept else []
+    lines += [why_not_kept(report)] if report.not_kept else []
     if pace.median_seconds is not None and pace.p95_seconds is not None:
         lines.append(
             f"{rate(pace.items_per_second)}; half of the items took under {duration(pace.median_seconds)}"

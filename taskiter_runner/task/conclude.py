@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from airflow.sdk.definitions.retry_policy import RetryAction
-from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 
 from taskiter_runner.report.text import item_name
 from taskiter_runner.sdk import state as state_store
@@ -151,7 +151,10 @@ def _without_result(job: Job, storing: Storing, error: BaseException) -> Conclus
 
 def in_words(error: BaseException) -> str:
     """Return it with the notes that say whose it is."""
-    return masked(". ".join([describe(error), *map(str, getattr(error, "__notes__", ()))]), 2 * ERROR_LENGTH)
+    notes = [*map(str, getattr(error, "__notes__", ()))]
+    if type(error) is AirflowTaskTimeout:  # Its own message has only a process id.
+        notes.append("The task has reached its execution_timeout, which is for all its items together")
+    return masked(". ".join([describe(error), *notes]), 2 * ERROR_LENGTH)
 
 
 def with_results(job: Job, results: handles.Results) -> Conclusion:

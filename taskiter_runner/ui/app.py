@@ -8,6 +8,7 @@ the ``taskiter`` command, know nothing of the database, and can show or do nothi
 import hashlib
 import re
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -26,6 +27,7 @@ from taskiter_runner.report.format import UnreadableReport
 from taskiter_runner.report.items.detail import detail_of
 from taskiter_runner.report.items.listing import Listing
 from taskiter_runner.report.items.logs import log_of
+from taskiter_runner.report.items.removed import find_removed
 from taskiter_runner.report.items.search import LONGEST_TEXT, Search
 from taskiter_runner.report.overview import overview_of, read
 from taskiter_runner.report.rerun.asking import carry_out
@@ -110,8 +112,10 @@ async def overview(rest: RestDep, task: TaskDep, try_number: int | None = None) 
 
 @app.get("/dags/{dag_id}/items.json")
 async def items(
-    listing: ListingDep,
-    state: RecordState | None = None,
+    rest: RestDep,
+    task: TaskDep,
+    try_number: int | None = None,
+    state: RecordState | Literal["ran", "unchanged", "removed"] | None = None,
     text: Annotated[str, Query(max_length=LONGEST_TEXT)] = "",
     cause: str | None = None,
     step: str | None = None,
@@ -121,8 +125,14 @@ async def items(
     limit: Annotated[int, Query(ge=0, le=1000)] = 50,
     counts: bool = False,
 ) -> Response:
-    search = Search(state, text, cause, range(first, last + 1), step)
-    return _json(await listing.find(search, start, limit, counts=counts))
+    found, search = await find_try(rest, task, try_number), Search(None, text, cause, range(first, last + 1), step)
+    if state == "removed":
+        return _json(await find_removed(rest, found, search, start, limit))
+    if state == "ran" or state == "unchanged":
+        search = replace(search, has_run=state == "ran")
+    else:
+        search = replace(search, state=state)
+    return _json(await Listing(rest, found).find(search, start, limit, counts=counts))
 
 
 @app.get("/dags/{dag_id}/item.json")

@@ -77,7 +77,7 @@ async def index_named(listing: Listing, name: str, by: By | None) -> int:
 def _bare(entry: Entry | None, index: int, task: str) -> Detail:
     known = entry or Entry(index, "unfinished")
     detail = Detail(**msgspec.structs.asdict(row_of(known)), name=known.name_in(task))
-    detail.state = entry.state if entry else "unknown"
+    detail.state = detail.state if entry else "unknown"
     return detail
 
 
@@ -92,11 +92,16 @@ def _read(items: InstanceItems, index: int, entries: Entries) -> Detail:
         detail.notes.append(_why_unfinished(items, index, detail.state))
     else:
         _add_outcome(detail, entry, items, entries)
-        if (number := entry.try_number) and number < report.try_number:
+        if entry.run_id:
+            verdict = "It does not run if its input is the same." if report.counts.unchecked else "It is unchanged."
+            detail.notes.append(f"{verdict} This is its outcome from the run {entry.run_id}.")
+        elif (number := entry.try_number) and number < report.try_number:
             verdict = (
                 "keeps that outcome if its input is the same" if report.counts.unchecked else "has kept that outcome"
             )
             detail.notes.append(f"It ran in try {number}, and try {report.try_number} {verdict}.")
+        if detail.steps:
+            detail.notes.append("Its own time includes its waits between the steps.")
         if report.batch_size:
             detail.notes.append("Its time and attempts are those of its batch.")
     return detail

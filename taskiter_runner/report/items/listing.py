@@ -23,7 +23,7 @@ from taskiter_runner.report.shares import causes_of
 from taskiter_runner.report.tries import TaskTry
 from taskiter_runner.storage.results.entries import Entries, Entry
 
-_SEGMENTS_AT_ONCE = 10
+SEGMENTS_AT_ONCE = 10
 _SHARES_AT_ONCE = 5
 """Where they follow each other. Those that have their items in between each other's are all read."""
 _INDEX = attrgetter("index")
@@ -106,7 +106,7 @@ class Listing:
         if later := [each.indexes.start for each in instances[_SHARES_AT_ONCE:] if each.indexes.start > indexes.start]:
             indexes = range(indexes.start, later[0])
             instances = [each for each in instances if each.indexes.start < indexes.stop]
-        segments = max(2, _SEGMENTS_AT_ONCE // (len(instances) or 1))
+        segments = max(2, SEGMENTS_AT_ONCE // (len(instances) or 1))
         stops = await asyncio.gather(*(each.read(partial(each.reach, search, indexes, segments)) for each in instances))
         return instances, range(indexes.start, min([indexes.stop, *stops]))
 
@@ -132,7 +132,12 @@ class Listing:
 
     def _unreported(self, search: Search, indexes: range, room: int, counts: bool) -> Found:
         fits = search.state in (None, "unfinished") and not (search.words or search.cause or search.step)
-        if not fits or self._is_earlier or sum(len(each.indexes) for each in self.instances) >= len(self.indexes):
+        if (
+            not fits
+            or search.has_run is not None
+            or self._is_earlier
+            or sum(len(each.indexes) for each in self.instances) >= len(self.indexes)
+        ):
             return Found()
         gaps: Iterator[re.Match[bytes]] = re.compile(b"\0").finditer(self._reported, indexes.start, indexes.stop)
         rows = [row_of(Entry(gap.start(), "unfinished")) for gap in islice(gaps, room)]

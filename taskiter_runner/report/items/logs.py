@@ -107,6 +107,8 @@ async def log_of(rest: Rest, listing: Listing, index: int) -> ItemLog:
     if (items := listing.instance_of(index)) is None:
         return ItemLog()
     report, entry = items.report, await listing.entry(index)
+    if entry and entry.run_id:
+        return ItemLog(notes=[f"Its lines are in the log of the run {entry.run_id}."])
     log = ItemLog(number := (entry and entry.try_number) or report.try_number)
     ran_at = index if entry is None or entry.ran_at is None else entry.ran_at
     is_batched = bool(report.batch_size) or any(step.batch_size for step in report.steps)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby, takewhile
+from operator import attrgetter
 from typing import TypeVar
 
 from taskiter_runner.core.outcome import Fault
@@ -108,8 +109,8 @@ class InstanceItems:
     def _still_unfinished(self, entries: Entries, indexes: range) -> list[Entry]:
         """The records may be later than the report. One of an earlier try no longer stands for an item that runs."""
         named = (item for item in self.report.unfinished if item.index in indexes)
-        number = self.report.try_number
-        return [_entry_without_outcome(item) for item in named if entries.of(item.index).try_number != number]
+        made, own = attrgetter("run_id", "try_number"), (None, self.report.try_number)
+        return [_entry_without_outcome(item) for item in named if made(entries.of(item.index)) != own]
 
     def _failures(self, indexes: range) -> Iterator[Entry]:
         for index in takewhile(lambda index: index < indexes.stop, self.report.failed_indexes(indexes.start)):

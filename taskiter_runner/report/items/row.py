@@ -11,7 +11,10 @@ from taskiter_runner.storage.results.entries import Entry
 class Row(msgspec.Struct, kw_only=True):
     index: int
     state: str
-    """That of its record. One that has none may also be ``running``, or ``retrying`` while it waits for a retry."""
+    """
+    That of its record, or ``unchanged`` if that is from an earlier run. One that has none may also be ``running``, or
+    ``retrying`` while it waits for a retry.
+    """
     key: Key | None
     label: str | None
     preview: str | None
@@ -25,12 +28,14 @@ class Row(msgspec.Struct, kw_only=True):
     seconds: float | None
     try_number: int | None
     """The try in which it ran."""
+    run_id: str | None
+    """The Dag run of that try, if it is an earlier one."""
 
 
 def row_of(entry: Entry) -> Row:
     return Row(
         index=entry.index,
-        state=entry.state,
+        state="unchanged" if entry.run_id else entry.state,
         key=entry.own_key,
         label=entry.label,
         preview=entry.preview,
@@ -41,4 +46,5 @@ def row_of(entry: Entry) -> Row:
         attempts=entry.attempts,
         seconds=entry.seconds,
         try_number=entry.try_number,
+        run_id=entry.run_id,
     )

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain
 
 from taskiter_runner.core.extent import MOST_ITEMS
-from taskiter_runner.core.keys import digest_of, identity_of, is_altered
+from taskiter_runner.core.keys import SUFFIX_LENGTH, Key, digest_of, identity_of, is_altered
 from taskiter_runner.core.outcome import Fault
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.storage.results.entries import Entry, RecordState
@@ -31,6 +31,8 @@ class Search:
     indexes: range = range(MOST_ITEMS + 1)
     step: str | None = None
     """The one at which it has failed."""
+    has_run: bool | None = None
+    """In an incremental task, whether it has ended in this Dag run, or is unchanged."""
     is_only_text: bool = False
     """If not, a text may spell an index."""
 
@@ -53,6 +55,8 @@ class Search:
 
     def admits(self, entry: Entry, cause_of: Callable[[int, Fault], str]) -> bool:
         """Say whether it fits all but the text."""
+        if self.has_run is not None and (entry.state == "unfinished" or self.has_run == bool(entry.run_id)):
+            return False
         if self.cause or self.step:
             if entry.state != "failed" or (fault := entry.fault) is None:
                 return False
@@ -68,7 +72,9 @@ class Search:
         return key.lower() == self.text.strip().lower() or (is_altered(key) and identity_of(key) == self._digest)
 
     def has_words(self, entry: Entry) -> bool:
-        names = [entry.preview] if entry.own_key is None and entry.label is None else [entry.own_key, entry.label]
+        names = (
+            [entry.preview] if entry.own_key is None and entry.label is None else [_shown(entry.own_key), entry.label]
+        )
         parts = *names, entry.fault and _in_words(entry.fault), entry.reason
         text = " ".join(str(part) for part in parts if part is not None).lower()
         return all(word in text for word in self.words) or self.is_key_of(entry)
@@ -76,6 +82,11 @@ class Search:
     @cached_property
     def _digest(self) -> str:
         return digest_of(self.text.strip())
+
+
+def _shown(key: Key | None) -> Key | None:
+    """The digits of a digest are no match."""
+    return key[:-SUFFIX_LENGTH] if isinstance(key, str) and is_altered(key) else key
 
 
 def _in_words(fault: Fault) -> str:

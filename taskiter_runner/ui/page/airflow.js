@@ -34,14 +34,21 @@ export async function ask(url, options) {
 export const tell = (url, body) =>
   ask(url, { method: "POST", headers: { "Content-Type": "application/json", "X-Taskiter": "1" }, body: JSON.stringify(body) });
 
-/** A link to one share's page, or to the list of them. */
-export function shareLink(text, number) {
+/** A link to something below the task's page in a run. For a share, the task is the one that it is of. */
+function taskLink(text, run, below) {
   const [, base, dag] = location.pathname.match(/^(.*)\/taskiter\/dags\/([^/]+)\//);
-  const [run, task] = ["run_id", "task_id"].map((name) => encodeURIComponent(address().get(name)));
-  const shares = `${base}/dags/${dag}/runs/${run}/tasks/${task.replace(/__shares$/, "")}__shares/mapped`;
-  const href = number === undefined ? shares : `${shares}/${number}/plugin/taskiter`;
+  const task = encodeURIComponent(address().get("task_id").replace(/__shares$/, ""));
+  const href = `${base}/dags/${dag}/runs/${encodeURIComponent(run)}/tasks/${task}${below}`;
   return Object.assign(element("a", "", text), { href, onclick: followOutside });
 }
+
+/** A link to one share's page, or to the list of them. */
+export const shareLink = (text, number) =>
+  taskLink(text, address().get("run_id"), `__shares/mapped${number === undefined ? "" : `/${number}/plugin/taskiter`}`);
+
+/** A link to this tab in another run, and there to the item with a key. */
+export const runLink = (text, run, key) =>
+  taskLink(text, run, `/plugin/taskiter${key === undefined ? "" : `#${new URLSearchParams({ search: key })}`}`);
 
 /** A plugin's frame may not leave the page, and on Airflow 3.3.0 may not download. So Airflow's page follows the link. */
 export function followOutside(event) {

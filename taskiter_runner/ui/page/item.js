@@ -1,6 +1,6 @@
 // The page of one item. It is a dialog, so Escape closes it and the focus goes back to where it was.
 
-import { ask, route } from "./airflow.js";
+import { ask, route, runLink } from "./airflow.js";
 import { $, button, duration, element, figures, fill, meter, pill, row, write } from "./dom.js";
 import { copyOnClick, go, onMove, place } from "./place.js";
 import { offerRerun } from "./rerun.js";
@@ -20,7 +20,7 @@ export function refreshItem(latest) {
   if (!shown) return;
   const { report, shares, finished } = overview;
   const tries = JSON.stringify([report?.ti_id, finished, shares.map((share) => [share.try_number, share.task_state])]);
-  const isFinal = ENDED.includes(shown.item?.state) && (finished || shown.item.try_number === report?.try_number);
+  const isFinal = ENDED.includes(shown.item?.state) && (finished || (!shown.item.run_id && shown.item.try_number === report?.try_number));
   if (shown.tries === tries && (isFinal || shown.isLoading || shown.at === report?.updated_at)) return;
   shown = { ...shown, tries, at: report?.updated_at };
   if (report) load(shown);
@@ -72,6 +72,7 @@ function drawItem(item) {
     .map(([name, value]) => [name, name === "Time" ? duration(value) : String(value)]);
   fill($("item-facts"), facts, figures);
   fill($("item-notes"), item.notes, (notes) => notes.map((note) => element("p", "", note)));
+  fill($("item-run"), [item.run_id, item.key], ([run, key]) => (run ? [runLink("Find it in that run", run, key)] : []));
   drawSteps(Object.entries(item.steps ?? {}));
   const parts = {
     [item.step ? `Error in the step ${item.step}` : "Error"]: item.traceback,

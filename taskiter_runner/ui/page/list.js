@@ -7,7 +7,16 @@ import { drawRows, focusFirstRow } from "./rows.js";
 
 const ROWS = 25;
 const TYPING_MS = 250;
-const STATES = { all: "", failed: "failed ", success: "succeeded ", skipped: "skipped ", unfinished: "unfinished " };
+const STATES = {
+  all: "",
+  failed: "failed ",
+  success: "succeeded ",
+  skipped: "skipped ",
+  unfinished: "unfinished ",
+  ran: "new or changed ",
+  unchanged: "unchanged ",
+  removed: "removed ",
+};
 const NO_FILTER = { cause: null, step: null, first: null, last: null };
 
 let overview;
@@ -29,7 +38,8 @@ export function drawList(latest) {
   $("download").href = route("failures.csv", { spreadsheet: true });
   $("download-json").href = route("failures.jsonl");
   if (usualState === null) {
-    usualState = overview.report.counts.failed ? "failed" : "all";
+    const { failed, unchanged, success } = overview.report.counts;
+    usualState = failed ? "failed" : unchanged && success ? "ran" : "all";
     return restart();
   }
   const isStale = loaded.of !== stamp() || loaded.isBehind;
@@ -100,6 +110,7 @@ function remark(shown, found) {
   return [
     shown && matches !== null && `${plural(matches, "match", "matches")}.`,
     !shown && `No ${starts.length > 1 ? "further " : ""}${STATES[state()]}item${isNarrow ? " matches" : "s"}.`,
+    state() === "removed" && overview.removed === null && "What is removed is known only once a try has read all of its input.",
     isLacking && "Of this try, only failed items and some unfinished ones can be listed.",
     nameless > 0 &&
       (state() === "unfinished" || (place.search && state() === "all")) &&
@@ -141,7 +152,7 @@ function openOrFocus(first, rows) {
   const isKey = first.some(({ key }) => key !== null && String(key).toLowerCase() === place.search?.toLowerCase());
   if (loading && !isKey) return false;
   focusFirstRow();
-  if (place.search && (first.length || rows.length === 1)) go({ item: (first[0] ?? rows[0]).index });
+  if (place.search && state() !== "removed" && (first.length || rows.length === 1)) go({ item: (first[0] ?? rows[0]).index });
   return true;
 }
 

@@ -13,6 +13,7 @@ export function drawMap({ report, cell_sizes }, onPick) {
   const failures = new Map(report.failures.map((failure) => [failure.index, failure]));
 
   const rest = report.counts.unchecked ? "unfinished or not yet checked" : "unfinished";
+  const names = { ...STATES, kept: !report.counts.unchanged ? "kept" : report.counts.unchanged < report.counts.kept ? "kept or unchanged" : "unchanged" };
   const fitting = Math.max(10, Math.floor(grid.clientWidth / (cells > 300 ? 7.5 : 18)));
   grid.style.setProperty("--columns", [100, 50, 25, 20, 10].find((columns) => columns <= fitting));
   if (grid.children.length !== cells) grid.replaceChildren(...map.success.map(() => element("i")));
@@ -34,9 +35,9 @@ export function drawMap({ report, cell_sizes }, onPick) {
     if (isOne) {
       const failure = failures.get(first);
       const name = `Index ${first}${failure?.label ? ` (${failure.label})` : ""}`;
-      square.dataset.tip = `${name}: ${STATES[present[0]] ?? rest}\n${failure?.message ?? ""}`.trim();
+      square.dataset.tip = `${name}: ${names[present[0]] ?? rest}\n${failure?.message ?? ""}`.trim();
     } else {
-      const parts = present.map((state) => `${count(map[state][cell])} ${STATES[state]}`);
+      const parts = present.map((state) => `${count(map[state][cell])} ${names[state]}`);
       if (left) parts.push(`${count(left)} ${rest}`);
       square.dataset.tip = `Indexes ${first} to ${last}\n${parts.join(", ")}`;
     }

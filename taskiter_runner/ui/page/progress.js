@@ -1,6 +1,8 @@
 // The state, the counts and the bar at the top.
 
-import { $, count, duration, element, figures, fill, plural, rate, secondsOf, title, write } from "./dom.js";
+import { runLink } from "./airflow.js";
+import { $, button, count, duration, element, figures, fill, keep, plural, rate, secondsOf, title, write } from "./dom.js";
+import { narrow } from "./list.js";
 
 export function drawProgress(overview) {
   const { report, status, size } = overview;
@@ -26,6 +28,7 @@ export function drawProgress(overview) {
     part.style.width = `${((isOpen ? 80 : 100) * items) / (size || 1)}%`;
   }
   drawFigures(overview, isOpen);
+  drawRuns(overview);
   drawLegend(overview, Math.max(0, overview.without_outcome - running - counts.retrying));
 
   const about = [
@@ -48,11 +51,26 @@ function drawFigures({ report, pace, status }, isOpen) {
   fill($("figures"), pairs, figures);
 }
 
+/** For an incremental task: what has run in this Dag run, in any try, and what has not had to. */
+function drawRuns({ report, removed }) {
+  const { is_incremental = false, earlier_run, counts } = report;
+  document.body.classList.toggle("incremental", is_incremental);
+  $("runs").hidden = !is_incremental;
+  fill($("runs-since"), earlier_run ?? null, (run) =>
+    run ? ["Only what has changed since ", runLink(run, run)] : ["Incremental, with no outcome from an earlier run"],
+  );
+  const ran = counts.success + counts.kept + counts.skipped + counts.failed - counts.unchanged;
+  const states = Object.entries({ ran, unchanged: counts.unchanged, removed }).filter(([, items]) => items !== null);
+  const make = ([state]) => button("link", "", () => narrow({ state }));
+  keep($("runs-counts"), states, ([state]) => state, make, (link, [state, items]) => write(link, `${count(items)} ${state}`));
+}
+
 function drawLegend({ report, are_failures_tolerated }, rest) {
   const { counts, batch_size, steps } = report;
   const [call, calls] = batch_size ? ["batch ", "batches "] : steps ? ["call ", "calls "] : ["", ""];
   const entries = [
-    ["kept", counts.kept, "kept from earlier tries"],
+    ["unchanged", counts.unchanged, "unchanged"],
+    ["kept", counts.kept - counts.unchanged, "kept from earlier tries"],
     ["success", counts.success, "succeeded"],
     ["skipped", counts.skipped, "skipped"],
     ["failed", counts.failed, are_failures_tolerated ? "failed and tolerated" : "failed"],

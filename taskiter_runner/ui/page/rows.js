@@ -8,7 +8,7 @@ import { onSelection, select, selected } from "./selection.js";
 export function drawRows(items) {
   const body = $("items");
   const focused = [...body.children].findIndex((tr) => tr.contains(document.activeElement));
-  keep(body, items, (item) => String(item.index), make, update);
+  keep(body, items, (item) => `${item.state === "removed"} ${item.index}`, make, update);
   if (focused >= 0 && !body.contains(document.activeElement)) {
     ((body.children[focused] ?? body.lastChild)?.querySelector("button") ?? $("search")).focus({ preventScroll: true });
   }
@@ -24,11 +24,12 @@ export function focusFirstRow() {
   return Boolean(link);
 }
 
-function make({ index }) {
+function make({ index, state }) {
+  const rest = [["state"], ["name"], ["error"], ["number minor"], ["number minor"], ["number"]];
+  if (state === "removed") return row(["choice"], ["number"], ...rest); // It has no index in this run.
   const box = Object.assign(element("input"), { type: "checkbox", value: index, ariaLabel: `Select item ${index}` });
   box.onchange = () => select([index], box.checked);
-  const numbers = [["number minor"], ["number minor"], ["number"]];
-  const made = row(["choice", box], ["number", itemLink(index)], ["state"], ["name"], ["error"], ...numbers);
+  const made = row(["choice", box], ["number", itemLink(index)], ...rest);
   made.onclick = ({ target }) => target.closest("button, .choice") || !getSelection().isCollapsed || go({ item: index });
   return made;
 }
@@ -41,7 +42,7 @@ function update({ cells: [, , state, name, error, ...numbers] }, item) {
   fill(error, said, ([step, type, message, reason]) => [
     element("div", "", step ? element("span", "muted", `${step}: `) : "", element("b", "", type ?? ""), " ", message ?? reason ?? ""),
   ]);
-  const figures = [item.try_number, item.attempts, item.seconds === null ? null : duration(item.seconds)];
+  const figures = [item.run_id ? null : item.try_number, item.attempts, item.seconds === null ? null : duration(item.seconds)];
   numbers.forEach((cell, at) => write(cell, String(figures[at] ?? "")));
 }
 

@@ -57,7 +57,7 @@ function draw() {
   drawProgress(overview);
   $("on-clear").hidden = !overview.on_clear;
   write($("on-clear-text"), overview.on_clear ?? "");
-  const told = [...notes, ...(report.not_kept ? [`Stored outcomes run again: ${report.not_kept}.`] : [])];
+  const told = [...notes, ...(overview.not_kept ? [`${overview.not_kept}.`] : [])];
   fill($("notes"), told, () => told.map((note) => element("p", "", note)));
   write($("policy"), report.policy);
   $("error").hidden = !report.error;

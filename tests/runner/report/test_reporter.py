@@ -16,7 +16,7 @@ from taskiter_runner.core.outcome import Outcome
 from taskiter_runner.engine.running import Running
 from taskiter_runner.report import text
 from taskiter_runner.report.causes import ids_of
-from taskiter_runner.report.format import Counts, UnreadableReport, decode, encode
+from taskiter_runner.report.format import Counts, UnfinishedItem, UnreadableReport, decode, encode
 from taskiter_runner.report.pace import pace_of
 from taskiter_runner.report.shares import add_up
 
@@ -113,6 +113,7 @@ def test_an_item_that_is_overdue_is_named_and_leaves_no_time_to_tell(rig):
     reporter = rig.start(3000, longest_running=lambda _: [(hung, 0.0)])
     rig.record([rig.outcome(index) for index in range(8, 20)])
     rig.now = 10
+    rig.record([rig.outcome(0)])
     reporter.tick()
     assert rig.log[-1].text.endswith(" left; running longest: fetch[7] (a-7) for 10 s")
     rig.record([rig.outcome(index) for index in range(20, 3000)])
@@ -259,13 +260,24 @@ def test_progress_is_steady_and_storing_slows_down(rig):
     assert 240 < len(rig.sent) < 310
 
 
-def test_the_rate_of_a_stalled_task_falls(rig):
+def test_a_stalled_task_has_no_rate_and_no_time_left(rig):
     reporter = rig.start(500)
     rig.record([rig.outcome(index) for index in range(100)])
-    for rig.now in range(1, 300):
+    for rig.now in range(1, 20):
         reporter.tick()
-    assert rig.report.seconds > 280
-    assert text.progress(rig.report).split(", ")[-2] in ("20/min", "21/min")
+    assert text.progress(rig.report).endswith(" 4 running, 0/s")
+
+
+def test_the_time_left_falls_between_the_bursts_of_a_limit_and_covers_a_retry_that_is_due_later(rig):
+    reporter, left = rig.start(1000), []
+    for rig.now in range(1, 240):
+        if rig.now % 60 == 0:
+            rig.record([rig.outcome(rig.now + index) for index in range(50)])
+        reporter.tick()
+        left += [pace_of(rig.report).seconds_left] * (rig.now > 70)
+    assert left == sorted(left, reverse=True)
+    (report := rig.report).unfinished = [UnfinishedItem(0, retry_in=3600)]
+    assert pace_of(report).seconds_left == 3600
 
 
 def test_kept_items_do_not_flatter_the_rate(rig):

@@ -46,7 +46,7 @@ def test_a_cleared_task_is_followed_at_once_and_its_figures_count_what_is_kept(s
     tab = admin.tab_in_airflow(run, "resume")
     expect(tab.locator("#on-clear")).to_contain_text("the 67 failed items")
     clear_in_airflow(page)
-    expect(tab.locator("#legend .unchecked")).to_contain_text("stored earlier, kept if their input is the same")
+    expect(tab.locator("#legend .kept")).to_contain_text("kept from earlier tries")
     page.evaluate("window.timers = true")
     expect(tab.locator("#legend .success")).to_have_text(re.compile(r"^([4-9]|\d\d) succeeded"))
     expect(tab.locator("#figures")).to_have_text(re.compile(r"Time leftabout (\d+ s|[1-3] min)"))
@@ -77,6 +77,14 @@ def test_items_without_an_outcome_are_named_and_a_try_that_is_cleared_keeps_its_
     expect(tab.locator("#legend .success")).to_have_text("498 succeeded")
     expect(tab.locator("#state")).to_have_text("Stopped")
     expect(tab.get_by_label("Try", exact=True)).to_have_value("1")
+
+
+def test_in_a_retry_over_a_source_an_item_that_hangs_is_running_and_only_checked_outcomes_are_kept(steer, viewer):
+    tab = viewer.tab(steer("relisting"), "relisted")
+    expect(tab.locator("#legend li")).to_have_text(
+        ["2 kept from earlier tries", "0 succeeded", "0 failed", "1 running", re.compile("^3 stored earlier, kept if")]
+    )
+    expect(tab.locator("#done")).to_have_text("2")
 
 
 def test_the_list_stays_as_it_is_for_its_reader_when_the_first_item_fails(steer, viewer):

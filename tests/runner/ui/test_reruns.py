@@ -108,7 +108,7 @@ def test_a_group_shows_its_steps_and_an_item_is_rerun_from_one(steer, admin):
     expect(tab.locator("#steps path")).to_have_count(4)
     for width, axis in {1280: "x", 600: "y"}.items():
         tab.set_viewport_size({"width": width, "height": 800})
-        expect(tab.locator("#steps.down")).to_have_count(axis == "y")
+        expect(tab.locator("#steps.down")).to_have_count(int(axis == "y"))
         places = [each.bounding_box()[axis] for each in steps.all()]
         assert places == sorted(set(places))
 

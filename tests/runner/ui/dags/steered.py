@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from airflow.sdk import DAG, get_current_context, task, task_group
+from airflow.sdk import DAG, Variable, get_current_context, task, task_group
 
 from taskiter_runner import ItemPolicy, source
 
@@ -140,3 +140,38 @@ def late(n):
 
 with DAG("late_failure"):
     late.iterate(n=[0, 1])
+
+
+@source
+def slow_to_relist(dag_run, ti):
+    yield from range(3)
+    if ti.try_number > 1:
+        wait_for("end", Path(dag_run.conf["folder"]))
+    yield from range(3, 6)
+
+
+@task(retries=1)
+def relisted(n, ti):
+    if n == 1 and ti.try_number == 1:
+        raise ValueError("not yet")
+    if n == 1:
+        wait_for("end")
+
+
+with DAG("relisting"):
+    relisted.iterate(n=slow_to_relist())
+
+
+@task
+def documents():
+    return Variable.get("documents", deserialize_json=True)
+
+
+@task(item_policy=ItemPolicy(key="{document[0]}", incremental=True))
+def embed(document):
+    print("embedding", document[0])
+
+
+with DAG("nightly"):
+    embed.iterate(document=(listed := documents()))
+    embed.override(task_id="spread").spread(across=2).iterate(document=listed)
