@@ -56,8 +56,6 @@ class Overview(msgspec.Struct, kw_only=True):
     """How many items run at a time, in words."""
     not_kept: str | None = None
     """The report's, as a sentence."""
-    removed: int | None = None
-    """How many keys have left the input of an incremental task, if that is known."""
     bottleneck: str | None = None
     """In a group, the name of that step."""
     are_failures_tolerated: bool = False
@@ -84,9 +82,8 @@ async def overview_of(rest: Rest, found: TaskTry, try_number: int | None) -> Ove
         await _add_shares(overview, rest, found)
     else:
         await _add_one(overview, rest, found.runners[0])
-    if overview.report is None or overview.report.is_incremental:  # An empty input leaves no report.
-        await _add_removals(overview, rest, found)
     if report := overview.report:
+        overview.notes += await _add_removals(report, rest, found) if report.is_incremental else []
         overview.not_kept = text.why_not_kept(report) if report.not_kept else None
         overview.pace, overview.width = pace_of(report), text.width(report)
         overview.size, overview.without_outcome = report.size, report.without_outcome
@@ -110,7 +107,7 @@ async def _add_one(overview: Overview, rest: Rest, one: InstanceTry) -> None:
     overview.status = "waiting" if state == "up_for_retry" else state if state in ENDED else report.state
     overview.are_failures_tolerated = report.state in _WELL and report.counts.failed > 0
     if not report.size and report.is_total_known:
-        overview.notes.append("The source gave no items.")
+        overview.notes.append("The input had no items.")
     elif state in ENDED and report.state in _WELL:
         overview.on_clear = clearing.after_success(report, "A clear")
     elif state in ENDED:
@@ -119,20 +116,18 @@ async def _add_one(overview: Overview, rest: Rest, one: InstanceTry) -> None:
         overview.on_clear = clearing.of_retry(report)
 
 
-async def _add_removals(overview: Overview, rest: Rest, found: TaskTry) -> None:
-    report, removals = overview.report, await removals_in(rest, found)
-    if removals and removals.unknown:
-        overview.notes.append(f"Nobody knows what has been removed, as {removals.unknown}.")
-    elif removals and (removals.removed.items or found.shares or not report):
-        overview.removed = removals.removed.items
-    else:
-        overview.removed = report.removed if report else None
-    if report:
-        report.removed = overview.removed
-    elif overview.removed:
-        overview.notes.append(f"That has removed {plural(overview.removed, 'key')}.")
-    if removals and (absent := removals.absent.items):
-        overview.notes.append(f"Missing from the input, but maybe only for a failure: {plural(absent, 'key')}.")
+async def _add_removals(report: Report, rest: Rest, found: TaskTry) -> list[str]:
+    """Only the collector of a spread task knows of them. Return the notes."""
+    if (removals := await removals_in(rest, found)) is None:
+        return []
+    if removals.unknown:
+        return [f"Nobody knows what has been removed, as {removals.unknown}."]
+    if found.shares:
+        report.removed = removals.removed.items
+    absent = removals.absent.items
+    return [f"Not counted as removed, as a failure may be why they are missing: {plural(absent, 'key')}."] * bool(
+        absent
+    )
 
 
 async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: int) -> None:

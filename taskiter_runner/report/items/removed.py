@@ -43,7 +43,7 @@ def _some(search: Search, positions: range, limit: int, entries: Entries) -> Fou
     for entry in filter(search.has_words, entries.between(stretch, "success", search.may_match)):
         found.matches += 1
         if search.is_key_of(entry) or len(found.rows) < limit:
-            row = msgspec.structs.replace(row_of(entry), state="removed", try_number=None)
+            row = msgspec.structs.replace(row_of(entry), state="removed", attempts=None, seconds=None)
             (found.first if search.is_key_of(entry) else found.rows).append(row)
         elif found.more is None:
             found.more = entry.index

@@ -100,7 +100,7 @@ function drawSteps(steps) {
       ["number", time],
       ["share-of", attempts ? meter(seconds / longest) : ""],
       ...numbers.map((number) => ["number minor", number]),
-      ["error", element("div", "", error ?? "")],
+      ["error", element("div", "", ...(error ? [error] : []))],
       ["choice", rerun],
     );
   };

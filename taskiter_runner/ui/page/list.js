@@ -40,7 +40,8 @@ export function drawList(latest) {
   if (usualState === null) {
     const { failed, unchanged, success } = overview.report.counts;
     usualState = failed ? "failed" : unchanged && success ? "ran" : "all";
-    return restart();
+    const isLinkedTo = loaded.of === null && (place.search || isFiltered());
+    return restart().then(() => isLinkedTo && $("items-section").scrollIntoView({ block: "nearest" }));
   }
   const isStale = loaded.of !== stamp() || loaded.isBehind;
   if (isStale && !loading && performance.now() > loaded.restsUntil) load();
@@ -108,9 +109,8 @@ function remark(shown, found) {
   const nameless = overview.without_outcome - (report.unfinished?.length ?? 0);
   const isNarrow = place.search || isFiltered();
   return [
-    shown && matches !== null && `${plural(matches, "match", "matches")}.`,
     !shown && `No ${starts.length > 1 ? "further " : ""}${STATES[state()]}item${isNarrow ? " matches" : "s"}.`,
-    state() === "removed" && overview.removed === null && "What is removed is known only once a try has read all of its input.",
+    state() === "removed" && report.removed === undefined && "What is removed is known only once a try has read all of its input.",
     isLacking && "Of this try, only failed items and some unfinished ones can be listed.",
     nameless > 0 &&
       (state() === "unfinished" || (place.search && state() === "all")) &&
@@ -126,6 +126,7 @@ function drawTools() {
   for (const each of $("states").children) each.ariaPressed = String(each.value === state());
   const cause = place.cause && (overview.report.causes.find(({ id }) => id === place.cause)?.type ?? "A cause that this try lacks");
   const indexes = (place.first ?? place.last) !== null && `Indexes ${place.first ?? 0} to ${place.last ?? "the end"}`;
+  write($("matches"), matches === null ? "" : plural(matches, "match", "matches"));
   $("filter").hidden = !isFiltered();
   write($("filter"), `${[cause, place.step && `Failed at ${place.step}`, indexes].filter(Boolean).join(", ")} ×`);
   $("pages").hidden = starts.length === 1 && next === null;

@@ -52,8 +52,8 @@ function drawFigures({ report, pace, status }, isOpen) {
 }
 
 /** For an incremental task: what has run in this Dag run, in any try, and what has not had to. */
-function drawRuns({ report, removed }) {
-  const { is_incremental = false, earlier_run, counts } = report;
+function drawRuns({ report }) {
+  const { is_incremental = false, removed = null, earlier_run, counts } = report;
   document.body.classList.toggle("incremental", is_incremental);
   $("runs").hidden = !is_incremental;
   fill($("runs-since"), earlier_run ?? null, (run) =>

@@ -39,9 +39,10 @@ function update({ cells: [, , state, name, error, ...numbers] }, item) {
   const names = [...new Set([item.key, item.label].filter((each) => each !== null).map(String))].join(" · ");
   fill(name, [names, item.preview], () => [element("div", names ? "" : "muted mono", names || (item.preview ?? ""))]);
   const said = [item.step, item.error_type, item.error_message, item.reason];
-  fill(error, said, ([step, type, message, reason]) => [
-    element("div", "", step ? element("span", "muted", `${step}: `) : "", element("b", "", type ?? ""), " ", message ?? reason ?? ""),
-  ]);
+  fill(error, said, ([step, type, message, reason]) => {
+    const parts = [step && element("span", "muted", `${step}: `), type && element("b", "", `${type} `), message ?? reason];
+    return [element("div", "", ...parts.filter(Boolean))];
+  });
   const figures = [item.run_id ? null : item.try_number, item.attempts, item.seconds === null ? null : duration(item.seconds)];
   numbers.forEach((cell, at) => write(cell, String(figures[at] ?? "")));
 }

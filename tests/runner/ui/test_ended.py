@@ -174,7 +174,7 @@ def test_a_key_that_is_pressed_while_typing_acts_on_the_new_search(finished, vie
 def test_an_exact_key_comes_first_and_long_keys_and_long_errors_are_found(finished, viewer, command):
     tab = viewer.tab(finished, "lookup", "search=7")
     matches = len({7, *(at for at in range(19_999) if "7" in str(19_998 - at))})
-    expect(tab.locator("#items-status")).to_have_text(f"{matches:,} matches.")
+    expect(tab.locator("#matches")).to_have_text(f"{matches:,} matches")
     assert indexes(tab).all_text_contents()[:3] == ["19991", "7", "1"]
     tab.get_by_role("button", name="Next").click()
     expect(tab.locator("#page")).to_have_text("Page 2")

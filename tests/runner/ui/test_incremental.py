@@ -1,7 +1,6 @@
 """The tab of a task that runs only what has changed."""
 
 import json
-import re
 
 import pytest
 from playwright.sync_api import expect
@@ -34,7 +33,3 @@ def test_what_ran_is_unchanged_and_is_removed_is_counted_and_listed(stack, viewe
     expect(tab.locator("#where")).to_contain_text(first.run_id)
     expect(tab.locator("#items .name")).to_have_text(["doc-12"])
     expect(tab.locator("#runs")).to_contain_text("no outcome from an earlier run")
-
-    stack.set_variable("documents", "{}")
-    tab = viewer.tab(stack.trigger("nightly").wait(), "embed")
-    expect(tab.locator("body")).to_contain_text(re.compile("39 removed|removed 39 keys"), use_inner_text=True)
