@@ -17,7 +17,6 @@ REMOTE = {
     "common.io.xcom_objectstorage_threshold": 10_000,
     "core.xcom_backend": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
     "logging.logging_config_class": "remote_logs.CONFIG",
-    "logging.remote_logging": True,
 }
 
 
