@@ -40,6 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "e2e: runs a real Airflow; set on every test that uses the stack fixture")
+    config.addinivalue_line("markers", "each_airflow: a test of the tab that CI also runs on the newer Airflow")
     config.addinivalue_line("markers", "long: for make test-long; set on the end-to-end tests of some folders")
     config.addinivalue_line("markers", "needs(*programs): skipped unless these programs are installed")
     config.add_cleanup(_HOME.cleanup)

@@ -52,7 +52,7 @@ function drawRetrying({ counts, unfinished = [] }) {
   const items = counts.retrying ? unfinished.filter((item) => item.error).slice(0, NAMED) : [];
   $("retrying-section").hidden = !items.length;
   write($("retrying-caption"), counts.retrying > items.length ? `${items.length} of ${count(counts.retrying)}; the list has them under Unfinished` : "");
-  const make = (item) => row(["number", itemLink(item.index)], nameCell(item.label ?? item.key ?? item.preview), ["error", element("div")], ["number"], ["number"]);
+  const make = (item) => row(["number", itemLink(item.index)], nameCell(item.label ?? item.key ?? item.preview), ["error", element("div")], ["number minor"], ["number"]);
   keep($("retrying"), items, (item) => String(item.index), make, ({ cells }, item) => {
     write(cells[2].firstChild, item.error);
     write(cells[3], String(item.attempts));

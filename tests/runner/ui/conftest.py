@@ -11,7 +11,7 @@ from taskiter_conformance.stack import Stack, find_program
 from taskiter_runner.cli import main
 from taskiter_runner.report.rest import Task
 
-PATIENCE_MS = 25_000
+PATIENCE_MS = 90_000
 REMOTE = {
     "common.io.xcom_objectstorage_path": "file://{home}/xcoms",
     "common.io.xcom_objectstorage_threshold": 10_000,

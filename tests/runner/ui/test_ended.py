@@ -116,6 +116,7 @@ def test_causes_tell_fields_apart_but_not_ids_and_keep_the_frames_of_a_long_mess
     expect(indexes(tab)).to_have_text([str(n) for n in range(31, 40)])
 
 
+@pytest.mark.each_airflow
 def test_an_items_page_has_its_input_its_result_or_error_and_only_its_own_log_lines(finished, viewer):
     tab = viewer.tab(finished, "talk")
     tab.locator("#map i").nth(1).click()
@@ -195,6 +196,7 @@ def test_an_exact_key_comes_first_and_long_keys_and_long_errors_are_found(finish
     assert command("item", finished, "lookup", key)[1].startswith("lookup[19999]")
 
 
+@pytest.mark.each_airflow
 def test_a_search_a_filter_and_an_item_have_addresses_in_airflows_page(finished, viewer):
     page, tab = viewer.page, viewer.tab_in_airflow(finished, "greet")
     expect(indexes(tab)).to_have_count(25)
@@ -229,15 +231,21 @@ def test_a_search_a_filter_and_an_item_have_addresses_in_airflows_page(finished,
     expect(viewer.tab(finished, "greet", "item=5000&state=x&first=y").locator("#item")).to_contain_text("no item 5000")
 
 
-def test_values_show_as_people_would_write_them(finished, viewer):
+@pytest.mark.each_airflow
+def test_values_show_as_people_would_write_them(finished, viewer, is_remote):
     tab = viewer.tab(finished, "text", "item=0")
     expect(tab.locator("#item-parts pre").last).to_have_text(
         '{ "max_tokens": 512, "secretary": "Ann", "token": "***", "at": "2030-01-02T03:04:00+00:00" }'
     )
     expect(tab.locator("#item-notes")).to_contain_text('ItemPolicy(keep_inputs="all") keeps the whole')
-    expect(viewer.tab(finished, "japanese", "item=0").locator("#item-parts")).to_contain_text("山" * 11_400)
+    tab = viewer.tab(finished, "japanese", "item=0")
+    if is_remote:
+        expect(tab.locator("#item-notes")).to_contain_text("the XCom backend keeps it where REST can't read")
+    else:
+        expect(tab.locator("#item-parts pre").last).to_have_text(re.compile(r'^"[^"]{11400}"$'))
 
 
+@pytest.mark.each_airflow
 def test_an_items_own_line_is_kept_in_the_long_log_of_its_batch(finished, viewer, stack, is_remote):
     tab = viewer.tab(finished, "chatter", "item=500")
     expect(tab.locator("#item-log mark")).to_have_text("chatter[0] (batch of 1000): pricing sku-500")

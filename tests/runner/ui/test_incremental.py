@@ -20,7 +20,7 @@ def test_what_ran_is_unchanged_and_is_removed_is_counted_and_listed(stack, viewe
         expect(tab.locator("#runs button")).to_have_text(["2 ran", "37 unchanged", "2 removed"])
         expect(tab.locator("#items .name")).to_have_text(["doc-7", "new"])
         tab.get_by_role("button", name="2 removed").click()
-        expect(tab.locator("#items tr")).to_have_count(2)
+        expect(tab.locator("#items .pill")).to_have_text(["Removed"] * 2)
         assert sorted(tab.locator("#items .name").all_text_contents()) == ["doc-3", "doc-30"]
         assert "2 succeeded, 37 unchanged; 2 keys removed" in command("report", second, task)[1]
 

@@ -59,6 +59,7 @@ def test_a_cleared_task_is_followed_at_once_and_its_figures_count_what_is_kept(s
     expect(tab.locator("#items button").first).to_have_text(str(30 * succeeded))
 
 
+@pytest.mark.each_airflow
 def test_items_without_an_outcome_are_named_and_a_try_that_is_cleared_keeps_its_figures(steer, viewer):
     run = steer("backing_off")
     tab = viewer.tab(run, "ship")
@@ -85,6 +86,20 @@ def test_in_a_retry_over_a_source_an_item_that_hangs_is_running_and_only_checked
         ["2 kept from earlier tries", "0 succeeded", "0 failed", "1 running", re.compile("^3 stored earlier, kept if")]
     )
     expect(tab.locator("#done")).to_have_text("2")
+
+
+def test_what_a_limit_a_pause_or_the_brake_holds_back_is_shown_by_value(steer, viewer):
+    run = steer("held_back")
+    for task, rows in {
+        "limited": ["<b>acme</b>Limit 1/h3", "globexLimit 1/h3"],
+        "paused": ["all itemsPaused task_concurrency is 0"],
+        "braked": [re.compile("^revokedStopped .*stop_after.*2$")],
+    }.items():
+        expect(viewer.tab(run, task).locator("#waits tr")).to_contain_text(rows)
+    tab = viewer.tab(run, "braked", "state=unfinished&search=revoked")
+    expect(tab.locator("#items button")).to_have_text(["2", "3"])
+    for task in ("limited", "paused"):
+        run.mark(task, "failed")
 
 
 def test_the_list_stays_as_it_is_for_its_reader_when_the_first_item_fails(steer, viewer):
@@ -142,6 +157,7 @@ def test_a_source_has_no_total_and_batches_and_an_adaptive_width_are_named(steer
     expect(tab.locator("header h1").first).to_have_text("Succeeded40of 40 items done")
 
 
+@pytest.mark.each_airflow
 def test_shares_that_run_in_turn_wait_and_are_cleared_later_add_up_truly(steer, viewer, stack):
     run = steer("serial")
     run.wait_for("serial__shares[1]", "up_for_retry")

@@ -6,6 +6,7 @@ import pytest
 pytestmark = pytest.mark.skipif(version("apache-airflow-core").startswith("3.3."), reason="Dag loops came with 3.4")
 
 
+@pytest.mark.each_airflow
 def test_a_task_in_a_loop_shows_the_chosen_pass_or_else_the_latest(stack, get):
     stack.add({"looped.py": (Path(__file__).parent / "dags/looped.py").read_text()})
     run = stack.trigger("looped").wait()

@@ -98,6 +98,7 @@ def test_a_failed_spread_task_links_to_what_must_be_cleared_and_reruns_its_failu
     expect(tab.locator("#items .error")).to_have_text(["ValueError broken in try 1"] * 3)
 
 
+@pytest.mark.each_airflow
 def test_a_group_shows_its_steps_and_an_item_is_rerun_from_one(steer, admin):
     run = steer("grouped").wait()
     run.calls()

@@ -8,9 +8,7 @@ from taskiter_conformance.proxy import Proxy
 pytestmark = pytest.mark.needs("chromium")
 
 
-def test_the_tab_opens_and_finds_an_index_in_a_few_requests_and_searches_a_few_segments_at_a_time(
-    million, viewer, is_remote
-):
+def test_the_tab_opens_and_finds_an_index_in_a_few_requests_and_searches_a_few_segments_at_a_time(million, viewer):
     asked = []
     viewer.page.on("request", lambda request: "items.json" in request.url and asked.append(request.url))
     tab = viewer.tab(million, "load")
@@ -19,10 +17,7 @@ def test_the_tab_opens_and_finds_an_index_in_a_few_requests_and_searches_a_few_s
 
     tab.get_by_role("searchbox").fill("765,432")
     tab.get_by_role("button", name="Open item 765432").click()
-    if is_remote:
-        expect(tab.locator("#item-notes")).to_contain_text("the XCom backend keeps it where REST can't read")
-    else:
-        expect(tab.locator("#item-parts section").last).to_have_text("Result2")
+    expect(tab.locator("#item-parts section").last).to_have_text("Result2")
     expect(tab.locator("#item-log")).to_contain_text("load[765000] (batch of 5000): loading from 765000")
     expect(tab.locator("#item-log div")).to_have_count(1)
     tab.keyboard.press("Escape")

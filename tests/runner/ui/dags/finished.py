@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import random
 import time
 import traceback
 
@@ -80,7 +81,9 @@ def lookup(name):
 @task
 def text(kind):
     at = datetime.datetime(2030, 1, 2, 3, 4, tzinfo=datetime.UTC)
-    return "山" * 11_400 if kind == "long" else {"max_tokens": 512, "secretary": "Ann", "token": "hunter", "at": at}
+    if kind == "long":  # It takes 34 KB, and does not compress.
+        return "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x9FA0), k=11_400)))
+    return {"max_tokens": 512, "secretary": "Ann", "token": "hunter", "at": at}
 
 
 @task(item_policy=ItemPolicy(batch_size=1000))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from airflow.sdk import DAG, Variable, get_current_context, task, task_group
 
-from taskiter_runner import ItemPolicy, source
+from taskiter_runner import ItemPolicy, Limit, source
 
 
 def folder():
@@ -175,3 +175,19 @@ def embed(document):
 with DAG("nightly"):
     embed.iterate(document=(listed := documents()))
     embed.override(task_id="spread").spread(across=2).iterate(document=listed)
+
+
+@task(task_concurrency=1)
+def call(tenant, n):
+    if tenant == "revoked":
+        raise PermissionError("the token is revoked")
+
+
+def calls(task_id, tenant, **options):
+    call.override(task_id=task_id, **options).iterate(tenant=[tenant, "globex"], n=range(4))
+
+
+with DAG("held_back"):
+    calls("limited", "<b>acme</b>", item_policy=ItemPolicy(rate_limit=Limit("1/h", per="{tenant}")))
+    calls("braked", "revoked", item_policy=ItemPolicy(rate_limit=Limit("1000/s", per="{tenant}"), stop_after=2))
+    calls("paused", "acme", task_concurrency="{{ 0 }}")
