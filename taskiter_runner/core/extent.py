@@ -57,12 +57,22 @@ class Selection:
         return Packed(self._count, zlib.compress(bits.to_bytes(-(-self.stop // 8), "little")))
 
 
+def bits_of(start: int, stop: int, own: Packed | None) -> int:
+    """Return what `selected` does as a number, which has bit ``n`` set for the index ``n``."""
+    if own is None:
+        return (1 << stop) - (1 << start)
+    return int.from_bytes(zlib.decompressobj().decompress(own.bitmap, stop // 8 + 1), "little")
+
+
+def packed(indexes: range | Selection) -> Packed | None:
+    return indexes.packed if isinstance(indexes, Selection) else None
+
+
 def selected(start: int, stop: int, own: Packed | None) -> range | Selection:
     """Return the indexes that a report, an account or a summary is about."""
     if own is None:
         return range(start, stop)
-    bits = int.from_bytes(zlib.decompressobj().decompress(own.bitmap, stop // 8 + 1), "little")
-    return Selection(f"{bits:0{stop}b}".encode()[::-1][:stop].translate(_FROM_DIGITS))
+    return Selection(f"{bits_of(start, stop, own):0{stop}b}".encode()[::-1][:stop].translate(_FROM_DIGITS))
 
 
 class Extent:
@@ -73,7 +83,7 @@ class Extent:
     :param window: The indexes to run, if not all.
     """
 
-    def __init__(self, total: int | None, window: range | None = None) -> None:
+    def __init__(self, total: int | None, window: range | Selection | None = None) -> None:
         self.is_known = total is not None
         self.total = total or 0
         """The whole input's length, or how much of it has been read."""
@@ -81,8 +91,10 @@ class Extent:
         """The indexes that may turn out to be in it."""
 
     @property
-    def indexes(self) -> range:
+    def indexes(self) -> range | Selection:
         """Those that are known so far."""
+        if isinstance(self.possible, Selection):
+            return self.possible
         return range(self.possible.start, min(self.possible.stop, self.total))
 
     @property

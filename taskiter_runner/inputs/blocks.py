@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -24,16 +25,16 @@ class BlockReader:
     """
     An input may block at any item, so another thread makes the blocks, of whatever has come. That is one at a time.
 
-    :param first: The index of the first item.
+    :param indexes: Those of the items, in order.
     :param close: Called on the reading thread when it reads no more.
     """
 
     def __init__(
-        self, items: Iterator[Given], first: int, stop: Stop, close: Callable[[], None] = lambda: None
+        self, items: Iterator[Given], indexes: Iterable[int], stop: Stop, close: Callable[[], None] = lambda: None
     ) -> None:
         self.cut_short: CutShort | None = None
         self._items = items
-        self._first = first
+        self._indexes = iter(indexes)
         self._stop = stop
         self._close = close
         self._read: list[Given] = []
@@ -68,12 +69,12 @@ class BlockReader:
         """Return what has come, which may be nothing."""
         if not (count := min(most, len(self._read))):
             return Block([])
-        items, start = self._read[:count], self._first + self._taken
+        items = self._read[:count]
         del self._read[:count]
         arguments, literals, errors = (list(map(itemgetter(field), items)) for field in range(3))
         self._taken += count
         has_errors = errors.count(None) < count
-        return Block(list(range(start, start + count)), arguments, literals, errors if has_errors else [])
+        return Block(list(islice(self._indexes, count)), arguments, literals, errors if has_errors else [])
 
     def _run(self) -> None:
         try:

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from taskiter_runner.core.extent import MOST_ITEMS, checked_total
+from taskiter_runner.core.extent import MOST_ITEMS, Selection, checked_total
 from taskiter_runner.core.keys import Origin
 from taskiter_runner.core.stop import Stopped
 from taskiter_runner.inputs import upstreams
@@ -34,6 +34,9 @@ class Items(NamedTuple):
     """By index, if the input is one result."""
     reader: SourceReader | None = None
     """If the input has a source. It must be connected before `read`, and closed after it."""
+
+    def read_at(self, indexes: range | Selection) -> Iterator[Given]:
+        return self.read(indexes) if isinstance(indexes, range) else chain.from_iterable(map(self.read, indexes.runs()))
 
     def first(self, count: int) -> Items:
         if self.total is not None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, TypeVar
 
 from taskiter_runner.core import packing
+from taskiter_runner.core.extent import Selection
 from taskiter_runner.report.rest import ENDED, Instance, Rest, RestError, Task
 from taskiter_runner.storage import reruns
 from taskiter_runner.storage.keys import RECORDS_KEY
@@ -65,9 +67,9 @@ class InstanceRecords(StoredEntries):
         self.account = account
         self.request = request
 
-    @property
-    def indexes(self) -> range:
-        return range(self.account.start, self.account.stop)
+    @cached_property
+    def indexes(self) -> range | Selection:
+        return self.account.indexes
 
 
 async def on_a_reader(work: Callable[[], T]) -> T:

@@ -14,7 +14,7 @@ import msgspec
 import structlog
 
 from taskiter_runner.core.block import Block
-from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.extent import Extent, packed
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.core.wait import Wait
@@ -82,6 +82,7 @@ class Reporter:
         storing: Callable[[], str | None] = lambda: None,
         width: Callable[[], int] | None = None,
         batch_size: int | None = None,
+        share: int | None = None,
         steps: Callable[[], list[StepCounts]] = list,
         of_runs: Callable[[], dict[str, Any]] = dict,
         waits: Callable[[], list[Wait]] = list,
@@ -109,6 +110,7 @@ class Reporter:
             "try_number": ti.try_number,
             "started_at": time.time(),
             "batch_size": batch_size,
+            "share": share,
             "policy": "",
             "most_searched": MOST_SEARCHED,
         }
@@ -244,6 +246,7 @@ class Reporter:
                 storing=self._storing_phase() if state == "running" else None,
                 start=indexes.start,
                 stop=indexes.stop,
+                own=packed(indexes),
                 total=self._extent.total if is_known else indexes.stop,
                 is_total_known=is_known,
                 updated_at=self._constants["started_at"] + elapsed,

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
-from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.extent import Extent, Selection
 from taskiter_runner.core.keys import Key, is_policy_key
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.report.format import (
@@ -72,7 +72,7 @@ class Statistics:
         self.counts.unchecked -= checked
         self.counts.outdated += max(0, checked - kept)
 
-    def cover(self, indexes: range) -> None:
+    def cover(self, indexes: range | Selection) -> None:
         """Extend the map over these indexes. For an input that grows, its cells double whenever it is full."""
         cells = self.map
         layers = (cells.success, cells.kept, cells.skipped, cells.failed)

@@ -17,6 +17,7 @@ from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
 
+from taskiter_runner.core.extent import Selection
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.sdk.forked import count_of_secrets
 from taskiter_runner.storage import segments
@@ -60,7 +61,7 @@ class _StoredSegment:
 class Ledger:
     """One thread at a time adds to it, and any may read."""
 
-    def __init__(self, window: range) -> None:
+    def __init__(self, window: range | Selection) -> None:
         self.file = SpillFile()
         self.index = RowIndex(window)
         self.rows = self.end = 0

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
+from taskiter_runner.core.extent import Selection
 from taskiter_runner.core.outcome_block import STATES
 
 _ONLY = {code: bytes(byte == code for byte in range(256)) for code in STATES}
@@ -21,17 +22,19 @@ class RowIndex:
     :param window: The indexes that may get a row.
     """
 
-    def __init__(self, window: range) -> None:
+    def __init__(self, window: range | Selection) -> None:
         self.window = window
         self._first = window.start
         self._rows = array("i")
         self._states = bytearray()
         """0 for an index that has no row."""
+        self._filled = 0
+        """For a `Selection`, up to where all its indexes are known to have one."""
 
     def set(self, indexes: Sequence[int], states: Iterable[int], rows: Iterable[int]) -> None:
         own_rows, own_states, first = self._rows, self._states, self._first
         if (highest := max(indexes, default=-1) - first) >= len(own_states):
-            more = min(highest + _ROOM_AHEAD, len(self.window)) - len(own_states)
+            more = min(highest + _ROOM_AHEAD, self.window.stop - first) - len(own_states)
             own_rows += array("i", [0]) * more
             own_states += bytes(more)
         if type(rows) is range and indexes and indexes == list(range(start := indexes[0], start + len(rows))):
@@ -49,6 +52,11 @@ class RowIndex:
         return self._rows[index - self._first]
 
     def first_without_row(self) -> int:
+        if isinstance(self.window, Selection):
+            mask, at = self.window.mask, self._filled
+            while (at := mask.find(1, at)) >= 0 and self.has(at):
+                self._filled = at = len(self._states) if (gap := self._states.find(0, at)) < 0 else gap
+            return self.window.stop if at < 0 else at
         return self._first + (len(self._states) if (at := self._states.find(0)) < 0 else at)
 
     def select(self, state: int | None, start: int, stop: int, most: int) -> tuple[list[int], list[int]]:

@@ -24,6 +24,7 @@ from taskiter_runner.task.incremental import Incremental
 from taskiter_runner.task.job import Job
 from taskiter_runner.task.spread import across as acrosses
 from taskiter_runner.task.spread import identity
+from taskiter_runner.task.spread.carrying_on import states_of_shares
 from taskiter_runner.task.spread.join import Join, SharesUnusable
 
 log = logging.getLogger("taskiter")
@@ -35,7 +36,7 @@ def collect(job: Job, across: int) -> conclude.Conclusion:
     finals.begin(job.ti)
     incremental = Incremental(job) if job.policy.incremental else None
     join = Join(job.name, across)
-    join.check_states(_states(job, join.shares_id))
+    join.check_states(states_of_shares(job.ti, join.shares_id))
     present = identity.of(job)
     shares = join.tiling(_summaries(job, join.shares_id, across), present.input)
     join.check_arguments(shares, present)
@@ -73,12 +74,6 @@ def _check_keys(job: Job, whole: Handle) -> None:
     while some := list(islice(in_order, 1000)):
         job.stop.check()
         keys.check_unique([entry.own_key for entry in some], [entry.index for entry in some])
-
-
-def _states(job: Job, shares_id: str) -> dict[int, str | None]:
-    ti = job.ti
-    found = ti.get_task_states(ti.dag_id, task_ids=[shares_id], run_ids=[ti.run_id]).get(ti.run_id, {})
-    return {int(key.rpartition("_")[2]): state for key, state in found.items() if key != shares_id}
 
 
 def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:

@@ -111,7 +111,7 @@ class Iteration:
         is_all_remote = len(steps.in_processes) == len(steps.factories)
         words = None if is_all_remote else last_words(execution.channel(), _LAST_WORDS, lanes.most_calls)
         self._running = Running(words, pulse := gil.have_watched(job))
-        reader = BlockReader(items.read(extent.possible), extent.possible.start, stop, closing.close_source)
+        reader = BlockReader(items.read_at(extent.possible), extent.possible, stop, closing.close_source)
         self._intake = intake = Intake(
             steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
         )
@@ -191,6 +191,7 @@ class Iteration:
             storing=self._storing_in_words,
             width=(lambda: admission.width) if admission.adaptive else None,
             batch_size=job.policy.batch_size,
+            share=job.share.number if job.share else None,
             steps=lanes.counts,
             waits=lanes.waits,
         )

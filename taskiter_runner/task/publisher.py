@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from taskiter_runner import options
+from taskiter_runner.core.extent import packed
 from taskiter_runner.core.outcome_block import CODES, SUCCESS
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.sdk import xcoms
@@ -152,6 +153,7 @@ class Publisher:
             ti_id=str(ti.id),
             start=indexes.start,
             stop=indexes.stop,
+            own=packed(indexes),
             is_total_known=is_known,
             result=handle,
             pushed=self.pushed,

@@ -6,9 +6,11 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
+from taskiter_runner.core.extent import Selection, bits_of
 from taskiter_runner.core.keys import is_altered, is_key, is_policy_key
 from taskiter_runner.report.accounts import InstanceRecords, instances_of, records_in_a_request, records_of, requests_to
 from taskiter_runner.report.rerun.forecast import Unchosen, unchosen_in
@@ -147,7 +149,7 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
         name = known[0].account.result.task_id
         await _refuse_a_custom_state_store(rest, task, known)
         choice = _with_known_step(choice, name, known[0].account.steps)
-        _refuse_unknown_indexes(name, choice, [records.indexes for records in known])
+        _refuse_unknown_indexes(name, choice, [records.account for records in known])
         parts = [await records.read(partial(_choose, records, choice)) for records in known]
     except ResultUnavailable as error:
         raise Refused(f"The outcomes of {task} are no longer stored: {error}.") from None
@@ -268,12 +270,11 @@ def _with_known_step(choice: Choice, name: str, steps: list[str]) -> Choice:
     raise Refused(f"{name} has no step {choice.step!r}; its steps are {', '.join(steps)}.")
 
 
-def _refuse_unknown_indexes(name: str, choice: Choice, known: list[range]) -> None:
+def _refuse_unknown_indexes(name: str, choice: Choice, known: list[Account]) -> None:
+    covered = reduce(or_, (bits_of(each.start, each.stop, each.own) for each in known))
     for asked in choice.indexes:
-        index = asked.start
-        for each in sorted(known, key=lambda each: each.start):
-            index = each.stop if index in each else index
-        if index < asked.stop:
+        rest = covered >> asked.start  # Its lowest bit that is not set is the first index that none has.
+        if (index := asked.start + (~rest & (rest + 1)).bit_length() - 1) < asked.stop:
             raise Refused(
                 f"{name} has no record of an item {index}; its last is {max(each.stop for each in known) - 1}."
             )
@@ -312,12 +313,13 @@ def _choose(records: InstanceRecords, choice: Choice, entries: Entries) -> Insta
     return plan
 
 
-def _chosen(indexes: range, choice: Choice, entries: Entries) -> Iterator[Entry]:
+def _chosen(indexes: range | Selection, choice: Choice, entries: Entries) -> Iterator[Entry]:
     """In index order, and reading only the segments that it must."""
     wanted = {
         each
         for asked in choice.indexes
         for each in range(max(asked.start, indexes.start), min(asked.stop, indexes.stop))
+        if each in indexes
     }
     if choice.failed:
         wanted.update(entry.index for entry in entries.all("failed"))

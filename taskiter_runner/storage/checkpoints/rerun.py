@@ -76,6 +76,11 @@ class Rerun:
         return next(iter(self.latest.values())).account
 
     @property
+    def pending(self) -> list[Account]:
+        """Those of all requests, also if their receipts are yet to come."""
+        return [request.account for request in self._found.values()]
+
+    @property
     def backend_pages(self) -> set[str]:
         """The XComs whose objects must outlast the start of the try."""
         if xcoms.is_default_backend() or airflow_version() != "3.3":

@@ -16,6 +16,7 @@ from taskiter_runner.core.outcome import Fault, State, StepRow
 from taskiter_runner.core.outcome_block import SKIPPED, STATES, STILL_FRESH, UPSTREAM_FAILED, OutcomeBlock
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.merging import reader_of
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 
 RecordState = Literal["success", "skipped", "failed", "unfinished"]
@@ -117,11 +118,11 @@ class Entries:
 
     def __init__(self, handle: Handle, fetch: Fetch) -> None:
         self.handle = handle
-        self.values = PartReader(handle.values, fetch, "values")
-        self.inputs = {state: PartReader(links, fetch, "inputs") for state, links in handle.inputs.items()}
+        self.values = reader_of(handle.values, fetch, "values")
+        self.inputs = {state: reader_of(links, fetch, "inputs") for state, links in handle.inputs.items()}
         states = [state for state in _RAREST_FIRST if state in handle.records and state != handle.rest]
         self.records: dict[RecordState, PartReader] = {
-            state: PartReader(handle.records[state], fetch, "records") for state in states
+            state: reader_of(handle.records[state], fetch, "records") for state in states
         }
         self._rest: RecordState = handle.rest
 

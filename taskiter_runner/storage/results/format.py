@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from taskiter_runner.core.extent import Packed, Selection, bits_of, selected
 from taskiter_runner.core.outcome import State
 from taskiter_runner.storage.basis import Basis
 from taskiter_runner.storage.keys import HANDLE_MARK
@@ -39,6 +40,10 @@ class Link(msgspec.Struct, omit_defaults=True):
     inline: dict[str, Any] | None = None
     """Its one piece, if that is small enough to stand here."""
     legacy: str | None = None
+    share: int | None = None
+    """Set where the links of shares are joined whose indexes lie in between each other's."""
+    loop_pass: int = 0
+    """Set where those of a loop's passes are."""
 
     def xcom_keys(self) -> list[str]:
         if self.inline:
@@ -47,7 +52,7 @@ class Link(msgspec.Struct, omit_defaults=True):
 
 
 class Handle(msgspec.Struct, omit_defaults=True):
-    """Each list of links is in index order, and its segments don't overlap."""
+    """In each list, the links of one ``share`` are in index order, and their segments don't overlap."""
 
     version: int = msgspec.field(name=HANDLE_MARK)
     dag_id: str
@@ -102,7 +107,8 @@ class Account(msgspec.Struct, kw_only=True):
     ti_id: str
     start: int
     stop: int
-    """Its own indexes, which for a share are not all."""
+    own: Packed | None = None
+    """Its indexes, which for a share are not all; and which among those, if they don't follow each other."""
     is_total_known: bool
     result: Handle
     pushed: dict[str, list[Link]]
@@ -124,6 +130,15 @@ class Account(msgspec.Struct, kw_only=True):
     """The names of a group's."""
     conditions: Conditions | None = None
     """Set if the task is incremental. Its `pushed` is then there however it has ended."""
+
+    @property
+    def indexes(self) -> range | Selection:
+        return selected(self.start, self.stop, self.own)
+
+    @property
+    def share(self) -> int | None:
+        """As in a `Link`."""
+        return None if self.own is None else self.map_index
 
     @property
     def since(self) -> int:
@@ -166,23 +181,28 @@ def read_account(first: Any, whole: Callable[[Any], Any]) -> Account:
 def joined(accounts: Sequence[Account]) -> Handle:
     """Return one handle for the accounts of a spread task's shares. An absent share's items are unfinished."""
     whole = msgspec.structs.replace(accounts[0].result, values=[], records={}, inputs={})
-    stop = 0
+    covered = 0
     for account in accounts:
-        if stop == whole.items:  # Removed instances may have left more.
+        if covered.bit_count() == whole.items:  # Removed instances may have left more.
             break
-        if account.result.items != whole.items or account.start < stop:
+        if account.result.items != whole.items or covered & (own := bits_of(account.start, account.stop, account.own)):
             raise ResultUnavailable(
                 f"the shares of {whole.task_id} ran over different inputs; clear them with downstream tasks"
             )
-        stop = account.stop
-        add_links(whole, account.result)
+        covered |= own
+        add_links(whole, account.result, share=account.share)
     return whole
 
 
-def add_links(whole: Handle, later: Handle) -> None:
-    whole.values = [*whole.values, *later.values]
+def marked(links: list[Link], **marks: int | None) -> list[Link]:
+    """Return them with their ``share`` or their ``loop_pass``."""
+    return [msgspec.structs.replace(link, **marks) for link in links]
+
+
+def add_links(whole: Handle, later: Handle, **marks: int | None) -> None:
+    whole.values = [*whole.values, *marked(later.values, **marks)]
     whole.has_names |= later.has_names
     whole.rest = "skipped" if later.rest == "skipped" else whole.rest
     for by_state, more in ((whole.records, later.records), (whole.inputs, later.inputs)):
         for state, links in more.items():
-            by_state[state] = [*by_state.get(state, []), *links]
+            by_state[state] = [*by_state.get(state, []), *marked(links, **marks)]

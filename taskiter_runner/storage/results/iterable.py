@@ -15,8 +15,9 @@ from taskiter_runner.storage.keys import PUSHING, RESULT_CLASS
 from taskiter_runner.storage.results import passing
 from taskiter_runner.storage.results.entries import AnyState, Entries, selected_by, selecting
 from taskiter_runner.storage.results.fetching import fetch_for, whole_handle
-from taskiter_runner.storage.results.format import Handle, add_links, to_stored
-from taskiter_runner.storage.results.reader import Fetch, Fetched, PartReader
+from taskiter_runner.storage.results.format import Handle, add_links, marked, to_stored
+from taskiter_runner.storage.results.merging import reader_of
+from taskiter_runner.storage.results.reader import Fetch, Fetched
 from taskiter_runner.storage.results.records import ItemRecord, Records
 from taskiter_runner.storage.results.removals import removed_records
 from taskiter_runner.storage.results.sequence import StoredSequence
@@ -51,7 +52,8 @@ class XComIterable(StoredSequence[T]):
         self._stored = stored
         self._handles = handles
         self._fetch = fetch
-        self._values = PartReader([link for handle in handles for link in handle.values], fetch, "values")
+        links = [link for number, each in enumerate(handles) for link in marked(each.values, loop_pass=number)]
+        self._values = reader_of(links, fetch, "values")
         self._copies: dict[Any, Any] = {}
         """The handle of the copy that a task instance has made to pass it on, by the instance's id."""
 
@@ -137,8 +139,8 @@ def handle_of(result: XComIterable[Any]) -> Handle:
     whole = Handle(
         first.version, first.dag_id, first.run_id, first.task_id, sum(each.items for each in result._handles)
     )
-    for each in result._handles:
-        add_links(whole, msgspec.structs.replace(each, inputs={}, has_names=False, rest="skipped"))
+    for number, each in enumerate(result._handles):
+        add_links(whole, msgspec.structs.replace(each, inputs={}, has_names=False, rest="skipped"), loop_pass=number)
     return whole
 
 

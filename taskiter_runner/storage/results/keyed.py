@@ -24,6 +24,7 @@ from taskiter_runner.storage.results import pieces, writer
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import Handle, Link
+from taskiter_runner.storage.results.merging import reader_of
 from taskiter_runner.storage.results.pieces import INLINE_BYTES
 from taskiter_runner.storage.results.reader import Fetch, PartReader
 from taskiter_runner.storage.segments import MOST_BYTES, MOST_ROWS
@@ -62,7 +63,7 @@ def as_combined(xcoms: XComWriter, by_key: ByKey, fetch: Fetch) -> ByKey:
     """Return them as one, which is stored here unless they are that already."""
     if COMBINED_KEY in by_key:
         return by_key
-    texts = (zip(PartReader(links, fetch, "values").texts(), repeat(key)) for key, links in by_key.items())
+    texts = (zip(reader_of(links, fetch, "values").texts(), repeat(key)) for key, links in by_key.items())
     return write(xcoms, _by_item(heapq.merge(*texts)), combines=True, may_inline=False)
 
 
@@ -70,7 +71,7 @@ def handle_for(key: str, combined: Handle) -> Handle | None:
     """Return the handle that a key would have had, given the combined one. None if no item pushed it."""
     if (by_key := _last_read.get(names := tuple(link.name or str(link.inline) for link in combined.values))) is None:
         by_key = defaultdict(lambda: OutcomeBlock([]))
-        for index, line in PartReader(combined.values, fetch_for(combined), "values").texts():
+        for index, line in reader_of(combined.values, fetch_for(combined), "values").texts():
             for each, text in json.loads(line).items():
                 by_key[each].indexes.append(index)
                 by_key[each].values.append(text)
@@ -86,7 +87,7 @@ def handle_for(key: str, combined: Handle) -> Handle | None:
 def whole_blocks(result: Handle, pushed: ByKey, fetch: Fetch) -> Iterator[OutcomeBlock]:
     """Yield the rows of an account with all their columns, holding one segment of each part at a time."""
     entries = Entries(result, fetch)
-    by_key = {key: PartReader(links, fetch, "values") for key, links in pushed.items()}
+    by_key = {key: reader_of(links, fetch, "values") for key, links in pushed.items()}
     for state, reader in entries.records.items():
         values, inputs = entries.values if state == "success" else None, entries.inputs.get(state)  # type: ignore[arg-type]
         readers = list(filter(None, [values, inputs, *by_key.values()]))

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from taskiter_runner.core.outcome_block import OutcomeBlock
 from taskiter_runner.storage.results import pieces, writer
 from taskiter_runner.storage.results.format import HANDLE_FIELDS, VERSION, Handle, Link, to_stored
-from taskiter_runner.storage.results.reader import Fetch, PartReader
+from taskiter_runner.storage.results.merging import reader_of
+from taskiter_runner.storage.results.reader import Fetch
 from taskiter_runner.storage.segments import Part
 from taskiter_runner.storage.xcom_access import XComWriter
 
@@ -34,7 +35,7 @@ def copied_to(ti: Any, handle: Handle, fetch: Fetch) -> Any:
 
 def _copied(handle: Handle, fetch: Fetch, store: Callable[[OutcomeBlock, Part, bool], list[Link]]) -> Handle:
     def copy(links: list[Link], part: Part) -> list[Link]:
-        return [link for block in PartReader(links, fetch, part) for link in store(block, part, len(links) == 1)]
+        return [link for block in reader_of(links, fetch, part) for link in store(block, part, len(links) == 1)]
 
     return replace(
         handle,

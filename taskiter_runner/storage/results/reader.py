@@ -49,7 +49,7 @@ class PartReader:
     def reach(self, index: int, count: int) -> int | None:
         """Return the first index beyond so many segments from this index on, if there is one."""
         beyond = max(0, self._ordinal_of(index)) + count
-        return self._first_index(beyond) if beyond < len(self._links) else None
+        return self.first_index(beyond) if beyond < len(self._links) else None
 
     def held(self, position: int) -> Fetched | None:
         held = self._held
@@ -72,11 +72,15 @@ class PartReader:
         """The same for an index, if it has a row."""
         fetched = self._held
         if fetched is None or not fetched.block.indexes[0] <= index <= fetched.block.indexes[-1]:
-            if (ordinal := self._ordinal_of(index)) < 0:
-                return None
-            fetched = self.around(self._starts[ordinal])
+            fetched = self.segment_at(index)
+        if fetched is None:
+            return None
         at = bisect_left(indexes := fetched.block.indexes, index)
         return (fetched.block, at) if at < len(indexes) and indexes[at] == index else None
+
+    def segment_at(self, index: int) -> Fetched | None:
+        """Return the last that begins at or before an index."""
+        return None if (ordinal := self._ordinal_of(index)) < 0 else self.around(self._starts[ordinal])
 
     def text_of(self, index: int) -> str | None:
         """Return an index's value or input, still encoded."""
@@ -96,9 +100,9 @@ class PartReader:
 
     def _ordinal_of(self, index: int) -> int:
         """Return that of the last segment that begins at or before an index, or -1."""
-        return bisect_right(range(len(self._links)), index, key=self._first_index) - 1
+        return bisect_right(range(len(self._links)), index, key=self.first_index) - 1
 
-    def _first_index(self, ordinal: int) -> int:
+    def first_index(self, ordinal: int) -> int:
         if (first := self._firsts[ordinal]) is None:
             first = self._firsts[ordinal] = self.around(self._starts[ordinal]).block.indexes[0]
         return first

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from taskiter_runner.core.extent import Packed
 from taskiter_runner.storage.legacy import results as legacy
 from taskiter_runner.storage.results.format import VERSION, Handle, Link
 from taskiter_runner.storage.xcom_access import XComOwner
@@ -41,6 +42,8 @@ class Summary(msgspec.Struct):
     map_index: int | None = None
     skipped_steps: list[str] = []
     succeeded_steps: list[str] = []
+    own: Packed | None = None
+    """Which of the indexes from ``start`` to ``stop`` are its own, if not all."""
 
 
 def read_summary(stored: Any, owner: XComOwner) -> Summary:

@@ -11,7 +11,7 @@ from taskiter_runner.storage import finals
 from taskiter_runner.storage.keys import COMBINED_KEY, Origin
 from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for, whole_handle
-from taskiter_runner.storage.results.format import Account, Handle, Link, joined
+from taskiter_runner.storage.results.format import Account, Handle, Link, joined, marked
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.storage.xcom_access import XComOwner
 
@@ -43,7 +43,9 @@ def _in_accounts(origin: Origin, node: Any) -> Handle | None:
         return None
     whole = joined(accounts)
     if origin.key != xcoms.RETURN_KEY:
-        whole = replace(whole, values=[link for account in accounts for link in _pushed(account, origin.key)])
+        whole = replace(
+            whole, values=[link for each in accounts for link in marked(_pushed(each, origin.key), share=each.share)]
+        )
     return whole if whole.values else None
 
 

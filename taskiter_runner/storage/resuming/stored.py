@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core import outcome_block as stored_as
 from taskiter_runner.core.block import Block
+from taskiter_runner.core.extent import Selection
 from taskiter_runner.core.key_table import KeyTable
 from taskiter_runner.core.keys import Key, identity_of, is_policy_key
 from taskiter_runner.core.outcome import StepRow
@@ -87,7 +88,7 @@ class StoredOutcomes:
     :param expected: About how many items there are.
     """
 
-    def __init__(self, window: range, expected: int = 0) -> None:
+    def __init__(self, window: range | Selection, expected: int = 0) -> None:
         self.holds_failures_up_to = 0
         """The failures of this try and those before it are kept."""
         self.losses = Losses()
@@ -358,7 +359,7 @@ class StoredOutcomes:
                 self._by_key = KeyTable(self._expected)
             self.flags[row] |= _IS_KEYED
             before = self._by_key.swap(identity_of(key), row, _NONE)
-        elif 0 <= at < len(self._window):
+        elif self.indexes[row] in self._window:
             if at >= len(self._by_index):
                 _fill(self._by_index, at + 1024)
             before, self._by_index[at] = self._by_index[at], row

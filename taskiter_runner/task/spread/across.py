@@ -1,4 +1,4 @@
-"""The number of shares, and which indexes fall to each."""
+"""The number of shares."""
 
 from __future__ import annotations
 
@@ -42,10 +42,3 @@ def resolved(across: int | Reference, name: str, context: Any) -> int:
 def numbers(across: int) -> list[int]:
     """Even for 0 there is one share, which finds out whether the input is empty."""
     return list(range(max(across, 1)))
-
-
-def window(number: int, across: int, total: int) -> range:
-    """Return a share's indexes. Sizes differ by at most one, and the larger shares come first."""
-    size, larger = divmod(total, max(across, 1))
-    start, stop = (min(total, each * size + min(each, larger)) for each in (number, number + 1))
-    return range(start, stop)

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from airflow.sdk.exceptions import AirflowFailException
 
+from taskiter_runner.core.extent import bits_of
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.storage.checkpoints.trust import differing, listed
-from taskiter_runner.storage.results.format import add_links
+from taskiter_runner.storage.results.format import add_links, marked
 from taskiter_runner.storage.results.summary import Identity, Summary
 from taskiter_runner.task.handles import Results
 from taskiter_runner.task.spread import across as acrosses
@@ -69,10 +70,17 @@ class Join:
                 f"items in the Dag file or the revision has changed. {self._remedy(stale)}. "
                 "If the Dag file computes other items each time it is parsed, return them from a task"
             )
-        starts, stops = [share.start for share in shares], [share.stop for share in shares]
-        if [*starts, shares[0].total] != [0, *stops] or len({share.total for share in shares}) > 1:
+        if len({share.total for share in shares}) > 1:
             raise SharesUnusable(
                 f"the shares of {self._name} ran over inputs of different lengths. {self._remedy(self._numbers)}"
+            )
+        covered = count = 0
+        for share in shares:
+            covered, count = covered | (own := bits_of(share.start, share.stop, share.own)), count + own.bit_count()
+        if count != shares[0].total or covered != (1 << count) - 1:
+            raise SharesUnusable(
+                f"the shares of {self._name} disagree on whose each item is: its key has changed or is not the same "
+                f"each time, or they ran under different releases. {self._remedy(self._numbers)}"
             )
         return shares
 
@@ -100,10 +108,11 @@ class Join:
             whole.failed += share.failed
             whole.skipped_steps += share.skipped_steps
             whole.succeeded_steps += share.succeeded_steps
-            add_links(whole.handle, share.result)
+            number = None if share.own is None else share.number
+            add_links(whole.handle, share.result, share=number)
             whole.assets.merge(share.assets)
             for key, links in share.pushed.items():
-                whole.pushed.setdefault(key, []).extend(links)
+                whole.pushed.setdefault(key, []).extend(marked(links, share=number))
         if whole.failed > (allowed := failures_allowed(tolerated, whole.handle.items)):
             failing = [share.number for share in shares if share.failed]
             raise SharesUnusable(

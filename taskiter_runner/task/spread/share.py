@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow.sdk.exceptions import AirflowFailException
 
-from taskiter_runner.core.extent import Extent
+from taskiter_runner.core.extent import Extent, Selection, packed
 from taskiter_runner.inputs.items import Items
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.storage import finals
@@ -13,7 +13,7 @@ from taskiter_runner.storage.results.format import VERSION, to_stored
 from taskiter_runner.storage.results.summary import SUMMARY_FIELDS, Summary
 from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.task.handles import Results
-from taskiter_runner.task.spread import across, identity
+from taskiter_runner.task.spread import carrying_on, dealing, identity
 
 
 class Share:
@@ -37,8 +37,13 @@ class Share:
         node = parent.node
         bounds = items.total, node.max_active_tis_per_dag, node.max_active_tis_per_dagrun, node.dag.max_active_tasks
         self.at_once = min([self.at_once, *(each for each in bounds if each and each > 0)])
-        self._total, self._window = items.total, across.window(self.number, self.across, items.total)
-        return items, Extent(self._total, self._window)
+        self._total, self._indexes = items.total, self._own_indexes(parent, items, items.total)
+        return items, Extent(self._total, self._indexes)
+
+    def _own_indexes(self, parent: Parent, items: Items, total: int) -> range | Selection:
+        if self.across <= 1 or carrying_on.has_windows(parent, self.across):
+            return dealing.window(self.number, self.across, total)
+        return dealing.dealt(self.number, self.across, items, parent.policy.key, parent.stop.check)
 
     @property
     def layout(self) -> str:
@@ -51,8 +56,9 @@ class Share:
             number=self.number,
             across=self.across,
             total=self._total,
-            start=self._window.start,
-            stop=self._window.stop,
+            start=self._indexes.start,
+            stop=self._indexes.stop,
+            own=packed(self._indexes),
             identity=self._identity,
             skipped=results.skipped,
             failed=results.failed,

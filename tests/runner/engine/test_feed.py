@@ -37,7 +37,7 @@ def take(feed, count, woken):
 
 
 def started(items, stop, pressure=None, batch_size=None):
-    (upstream := Upstream((({"x": x}, (), None) for x in items), 0, stop)).start()
+    (upstream := Upstream((({"x": x}, (), None) for x in items), itertools.count(), stop)).start()
     feed = Feed(upstream, Gatherer(batch_size), stop, pressure or Backpressure(), may_be_slow=True)
     woken = threading.Event()
     feed.start(woken.set)

@@ -10,7 +10,7 @@ from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.summary import Identity, read_summary
 from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.handles import Results
-from taskiter_runner.task.spread.across import window
+from taskiter_runner.task.spread.dealing import window
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
 
 SHARES = XComOwner("dag", "run", "t__shares")
