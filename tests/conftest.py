@@ -28,7 +28,7 @@ _LONG = (
     "differential/test_own_threads.py",
     *("runner/records/test_rerun_clears.py", "differential/test_own_process.py", "differential/test_own_threads.py"),
     *("differential/test_policies.py", "differential/test_services_and_waits.py", "differential/test_subprocesses.py"),
-    *("differential/test_task_groups.py", "runner/groups/test_on_a_stack.py"),
+    *("differential/test_task_groups.py", "runner/groups/test_on_a_stack.py", "runner/limits"),
 )
 
 

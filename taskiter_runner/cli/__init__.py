@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 COMMANDS: dict[str, str] = {
-    "demo": "Start a temporary Airflow, and fetch records with .expand() and with .iterate().",
+    "demo": "Start a temporary Airflow, and index documents on it: all at first, and then what has changed.",
     "doctor": "Check that iteration would work in this environment.",
     "conformance": "Prove the channel and the supervisor against the Airflow that is installed here.",
     "report": "Show the progress and the failed items of an iterated task.",

@@ -1,16 +1,17 @@
-"""``taskiter demo``: a whole job on a temporary Airflow, from an API's listing to a table, beside ``.expand()``."""
+"""``taskiter demo``: a nightly job on a temporary Airflow, twice, and the second time only for what has changed."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
 import shutil
-import sqlite3
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from taskiter_runner.report import text
@@ -18,17 +19,17 @@ from taskiter_runner.report.overview import fetch
 from taskiter_runner.report.rest import Task
 
 if TYPE_CHECKING:
-    from taskiter_conformance.crm import Crm
+    from taskiter_conformance.crm import Account
+    from taskiter_conformance.demo.bucket import Bucket
     from taskiter_conformance.stack import Run, Stack
 
-EXPANDED_ITEMS = 48
+EXPANDED_ITEMS = 24
 MOST_ITEMS = 1_000_000
-_API = {"latency": 0.05, "cap": 50}
-_TABLES = "CREATE TABLE customers (id INTEGER PRIMARY KEY, name, orders); CREATE TABLE dead_letters (key, input, error)"
+_BUDGET, _BUDGET_SECONDS = 50_000, 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--items", type=_items, default=10_000, metavar="N", help="customers to load (default: 10000)")
+    parser.add_argument("--items", type=_items, default=2000, metavar="N", help="documents to index (default: 2000)")
     parser.add_argument("--keep", action="store_true", help="leave Airflow's UI up afterwards, until Ctrl-C")
 
 
@@ -40,21 +41,29 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     from taskiter_conformance import demo
     from taskiter_conformance.crm import Crm
+    from taskiter_conformance.demo.bucket import TENANTS, Bucket
     from taskiter_conformance.stack import Stack, StackError
 
-    _say(f"Starting Airflow {airflow} in a temporary folder, and a customer API that takes 50 calls of 50 ms at once.")
+    budget = f"{_BUDGET:,} tokens per {_BUDGET_SECONDS} s"
+    _say(f"Starting Airflow {airflow} in a temporary folder, and a model's API that allows each tenant {budget}.")
     try:
         with Stack(tuned=False) as stack:
-            crm = Crm(stack)
+            crm, bucket, index = Crm(stack), Bucket(stack.home / "bucket", arguments.items), stack.home / "index"
+            tenants = [crm.account(name, latency=0.05, budget=_BUDGET, budget_seconds=_BUDGET_SECONDS) for name in TENANTS]
+            index.mkdir()
+            for name, value in {"model_api": crm.url, "search_index": str(index), "token_budget": budget}.items():
+                stack.set_variable(name, value)
             os.environ["no_proxy"] = stack.env["no_proxy"]
             stack.publish({demo.DAG_FILE.name: demo.DAG_FILE.read_text()})
             if arguments.keep:
                 _say(f"The UI is at {stack.url}; {_login(stack)}.")
-            slow = _run_expanded(stack, crm, min(EXPANDED_ITEMS, max(1, arguments.items // 50)))
-            task, fast = _run_iterated(stack, crm, arguments.items)
-            _say(
-                f"\n.expand()  {slow:9,.1f} items/s\n.iterate() {fast:9,.1f} items/s, {fast / slow:,.0f} times as many"
-            )
+            slow = _run_expanded(stack, bucket, min(EXPANDED_ITEMS, max(1, arguments.items // 50)))
+            _say(f"\nThe first night: index.iterate(doc=...) over {text.plural(arguments.items, 'document')}")
+            fast = arguments.items / _run_night(stack, bucket, tenants, index)[1]
+            edited, removed = bucket.change()
+            _say(f"\nThe second night: {text.plural(edited, 'document')} edited and {removed:,} removed")
+            task, _ = _run_night(stack, bucket, tenants, index)
+            _say(f"\n.expand()  {slow:9,.1f} items/s, only to download\n.iterate() {fast:9,.1f} items/s, through all steps")
             _say(f"The Dag is in {demo.DAG_FILE}")
             if arguments.keep:
                 _keep(stack, task)
@@ -64,47 +73,41 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_expanded(stack: Stack, crm: Crm, items: int) -> float:
+def _run_expanded(stack: Stack, bucket: Bucket, items: int) -> float:
     """Return the items per second."""
-    _say(f"\nenrich.expand(customer=...) over {text.plural(items, 'customer')}: one task instance each")
-    run = stack.trigger("expanded", {"crm": crm.account(customers=items, **_API).url})
-    _follow(run, lambda: f"{_fetched(run)}/{items} done")
-    return _rate(run, items)
+    _say(f"\nFor comparison, download.expand(doc=...) over {text.plural(items, 'document')}: one task instance each")
+    run = stack.trigger("expanded", {"bucket": str(bucket.folder), "count": items})
+    _follow(run, lambda: f"{_downloaded(run)}/{items} done")
+    return items / _seconds(run, "download")
 
 
-def _run_iterated(stack: Stack, crm: Crm, items: int) -> tuple[Task, float]:
-    """Return the task that calls the API, and its items per second."""
+def _run_night(stack: Stack, bucket: Bucket, tenants: list[Account], index: Path) -> tuple[Task, float]:
+    """Return the task that indexes, and its seconds."""
     from taskiter_conformance.stack import StackError
 
-    _say(f"\nenrich.iterate(customer=...) over {text.plural(items, 'customer')}: one task instance, as the pages come")
-    account = crm.account(customers=items, lost_every=min(items, 2500) if items >= 100 else None, **_API)
-    with closing(sqlite3.connect(path := stack.home / "warehouse.db")) as database:
-        database.executescript(_TABLES)
-        run = stack.trigger("iterated", {"crm": account.url, "database": str(path)})
-        task, token = Task("iterated", run.run_id, "enrich", -1), stack.login("admin")
+    before = [each.usage() for each in tenants]
+    run = stack.trigger("nightly", {"bucket": str(bucket.folder)})
+    task, token = Task("nightly", run.run_id, "index", -1), stack.login("admin")
 
-        def progress() -> str:
-            report = fetch(stack.url, token, task).report
-            return text.progress_bar(report) if report else "waiting for the task to start"
+    def progress() -> str:
+        if (report := fetch(stack.url, token, task).report) is None:
+            return "waiting for the task to start"
+        return "; ".join([text.progress_bar(report).partition(";")[0], *map(text.waiting_for, report.waits[:1])])
 
-        _follow(run, progress)
-        rate, usage = _rate(run, items), account.usage()
-        _say(
-            f"  {text.plural(usage['pages'], 'page')}, {text.plural(usage['connections'], 'connection')}, and "
-            f"{text.plural(usage['refused'], 'call')} refused and made again while it found the API's limit"
-        )
-        sound = "SELECT count(*) FROM customers WHERE name = 'Customer ' || id AND orders = id % 7"
-        (loaded,), letters = (
-            database.execute(sound).fetchone(),
-            database.execute("SELECT * FROM dead_letters").fetchall(),
-        )
-    _say(f"\nload.iterate(row=...) in batches of 500\n  {text.plural(loaded, 'row')} in the table customers")
-    _say(f"\ndead_letters(records(...))\n  {text.plural(len(letters), 'row')} in the table dead_letters")
-    for key, arguments, error in letters[:5]:
-        _say(f"  key {key}, input {arguments}: {error.partition(', url=')[0]}")
-    if loaded + len(letters) != items:
-        raise StackError(f"the two tables do not account for all {items:,} customers")
-    return task, rate
+    _follow(run, progress)
+    seconds, after = _seconds(run, "index"), [each.usage() for each in tenants]
+    calls, tokens, refused = (
+        sum(now[what] - then[what] for now, then in zip(after, before, strict=True))
+        for what in ("served", "tokens", "refused")
+    )
+    _say(f"  The API got {text.plural(calls, 'call')} with {text.plural(tokens, 'token')}, and refused {refused:,}")
+    entries = {file.stem: json.loads(file.read_text()) for file in index.iterdir()}
+    _say(f"  The search index has {text.plural(len(entries), 'document')}")
+    for letter in run.xcom("dead_letters"):
+        _say(f"  Dead letter: {letter}")
+    if entries != bucket.expected_index():
+        raise StackError("the search index does not match the bucket")
+    return task, seconds
 
 
 def _follow(run: Run, progress: Callable[[], str]) -> None:
@@ -120,20 +123,19 @@ def _follow(run: Run, progress: Callable[[], str]) -> None:
             _say(shown := line)
 
 
-def _fetched(run: Run) -> int:
+def _downloaded(run: Run) -> int:
     """Count in the database, since asking the API server would slow ``.expand()`` down."""
-    done = "SELECT count(*) FROM task_instance WHERE run_id = :run AND task_id = 'enrich' AND state = 'success'"
+    done = "SELECT count(*) FROM task_instance WHERE run_id = :run AND task_id = 'download' AND state = 'success'"
     return int(run.stack.sql(done, run=run.run_id)[0][0])
 
 
-def _rate(run: Run, items: int) -> float:
+def _seconds(run: Run, task: str) -> float:
     from taskiter_conformance.stack import StackError
 
     if run.state != "success":
         raise StackError(run.explain())
-    seconds = run.seconds("enrich")
-    _say(f"  {text.plural(items, 'customer')} in {seconds:.1f} s")
-    return items / seconds
+    _say(f"  It took {(seconds := run.seconds(task)):.1f} s")
+    return seconds
 
 
 def _keep(stack: Stack, task: Task) -> None:

@@ -7,6 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from taskiter_runner.task.spread.dealing import in_runs
+
 DAGS = "dags/across_workers.py"
 
 pytestmark = [pytest.mark.needs("initdb", "redis-server"), pytest.mark.timeout(600)]
@@ -42,7 +44,9 @@ def test_each_worker_loads_the_entry_point_and_the_patched_supervisor(workers, d
 def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):
     run = dags.trigger("killed_midway")
     dags.wait_until(lambda: len(notes(dags, "stored")) == 1000, "each share to store its first half")
-    lost = {index // 500 for index, worker in notes(dags, "stored") if worker == "first"}
+    shares = [in_runs(number, 4, 2000) for number in range(4)]
+    share_of = {index: number for number, own in enumerate(shares) for index in own}
+    lost = {share_of[index] for index, worker in notes(dags, "stored") if worker == "first"}
     assert len(lost) == 2
 
     kill_machine(workers["first"])
@@ -51,4 +55,4 @@ def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):
     assert run.wait().xcom("listed") == [[x, x * x] for x in range(2000)]
     assert [run.tries[f"square__shares[{n}]"] for n in range(4)] == [2 if n in lost else 1 for n in range(4)]
     starts = Counter(index for index, _ in notes(dags, "started"))
-    assert {index for index, count in starts.items() if count > 1} == {500 * n + 250 for n in lost}
+    assert {index for index, count in starts.items() if count > 1} == {min(x for x in shares[n] if x >= 1000) for n in lost}

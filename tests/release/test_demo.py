@@ -12,7 +12,7 @@ TASKITER = [sys.executable, "-c", "import sys, taskiter_runner.cli; sys.exit(tas
 
 
 @pytest.mark.e2e
-def test_the_demo_runs_a_whole_job_compares_the_rates_and_keeps_the_ui_up_until_interrupted():
+def test_the_demo_runs_a_whole_job_and_then_what_has_changed_and_keeps_the_ui_up_until_interrupted():
     def hear_ctrl_c():  # A background job of a shell inherits the order to ignore it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -22,11 +22,13 @@ def test_the_demo_runs_a_whole_job_compares_the_rates_and_keeps_the_ui_up_until_
             output = ""
             while "Ctrl-C" not in output and (line := demo.stdout.readline()):
                 output += line
-            assert "150/150 done (100%), 1 failed" in output
-            assert "149 rows in the table customers" in output
-            assert 'key 75, input {"customer": {"id": 75}}: ClientResponseError: 404' in output
-            assert re.search(r"\.expand\(\) +[\d.]+ items/s\n\.iterate\(\) +[\d.,]+ items/s", output)
-            server = re.search(r"tab: (http://127.0.0.1:\d+)/dags/iterated/runs/\w+/tasks/enrich/plugin/", output)[1]
+            first, second = output.split("The second night: 3 documents edited and 1 removed")
+            assert "150/150 done (100%), 1 failed" in first
+            assert "with 14,900 tokens, and refused 0\n  The search index has 149 documents" in first
+            assert "Dead letter: 0000075.txt at the step split: UnicodeDecodeError" in first
+            assert "with 360 tokens, and refused 0\n  The search index has 148 documents" in second
+            assert re.search(r"\.expand\(\) +[\d.]+ items/s.*\n\.iterate\(\) +[\d.,]+ items/s", output)
+            server = re.search(r"tab: (http://127.0.0.1:\d+)/dags/nightly/runs/\w+/tasks/index/plugin/", output)[1]
             login = {"username": "admin", "password": re.search(r"password (\w+)", output)[1]}
             assert httpx.post(f"{server}/auth/token", json=login, trust_env=False).is_success
         finally:

@@ -24,7 +24,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from taskiter_conformance.chaos.journal import executions_in, note
 from taskiter_conformance.chaos.order import Found, Order, expected_value
-from taskiter_conformance.chaos.plan import MAPPED_CHUNK, MAPPED_ITEMS, SHARES, WORK, Group, Plan
+from taskiter_conformance.chaos.plan import KEY, MAPPED_CHUNK, MAPPED_ITEMS, SHARES, WORK, Group, Plan
 from taskiter_conformance.protocol.probe import FOLDER_VARIABLE, leave_mark
 from taskiter_runner import ItemPolicy, resource, source
 
@@ -282,7 +282,7 @@ def _steps(item: Any, group: Group, kind: str, options: dict[str, Any], shared: 
 
 
 def _dag(plan: Plan) -> DAG:
-    of_items: dict[str, Any] = {"tolerated_failures": len(plan.lost), "key": "{item[0]}" if plan.keyed else None}
+    of_items: dict[str, Any] = {"tolerated_failures": len(plan.lost), "key": KEY if plan.keyed else None}
     options: dict[str, Any] = {
         "task_id": WORK,
         "task_concurrency": plan.width,

@@ -7,6 +7,9 @@ from typing import Literal, Self, get_args
 
 import msgspec
 
+from taskiter_runner.inputs.items import Items
+from taskiter_runner.task.spread.dealing import dealt
+
 Fault = Literal[
     "sigterm-task",
     "sigkill-task",
@@ -32,6 +35,7 @@ FAULTS: tuple[Fault, ...] = get_args(Fault)
 MOMENTS: tuple[Moment, ...] = get_args(Moment)
 API_FAULTS = FAULTS[-4:]
 SHARES = 2
+KEY = "{item[0]}"
 MAPPED_ITEMS = 24
 MAPPED_CHUNK = 2
 WORK = "work"
@@ -176,7 +180,7 @@ class Plan(msgspec.Struct, frozen=True):
         lost, *broken = draw.sample(window, 3)
         has_broken = rerun == "of a failure" or may_fail or draw.random() < 0.2 * (len(strikes) - 1)
         batch_size = min(draw.choice([1, 1, 3, 10]), len(window) // (4 * width))
-        return cls(
+        plan = cls(
             seed,
             kind=draw.choice(["sync", "sync", "async", "async", "operator", "operator", "process"]),
             object_storage=draw.random() < 0.5 and not is_large,
@@ -201,6 +205,17 @@ class Plan(msgspec.Struct, frozen=True):
             upstream_runs_again=draw.random() < 0.25,
             group=Group.of(seed),
         )
+        own = plan.own_items  # The numbers so far are places among these.
+        of_own = {name: [own[at] for at in getattr(plan, name) if at < len(own)] for name in ("broken", "lost", "chosen")}
+        return msgspec.structs.replace(plan, **of_own)
+
+    @property
+    def own_items(self) -> list[int]:
+        """The numbers of those that the struck task instance has. They stay its own however they are shuffled."""
+        if not self.spread:
+            return list(range(self.items))
+        items = Items(self.items, lambda indexes: (({"item": [number]}, (), None) for number in indexes))
+        return list(dealt(0, SHARES, items, KEY if self.keyed else None, lambda: None))
 
     @property
     def dag_id(self) -> str:

@@ -34,7 +34,7 @@ class Trial:
         self._rig = rig
         self._plan = plan
         self._task = "work__shares[0]" if plan.spread else "work"
-        self._window = range(plan.items // SHARES if plan.spread else plan.items)
+        self._own = set(plan.own_items)
         self._items: list[list[Any]] = [[number, "first"] for number in range(plan.items)]
         self._first_items = self._items.copy()
         """Those of the try that began the checkpoint."""
@@ -94,7 +94,7 @@ class Trial:
     def _try(self, strike: Strike | None, broken: list[int]) -> str | None:
         """Run and judge one try. Unless it succeeded, leave the task ready for the next."""
         done = self._done_with(WORK)
-        remaining = [number for number, _ in self._items[: len(self._window)] if number not in done]
+        remaining = [number for number, _ in self._items if number in self._own and number not in done]
         tried = Try(self._rig, self._plan, strike, remaining)
         if self._was_cleared and self._plan.source and self._items != self._first_items:
             self._promises, self._first_items = [], self._items.copy()  # The source has other arguments.
@@ -296,7 +296,7 @@ class Trial:
 
     def _expect_all_to_run(self) -> None:
         self._promises, self._is_finished = [], False
-        self._executions = {name: number for name, number in self._executions.items() if number not in self._window}
+        self._executions = {name: number for name, number in self._executions.items() if number not in self._own}
 
     def _change_input(self, strike: Strike) -> None:
         before = list(self._items)
@@ -309,10 +309,8 @@ class Trial:
             self._executions = {name: number for name, number in self._executions.items() if number != changed}
             for promise in self._promises:
                 promise.items.discard(changed)
-        if self._plan.keyed:  # An item that moves to another share runs again.
-            self._items[: len(self._window)] = self._shuffler.sample(
-                self._items[: len(self._window)], len(self._window)
-            )
+        if self._plan.keyed:
+            self._items = self._shuffler.sample(self._items, len(self._items))
             self._moved |= {now[0] for now, then in zip(self._items, before, strict=True) if now[0] != then[0]}
         if self._plan.mapped:
             for position in (position for position, item in enumerate(before) if item != self._items[position]):

@@ -19,9 +19,9 @@ class Crm:
     def __init__(self, stack: Stack) -> None:
         self.url = stack.serve("crm", sys.executable, "-P", Path(__file__).with_name("server.py"))
 
-    def account(self, **settings: Any) -> Account:
+    def account(self, name: str | None = None, **settings: Any) -> Account:
         """Open an account with customers, limits and counts of its own. ``settings`` are `server.Settings`."""
-        account = Account(f"{self.url}/{secrets.token_hex(4)}")
+        account = Account(f"{self.url}/{name or secrets.token_hex(4)}")
         account.change(**settings)
         return account
 

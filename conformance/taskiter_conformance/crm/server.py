@@ -8,7 +8,7 @@ The server. It listens on its standard input, and every route follows the name o
     PATCH /settings             changes `Settings`, and opens the account if it is new
     GET   /usage                `Usage`
 
-The second and third are *calls*: they take `latency`, and get 429 above the cap or the budget.
+The second and third are *calls*: they take `latency`, and get 429 above the cap or a budget.
 """
 
 from __future__ import annotations
@@ -43,6 +43,8 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     """A number of served calls, and what `cap` becomes after them."""
     budget: int | None = None
     """The most tokens in any `budget_seconds`."""
+    most_calls: int | None = None
+    """The same for calls."""
     budget_seconds: float = 60
     retry_after: float | None = None
     """The ``Retry-After`` of a refusal over the cap. One over the budget always says when the call would fit."""
@@ -150,16 +152,19 @@ class Tenant:
             settings.cap = settings.later_cap[1]
 
     def _spend(self, tokens: int, now: float) -> None:
-        if (budget := self.settings.budget) is not None:
-            began = now - self.settings.budget_seconds
-            while self._spendings and self._spendings[0][0] <= began:
-                self._spent -= self._spendings.popleft()[1]
-            if (excess := self._spent + tokens - budget) > 0:
-                for then, spent in self._spendings:
+        settings, spendings = self.settings, self._spendings
+        if settings.budget is not None or settings.most_calls is not None:
+            began = now - settings.budget_seconds
+            while spendings and spendings[0][0] <= began:
+                self._spent -= spendings.popleft()[1]
+            if settings.budget is not None and (excess := self._spent + tokens - settings.budget) > 0:
+                for then, spent in spendings:
                     if (excess := excess - spent) <= 0:
                         raise self._refusal(then - began)
                 raise web.HTTPBadRequest(text=f"{tokens} tokens are more than the whole budget")
-            self._spendings.append((now, tokens))
+            if settings.most_calls and len(spendings) >= settings.most_calls:
+                raise self._refusal(spendings[-settings.most_calls][0] - began)
+            spendings.append((now, tokens))
             self._spent += tokens
         self.usage.tokens += tokens
 

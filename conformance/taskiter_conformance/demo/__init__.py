@@ -2,4 +2,4 @@
 
 from pathlib import Path
 
-DAG_FILE = Path(__file__).with_name("customers.py")
+DAG_FILE = Path(__file__).with_name("documents.py")

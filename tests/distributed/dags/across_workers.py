@@ -46,7 +46,7 @@ def killed_midway():
     @task(task_concurrency=1, retries=1, on_success_callback=lambda context: note("stored", context["ti"].index))
     def square(x):
         note("started", x)
-        while x % (ITEMS // SHARES) == ITEMS // SHARES // 2 and not (FOLDER / "go_on").exists():
+        while x >= ITEMS // 2 and not (FOLDER / "go_on").exists():
             time.sleep(0.1)
         return [get_current_context()["ti"].index, x * x]
 

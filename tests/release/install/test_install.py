@@ -78,7 +78,7 @@ def test_the_wheel_runs_the_demo_and_the_sdist_installs_the_same_files(install, 
     of_wheel = check_install(programs, call)
     demo = call(programs / "taskiter", "demo", "--items", "200")
     assert demo.returncode == 0, demo.stdout
-    assert "199 rows in the table customers" in demo.stdout
+    assert "The search index has 199 documents" in demo.stdout
 
     programs = install(next(dist.glob("*.tar.gz")).as_uri(), version("apache-airflow-core"))
     assert check_install(programs, call) == of_wheel
