@@ -22,7 +22,9 @@ def two_limits(bench: Bench) -> Iterator[Row]:
         own, starts = starts[:count], starts[count:]
         per_second = (count - 1) / (max(own) - min(own)) * (statistics.mean(sizes) if name == "tokens" else 1)
         used = per_second / (10_000 if name == "tokens" else 100)
-        yield Row(f"Two limits, while that on {name} binds: share of it", used, "{:.1%}", f"{per_second:,.0f}/s", "≥", 0.9)
+        yield Row(
+            f"Two limits, while that on {name} binds: share of it", used, "{:.1%}", f"{per_second:,.0f}/s", "≥", 0.9
+        )
     usage = account.usage()
     yield Row("Two limits: refusals", usage["refused"], "{:,.0f}", f"of {usage['served']:,} calls", "=", 0)
 
@@ -46,8 +48,12 @@ def many_values(bench: Bench) -> Iterator[Row]:
     items = bench.scaled(100_000)
     runs = [bench.run(dag_id, items) for dag_id in ("many_values", "no_values")]
     ours, plain = (bench.peak_megabytes(run, "work") for run in runs)
-    source = f"{ours:.0f} MB in {runs[0].seconds('work'):.1f} s against {plain:.0f} MB in {runs[1].seconds('work'):.1f} s"
-    yield Row(f"{items:,} values of `per`: memory above the task without it", ours - plain, "{:.0f} MB", source, "≤", 30)
+    source = (
+        f"{ours:.0f} MB in {runs[0].seconds('work'):.1f} s against {plain:.0f} MB in {runs[1].seconds('work'):.1f} s"
+    )
+    yield Row(
+        f"{items:,} values of `per`: memory above the task without it", ours - plain, "{:.0f} MB", source, "≤", 30
+    )
 
 
 def brake(bench: Bench) -> Iterator[Row]:

@@ -49,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with Stack(tuned=False) as stack:
             crm, bucket, index = Crm(stack), Bucket(stack.home / "bucket", arguments.items), stack.home / "index"
-            tenants = [crm.account(name, latency=0.05, budget=_BUDGET, budget_seconds=_BUDGET_SECONDS) for name in TENANTS]
+            tenants = [
+                crm.account(name, latency=0.05, budget=_BUDGET, budget_seconds=_BUDGET_SECONDS) for name in TENANTS
+            ]
             index.mkdir()
             for name, value in {"model_api": crm.url, "search_index": str(index), "token_budget": budget}.items():
                 stack.set_variable(name, value)
@@ -63,7 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
             edited, removed = bucket.change()
             _say(f"\nThe second night: {text.plural(edited, 'document')} edited and {removed:,} removed")
             task, _ = _run_night(stack, bucket, tenants, index)
-            _say(f"\n.expand()  {slow:9,.1f} items/s, only to download\n.iterate() {fast:9,.1f} items/s, through all steps")
+            _say(f"\n.expand()  {slow:9,.1f} items/s, only to download")
+            _say(f".iterate() {fast:9,.1f} items/s, through all steps")
             _say(f"The Dag is in {demo.DAG_FILE}")
             if arguments.keep:
                 _keep(stack, task)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import msgspec
 import structlog
 
-from taskiter_runner.core.block import Block
+from taskiter_runner.core.block import Block, Slice
 from taskiter_runner.core.extent import Extent, packed
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
@@ -129,6 +129,10 @@ class Reporter:
     def expect(self, items: Block) -> None:
         """For items that are about to run."""
         self._unfinished.add(items)
+
+    def record_left(self, given: Slice) -> None:
+        """For items that will not start in this try."""
+        self._unfinished.let_go(given.block.indexes[at] for at in given.positions)
 
     def record(self, rows: OutcomeBlock, failures: Sequence[FailedItem]) -> None:
         """For items that have run."""

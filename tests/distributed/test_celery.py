@@ -55,4 +55,6 @@ def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):
     assert run.wait().xcom("listed") == [[x, x * x] for x in range(2000)]
     assert [run.tries[f"square__shares[{n}]"] for n in range(4)] == [2 if n in lost else 1 for n in range(4)]
     starts = Counter(index for index, _ in notes(dags, "started"))
-    assert {index for index, count in starts.items() if count > 1} == {min(x for x in shares[n] if x >= 1000) for n in lost}
+    assert {index for index, count in starts.items() if count > 1} == {
+        min(x for x in shares[n] if x >= 1000) for n in lost
+    }

@@ -223,7 +223,7 @@ class Reference:
     def _follow_listing(self, this, last):
         now, before = this.listing, last.listing
         in_place = {row for row, old in zip(now, before, strict=False) if row == old}
-        same = set() if self.dag.shares and now != before else set(now) if self.dag.keyed else in_place
+        same = set(now) if self.dag.keyed else set() if self.dag.shares and now != before else in_place
         whole = in_place if self._has_whole_calls else None
         self.stored = {
             row: call

@@ -206,7 +206,9 @@ class Plan(msgspec.Struct, frozen=True):
             group=Group.of(seed),
         )
         own = plan.own_items  # The numbers so far are places among these.
-        of_own = {name: [own[at] for at in getattr(plan, name) if at < len(own)] for name in ("broken", "lost", "chosen")}
+        of_own = {
+            name: [own[at] for at in getattr(plan, name) if at < len(own)] for name in ("broken", "lost", "chosen")
+        }
         return msgspec.structs.replace(plan, **of_own)
 
     @property

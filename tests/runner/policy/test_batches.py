@@ -60,7 +60,7 @@ def test_outputs_are_per_item_and_pushes_and_log_lines_per_call(runs):
         ("hangs", [[1, 1]], "hangs[0] (batch of 1) timed out after 600 s"),
         ("no_list", [], "returned a str, but with batch_size a call returns a list"),
         ("mapped", [[0, 3], [1, 3], [3, 3], [4, 1]], "ZeroDivisionError"),
-        ("spread", [[0, 0], [1, 0], [2, 0], [3, 3], [4, 4], [5, 4], [6, 4], [7, 7]], None),
+        ("spread", [[0, 0], [1, 1], [2, 0], [3, 1], [4, 0], [5, 1], [6, 6], [7, 7]], None),
     ],
 )
 def test_batches_go_with(runs, task, values, error):

@@ -50,7 +50,9 @@ def test_a_skipped_item_skips_no_task_that_takes_only_records(run):
 def test_bad_keys_and_inputs_are_named_and_lose_nothing(run):
     assert (run.states["twice"], run.states["across"]) == ("failed", "failed")
     assert "twice[0] and twice[2] have the same key, '1'" in run.log("twice")
-    assert "across[0] and across[1] have the same key, '1'" in run.log("across")
+    assert "across[0] and across[1] have the same key, '1'" in "".join(
+        run.log(f"across__shares[{number}]") for number in range(2)
+    )
     no_id, large, lock, secret = run.xcom("described")
     assert no_id == [
         0,

@@ -94,7 +94,7 @@ def test_only_the_shares_with_chosen_items_run_again(dags, steer, rerun, calls):
     steer("spread")
     assert rerun(run, "work", "--failed", "--index", "9")[0] == 0
     assert tries(run) == {x: 2 if x in (1, 8, 9) else 1 for x in range(10)}
-    assert (calls(run), [run.tries[f"work__shares[{number}]"] for number in range(3)]) == ([1, 8, 9], [2, 1, 2])
+    assert (calls(run), [run.tries[f"work__shares[{number}]"] for number in range(3)]) == ([1, 8, 9], [1, 2, 2])
 
 
 def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, rerun, calls, checkpoint_rows):

@@ -135,12 +135,14 @@ def test_an_item_shows_what_a_backend_leaves_within_reach(runs, stack, capsys, m
 
 def test_the_shares_of_a_spread_task_add_up(runs, report):
     whole = json.loads(report(runs("spread"), "split", "--json")[1])
-    assert (whole["task_state"], whole["failed_indexes"]) == ("failed", [1, 29])
+    assert (whole["task_state"], whole["failed_indexes"]) == ("failed", [0, 27])
     assert whole["report"]["counts"]["success"] == 28
     assert [cause["count"] for cause in whole["report"]["causes"]] == [2]
     assert [share["task_state"] for share in whole["shares"]] == ["failed", "success", "failed"]
     last = json.loads(report(runs("spread"), "split__shares", "--map-index", "2", "--json")[1])
-    assert (last["report"]["start"], last["failed_indexes"]) == (20, [29])
+    assert (last["report"]["own"]["count"], last["failed_indexes"]) == (10, [27])
+    times = [(each["number"], each["done"], each["seconds"] > 0) for each in whole["report"]["shares"]]
+    assert times == [(number, 10, True) for number in range(3)]
 
 
 def test_the_command_says_why_it_has_nothing_to_show(runs, report, monkeypatch):

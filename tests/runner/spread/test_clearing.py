@@ -33,8 +33,8 @@ class Steered:
 
 
 def test_a_share_retries_alone_and_the_collector_judges_the_sum_of_failures(dags):
-    steered = Steered(dags, "failing", bad=[0, 4, 5])
-    assert steered.notes == [*"01234455", *["alarm:work__shares"] * 2]
+    steered = Steered(dags, "failing", bad=[0, 3, 5])
+    assert steered.notes == [*"01233455", *["alarm:work__shares"] * 2]
     assert [steered.run.tries[task] for task in ("work__shares[0]", "work__shares[1]", "work")] == [1, 2, 1]
     assert "work__shares[1] failed; see the log there" in steered.error("work")
 
@@ -44,7 +44,7 @@ def test_a_share_retries_alone_and_the_collector_judges_the_sum_of_failures(dags
     assert steered.notes[-2:] == ["5", "alarm:work"]
 
     steered.clear("work__shares[0]", bad=[])
-    assert steered.notes == [*"012"]
+    assert steered.notes == [*"024"]
     assert steered.run.xcom("listed") == [0, 1, 2, 3, 4]
 
     steered.clear("work__shares[0]", "listed", downstream=False, factor=10)

@@ -39,7 +39,9 @@ def test_slow_items_are_shared_evenly(total, where):
 @pytest.mark.parametrize("is_inherited", [False, True])
 def test_a_keyed_item_stays_in_its_share_when_the_input_shifts(is_inherited):
     def ids_by_share(ids):
-        items = items_of([{"id": each} for each in ids], origin=is_inherited and (lambda at: (f"k{ids[at]}", None)) or None)
+        items = items_of(
+            [{"id": each} for each in ids], origin=(is_inherited and (lambda at: (f"k{ids[at]}", None))) or None
+        )
         key = None if is_inherited else "{prefix}/{row[id]:>5}"
         return [{ids[at] for at in dealt(number, 4, items, key, lambda: None)} for number in range(4)]
 
@@ -50,7 +52,12 @@ def test_a_keyed_item_stays_in_its_share_when_the_input_shifts(is_inherited):
 
 def test_an_item_whose_key_cannot_be_made_has_a_share_all_the_same():
     items = items_of([{"id": 1}, {}, None, {"id": 2}])
-    assert sorted(at for number in range(3) for at in dealt(number, 3, items, "{row[id]}", lambda: None)) == [0, 1, 2, 3]
+    assert sorted(at for number in range(3) for at in dealt(number, 3, items, "{row[id]}", lambda: None)) == [
+        0,
+        1,
+        2,
+        3,
+    ]
 
 
 def test_a_share_waits_for_no_row_of_another():

@@ -10,7 +10,7 @@ from taskiter_runner.storage.results.format import Handle
 from taskiter_runner.storage.results.summary import Identity, read_summary
 from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.handles import Results
-from taskiter_runner.task.spread.dealing import window
+from taskiter_runner.task.spread.dealing import in_runs, window
 from taskiter_runner.task.spread.join import Join, SharesFailed, SharesUnusable
 
 SHARES = XComOwner("dag", "run", "t__shares")
@@ -31,6 +31,11 @@ def summaries(across, total, **fields):
     ]
 
 
+def dealt(number, across, total):
+    own = in_runs(number, across, total).packed
+    return replace(SAMPLE, number=number, across=across, total=total, start=0, stop=total, own=own)
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 40), st.integers(0, 300))
 def test_windows_are_even_and_cover_each_index_once(across, total):
@@ -39,6 +44,7 @@ def test_windows_are_even_and_cover_each_index_once(across, total):
     assert max(map(len, windows)) - min(map(len, windows)) <= 1
     assert not window(across, across, total)
     assert len(Join("t", across).tiling(summaries(across, total), INPUT)) == across
+    assert len(Join("t", across).tiling([dealt(each, across, total) for each in range(across)], INPUT)) == across
 
 
 def test_a_summary_of_the_first_format_is_joined():
@@ -65,6 +71,7 @@ def test_an_unknown_or_damaged_summary_is_refused(stored):
         (summaries(2, 9) + summaries(3, 9)[2:], r"t__shares\[0, 1\] ran when t was spread across 2, and now it is 3"),
         (summaries(3, 9)[:2] + summaries(3, 10)[2:], "inputs of different lengths. Clear t__shares with"),
         (summaries(3, 9)[:1] + summaries(3, 8)[1:], "inputs of different lengths"),
+        ([*summaries(3, 9)[:2], dealt(2, 3, 9)], "disagree on whose each item is.*Clear t__shares with"),
         (summaries(3, 9, identity=replace(SAMPLE.identity, input="old")), "another input than t has now"),
     ],
 )

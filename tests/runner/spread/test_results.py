@@ -1,5 +1,7 @@
 import json
 
+from taskiter_runner.task.spread.dealing import in_runs
+
 DAGS = "dags/results.py"
 
 
@@ -48,10 +50,15 @@ def test_a_branch_chooses_a_spread_task_by_its_id(run):
 
 def test_limits_are_divided_among_the_shares(run):
     starts = run.xcom("listed")
-    for number, share in enumerate((starts[:24], starts[24:])):
+    for number in range(2):
+        share = [starts[index] for index in in_runs(number, 2, 48)]
         # However late a start is noted, 21 follow the first item's end. At ten a second, they take two windows.
         assert max(share) - min(share) >= 2
         assert "3 at a time" in run.log(f"started__shares[{number}]")
+
+
+def test_a_rate_is_divided_only_by_the_shares_that_can_run_at_once(run):
+    assert run.xcom("listed") == [5, 5, 5, 5]
 
 
 def test_bad_numbers_of_shares_fail_without_a_retry(run):

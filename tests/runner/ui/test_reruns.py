@@ -83,11 +83,11 @@ def test_a_failed_spread_task_links_to_what_must_be_cleared_and_reruns_its_failu
     tab.get_by_role("link", name="work__shares[2]").click()
     expect(admin.page).to_have_url(re.compile("/tasks/work__shares/mapped/2/plugin/taskiter"))
     expect(tab.locator("#where")).to_contain_text("work__shares[2] in run")
-    expect(tab.locator("#items button")).to_have_text(["8"])
+    expect(tab.locator("#items button")).to_have_text(["2"])
 
     run.say("fixed")
     tab = admin.tab(run, "work")
-    expect(tab.locator("#items button")).to_have_text(["3", "4", "8"])
+    expect(tab.locator("#items button")).to_have_text(["1", "2", "3"])
     tab.get_by_role("button", name="Rerun failed").click()
     expect(tab.locator("#plan")).to_have_text(re.compile(r"3 items.*has changed.$", re.DOTALL))
     confirm(admin, tab, run, "work", ["3 items of work will run again"])

@@ -54,7 +54,7 @@ def mixed():
 def spread():
     @task
     def split(n):
-        if n in (1, 29):
+        if n in (0, 27):
             raise ValueError(f"no {n}")
 
     split.spread(across=3).iterate(n=range(30))

@@ -127,6 +127,14 @@ def limits_are_divided_among_the_shares(across=2):
 
 
 @dag
+def a_rate_is_divided_only_by_the_shares_that_can_run_at_once():
+    """An item fails if it costs more than its share's part."""
+    policy = ItemPolicy(rate_limit="10/s", cost=lambda x: x, tolerated_failures=1)
+    limited = task(echo, task_id="limited", max_active_tis_per_dagrun=2, item_policy=policy)
+    listed(limited.spread(across=3).iterate(x=[5, 5, 5, 6, 5]))
+
+
+@dag
 def bad_numbers_of_shares_fail_without_a_retry():
     @task(multiple_outputs=True)
     def plan():
@@ -144,4 +152,5 @@ skips_count_over_all_shares()
 empty_input_skips_also_across_zero()
 a_branch_chooses_a_spread_task_by_its_id()
 limits_are_divided_among_the_shares()
+a_rate_is_divided_only_by_the_shares_that_can_run_at_once()
 bad_numbers_of_shares_fail_without_a_retry()

@@ -90,7 +90,7 @@ with DAG("again"):
     total(work.iterate(n=range(10)))
 
 with DAG("spread_again"):
-    work.spread(across=3).iterate(n=range(9))
+    work.spread(across=3).iterate(n=[0, 3, 8, 4, 1, 2, 5, 6, 7])
 
 
 @task(task_concurrency=3, item_policy=ItemPolicy(key="order-{n}", retries=1, retry_delay=3600))
