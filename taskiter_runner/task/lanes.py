@@ -211,7 +211,7 @@ class Lanes:
         for admission, settings in zip(self._admissions, self._settings, strict=True):
             for meter, setting in zip(admission.meters, settings.rates, strict=True):
                 if rate := parse_rate(setting.value):  # During a pause the last one stands.
-                    meter.text, meter.rate = setting.value, rate.share(self._shares_at_once)
+                    meter.text, meter.rate = setting.shown, rate.share(self._shares_at_once)
         self.admission.steer(now, self._whole_width(), of_whole)
         for number, stage in enumerate(self._stages):
             width, paused_by = self._width_of(number), of_whole or self._settings[number].paused_by

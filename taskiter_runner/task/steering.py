@@ -10,7 +10,7 @@ from taskiter_runner.core.policy import A_RATE, is_template, is_zero, parse_rate
 from taskiter_runner.core.stop import Stop, Stopped
 from taskiter_runner.inputs.calls import blame
 from taskiter_runner.sdk.lookups import unshared
-from taskiter_runner.sdk.masking import describe, one_line
+from taskiter_runner.sdk.masking import describe, holds_a_secret, one_line
 
 if TYPE_CHECKING:
     from taskiter_runner.items.parent import Parent
@@ -49,6 +49,13 @@ class Setting:
     def is_zero(self) -> bool:
         return is_zero(str(self.value))
 
+    @property
+    def shown(self) -> str:
+        """Airflow masks the value of a variable with a name such as ``token_budget``. Its numbers are no secret."""
+        if holds_a_secret(text := str(self.value)) and (rate := parse_rate(text)):
+            return f"{rate.starts:,} in {rate.seconds:g} s"
+        return text
+
     def render_again(self) -> bool:
         """Say whether it has changed."""
         try:
@@ -67,7 +74,7 @@ class Setting:
 
     def in_words(self, verb: str) -> str:
         pause = ", so nothing starts" if self.is_zero else ""
-        return f"{self.option} of {self._task} {verb} {one_line(str(self.value))}{pause}"
+        return f"{self.option} of {self._task} {verb} {one_line(self.shown)}{pause}"
 
     def _render(self) -> Any:
         parse = self._concurrency if self.option == "task_concurrency" else _rate

@@ -35,7 +35,7 @@ def test_a_revoked_tenant_is_stopped_and_the_next_try_runs_only_its_items(dags, 
 
 def test_a_variable_steers_a_running_task_which_says_what_it_waits_for_and_stops_cleanly_when_paused(dags, crm):
     account = crm.account()
-    dags.set_variable("limits_rate", "1/h")
+    dags.set_variable("token_rate", "1/hour")
     run = dags.trigger("steered", {"urls": [account.url] * 20})
     task, token = Task("steered", run.run_id, "work", -1), dags.login("admin")
 
@@ -43,10 +43,10 @@ def test_a_variable_steers_a_running_task_which_says_what_it_waits_for_and_stops
         report = fetch(dags.url, token, task).report
         return [(each.reason, each.limit, each.value, each.items) for each in report.waits] if report else []
 
-    dags.wait_until(lambda: waits() == [("limit", "1/h", account.url, 19)])
-    dags.set_variable("limits_rate", "faster")
-    dags.wait_until(lambda: "stays 1/h, and its template can't be used now" in run.log("work"))
-    dags.set_variable("limits_rate", "0")
+    dags.wait_until(lambda: waits() == [("limit", "1 in 3600 s", account.url, 19)])
+    dags.set_variable("token_rate", "faster")
+    dags.wait_until(lambda: "stays 1 in 3600 s, and its template can't be used now" in run.log("work"))
+    dags.set_variable("token_rate", "0")
     dags.wait_until(lambda: waits() == [("paused", "rate_limit", None, 0)])
     run.process("work").terminate()
     assert run.wait().xcom("work", "taskiter.report")["state"] == "stopped"
@@ -54,5 +54,5 @@ def test_a_variable_steers_a_running_task_which_says_what_it_waits_for_and_stops
     run.clear("work", "listed")
     dags.wait_until(lambda: run.tries["work"] == 2 and "is 0, so nothing starts" in run.log("work", 2))
     assert account.usage()["served"] == 1
-    dags.set_variable("limits_rate", "100/s")
+    dags.set_variable("token_rate", "100/s")
     assert run.wait().xcom("listed") == list(range(20)) and account.usage()["served"] == 20

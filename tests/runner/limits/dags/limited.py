@@ -38,5 +38,5 @@ with DAG("revoked_in_a_group", tags=["steered"]):
     listed(pipeline.override(group_id="work").iterate_kwargs(calls()))
 
 with DAG("steered", tags=["steered"]):
-    policy = ItemPolicy(rate_limit=Limit("{{ var.value.limits_rate }}", per="{url}"))
+    policy = ItemPolicy(rate_limit=Limit("{{ var.value.token_rate }}", per="{url}"))
     listed(task(embed, task_id="work", item_policy=policy).iterate_kwargs(calls()))
