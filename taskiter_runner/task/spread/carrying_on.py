@@ -1,8 +1,9 @@
 """
 Whether a spread task was begun by a release up to 0.2.0, whose shares each had one run of indexes.
 
-Its shares go on like that for as long as one of them has outcomes from then. Should they come to disagree, as when one
-starts for the first time and can see nothing of the others, the collector fails and says what to clear.
+Its shares go on like that for as long as one of them has outcomes from then. A share follows those that have succeeded,
+or else those that have begun, or else its own checkpoint. Should they come to disagree, as when two start at the same
+moment of which only one has run before, the collector fails and says what to clear.
 """
 
 from __future__ import annotations
@@ -43,8 +44,9 @@ def has_windows(parent: Parent, across: int) -> bool:
     if of_successes := _of_successes(ti, holder, across):
         answer = any(of_successes)
     else:
-        answer = (ti.try_number > 1 and _has_own(parent, storage, is_noted=is_noted)) or any(
-            _is_half_done(each, holder) for each in accounts.result()
+        others = [each for each in (_half_done(each, holder) for each in accounts.result()) if each]
+        answer = all(map(_has_window, others)) and (
+            bool(others) or (ti.try_number > 1 and _has_own(parent, storage, is_noted=is_noted))
         )
     if answer != is_noted:
         storage.set(_WINDOW_KEY, True) if answer else storage.delete(_WINDOW_KEY)
@@ -65,12 +67,12 @@ def _of_successes(ti: Any, holder: XComOwner, across: int) -> list[bool]:
     return [each.own is None for each in summaries if each.across == across and states.get(each.number) == "success"]
 
 
-def _is_half_done(stored: Any, holder: XComOwner) -> bool:
+def _half_done(stored: Any, holder: XComOwner) -> Account | None:
     try:
         account = read_account(stored, holder.whole)
     except ResultUnavailable:  # Its share is replacing it.
-        return False
-    return not account.is_finished and _has_window(account)
+        return None
+    return None if account.is_finished else account
 
 
 def _has_own(parent: Parent, storage: CheckpointStorage, *, is_noted: bool) -> bool:

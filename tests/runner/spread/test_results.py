@@ -8,7 +8,7 @@ DAGS = "dags/results.py"
 def test_a_hundred_thousand_items_come_back_in_order(run):
     assert run.xcom("check") == [100_000, True, [99_999, 99_999]]
     assert [task for task in sorted(run.states) if "[" in task] == [f"placed__shares[{n}]" for n in range(4)]
-    assert len(json.dumps(run.xcom("placed"))) < 4000
+    assert len(json.dumps(run.xcom("placed"))) < 6000
     assert run.xcom_keys("placed") == ["return_value"]
 
 

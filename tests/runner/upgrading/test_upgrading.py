@@ -13,10 +13,10 @@ DAGS = "dags/stored.py"
 FAILURE = [4, "row 4", "ValueError: 4 is bad"]
 
 
-def restored(stack, version):
-    run = stack.trigger("stored", held=True, dag_run_id=version)
+def restored(stack, version, run_id=None, is_wanted=lambda stored: True):
+    run = stack.trigger("stored", held=True, dag_run_id=(run_id := run_id or version))
     xcoms = "xcom_v2" if sqlalchemy.inspect(stack.engine).has_table("xcom_v2") else "xcom"
-    for stored in json.loads(Path(__file__).with_name(f"stored-by-{version}.json").read_text()):
+    for stored in filter(is_wanted, json.loads(Path(__file__).with_name(f"stored-by-{version}.json").read_text())):
         path, index = f"{run.path}/taskInstances/{stored['task_id']}", {"map_index": stored["map_index"]}
         if stored["state"] == "success":
             task = stored["task_id"] + (f"[{stored['map_index']}]" if stored["map_index"] >= 0 else "")
@@ -30,7 +30,7 @@ def restored(stack, version):
         for key, value in stored["state_store"].items():
             stack.api("PUT", f"{path}/state-store/{key}", params=index, json={"value": value})
     stack.sql(
-        "UPDATE task_instance SET try_number = 2, max_tries = 2 WHERE run_id = :run_id", run_id=version
+        "UPDATE task_instance SET try_number = 2, max_tries = 2 WHERE run_id = :run_id", run_id=run_id
     )  # Cleared.
     return run
 
@@ -81,3 +81,14 @@ def test_the_failures_of_an_earlier_try_open(carried_on, dags):
         return [[each.index, each.label, str(each.fault)] for each in past.failed_entries()]
 
     assert with_rest(dags.url, dags.login("admin"), failures) == [FAILURE]
+
+
+@pytest.mark.parametrize("order", [(1, 0), (0, 1)])
+def test_a_share_that_had_not_begun_agrees_with_one_that_was_half_done(carried_on, dags, order):
+    run = restored(dags, "0.2.0", f"share_{order[0]}_first", lambda stored: stored["map_index"] == 1)
+    for task in (*(f"spread__shares[{number}]" for number in order), "spread", "read_spread"):
+        run.execute(task).wait(120)
+    assert [(index, when) for index, _, when, _ in run.xcom("read_spread")["values"]] == [
+        (index, "then" if index in (3, 5) else "now") for index in (0, 2, 3, 4, 5)
+    ]
+    assert (run.xcom("spread__shares[0]", "taskiter.share")["own"] is None) == (order[0] == 1)
