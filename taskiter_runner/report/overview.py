@@ -135,7 +135,7 @@ async def _add_earlier(overview: Overview, rest: Rest, found: TaskTry, number: i
     if not any(each.past for each in found.runners):
         overview.notes.append(absence.of_earlier_try(number))
         return
-    overview.notes.append(f"This is try {number}, an earlier one. Of its items, those that failed are kept.")
+    overview.notes.append(f"This is try {number}, an earlier one. Of its items' records, only the failed ones remain.")
     reports = [report for _, report in found.reported]
     if any(each.is_earlier and report.state == "running" for each, report in found.reported):
         overview.notes.append("It was cut off by a clear or a kill. These are its last figures; more may have ended.")

@@ -12,7 +12,8 @@ from taskiter_runner.report.format import LATENCY_EDGES, Report, RunningItem
 
 _OVERDUE_SECONDS = 5
 _OVERDUE_FACTOR = 3
-_STALLED_SECONDS = 10
+_LATE_SECONDS, _STALLED_SECONDS = 2, 10
+"""After so long with no item ending, the time left is unknown; and the rate is 0."""
 _FULL = 0.8
 
 
@@ -36,12 +37,13 @@ def pace_of(report: Report) -> Pace:
     first, idle = _recent_start(report, last), max(0.0, report.seconds - (report.timeline.last or (last + 1) * step))
     gaps = (len(list(steps)) + 1 for has_ends, steps in groupby(ended[first:last], bool) if not has_ends)
     usual = max(max(gaps, default=0) * step, percentiles[-1] or 0.0)
-    if idle > max(_STALLED_SECONDS, _OVERDUE_FACTOR * usual):
+    is_late = idle > max(_LATE_SECONDS, _OVERDUE_FACTOR * usual)
+    if is_late and idle > _STALLED_SECONDS:
         return Pace(0.0, None, *percentiles)
     seconds = report.seconds - (underway := min(idle, usual)) - first * step
     rate = sum(ended[first:]) / seconds if seconds > 0 else 0.0
     left = _to_run(report, rate * (percentiles[1] or 0)) / rate - underway if rate and report.is_total_known else 0
-    if left <= 0 or any(item.seconds > left for item in _overdue(report)):
+    if is_late or left <= 0 or any(item.seconds > left for item in _overdue(report)):
         return Pace(rate, None, *percentiles)
     is_paused = any(wait.reason == "paused" for wait in report.waits)
     due = [*(item.retry_in or 0 for item in report.unfinished), *(wait.seconds or 0 for wait in report.waits)]

@@ -128,7 +128,8 @@ class Reporter:
 
     def expect(self, items: Block) -> None:
         """For items that are about to run."""
-        self._unfinished.add(items)
+        with self._harmless("note the items that are about to run"):
+            self._unfinished.add(items)
 
     def record_left(self, given: Slice) -> None:
         """For items that will not start in this try."""
@@ -298,7 +299,7 @@ class Reporter:
 def _mask_again(report: Report) -> None:
     """The task may have come to know a secret since these were noted."""
     for each in (*report.failures, *report.slowest, *report.causes, *report.unfinished):
-        for field in ("label", "message", "traceback", "error"):
+        for field in ("label", "message", "traceback", "error", "preview"):
             if text := getattr(each, field, None):
                 setattr(each, field, without_secrets(text))
     for item in report.unfinished:

@@ -36,7 +36,7 @@ function drawWaits(waits) {
       const [name, why] = WAITS[wait.reason](wait);
       const value = wait.value === undefined ? element("span", "muted", "all items") : wait.value;
       const kind = element("span", `pill ${wait.reason === "stopped" ? "stopped" : "retrying"}`, name);
-      return row(["step-name", wait.step ?? ""], value, ["", kind, " ", why], ["number", wait.items ? count(wait.items) : ""]);
+      return row(["step-name", wait.step ?? ""], ["value", value], ["", kind, " ", why], ["number", wait.items ? count(wait.items) : ""]);
     }),
   );
 }

@@ -19,6 +19,7 @@ from taskiter_runner.report.causes import ids_of
 from taskiter_runner.report.format import Counts, UnfinishedItem, UnreadableReport, decode, encode
 from taskiter_runner.report.pace import pace_of
 from taskiter_runner.report.shares import add_up
+from taskiter_runner.report.unfinished import MOST_BLOCKS, MOST_NAMED
 
 SAMPLE = json.loads(Path(__file__).with_name("report-v1.json").read_text())
 
@@ -265,6 +266,7 @@ def test_a_stalled_task_has_no_rate_and_no_time_left(rig):
     rig.record([rig.outcome(index) for index in range(100)])
     for rig.now in range(1, 20):
         reporter.tick()
+        assert pace_of(rig.report).seconds_left is None or rig.now < 3
     assert text.progress(rig.report).endswith(" 4 running, 0/s")
 
 
@@ -350,6 +352,22 @@ def test_items_that_run_wait_for_a_retry_or_have_not_started_are_named(rig):
     rig.now += 61
     reporter.tick()
     assert (rig.report.counts.retrying, rig.report.unfinished[1].error) == (0, None)
+
+
+def test_items_that_never_end_leave_only_some_names_in_memory(rig):
+    class Document:
+        pass
+
+    reporter, alive = rig.start(20_000), weakref.WeakSet()
+    for start in range(0, 20_000, 100):
+        indexes = list(range(start, start + 100))
+        arguments = [{"document": Document()} for _ in indexes]
+        alive.update(each["document"] for each in arguments)
+        reporter.expect(Block(indexes, arguments, keys=[f"k{index}" for index in indexes]))
+    reporter.close("failed")
+    assert len(alive) == 100 * MOST_BLOCKS
+    assert len(reporter._unfinished._items) == MOST_NAMED + 100 * MOST_BLOCKS
+    assert [item.key for item in rig.report.unfinished] == [f"k{index}" for index in range(500)]
 
 
 def test_a_failing_channel_costs_one_warning_and_not_the_task(rig):

@@ -1,6 +1,7 @@
 """The routes and the command, without a browser."""
 
 import json
+import re
 
 
 def test_the_released_routes_answer_as_before(finished, get):
@@ -50,6 +51,13 @@ def test_the_command_prints_an_item_by_index_key_or_label(finished, command, get
     assert (code, json.loads(text)) == (0, shown)
     assert "hunter" not in text
     assert "talk[1]: logged 1\n    continued 1" in command("item", finished, "talk", "1")[1]
+
+
+def test_an_item_of_a_batch_or_a_group_says_why_it_was_skipped(finished, command):
+    assert "Skipped because:\n  sold out" in command("item", finished, "chatter", "1")[1]
+    text = command("item", finished, "checked", "0")[1]
+    assert "Skipped because:\n  1 is too small" in text
+    assert re.search(r"check: skipped in try 1, .*: 1 is too small\n  echo: skipped\n", text)
 
 
 def test_the_command_says_why_it_finds_no_item(finished, command):

@@ -6,7 +6,7 @@ import random
 import time
 import traceback
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 from airflow.sdk.exceptions import AirflowSkipException
 from airflow.sdk.log import mask_secret
 
@@ -90,6 +90,16 @@ def text(kind):
 def chatter(sku):
     for each in sku:
         print("pricing", each)
+    return [AirflowSkipException("sold out") if each == "sku-1" else None for each in sku]
+
+
+@task_group
+def checked(n):
+    @task
+    def check(n):
+        raise AirflowSkipException(f"{n} is too small")
+
+    return echo(check(n))
 
 
 @source
@@ -109,6 +119,7 @@ with DAG("finished"):
     text.override(task_id="japanese").iterate(kind=["long"])
     chatter.iterate(sku=[f"sku-{n}" for n in range(1000)])
     echo.override(task_id="cut_short").iterate(n=broken())
+    checked.iterate(n=[1])
     endless.iterate(n=[0, 1])
     users = [{"id": n, "name": ODD_NAMES.get(n, f"user{n}")} for n in range(2000)]
     greet.iterate(user=users) >> echo.override(task_id="after").iterate(n=[1])
