@@ -72,9 +72,9 @@ class Flow:
         self._calling: set[Future[None]] = set()
         self._wake_engine: Callable[[], object] = lambda: None
 
-    def connect(self, feed: Feed, record: Callable[[Outcome], None], leave: Callable[[Slice], None]) -> None:
-        """Before it starts: say where whole items come from, and where they go, with an outcome or without."""
-        self._feed, self._record, self._leave_item = feed, record, leave
+    def connect(self, feed: Feed, record: Callable[[Outcome], None]) -> None:
+        """Before it starts: say where whole items come from, and where their outcomes go."""
+        self._feed, self._record = feed, record
 
     # -- For the engine
 
@@ -267,11 +267,8 @@ class Flow:
 
     def _take_if_stuck(self, flight: Flight) -> bool:
         """Say, once, whether it has no step left that will end."""
-        if (stuck := self._stuck.get(flight.item.index)) is None or not stuck.issuperset(flight.running):
-            return False
-        del self._stuck[flight.item.index]
-        self._leave_item(flight.item)
-        return True
+        stuck = self._stuck.get(index := flight.item.index)
+        return stuck is not None and stuck.issuperset(flight.running) and self._stuck.pop(index) is stuck
 
     def _make_room(self, flight: Flight, here: Queue | None) -> None:
         del self._flights[flight.item.index]

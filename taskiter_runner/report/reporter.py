@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import msgspec
 import structlog
 
-from taskiter_runner.core.block import Block, Slice
+from taskiter_runner.core.block import Block
 from taskiter_runner.core.extent import Extent, packed
 from taskiter_runner.core.outcome import FailedItem, StepCounts
 from taskiter_runner.core.outcome_block import OutcomeBlock
@@ -130,10 +130,6 @@ class Reporter:
         """For items that are about to run."""
         with self._harmless("note the items that are about to run"):
             self._unfinished.add(items)
-
-    def record_left(self, given: Slice) -> None:
-        """For items that will not start in this try."""
-        self._unfinished.let_go(given.block.indexes[at] for at in given.positions)
 
     def record(self, rows: OutcomeBlock, failures: Sequence[FailedItem]) -> None:
         """For items that have run."""

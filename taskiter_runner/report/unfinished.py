@@ -54,11 +54,6 @@ class Unfinished:
         with self._lock:
             deque(map(self._items.pop, indexes, repeat(None)), 0)
 
-    def let_go(self, indexes: Iterable[int]) -> None:
-        """For items that will not start in this try. Only a few stay named."""
-        if len(self._blocks) > MAX_LISTED:
-            self.remove(indexes)
-
     def listed(self, running: Container[int], retries: Mapping[int, DueRetry], now: float) -> list[UnfinishedItem]:
         """Return those that wait for a retry and those that were read first, in index order."""
         with self._lock:

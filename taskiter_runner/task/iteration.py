@@ -117,8 +117,7 @@ class Iteration:
         )
         upstream = incremental.claiming(intake) if incremental else intake
         feed = Feed(upstream, lanes.gatherer(), stop, recorder.pressure, may_be_slow=not extent.is_known)
-        connected = lanes.connect(feed, recorder.add, reporter.record_left, self._running, pool)
-        self._engine = Engine(*connected, around=closing.on_loop)
+        self._engine = Engine(*lanes.connect(feed, recorder.add, self._running, pool), around=closing.on_loop)
         with lanes.steered():
             self._engine.run()
         stop.check()

@@ -93,20 +93,14 @@ class Lanes:
         return Gatherer(None) if self.flow else self._gatherer_for(0)
 
     def connect(
-        self,
-        feed: Feed,
-        record: Callable[[Outcome], None],
-        leave: Callable[[Slice], None],
-        running: Running,
-        pool: Pool | None,
+        self, feed: Feed, record: Callable[[Outcome], None], running: Running, pool: Pool | None
     ) -> tuple[list[Rules], list[Lane], Work]:
-        """Return what the engine takes. ``leave`` hears of the items that will have no outcome in this try."""
+        """Return what the engine takes."""
         if self.flow is None:
             rules, lane = self._rules(0, record, running, pool), Lane(self.admission, feed.take, _is_on_loop(self._job))
-            rules.leave = leave
             _let_overtake(lane, rules, feed.take, feed.is_held, LookAhead())
             return [rules], [lane], feed
-        self.flow.connect(feed, record, leave)
+        self.flow.connect(feed, record)
         all_rules = [self._rules(number, self.flow.record, running, pool) for number in range(len(self._stages))]
         for number, stage in enumerate(self._stages):
             lane = self._lanes[self._lane_of(number)]
