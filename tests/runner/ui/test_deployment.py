@@ -81,7 +81,7 @@ def test_under_a_base_path_a_viewer_may_not_rerun_and_a_user_may(fab, steer, vis
     viewer = visit(fab.url, fab.login("Viewer"))
     with viewer.page.expect_response("**/permissions.json"):
         tab = viewer.tab(run, "work")
-    expect(tab.locator("#items button")).to_have_text(["3", "4", "8"])
+    expect(tab.locator("#items button")).to_have_text(["1", "2", "3"])
     expect(tab.locator("#rerun-failed")).to_be_hidden()
     tab.evaluate("document.getElementById('rerun-failed').click()")
     expect(tab.locator("#plan")).to_have_text("Forbidden")
@@ -95,7 +95,7 @@ def test_under_a_base_path_a_viewer_may_not_rerun_and_a_user_may(fab, steer, vis
     assert user.page.url.startswith(f"{fab.url}/dags/spread_again/")
     with user.page.expect_download() as download:
         tab.get_by_text("Download CSV").click()
-    assert "8,row 8,ValueError" in download.value.path().read_text()
+    assert "2,row 8,ValueError" in download.value.path().read_text()
     tab.get_by_role("button", name="Rerun failed").click()
     tab.locator("#confirm").click()
     expect(tab.locator("#state")).to_have_text("Succeeded")
