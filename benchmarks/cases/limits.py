@@ -67,7 +67,7 @@ def brake(bench: Bench) -> Iterator[Row]:
     work, calls = f"A revoked tenant among 5 with {each:,} items each", revoked.usage()["unauthorized"]
     yield Row(f"{work}: its calls", calls, "{:,.0f}", "with stop_after=20, and 16 at a time", "≤", 36)
     revoked.change(token_seconds=None)
-    checked(run.clear("work", "check").wait(TIMEOUT), 5 * each)
+    checked(run.resume("work", "check").wait(TIMEOUT), 5 * each)
     again = sum(account.usage()["served"] for account in accounts) - sum(served)
     yield Row(f"{work}: calls of the next try", again, "{:,.0f}", "the others had finished", "=", each)
 

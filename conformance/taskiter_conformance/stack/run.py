@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -154,6 +155,12 @@ class Run:
         else:
             self.stack.api("POST", f"{self.path}/clear", json=options)
         return self
+
+    def resume(self, *tasks: str) -> Self:
+        """Clear tasks and keep their task state, which from Airflow 3.4 on has to be asked for."""
+        return self.clear(
+            *tasks, **({} if version("apache-airflow-core").startswith("3.3") else {"keep_task_state": True})
+        )
 
     def mark(self, task: str, state: str = "failed") -> Self:
         task_id, map_index = _split(task)

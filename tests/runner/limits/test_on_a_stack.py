@@ -26,7 +26,7 @@ def test_a_revoked_tenant_is_stopped_and_the_next_try_runs_only_its_items(dags, 
         ]
         assert f"so stop_after left {30 - refused} unfinished" in report["error"]
         bad.change(token_seconds=None)
-        run.clear("work", "listed")
+        run.resume("work", "listed")
     for run, bad, good in tried:
         assert run.wait().xcom("listed") == list(range(40))
         assert (bad.usage()["served"], good.usage()["served"]) == (30, 10)
@@ -51,7 +51,7 @@ def test_a_variable_steers_a_running_task_which_says_what_it_waits_for_and_stops
     run.process("work").terminate()
     assert run.wait().xcom("work", "taskiter.report")["state"] == "stopped"
 
-    run.clear("work", "listed")
+    run.resume("work", "listed")
     dags.wait_until(lambda: run.tries["work"] == 2 and "is 0, so nothing starts" in run.log("work", 2))
     assert account.usage()["served"] == 1
     dags.set_variable("token_rate", "100/s")
