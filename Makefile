@@ -19,8 +19,8 @@ READY := $(VENV)/installed
 TOOLS := -r requirements-dev.txt --compile-bytecode
 MORE :=
 IN_TWO := --numprocesses 2 --dist loadfile
-# What a user's type checker would see. One recipe needs the Amazon provider, so test-providers checks it.
-TYPED_DAGS := $(filter-out %/bucket_files.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
+# What a user's type checker would see. test-providers checks the one that needs the Amazon provider. The README's has no types.
+TYPED_DAGS := $(filter-out %/bucket_files.py %/index_a_bucket.py,$(wildcard examples/recipes/*.py tests/typing/*.py))
 LEAN := $(CURDIR)/$(VENV)-providers/lean
 OF_LEAN := tests/providers/test_process_state.py
 MYSQL := .venv-mysql-server

@@ -2,6 +2,14 @@
 Loads a CSV file of any size into PostgreSQL, 500 rows at a time, and sets aside the rows that the database refuses.
 
 It uses the Postgres connection ``dwh``. The file has the columns ``id``, ``name`` and ``cents``.
+
+- With ``batch_size``, ``row`` is a list of up to 500 rows. The key still names one row.
+- One bad row makes the database refuse its whole batch. ``split_failed_batches`` halves that batch until the bad row
+  stands alone, so only that row fails.
+- The statement is an upsert, because a batch may run twice after a crash.
+- ``reuse_hooks=True`` keeps one connection for each thread, so the load uses four. The hook commits each batch.
+- ``do_xcom_push=False`` stores no None for each row. The result is then empty, so count its records.
+- If you need no record of each row, let the source yield whole chunks. That is several times faster with COPY.
 """
 
 import csv

@@ -2,6 +2,11 @@
 Counts the rows of every CSV file under a prefix of an S3 bucket, and copies the readable files to ``archive/``.
 
 It needs the Amazon provider, and uses the AWS connection ``s3``.
+
+- A bucket can change between tries. The file's name is its key, so a new file does not make those after it run again.
+  Its ETag is part of the item, so a file that was overwritten does run again.
+- Each item writes ``S3Hook("s3")`` as it would in any task. The costly client is reused.
+- The provider's own operator does the copying, once for each record of a success.
 """
 
 import csv

@@ -1,4 +1,11 @@
-"""Counts the HTTP statuses in a folder of compressed access logs, with one worker process for each CPU."""
+"""
+Counts the HTTP statuses in a folder of compressed access logs, with one worker process for each CPU.
+
+- Threads would take turns at Python code. ``run_in="process"`` uses every CPU, and a file that crashes or hangs the
+  parser fails alone.
+- The function does not use ``modified``. It is in the item so that a retry reads a changed file again.
+- Airflow takes a ``dict`` annotation for ``multiple_outputs=True``, which would store every status as an XCom.
+"""
 
 import gzip
 import re

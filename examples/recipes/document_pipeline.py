@@ -2,6 +2,17 @@
 Takes each document of a list through four steps: download it, split it, embed its paragraphs, and store them.
 
 It uses the HTTP connections ``library`` and ``model``, and writes one JSON file for each document to a folder.
+
+- To port a mapped task group, change its ``.expand(`` to ``.iterate(``. It becomes one task instance, and each of its
+  tasks a step.
+- A document is stored as soon as its own steps are done. Up to 50 are in flight, and a step's own
+  ``task_concurrency`` bounds that step.
+- ``download`` and ``split`` have ``do_xcom_push=False``, so a document's contents pass in memory.
+- ``embed`` iterates over one document's paragraphs, which a task in a mapped group can't do. Its batches gather
+  paragraphs from several documents, and ``store`` gets its own document's embeddings, in order.
+- The ``retries`` of ``download`` are for each document. A failed document's record names the step that failed.
+- A document with no paragraphs is skipped, so ``summarize`` has ``trigger_rule="none_failed"``.
+- The group's options are in ``.override()``, because type checkers refuse them in ``@task_group(...)``. Both work.
 """
 
 import json

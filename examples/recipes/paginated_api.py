@@ -2,6 +2,13 @@
 Lists the customers of an API page by page, and fetches each one over a single session whose token expires.
 
 It uses the HTTP connection ``crm``: its host is the API's base URL, and its login and password get a token.
+
+- The source runs inside the task, so the first customers are fetched while later pages are still unread.
+- The source and the items both take ``crm()``, so they share one session and one token. When that expires, many items
+  get a 401 at once. The first takes a lock and logs in, and the others use its token.
+- An item fails only if it raises, so the client calls ``raise_for_status()``.
+- ``adaptive=True`` narrows the task when the API answers 429, so 64 is only a ceiling.
+- ``retry_on`` leaves out a 404, which would only fail again. ``tolerated_failures`` lets a few of those pass.
 """
 
 import asyncio

@@ -2,6 +2,10 @@
 Divides the customers of an API between several task instances, which together keep to one rate limit.
 
 It uses the HTTP connection ``crm``.
+
+- Spreading needs to know how many items there are, so ``customer_ids`` is a task here and not a source.
+- The rate limit is for all shares together. ``task_concurrency`` and the resource are for each share.
+- ``total`` reads one sequence, as it would without spreading.
 """
 
 from collections.abc import Iterator

@@ -146,6 +146,7 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     state: State
     started_at: float
     updated_at: float
+    """Both in seconds since 1970."""
     idle_seconds: float = 0.0
     """Where shares are added up, the time between those two in which none was running."""
     start: int
@@ -165,14 +166,19 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     map: ItemMap
     timeline: Timeline
     latency: list[int]
+    """Count ``n`` is of the items that took up to 10^(n/10 - 6) seconds, and more than count ``n - 1`` allows."""
     slowest: list[TimedItem]
     longest_running: list[RunningItem] = []
     unfinished: list[UnfinishedItem] = []
-    """Some of the items that have been read and have no outcome."""
+    """Of the items that have been read and have no outcome, 500 or 40 KB; first those that wait for a retry."""
     causes: list[Cause]
+    """20, and then "Other causes". One line of code makes at most nine, and quoted words add up to ten more."""
     failures: list[Failure]
+    """The first 1,000 or 150 KB, and beyond that the first three of each cause. Shares add up to 5,000."""
     failed_bitmap: bytes
+    """See `failed_bits`. In a live report, past 32 KB compressed, it covers the first 256,000 items."""
     cut: list[str]
+    """Which of ``failures``, ``causes`` and ``failed_bitmap`` are incomplete."""
     not_kept: str | None = None
     """Why outcomes that were stored run again."""
     is_incremental: bool = False

@@ -1,7 +1,7 @@
 """
 What stays of a try, for after a retry or a clear has removed its XComs.
 
-It is in the task state store, which keeps the last `TRIES` of them. docs/formats.md describes it.
+It is in the task state store, which keeps the last `TRIES` of them.
 """
 
 from __future__ import annotations

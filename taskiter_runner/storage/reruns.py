@@ -2,7 +2,7 @@
 How a rerun is asked for: by values in the task state store, written through REST before the task is cleared.
 
 A task that has finished has no checkpoint any more, and its next try can't count on its XComs. So the request then
-comes with a copy of them. The try that takes a request over removes all of this. docs/formats.md describes it.
+comes with a copy of them. The try that takes a request over removes all of this.
 
 A request belongs to the clear that was made for it, which its `Receipt` names. What Airflow gives to go by:
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 
-DAGS = ["../../examples/recipes/bucket_files.py", "../../examples/recipes/batched_load.py"]
+DAGS = [f"../../examples/recipes/{name}.py" for name in ("bucket_files", "batched_load", "index_a_bucket")]
 
 
 def test_bucket_files(s3, dags):
@@ -37,6 +37,20 @@ def test_batched_load(database, dags, tmp_path):
         ("17", "-1", "CheckViolation"),
     ]
     assert database("SELECT count(DISTINCT xmin::text) FROM products")[0][0] < 50  # Transactions.
+
+
+@pytest.mark.needs("initdb")
+def test_index_a_bucket(s3, database, dags):
+    def night(**pages):
+        for name, text in pages.items():
+            hook.load_string(text, name, "manuals", replace=True) if text else hook.delete_objects("manuals", [name])
+        run = dags.trigger("index_a_bucket").wait()
+        return run.xcom("index", "taskiter.report")["counts"]["success"], dict(database("SELECT * FROM pages"))
+
+    (hook := S3Hook("s3")).create_bucket("manuals")
+    database("CREATE TABLE pages (key text PRIMARY KEY, text text)")
+    assert night(a="one", b="it's two", c="three") == (3, {"a": "one", "b": "it's two", "c": "three"})
+    assert night(a="first", c=None) == (1, {"a": "first", "b": "it's two"})
 
 
 @pytest.mark.parametrize(

@@ -58,14 +58,16 @@ def test_paginated_api(dags, account):
 
 
 def test_model_api(dags, account, tmp_path):
-    # The API has room for the budget, and for the calls that a slow machine can bunch up: 4 of at most 110 tokens.
-    api = account("model", budget=1500, budget_seconds=1)
-    words = [number % 10 + 1 for number in range(400)]
-    (path := tmp_path / "texts.txt").write_text("".join("word " * count + "\n" for count in words))
-    dags.trigger("model_api", conf={"path": str(path), "budget": "1,000 tokens per second"}).wait()
+    # The API has room for the budget, and for the calls that a slow machine can bunch up: 8 of at most 110 tokens.
+    apis = [account(f"model_{tenant}", budget=2000, budget_seconds=1) for tenant in "ab"]
+    words = [number % 10 + 1 for number in range(800)]
+    rows = [f"{'ab'[number // 400]},{'word ' * count}" for number, count in enumerate(words)]
+    (path := tmp_path / "texts.csv").write_text("\n".join(["tenant,text", *rows]))
+    dags.set_variable("token_budget", "1,000 tokens per second")
+    dags.trigger("model_api", conf={"path": str(path)}).wait()
     saved = map(json.loads, (tmp_path / "texts.embeddings.jsonl").read_text().splitlines())
-    assert list(saved) == [{"line": line, "embedding": [count]} for line, count in enumerate(words, 1)]
-    assert (api.usage()["tokens"], api.usage()["refused"]) == (2200, 0)
+    assert list(saved) == [{"row": row, "embedding": [count]} for row, count in enumerate(words, 1)]
+    assert [(api.usage()["tokens"], api.usage()["refused"]) for api in apis] == [(2200, 0)] * 2
 
 
 def test_document_pipeline(dags, account, library, tmp_path):

@@ -1,4 +1,34 @@
-"""What a seed stands for."""
+"""
+What a seed stands for. The faults that are no signal:
+
+- timeout: The alarm of ``execution_timeout``, brought forward.
+- mark-failed, clear: Through the REST API.
+- upstream-cleared: An instance of a mapped upstream is cleared and loses its value: of the input at the moment
+  ``input``, and else of a ``.partial()`` argument that each item reads. The value is back before the task gets its
+  next chunk, or only after the try. Chunks hold two values.
+- too-large: Status 413, as nginx sends it: for every write above a limit of 20 to 98 KB, or for the next 1 to 40
+  writes of a checkpoint's rows however small. Results have 20 KB each, on the default XCom backend.
+- api-errors: Status 500 for the next 1 to 40 requests.
+- outage: Every connection is dropped for 0.5 to 7 s, heartbeats included.
+- lost-reply: The server acts on the next 1 to 40 requests, and its replies are dropped.
+
+The moments:
+
+- input: Reading its items.
+- fingerprint: Reading a mapped upstream that is a ``.partial()`` argument.
+- mid-item: In a chosen item, while the others go on.
+- mid-write: Writing a checkpoint, which has landed or not.
+- after-last: Pushing its result, marking the checkpoint finished, reporting its success, or cleaning up.
+
+In a group, over twice as many items are in flight as ``work`` can run, so a fault finds some between these steps:
+
+- first: Its value is stored.
+- side: In some plans. It takes the value of ``first``, and is plain, batched or iterates over that value.
+- carry: It has ``do_xcom_push=False``, and hands ``work`` a value that can't be serialized.
+- work: What the whole task is in other plans, with the same kinds, failures, batches and resources.
+- last: In some plans. It joins ``work`` and ``side``, which then run side by side. Without it, ``side`` comes before
+  ``carry``.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,36 @@
 """
-The invariants. Those that involve time are judged at the default options.
+The invariants. Items, sources and resources note their starts and ends, and a proxy sees every request.
 
-The only time that is not counted against a task is time measured to be someone else's: a write that the
-API has not answered, and a thread that the machine gave no CPU.
+- The result: Every value is what a clean run gives for the present input, and comes from an execution that finished.
+  None is from before a clear of the finished task, an upstream's second run, or a rerun that chose its item.
+- The records: In the end, each has its item's key, state and try, and a failure has its input and error. After a try
+  that did not succeed, they can be read and claim no false success. If that try had the time and the API, they hold
+  every item that its checkpoint does.
+- Sources and resources: None is closed twice, or under a running item before a stop. Each that was opened is closed,
+  unless the task itself got SIGKILL.
+- No false success: A stopped try never sends a success to the API.
+- Repeats: No item runs again if a rerun did not choose it, if the server took its checkpoint, or if it finished over
+  2 s before the fault. After a signal that can be caught, no more run again than can have been in flight, and those
+  of the last 0.1 s if the task had a child process, as a group with a step in worker processes has.
+- A group's steps: Each gets the values of the right steps, in order, for its own item, and none that is out of date
+  or was cut short. The rule for repeats holds for each stored step, and ``carry`` runs again only where ``work`` may.
+  A keyed item that has moved starts anew unless all its steps have ended.
+- Writes: None is above 200,000 bytes. One that was refused is not repeated as it was, and does not fail the try.
+  Under a limit every finished item gets a checkpoint, and otherwise each that finished after the last refusal does.
+- A cleared upstream: The try succeeds, or its log says which upstream changed. The result shows any value that was
+  lost or doubled, in that try or in an outcome that a retry kept.
+- on_kill(): It ran at most once for each item, and it did run for the item that was held.
+- The stop: The task's process is gone within 3 s, and at most one call a slot started after its SIGTERM handler or an
+  ``on_kill()`` had run.
+- Nothing is left: No process; and after success no checkpoint, none of its objects and no request for a rerun, except
+  as the documented limits allow, or where writes landed late.
+
+The times are the default options. A busy machine does not widen them by a margin: only time that was measured to be
+someone else's is taken off. That is, from the 2 s, the time that a checkpoint write waited for the API; and from the
+3 s, the longest that Linux reports one of the task's threads waiting for a CPU, and after a timeout also the wait for
+the API to take the failure. A resource may stay open if such a thread waited for 0.3 s, the time that each stage of
+closing has. Repeats are not judged where the task warned that a failed request or a cleared instance kept it from
+reading its checkpoint or its upstream, nor once the removal of a checkpoint has landed late.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What a case is made of."""
+"""
+What a case is made of: a function that runs in the task, with a `Probe`, and one that runs in the suite, with a `Job`.
+
+They wait for each other through named marks. The job's proxy stands between the supervisor and the API server.
+"""
 
 from __future__ import annotations
 

@@ -35,6 +35,10 @@ class Deployment:
     """
     Airflow in a temporary home, running for the length of a ``with`` block.
 
+    It ignores the caller's ``AIRFLOW*`` variables, and a janitor removes its processes and folders even if the caller
+    is killed. ``[workers] execution_api_timeout`` is Airflow's own 5 s, so that a request that is too slow shows. On
+    SQLite its API server writes REST's audit log on a thread, as Airflow's own way can deadlock with a task's write.
+
     :param components: Which of ``api-server``, ``scheduler``, ``dag-processor`` and ``triggerer`` run.
     :param config: Airflow options, named ``section.key``. ``{home}`` in a value stands for the stack's home.
     :param env: More environment variables for every process.

@@ -1,4 +1,4 @@
-"""A checkpoint's header: the manifest of its streams, and what their outcomes rest on. docs/formats.md describes it."""
+"""A checkpoint's header: the manifest of its streams, and what their outcomes rest on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The manifests of a result, a handle and an account, which list segments. docs/formats.md describes them."""
+"""The manifests of a result, a handle and an account, which list segments."""
 
 from __future__ import annotations
 

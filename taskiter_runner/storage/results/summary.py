@@ -1,4 +1,4 @@
-"""The manifest that a share of a spread task leaves for the collector. docs/formats.md describes it."""
+"""The manifest that a share of a spread task leaves for the collector."""
 
 from __future__ import annotations
 

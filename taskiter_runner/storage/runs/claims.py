@@ -1,6 +1,6 @@
 """
 A claim: the Variable in which one try of an incremental task says that it has begun, which keys it may have changed
-in the world outside, and how it has ended. docs/formats.md describes it.
+in the world outside, and how it has ended.
 
 Variables are all that Airflow keeps beyond a run's deletion or a clear, and they have no compare-and-set. So each try
 writes only its own, each time under a new key, and writes the first before it lists those of the others. Of two tries
