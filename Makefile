@@ -31,15 +31,15 @@ METAPACKAGE := apache-airflow>=$(basename $(AIRFLOW)).0a0,<=$(AIRFLOW)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install providers demo smoke bench lint clean
-.PHONY: test test-long test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
+.PHONY: test test-e2e test-conformance test-chaos test-install test-distributed test-providers test-ui test-mysql
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(IN_TWO) -m "not long" $(ARGS)
+	$(BIN)/python -m pytest $(IN_TWO) -m "not e2e" $(ARGS)
 
-test-long: $(READY)
-	$(BIN)/python -m pytest $(IN_TWO) -m long $(ARGS)
+test-e2e: $(READY)
+	$(BIN)/python -m pytest $(IN_TWO) -m e2e $(ARGS)
 
 test-conformance: $(READY)
 	$(BIN)/python -m pytest $(IN_TWO) tests/conformance --ignore tests/conformance/chaos $(ARGS)
@@ -72,9 +72,9 @@ test-ui:
 
 # Airflow's MySQL driver is compiled as it is installed, so only this target asks for it.
 test-mysql: $(READY) $(MYSQL)/bin/mysqld
-	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/requirements-mysql.txt
+	$(UV) pip install --quiet --python $(VENV) -r tests/runner/storage/databases/requirements-mysql.txt
 	PATH="$(CURDIR)/$(MYSQL)/bin:$$PATH" $(BIN)/python -m pytest --database mysql \
-		tests/runner/storage tests/runner/hooks/test_mysql.py $(ARGS)
+		tests/runner/storage/databases tests/runner/items/hooks/test_mysql.py $(ARGS)
 
 # Whether a release works at all, in a small environment that is quick to make.
 smoke:

@@ -5,11 +5,10 @@ import json
 import os
 import shutil
 import tempfile
-from pathlib import Path
 
 import pytest
 
-from taskiter_conformance.stack import Run, Stack, find_program
+from taskiter_conformance.stack import Run, Stack, dag_files_in, find_program
 
 # Before anything imports Airflow, so that no test can reach the developer's own.
 _HOME = tempfile.TemporaryDirectory(prefix="taskiter-pytest-")
@@ -17,19 +16,8 @@ for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "_AIRFL
     del os.environ[_name]
 os.environ.update(AIRFLOW_HOME=_HOME.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
-# The Makefile has other targets for these, and for the tests that are marked long.
+# These need an environment of their own, or start many Airflows. The Makefile has a target for each.
 collect_ignore = ["conformance", "distributed", "providers", "release", "runner/ui"]
-_LONG = (
-    *("docs", "recipes", "runner/hooks", "runner/operators", "runner/policy", "runner/report", "runner/resuming"),
-    *("runner/spread", "runner/storage", "runner/stress", "runner/upgrading"),
-    *("runner/define/test_lineage.py", "runner/e2e/test_cleared.py", "runner/sources/test_with_an_api.py"),
-    *("runner/records/test_example.py", "runner/records/test_reruns.py", "differential/test_generated.py"),
-    *("runner/sources/test_combined.py", "runner/sources/test_resources.py", "comms/test_starts.py"),
-    "differential/test_own_threads.py",
-    *("runner/records/test_rerun_clears.py", "differential/test_own_process.py", "differential/test_own_threads.py"),
-    *("differential/test_policies.py", "differential/test_services_and_waits.py", "differential/test_subprocesses.py"),
-    *("differential/test_task_groups.py", "runner/groups/test_on_a_stack.py", "runner/limits"),
-)
 
 
 def pytest_addoption(parser):
@@ -41,7 +29,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "e2e: runs a real Airflow; set on every test that uses the stack fixture")
     config.addinivalue_line("markers", "each_airflow: a test of the tab that CI also runs on the newer Airflow")
-    config.addinivalue_line("markers", "long: for make test-long; set on the end-to-end tests of some folders")
     config.addinivalue_line("markers", "needs(*programs): skipped unless these programs are installed")
     config.add_cleanup(_HOME.cleanup)
 
@@ -49,8 +36,6 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "stack" in item.fixturenames:
         item.add_marker("e2e")
-        if any(item.path.is_relative_to(Path(__file__).parent / each) for each in _LONG):
-            item.add_marker("long")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -79,9 +64,8 @@ def stack(request):
 
 @pytest.fixture(scope="module")
 def dags(request, stack):
-    """The stack, holding exactly the files that the test module lists in ``DAGS``."""
-    patterns = request.module.DAGS
-    files = {}
+    """The stack, holding exactly the Dag files that stand in the test module, and those that it lists in ``DAGS``."""
+    patterns, files = getattr(request.module, "DAGS", []), dag_files_in(request.path)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found = [path for path in request.path.parent.glob(pattern) if path.is_file()]
         assert found, f"DAGS names {pattern!r}, which matches no file beside {request.path}"

@@ -1,4 +1,4 @@
-"""Keeps a table in line with a bucket. It uses the connections ``s3`` and ``dwh``, and a table ``pages (key, text)``."""
+"""Keeps a table in line with a bucket. It uses the connections ``s3`` and ``dwh``, and ``pages (key, text)``."""
 
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from airflow.providers.postgres.hooks.postgres import PostgresHook

@@ -4,9 +4,9 @@ Giving each item its own of the settings that providers and their libraries keep
 A module is adapted when it is imported into a process that iterates. Code that has no owner, such as the Dag file or a
 resource, uses the library's own settings, and each item starts from those.
 
-These were searched for such state: cncf-kubernetes 12.0.0, google 22.8.0, amazon 9.39.0, microsoft-azure 15.3.1 and sftp
-7.0.0. None was found in standard 1.22.1, http 6.4.1, common-sql 3.2.1, postgres 7.1.2, mysql 6.7.1, snowflake 6.20.0,
-databricks 7.23.0, ssh 7.0.1 or docker 4.6.1.
+These were searched for such state: cncf-kubernetes 12.0.0, google 22.8.0, amazon 9.39.0, microsoft-azure 15.3.1 and
+sftp 7.0.0. None was found in standard 1.22.1, http 6.4.1, common-sql 3.2.1, postgres 7.1.2, mysql 6.7.1, snowflake
+6.20.0, databricks 7.23.0, ssh 7.0.1 or docker 4.6.1.
 """
 
 from __future__ import annotations

@@ -7,9 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from taskiter_conformance.stack import in_dag_file
 from taskiter_runner.task.spread.dealing import in_runs
-
-DAGS = "dags/across_workers.py"
 
 pytestmark = [pytest.mark.needs("initdb", "redis-server"), pytest.mark.timeout(600)]
 
@@ -37,8 +36,71 @@ def test_the_server_lacks_the_package(stack, component):
     assert "No module named 'taskiter_runner'" in answer.stderr
 
 
+if in_dag_file():
+    import os
+    import time
+    from pathlib import Path
+
+    from airflow.sdk import dag, get_current_context, task
+    from airflow.sdk.exceptions import AirflowRuntimeError
+    from airflow.sdk.execution_time import task_runner
+    from pydantic import BaseModel
+
+    ITEMS, SHARES = 2000, 4
+    FOLDER = Path(os.environ["AIRFLOW_HOME"])
+
+    def note(kind, index):
+        with (FOLDER / kind).open("a") as file:
+            file.write(f"{index} {os.environ['WORKER']}\n")
+
+    class NoSuchRequest(BaseModel):
+        type: str = "NoSuchRequest"
+
+    @dag
+    def supervisors():
+        @task
+        def ask(x):
+            try:
+                task_runner.SUPERVISOR_COMMS.send(NoSuchRequest())
+            except AirflowRuntimeError:  # A stock supervisor never answers.
+                return f"{os.environ['WORKER']} answered"
+
+        @task
+        def joined(*answers):
+            return [answer for (answer,) in answers]
+
+        joined(*(ask.override(task_id=name, queue=name).iterate(x=[1]) for name in ("first", "second")))
+
+    supervisors()
+
+
 def test_each_worker_loads_the_entry_point_and_the_patched_supervisor(workers, dags):
     assert dags.trigger("supervisors").wait().xcom("joined") == ["first answered", "second answered"]
+
+
+if in_dag_file():
+
+    @dag
+    def killed_midway():
+        @task
+        def numbers():
+            return list(range(ITEMS))
+
+        # An item's success callback fires once its outcome is stored.
+        @task(task_concurrency=1, retries=1, on_success_callback=lambda context: note("stored", context["ti"].index))
+        def square(x):
+            note("started", x)
+            while x >= ITEMS // 2 and not (FOLDER / "go_on").exists():
+                time.sleep(0.1)
+            return [get_current_context()["ti"].index, x * x]
+
+        @task
+        def listed(values):
+            return list(values)
+
+        listed(square.spread(across=SHARES).iterate(x=numbers()))
+
+    killed_midway()
 
 
 def test_the_shares_of_a_killed_worker_resume_on_the_other(workers, dags):

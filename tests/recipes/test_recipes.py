@@ -1,4 +1,4 @@
-"""tests/providers/test_recipes.py runs the two that need S3 and PostgreSQL, and tests/runner/records the chain."""
+"""tests/providers runs the two that need S3 and PostgreSQL, and tests/runner/storage/records the chain."""
 
 import gzip
 import json

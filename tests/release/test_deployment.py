@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from taskiter_conformance.stack import Stack, copy_environment
+from taskiter_conformance.stack import Stack, copy_environment, in_dag_file
 
 pytestmark = pytest.mark.needs("uv")
 
-DAGS = ["dags/orders.py", "dags/comms.py"]
+DAGS = "dags/comms.py"
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,30 @@ def test_the_scheduler_and_the_api_server_lack_the_package(stack):
     for component in ("scheduler", "api-server"):
         probe = stack.spawn("probe", stack.python[component], "-c", "import taskiter_runner", stderr=subprocess.PIPE)
         assert b"No module named 'taskiter_runner'" in probe.communicate()[1]
+
+
+if in_dag_file():
+    import inspect
+
+    from airflow.sdk import dag, task
+
+    import comms
+
+    @dag
+    def orders():
+        @task(retries=1, task_concurrency=2, queue="shop")
+        def price(order, ti=None):
+            if order == 2 and ti.try_number == 1:
+                raise ValueError("the first try fails")
+            return [comms.greet(order), ti.try_number]
+
+        @task
+        def collect(prices):
+            return {"prices": list(prices), "read by": inspect.getfile(type(prices))}
+
+        collect(price.iterate(order=[1, 2, 3]))
+
+    orders()
 
 
 def test_an_iterated_task_is_scheduled_and_retried(runs):

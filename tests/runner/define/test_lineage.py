@@ -4,10 +4,9 @@ import json
 
 import pytest
 
+from taskiter_conformance.stack import in_dag_file
 from taskiter_runner.sdk import lineage
 from taskiter_runner.sdk.assets import AssetEvents
-
-DAGS = "dags/lineage.py"
 
 
 @pytest.fixture
@@ -31,11 +30,48 @@ def names(datasets):
     return [each["name"] for each in datasets]
 
 
+if in_dag_file("lineage.py"):
+    import os
+    from pathlib import Path
+
+    from airflow.providers.standard.operators.bash import BashOperator
+    from airflow.sdk import DAG, Asset, BaseOperator, ObjectStoragePath, task
+
+    from taskiter_runner import ItemPolicy
+
+    class Copy(BaseOperator):
+        def __init__(self, *, table, **kwargs):
+            super().__init__(**kwargs)
+            self.table = table
+
+        def execute(self, context):
+            if self.table == "flaky" and context["ti"].try_number == 1:
+                raise ConnectionError
+
+        def get_openlineage_facets_on_complete(self, task_instance):
+            from airflow.providers.openlineage.extractors import OperatorLineage
+            from openlineage.client.event_v2 import Dataset
+            from openlineage.client.facet_v2 import documentation_dataset
+
+            if self.table == "opaque":
+                raise ValueError("no lineage for this one")
+            facets = {"documentation": documentation_dataset.DocumentationDatasetFacet(description="everything")}
+            return OperatorLineage(inputs=[Dataset("db", self.table)], outputs=[Dataset("db", "all", facets=facets)])
+
+    with DAG("lineage_retried"):
+        Copy.partial(task_id="work", retries=1).iterate(table=["steady", "flaky", "opaque"])
+
+
 def test_lineage_has_the_datasets_of_items_kept_from_an_earlier_try(emitted):
     _, event = emitted("lineage_retried", "work", "work")
     assert (event["eventType"], names(event["inputs"])) == ("COMPLETE", ["flaky", "steady"])
     [output] = event["outputs"]
     assert (output["name"], output["facets"]["documentation"]["description"]) == ("all", "everything")
+
+
+if in_dag_file("lineage.py"):
+    with DAG("lineage_spread"):
+        Copy.partial(task_id="work").spread(across=2).iterate(table=["a", "b"])
 
 
 def test_the_collector_has_the_datasets_of_all_shares(emitted):
@@ -44,9 +80,27 @@ def test_the_collector_has_the_datasets_of_all_shares(emitted):
     assert (names(event["inputs"]), names(event["outputs"])) == (["a", "b"], ["all"])
 
 
+if in_dag_file("lineage.py"):
+    with DAG("lineage_of_hooks"):
+
+        @task(item_policy=ItemPolicy(run_in="process"), task_concurrency=1)
+        def work(name):
+            with ObjectStoragePath(f"file://{Path(os.environ['AIRFLOW_HOME'], name)}").open("w") as file:
+                file.write(name)
+
+        work.iterate(name=["one.txt", "two.txt"])
+
+
 def test_lineage_has_what_hooks_wrote_in_worker_processes(emitted):
     _, event = emitted("lineage_of_hooks", "work")
     assert [name.rpartition("/")[2] for name in names(event["outputs"])] == ["one.txt", "two.txt"]
+
+
+if in_dag_file("lineage.py"):
+    with DAG("lineage_of_bash"):
+        BashOperator.partial(task_id="work").iterate_kwargs(
+            [{"bash_command": "true", "outlets": [Asset(f"file://host/{name}")]} for name in "ab"], strict=False
+        )
 
 
 def test_an_operator_with_an_extractor_gets_no_complaint_and_keeps_its_name(emitted):

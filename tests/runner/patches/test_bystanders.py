@@ -2,7 +2,7 @@
 
 import pytest
 
-DAGS = "dags/bystander.py"
+from taskiter_conformance.stack import in_dag_file
 
 
 @pytest.fixture(scope="module")
@@ -10,6 +10,22 @@ def seen(dags):
     run = dags.trigger("bystander", held=True)
     run.execute("work").wait()
     return run.xcom("work")
+
+
+if in_dag_file():
+    import gc
+    import sys
+
+    from airflow.sdk import DAG, task
+
+    with DAG("bystander"):
+
+        @task(multiple_outputs=False)
+        def work():
+            ours = sorted(name for name in sys.modules if name.startswith("taskiter_"))
+            return {"collectable": len(gc.get_objects()), "frozen": gc.get_freeze_count(), "modules": ours}
+
+        work()
 
 
 def test_a_full_collection_in_a_task_passes_over_what_it_inherited(seen):

@@ -3,11 +3,8 @@
 import pytest
 
 from taskiter_conformance.proxy import Fault, Proxy
-from taskiter_conformance.stack import Stack
+from taskiter_conformance.stack import Stack, in_dag_file
 
-pytestmark = pytest.mark.long
-
-DAGS = "dags/wiped.py"
 BACKEND = "airflow.providers.common.io.state_store.backend.StateStoreObjectStorageBackend"
 
 
@@ -15,6 +12,30 @@ BACKEND = "airflow.providers.common.io.state_store.backend.StateStoreObjectStora
 def stack():
     with Stack(components=["api-server"], config={"state_store.clear_on_success": True}) as stack:
         yield stack
+
+
+if in_dag_file():
+    import os
+    from pathlib import Path
+
+    from airflow.sdk import DAG, task
+
+    with DAG("wiped"):
+
+        @task(retries=2, task_concurrency=1)
+        def work(x, ti, task_state_store):
+            with Path(os.environ["AIRFLOW_HOME"], f"{ti.run_id}.items").open("a") as file:
+                file.write(f"{ti.try_number}:{x} ")
+            task_state_store.set("own", x)
+            if (ti.try_number, x) == (1, "b"):
+                raise ValueError("the first try fails")
+            return x.upper()
+
+        @task
+        def read(values):
+            return list(values)
+
+        read(work.iterate(x=["a", "b"]))
 
 
 @pytest.mark.parametrize("has_backend", [False, True], ids=["in the database", "in a worker's backend"])

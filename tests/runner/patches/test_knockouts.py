@@ -12,8 +12,6 @@ from taskiter_runner.patches.table import PATCHES
 from taskiter_runner.sdk import features
 from taskiter_runner.sdk.features import ITERATION
 
-pytestmark = pytest.mark.long
-
 ROWS = [row for row in PATCHES if row.is_for_this_airflow]
 ALONE = {row.name: [row] for row in ROWS}
 TOGETHER = {

@@ -10,12 +10,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from taskiter_conformance.stack import Stack
+from taskiter_conformance.stack import Stack, in_dag_file
 from taskiter_runner.cli import main
 from taskiter_runner.report.overview import fetch
 from taskiter_runner.report.rest import Task
 
-DAGS = "dags/reported.py"
 FAILED = sorted([*range(7, 200, 20), 150])
 
 
@@ -65,6 +64,60 @@ def report(stack, capsys, monkeypatch):
         return code, *capsys.readouterr()
 
     return command
+
+
+if in_dag_file("reported.py"):
+    import asyncio
+    import logging
+    import sys
+    import time
+
+    import structlog
+    from airflow.sdk import Variable, dag, task
+    from airflow.sdk.log import mask_secret
+
+    from taskiter_runner import ItemPolicy
+
+    @dag
+    def mixed():
+        @task(task_concurrency=4, item_policy=ItemPolicy(label="user {n}"))
+        def fetch(n):
+            if n == 150:
+                mask_secret("swordfish-" + str(n))
+                raise PermissionError(f"the key swordfish-{n} was refused")
+            if n % 20 == 7:
+                raise LookupError(f"no user {n}")
+            return n
+
+        @task(task_concurrency=8, item_policy=ItemPolicy(label="{n}%s"))
+        def talk(n):
+            print("printed", n, "a\nsecond line", n)
+            print("complained", n, file=sys.stderr)
+            logging.getLogger("mine").info("logged %d", n)
+            structlog.get_logger().info(f"structured {n}")
+
+        @task(task_concurrency=8)
+        async def murmur(n):
+            await asyncio.to_thread(print, "from a thread", n)
+            print("unfinished", n, end="")
+
+        @task(retries=1)
+        def flaky(n, ti):
+            if n == 3 and ti.try_number == 1:
+                raise ValueError("not yet")
+            return n
+
+        @task
+        def plain():
+            pass
+
+        fetch.iterate(n=range(200))
+        talk.iterate(n=range(40))
+        murmur.iterate(n=range(20))
+        flaky.iterate(n=range(5))
+        plain()
+
+    mixed()
 
 
 def test_the_log_opens_and_sums_up_without_a_line_per_item(runs):
@@ -133,6 +186,20 @@ def test_an_item_shows_what_a_backend_leaves_within_reach(runs, stack, capsys, m
     assert ("the key *** was refused" in text, "swordfish-150" in text) == (True, False)
 
 
+if in_dag_file("reported.py"):
+
+    @dag
+    def spread():
+        @task
+        def split(n):
+            if n in (0, 27):
+                raise ValueError(f"no {n}")
+
+        split.spread(across=3).iterate(n=range(30))
+
+    spread()
+
+
 def test_the_shares_of_a_spread_task_add_up(runs, report):
     whole = json.loads(report(runs("spread"), "split", "--json")[1])
     assert (whole["task_state"], whole["failed_indexes"]) == ("failed", [0, 27])
@@ -143,6 +210,19 @@ def test_the_shares_of_a_spread_task_add_up(runs, report):
     assert (last["report"]["own"]["count"], last["failed_indexes"]) == (10, [27])
     times = [(each["number"], each["done"], each["seconds"] > 0) for each in whole["report"]["shares"]]
     assert times == [(number, 10, True) for number in range(3)]
+
+
+if in_dag_file("reported.py"):
+
+    @dag
+    def private():
+        @task
+        def secret(n):
+            return n
+
+        secret.iterate(n=range(3))
+
+    private()
 
 
 def test_the_command_says_why_it_has_nothing_to_show(runs, report, monkeypatch):
@@ -169,6 +249,22 @@ def test_the_tabs_routes_need_a_login_and_permission_on_the_dag(runs, stack, rou
     assert status("private", "secret", None) == 401
     assert status("private", "secret", "viewer") == 403
     assert status("private", "secret", "admin") == status("mixed", "fetch", "viewer") == 200
+
+
+if in_dag_file("reported.py"):
+
+    @dag(tags=["steered"])
+    def waiting():
+        @task(retries=1, retry_delay=3600, task_concurrency=1)
+        def gated(n):
+            while n == 3 and Variable.get("gate", "shut") == "shut":
+                time.sleep(0.1)
+            if n == 4:
+                raise ValueError("always")
+
+        gated.iterate(n=range(5))
+
+    waiting()
 
 
 def test_a_task_can_be_followed_through_its_run_its_wait_for_a_retry_and_a_clear(dags, report, monkeypatch):
