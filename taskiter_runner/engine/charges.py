@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from taskiter_runner.core.block import Block, Charge, Slice
 from taskiter_runner.core.errors import message_of
+from taskiter_runner.core.keys import digest_of
 from taskiter_runner.core.policy import ItemPolicy, Limit, rate_unit
 from taskiter_runner.core.signature import Signature
 from taskiter_runner.engine.windows import Meter
 from taskiter_runner.sdk.isolation import own_copy
+from taskiter_runner.sdk.masking import is_sensitive
 
 log = logging.getLogger("taskiter")
 
@@ -46,6 +49,8 @@ class Charges:
         common: Collection[str] = (),
     ) -> None:
         self.pers = policy.pers
+        self._secret = {per for per in self.pers if any(map(is_sensitive, re.findall(r"\w+", per)))}
+        """Those that name the likes of ``api_key``. A value is shown, so for these it is a digest."""
         self._policy = policy
         self._shared, self._copy_shared, self._common = dict(shared), copy_shared, common
         self._functions = [limit.cost for limit in policy.limits]
@@ -105,7 +110,8 @@ class Charges:
         names, values = ChainMap(arguments, self._shared) if self._shared else arguments, []
         for per in self.pers:
             try:
-                values.append(per.format_map(names))
+                value = per.format_map(names)
+                values.append(f"***~{digest_of(value)}" if per in self._secret else value)
             except Exception as error:
                 cause = f"{type(error).__name__}: {message_of(error)}"
                 raise BadPer(f"the per {per!r} of a Limit can't be made from this item ({cause})") from None

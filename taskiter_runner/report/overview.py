@@ -197,7 +197,7 @@ async def _add_shares(overview: Overview, rest: Rest, found: TaskTry) -> None:
 
     overview.notes += [note for each in shares for note in _settle_share(each)][:5]
     if others := sum(bool(each.report) for each in shares) - len(reports):
-        overview.notes.append(f"Left out: {plural(others, 'share')} that ran over an input of another length.")
+        overview.notes.append(f"Left out: {plural(others, 'share')} that ran over another input.")
     overview.report = whole = _sum_of(found, _STATES.get(state, "failed"))
     at_work = [each.instance["state"] == "running" for each in (*shares, found.own) if each]
     overview.status = "waiting" if state == "running" and not any(at_work) else whole.state

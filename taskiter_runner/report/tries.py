@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import zlib
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -49,11 +50,17 @@ class TaskTry:
 
     @property
     def reported(self) -> list[tuple[InstanceTry, Report]]:
-        """Those with a report over an input as long as the latest, in index order."""
-        pairs = [(each, each.report) for each in self.runners if each.report]
-        newest = max((report for _, report in pairs), key=lambda report: report.started_at, default=None)
-        same = [(each, report) for each, report in pairs if newest and report.total == newest.total]
-        return sorted(same, key=lambda pair: pair[1].start)
+        """Those with a report over the latest input, as far as their indexes show, in index order."""
+        pairs = sorted(
+            ((each, each.report) for each in self.runners if each.report), key=lambda pair: -pair[1].started_at
+        )
+        same, taken = [], 0
+        for each, report in pairs:
+            own = int.from_bytes(zlib.decompress(report.own.bitmap), "little") if report.own else 0
+            if report.total == pairs[0][1].total and not own & taken:
+                same.append((each, report))
+                taken |= own
+        return sorted(same, key=lambda pair: (pair[1].start, pair[1].share or 0))
 
     def is_left_alone(self, share: InstanceTry) -> bool:
         """Say whether it had ended before another share was last scheduled again, for a retry or after a clear."""

@@ -16,9 +16,9 @@ ERROR_LENGTH = 500
 # PostgreSQL's JSON holds neither NUL nor half a surrogate pair, and a terminal would obey the other controls.
 _UNFIT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _HARMLESS = re.compile(
-    r"""secretar(?:y|ies|iat)(?![a-z]) | tokeni[sz](?:er|ation)
-        | (?:max|min|num|(?<![a-z])n|total|input|output|prompt|completion|reasoning) [_-]? (?:new[_-]?)? tokens
-        | tokens? [_-]? (?:count|limit|budget|usage|used|per[_-])""",
+    r"""(?<![a-z]) (?: secretar(?:y|ies|iat) | tokeni[sz]er
+        | (?:max|min|num|n|total|input|output|prompt|completion|reasoning) [_-]? (?:new[_-]?)? tokens
+        | tokens? [_-]? (?:count|limit|budget|usage) | ^ tokens [_-]? (?:used|per) ) (?![a-z])""",
     re.VERBOSE | re.IGNORECASE,
 )
 _ESCAPE = re.compile(r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})""")

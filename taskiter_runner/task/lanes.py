@@ -17,7 +17,7 @@ from taskiter_runner.core.extent import Extent
 from taskiter_runner.core.graph import RETURN_KEY
 from taskiter_runner.core.look_ahead import LookAhead
 from taskiter_runner.core.outcome import Outcome, StepCounts
-from taskiter_runner.core.outcome_block import SKIPPED, SUCCESS, OutcomeBlock
+from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS, OutcomeBlock
 from taskiter_runner.core.policy import Rate, failures_allowed, is_percentage, label_fields, parse_rate, seconds
 from taskiter_runner.core.wait import MAX_WAITS, Wait
 from taskiter_runner.engine.admission import Admission
@@ -156,6 +156,7 @@ class Lanes:
             for stage, row in zip(self._stages, steps, strict=False):
                 stage.counts.skipped += row.state == SKIPPED
                 stage.counts.kept += row.state == SUCCESS
+                stage.counts.failed += row.state == FAILED
 
     # -- Widths and rates
 

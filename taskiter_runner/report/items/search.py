@@ -69,7 +69,7 @@ class Search:
         if entry.own_key is None or not self.words:
             return False
         key = str(entry.own_key)
-        return key.lower() == self.text.strip().lower() or (is_altered(key) and identity_of(key) == self._digest)
+        return key == self.text.strip() or (is_altered(key) and identity_of(key) == self._digest)
 
     def has_words(self, entry: Entry) -> bool:
         names = (

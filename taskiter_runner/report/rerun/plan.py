@@ -78,6 +78,8 @@ class Plan:
     is_paused: bool = False
     clears_renew_id: bool = False
     step: str | None = None
+    mark: str | None = None
+    """What to say of a collector that was marked as a success."""
 
     @property
     def chosen(self) -> int:
@@ -132,7 +134,7 @@ class Plan:
             )
         elif marked:
             said.append(f"{self.name} was marked as a success. That mark goes: it turns failed if these items fail.")
-        return said
+        return [*said, self.mark] if self.mark else said
 
 
 async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool) -> Plan:
@@ -175,6 +177,9 @@ async def make_plan(rest: Rest, task: Task, choice: Choice, *, downstream: bool)
     others = [each for each in cleared if each["task_id"] != own[0]["task_id"]]
     plan = Plan(name, parts, body, others, collector, await rest.is_paused(task), await rest.clears_renew_id())
     plan.step = choice.step
+    is_green = any((each["task_id"], each["state"]) == (collector, "success") for each in others)
+    if is_green and any(each["state"] == "failed" for each in instances):
+        plan.mark = f"{name} was marked as a success. That mark goes: it turns failed unless every share then succeeds."
     to_clear = [part for part in parts if part.request and part.instance["state"] in ENDED]
     if plan.is_paused and not plan.clears_renew_id and not all(part.is_clear_number_known for part in to_clear):
         raise Refused(
