@@ -107,6 +107,8 @@ class Block(Columnar):
     """It would fail any batch that it is in."""
     stored_rows: list[int | None] = []
     """The row of the ledger that earlier tries have left for it."""
+    has_failed: list[bool | None] = []
+    """That row is of a failure."""
     is_restored: list[bool | None] = []
     """Its source no longer gives it, so it was made from that row."""
     kept_steps: list[Any] = []
@@ -166,6 +168,13 @@ class Slice(msgspec.Struct, gc=False):
     retries: int = 0
     """How many of the step's own it has used."""
     charge: Charge | None = None
+
+    def has_failed_before(self, offset: int) -> bool:
+        """Say whether one of its items has, in an earlier try or run. The calls of a step that iterates never have."""
+        if self.members:
+            member = self.members[offset]
+            return member.position is None and bool(member.flight.item.has_failed_before(0))
+        return bool(self.block.has_failed and self.block.has_failed[self.positions[offset]])
 
     def part(self, offsets: Sequence[int]) -> Slice:
         """Return a slice of some of its items."""

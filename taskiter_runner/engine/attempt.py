@@ -10,7 +10,7 @@ A step is a blocking `call` or, if `awaits` says so, a coroutine, `wait`: an asy
 over to Airflow to wait for. Whoever drives the attempt runs the step where it belongs, and gives the time. The rules:
 
 - Only time inside steps counts towards the timeout, so no wait for a slot, a permit or a thread does.
-- An attempt that ``fail_fast`` or ``stop_after`` keeps from starting has no outcome, or that of the attempt before it.
+- An attempt that is kept from starting has no outcome. If ``fail_fast`` does that, it has that of the attempt before.
 - A child that the step has forked ends where the step does, or it would answer for this item and go on to others.
 - Once the stop flag is set, no step begins and no outcome is recorded: the step may have returned only because of its
   ``on_kill()``. The task then stays among the running, as that call is due.
@@ -244,11 +244,11 @@ class Attempt:
         return self._following.pop()
 
     def call_off(self, now: float) -> None:
-        """Let the latest failures, if there are any, stand."""
+        """The latest failures stand, but not under the brake: they might be tolerated, with their retries unused."""
         rules, attempts = self._rules, (self, *reversed(self._following or ()))
         self._following = None
         for attempt in attempts:
-            if attempt._before is not None:
+            if attempt._before is not None and not self._scope.is_stopped:
                 self._record(attempt._before)
             else:
                 rules.admission.count_left(self._scope, attempt.items)
@@ -299,9 +299,9 @@ class Attempt:
             assert given.charge is not None
             return self._end_with(too_dear(given.charge, meter), now)
         self._give_up_task()
+        before = self._before if self._before and len(self._before.values) == size else None  # Or only some failed.
         for half in (range(size // 2, size), range(size // 2)):
-            before = self._before and self._before.part(half)
-            self._queue(given.part(half), Retry(now, self._history), before, has_run=False)
+            self._queue(given.part(half), Retry(now, self._history), before and before.part(half), has_run=False)
         self._go_on(now)
 
     def _return(self, now: float) -> None:

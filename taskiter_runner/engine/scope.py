@@ -84,12 +84,16 @@ class Scope:
         return now >= until
 
     def count_in_a_row(self, outcome: Outcome, most: int) -> bool:
-        """Say whether this stops it. A skip says nothing of the service, so it neither counts nor ends a row."""
+        """
+        Say whether this stops it. A skip says nothing of the service, so it neither counts nor ends a row.
+
+        Nor does an item that fails again: the bad items of a whole input follow one another once the others are kept.
+        """
         with self._lock:
             was_stopped = self.is_stopped
             for offset in range(len(outcome.values)):
                 if outcome.errors and offset in outcome.errors:
-                    self.failures_in_a_row += 1
+                    self.failures_in_a_row += not outcome.slice.has_failed_before(offset)
                     self.is_stopped |= self.failures_in_a_row >= most
                 elif offset not in (outcome.skips or ()):
                     self.failures_in_a_row = 0

@@ -31,6 +31,9 @@ class Meter:
     per: int | None = None
     """Its place among a call's values, if each value has the limit to itself."""
     is_alone: bool = True
+    taken_over_at: float = -math.inf
+    """For a share that follows another: when that one may have made its last start."""
+    has_costs: bool = False
     longest: float = 0.0
     """How long the starts so far take at the rate, for the value that has had most."""
 
@@ -71,6 +74,8 @@ class Window:
         if not 0 < cost <= starts:
             return -math.inf
         due, excess = self._last_due + self.gap(self._last_cost), self._recent_cost + cost - starts
+        if self._last_due == -math.inf:
+            due = self.meter.taken_over_at + self.gap(starts if self.meter.has_costs else 1)
         for permit in self._recent:
             if excess <= 1e-9:
                 break

@@ -198,7 +198,9 @@ class Lanes:
         for number, (limit, rate) in enumerate(zip(policy.limits, settings.rates, strict=True)):
             warn_of_uncounted_unit(policy, limit, rate.value)
             per = None if limit.per is None else policy.pers.index(limit.per)
-            meters.append(Meter(number, rate.value, Rate(1, 1), per, is_alone=len(settings.rates) == 1))
+            meters.append(meter := Meter(number, rate.value, Rate(1, 1), per, is_alone=len(settings.rates) == 1))
+            if self._job.share and self._job.share.follows_another:
+                meter.taken_over_at, meter.has_costs = monotonic(), limit.cost is not None
         return Admission(width, meters, adaptive=policy.adaptive, stop_after=policy.stop_after, **closing)
 
     def _apply_settings(self) -> None:

@@ -24,6 +24,8 @@ class Share:
         self.across = across
         self.at_once = max(1, across)
         """How many shares may run at the same time, as far as a task can tell."""
+        self.follows_another = False
+        """Whether it has had to wait for another share to end, and takes over that one's part of each rate."""
 
     def open(self, parent: Parent) -> tuple[Items, Extent]:
         """Return the whole input, and this share's indexes in it."""
@@ -35,8 +37,9 @@ class Share:
         if items.total and not self.across:
             raise AirflowFailException(f"{parent.name} can't spread {items.total:,} items across 0 task instances")
         node = parent.node
-        bounds = items.total, node.max_active_tis_per_dag, node.max_active_tis_per_dagrun, node.dag.max_active_tasks
-        self.at_once = min([self.at_once, *(each for each in bounds if each and each > 0)])
+        bounds = node.max_active_tis_per_dag, node.max_active_tis_per_dagrun, node.dag.max_active_tasks
+        places = min([self.at_once, *(each for each in bounds if each and each > 0)])
+        self.at_once, self.follows_another = min(places, items.total or places), self.number >= places
         self._total, self._indexes = items.total, self._own_indexes(parent, items, items.total)
         return items, Extent(self._total, self._indexes)
 
