@@ -108,7 +108,7 @@ class Block(Columnar):
     stored_rows: list[int | None] = []
     """The row of the ledger that earlier tries have left for it."""
     has_failed: list[bool | None] = []
-    """That row is of a failure."""
+    """In an earlier try or run."""
     is_restored: list[bool | None] = []
     """Its source no longer gives it, so it was made from that row."""
     kept_steps: list[Any] = []

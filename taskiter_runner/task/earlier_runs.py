@@ -84,7 +84,7 @@ class EarlierRuns:
                 self.unknown, self.not_kept = "its ItemPolicy.key has changed", "ItemPolicy.key has changed"
                 continue
             try:
-                for block in filter(None, self._blocks_of(each, account, changes.get(each.claim.name))):
+                for block in filter(None, self._blocks_of(each, account, changes.get(each.claim.name), stored)):
                     self._parent.stop.check()
                     if errors := loading.inherit(block, ledger, stored):
                         self.not_kept = (
@@ -93,7 +93,9 @@ class EarlierRuns:
             except ResultUnavailable as error:
                 self._note_loss(each, error)
 
-    def _blocks_of(self, earlier: Earlier, account: Account | None, changes: Changes | None) -> Iterator[OutcomeBlock]:
+    def _blocks_of(
+        self, earlier: Earlier, account: Account | None, changes: Changes | None, stored: StoredOutcomes
+    ) -> Iterator[OutcomeBlock]:
         run_id = earlier.claim.run_id
         is_announced = self._states.get(run_id, {}).get(self._parent.name) == "success"
         is_consumed = is_announced and self._was_read(run_id)
@@ -112,6 +114,7 @@ class EarlierRuns:
             self.not_kept = earlier.objection or f"{changes.reason} since the run {run_id}"
         rows = Inheritance(account, changes, earlier.touched, is_announced=is_announced, is_consumed=is_consumed)
         yield from map(rows.of, _rows_of(account.result, {} if changes.is_total else account.pushed))
+        stored.failed_names.update(rows.failed_keys)
         if rows.outdated_by_context and not self.not_kept:
             self.not_kept = (
                 f"{plural(rows.outdated_by_context, 'item')} of the run {run_id} took from the context what is now "

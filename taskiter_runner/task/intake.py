@@ -152,8 +152,7 @@ class Intake:
         if not block.stored_rows:
             return block
         to_run = self._settle(self._resolver.resolve(block))
-        states = self._stored.states
-        to_run.has_failed = [row is not None and states[row] == FAILED for row in to_run.stored_rows]
+        to_run.has_failed = self._stored.have_failed(to_run)
         if graph is not None:
             to_run.kept_steps = [self._kept_steps(graph, to_run, at) for at in range(len(to_run))]
         return to_run

@@ -95,6 +95,8 @@ class StoredOutcomes:
         """To be set before any row is added."""
         self.withdrawals = 0
         """How many rows have taken an outcome back."""
+        self.failed_names: set[Key | int | None] = set()
+        """The keys, or else indexes, of failures whose rows no longer say so: an earlier run's, and a rerun's."""
         self.inherited = 0
         """How many of the first rows are from earlier runs' accounts, and so in no checkpoint."""
         self.origins = bytearray()
@@ -158,6 +160,10 @@ class StoredOutcomes:
         rows.update(row for row in failed if is_for_failure(self.tries[row]))
         return sorted(row for row in rows if row is not None and not self.flags[row] & (_IS_DISPLACED | _IS_REPLACED))
 
+    def have_failed(self, block: Block) -> list[bool | None]:
+        named = zip(block.filled(block.stored_rows), _names(block), strict=True)
+        return [row is not None and (self.states[row] == FAILED or name in self.failed_names) for row, name in named]
+
     def standing(self) -> list[int]:
         return [row for row, flags in enumerate(self.flags) if not flags & (_IS_DISPLACED | _IS_REPLACED)]
 
@@ -170,6 +176,7 @@ class StoredOutcomes:
         :param block: Their records, and their inputs, with which they can run without their source.
         :param steps: In a group, if only these are to run again, with those after them and any that are left.
         """
+        self.failed_names.update(compress(_names(block), map(FAILED.__eq__, block.states)))
         block = block.without_flags(stored_as.OWES_CALLBACK | stored_as.OWES_FLUSH | stored_as.HAS_PUSHES)
         tries, attempts = block.filled(block.tries).copy(), block.filled(block.attempts).copy()
         for position, row in enumerate(rows):
@@ -410,3 +417,7 @@ def _at(column: array[int], position: int) -> int:
 
 def _fill(column: array[int], length: int) -> None:
     column += array("i", [_NONE]) * (length - len(column))
+
+
+def _names(block: Block | OutcomeBlock) -> list[Key | int]:
+    return [index if key is None else key for index, key in zip(block.indexes, block.filled(block.keys), strict=True)]

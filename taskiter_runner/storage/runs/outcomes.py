@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from taskiter_runner.core.keys import Key
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import (
     FAILED,
@@ -70,6 +71,7 @@ class Inheritance:
         self, account: Account, changes: Changes, touched: Collection[int], *, is_announced: bool, is_consumed: bool
     ) -> None:
         self.outdated_by_context = 0
+        self.failed_keys: list[Key | None] = []
         self._account, self._changes, self._touched = account, changes, touched
         self._is_announced = is_announced
         self._pending = STILL_FRESH * (not is_consumed) + OWES_EVENTS * (not is_announced)
@@ -82,6 +84,7 @@ class Inheritance:
             return keys_only(block)
         size, run_id, flags = len(block), self._account.result.run_id, block.filled(block.flags)
         states = block.states.copy() if block.states.count(SUCCESS) == size else [UNFINISHED] * size
+        self.failed_keys += compress(block.keys, map(FAILED.__eq__, block.states))
         void = [
             at for at, key in enumerate(block.keys if self._touched else ()) if hash_of_key(str(key)) in self._touched
         ]

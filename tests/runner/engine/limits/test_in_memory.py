@@ -175,3 +175,35 @@ def test_a_template_widens_a_running_task_beyond_its_first_threads(steered, monk
     monkeypatch.setattr(steering.log, "isEnabledFor", lambda level: level >= logging.INFO)
     assert run_task(meet if steered == "task" else group, {"x": range(40)}).state == "success"
     assert seen == [("is 0", 0), ("stays 0", 0), ("is now 40", 0)]
+
+
+@pytest.mark.parametrize("limit", [None, Limit("999/s", per="{tenant}")])
+def test_items_whose_retries_the_brake_calls_off_are_unfinished(limit):
+    waiting = threading.Semaphore(0)
+    retrying = {"retries": 1, "retry_delay": 2, "retry_on": ConnectionError}
+
+    @task(task_concurrency=4, item_policy=ItemPolicy(stop_after=1, tolerated_failures=9, rate_limit=limit, **retrying))
+    def get(x, tenant):
+        if x == "bad":
+            assert waiting.acquire(timeout=30) and waiting.acquire(timeout=30)
+            raise KeyError(x)
+        waiting.release()
+        raise ConnectionError(x)
+
+    run = run_task(get.partial(tenant="a"), {"x": ["flaky", "flaky", "bad"]})
+    assert (run.state, states(run)) == ("failed", {"failed": 1, "unfinished": 2})
+
+
+def test_a_batch_that_has_pushed_is_halved_if_the_rate_falls_before_its_retry(monkeypatch):
+    monkeypatch.setattr(steering, "INTERVAL", 0.02)
+    monkeypatch.setattr(macros, "rate", "100/s", raising=False)
+    calls = []
+
+    @task(item_policy=ItemPolicy(batch_size=4, retries=1, retry_delay=0.5, rate_limit="{{ macros.rate }}", cost=len))
+    def send(x, ti):
+        ti.xcom_push("id", 1)
+        macros.rate = "3/0.1s"
+        calls.append(x)
+        return [ConnectionError() if each == 1 and len(calls) == 1 else each for each in x]
+
+    assert run_task(send, {"x": range(4)}).result == [0, 1, 2, 3]
