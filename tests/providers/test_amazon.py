@@ -6,7 +6,8 @@ import pytest
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from botocore.client import BaseClient
 from botocore.endpoint import Endpoint
-from tests.runner.hooks.steps import as_items
+
+from tests.runner.items.hooks.steps import as_items
 
 pytestmark = pytest.mark.usefixtures("s3")
 

@@ -9,9 +9,9 @@ import pytest
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from botocore import endpoint
 from botocore.exceptions import ClientError
-from tests.runner.hooks.steps import as_items
 
 from taskiter_runner.engine.interrupts import Interrupted, interrupt
+from tests.runner.items.hooks.steps import as_items
 
 ROLE = """<AssumeRoleResponse><AssumeRoleResult><Credentials>
 <AccessKeyId>dummy-{}-</AccessKeyId><SecretAccessKey>dummy</SecretAccessKey><SessionToken>dummy</SessionToken>

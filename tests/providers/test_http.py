@@ -2,9 +2,9 @@ import json
 
 import pytest
 from airflow.providers.http.hooks.http import HttpHook
-from tests.runner.hooks.steps import as_items
 
 from taskiter_runner.items.hooks import advice
+from tests.runner.items.hooks.steps import as_items
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ from contextlib import closing
 import pytest
 from airflow.providers.postgres.hooks import postgres
 from airflow.providers.postgres.hooks.postgres import PostgresHook
-from tests.runner.hooks.steps import as_items
 
 from taskiter_runner.items.hooks import sql
+from tests.runner.items.hooks.steps import as_items
 
 pytestmark = pytest.mark.needs("initdb")
 

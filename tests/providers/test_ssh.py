@@ -11,7 +11,8 @@ from airflow.providers.sftp.hooks.sftp import SFTPHook
 from airflow.providers.sftp.operators.sftp import SFTPOperator
 from airflow.providers.ssh.hooks.ssh import SSHHook
 from airflow.providers.ssh.operators.ssh import SSHOperator
-from tests.runner.hooks.steps import as_items
+
+from tests.runner.items.hooks.steps import as_items
 
 
 @pytest.fixture

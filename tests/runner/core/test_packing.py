@@ -32,5 +32,5 @@ def test_escapes_and_the_binary_form_count_towards_the_size(value):
 
 
 def test_a_packed_report_of_the_second_format_opens():
-    first, second = (json.loads((Path(__file__).parent / f"report/report-v{n}.json").read_text()) for n in (1, 2))
+    first, second = (json.loads((Path(__file__).parents[1] / f"report/report-v{n}.json").read_text()) for n in (1, 2))
     assert decode(*second) == replace(decode(first), version=2)

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import requests
 from airflow.sdk import BaseHook
-from tests.runner.hooks.steps import as_items
 
 from taskiter_runner.items.hooks.cache import MOST_KEPT
+from tests.runner.items.hooks.steps import as_items
 
 
 class Client:

@@ -4,7 +4,8 @@ import json
 from contextlib import closing
 
 import pytest
-from tests.runner.hooks.steps import as_items
+
+from tests.runner.items.hooks.steps import as_items
 
 mysql = pytest.importorskip("airflow.providers.mysql.hooks.mysql")
 

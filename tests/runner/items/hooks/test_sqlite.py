@@ -6,7 +6,8 @@ from contextlib import closing
 
 import pytest
 from airflow.providers.sqlite.hooks.sqlite import SqliteHook
-from tests.runner.hooks.steps import as_items
+
+from tests.runner.items.hooks.steps import as_items
 
 
 @pytest.fixture(autouse=True)

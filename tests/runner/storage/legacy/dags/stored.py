@@ -3,7 +3,7 @@
 import datetime
 import os
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 from airflow.sdk.exceptions import AirflowSkipException
 
 import taskiter_runner
@@ -46,3 +46,21 @@ with DAG("stored", tags=["steered"]):
     iterated("spread", across=2)
     if hasattr(taskiter_runner, "records"):
         iterated("to_rerun", padding=2100, tolerated_failures=1, key="row-{row[id]}")
+
+if hasattr(taskiter_runner, "Limit"):
+
+    @task_group(task_concurrency=1)
+    def piped(row):
+        first = task(lambda row: [row["id"], WHEN], task_id="first")(row)
+        return task(lambda first: [*first, WHEN, 1 / (first[0] != 4 or WHEN == "now")], task_id="second")(first)
+
+    with DAG("stored_group", tags=["steered"]):
+        task(lambda result: [each[:3] for each in result], task_id="read")(piped.iterate(row=ROWS))
+
+    with DAG("stored_nightly", tags=["steered"]):
+        policy = ItemPolicy(key="{row[id]}", incremental=True)
+        sync = task(lambda row: [row["id"], os.getenv("WHEN", "now")], task_id="sync", item_policy=policy)
+        out = sync.iterate(row=ROWS[:4] if WHEN == "then" else ROWS[1:])
+        task(lambda result: list(result), task_id="read")(out)
+        removed = taskiter_runner.records(out, state="removed")
+        task(lambda records: [[each.key, each.value] for each in records], task_id="removed")(removed)
