@@ -22,7 +22,7 @@ EXCERPTS = {
 
 def test_every_dag_in_the_docs_succeeds(stack):
     published = stack.publish({name: code for name, code in EXAMPLES.items() if name not in EXCERPTS})
-    assert "README_0.py" in published
+    assert "usage_0.py" in published
     assert [name for name, dag_ids in published.items() if not dag_ids] == []
     runs = [stack.trigger(dag_id) for dag_ids in published.values() for dag_id in dag_ids]
     assert [run.explain() for run in runs if run.wait().state != "success"] == []

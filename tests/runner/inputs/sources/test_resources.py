@@ -4,7 +4,7 @@ import pytest
 
 from taskiter_conformance.stack import in_dag_file
 
-DAGS = ["dags/logbook.py", "../policy/dags/clock.py"]
+DAGS = ["dags/logbook.py", "../../engine/policy/dags/clock.py"]
 
 
 @pytest.fixture

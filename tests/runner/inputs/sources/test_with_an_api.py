@@ -7,7 +7,7 @@ from taskiter_conformance.crm import Crm
 from taskiter_conformance.stack import Run, in_dag_file
 from taskiter_runner.cli import main
 
-DAGS = "../../../examples/customers_to_a_warehouse.py"
+DAGS = "../../../../examples/customers_to_a_warehouse.py"
 
 
 @pytest.fixture(scope="module")

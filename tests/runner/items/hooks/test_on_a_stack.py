@@ -4,7 +4,7 @@ import pytest
 
 from taskiter_conformance.stack import Run, in_dag_file
 
-DAGS = "../policy/dags/clock.py"
+DAGS = "../../engine/policy/dags/clock.py"
 
 
 if in_dag_file("reusing.py"):

@@ -162,7 +162,7 @@ if in_dag_file():
     class File(NeverExecutes, FileSensor):
         pass
 
-    @dag(params={"name": "deferring"})
+    @dag(params={"name": "dags_of_deferring"})
     def items_start_from_a_trigger_with_rendered_arguments():
         moments = ["200{{ ti.index }}-01-01T00:00:00+00:00", "200{{ ti.index }}-02-02T00:00:00+00:00"]
         listed(Moment.partial(task_id="moment", start_from_trigger=True).iterate(target_time=moments).output)
