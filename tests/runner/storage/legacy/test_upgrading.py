@@ -41,10 +41,9 @@ def restored(stack, version, run_id=None, is_wanted=lambda stored: True, dag_id=
         store, ti_id = json.dumps(stored["state_store"]), run.instances[task]["id"]
         if "id" in stored and stored["state"] is None:  # A rerun is for the try that its clear has made.
             store = store.replace(stored["id"], ti_id)
-        if "id" in stored and stored["state"] in (None, "success"):
+        if "id" in stored and stored["state"] in (None, "success") and stored["map_index"] < 0:
             tries = {name: stored[name] for name in ("try_number", "max_tries")}
-            of_task = f"{SET_TRIES} AND task_id = :task AND map_index = :map_index"
-            stack.sql(of_task, **tries, **of_run, **index, task=stored["task_id"])
+            stack.sql(f"{SET_TRIES} AND task_id = :task", **tries, **of_run, task=task)
         for key, value in json.loads(store).items():
             stack.api("PUT", f"{path}/state-store/{key}", params=index, json={"value": value})
     return run
