@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,8 @@ def restored(stack, version, run_id=None, is_wanted=lambda stored: True, dag_id=
             store = store.replace(stored["id"], ti_id)
         if "id" in stored and stored["state"] in (None, "success") and stored["map_index"] < 0:
             tries = {name: stored[name] for name in ("try_number", "max_tries")}
+            if stored["state"] is None and not metadata.version("apache-airflow-core").startswith("3.3."):
+                tries["try_number"] += 1  # The clear gives the next try its number there, and not the scheduler.
             stack.sql(f"{SET_TRIES} AND task_id = :task", **tries, **of_run, task=task)
         for key, value in json.loads(store).items():
             stack.api("PUT", f"{path}/state-store/{key}", params=index, json={"value": value})
