@@ -56,6 +56,7 @@ class PlainFingerprinter:
     :param lenient: Stand in a type's name for a value that can't be described, instead of raising. Different values
         may then share a text, so no outcome may rest on it.
     :param takes_clients: Describe a client by its settings wherever it stands, and not only inside a callable.
+    :param minds_order: Count the order of every dict and set, which code that loops over one depends on.
     :param on_read: Called before each value of a lazy upstream is read.
     """
 
@@ -68,6 +69,7 @@ class PlainFingerprinter:
         *,
         lenient: bool = False,
         takes_clients: bool = False,
+        minds_order: bool = False,
         on_read: Callable[[], None] = lambda: None,
     ) -> None:
         self._is_remembering = False
@@ -75,6 +77,7 @@ class PlainFingerprinter:
         self._counted = counted
         self._lenient = lenient
         self._takes_clients = takes_clients
+        self._minds_order = minds_order
         self._is_inside_callable = False
         self._on_read = on_read
 
@@ -96,7 +99,8 @@ class PlainFingerprinter:
 
     def text(self, value: Any) -> str:
         try:
-            if type(value) is dict and id(value) not in self._known:  # Most items are a few named scalars or rows.
+            # Most items are a few named scalars or rows.
+            if type(value) is dict and not self._minds_order and id(value) not in self._known:
                 pairs = []
                 for k, v in value.items():
                     if type(k) is not str or not (text := ascii(v) if type(v) in SCALARS else self._of_row(v)):
@@ -148,7 +152,7 @@ class PlainFingerprinter:
                 f"{ascii(v) if type(v) in SCALARS else self._of_tree(v, seen)}"
                 for k, v in value.items()
             ]
-            text = "{" + ",".join(sorted(pairs)) + "}"
+            text = "{" + ",".join(pairs if self._minds_order else sorted(pairs)) + "}"
         elif kind is list or kind is tuple:
             is_flat = SCALARS.issuperset(map(type, value))
             text = ascii(value) if is_flat else f"{kind.__name__}({','.join([self._of_tree(x, seen) for x in value])})"
@@ -173,7 +177,8 @@ class PlainFingerprinter:
             if kind in SCALARS:
                 return ascii(value)
             if kind is dict:
-                return Outline("{", [Outline("", pair, separator=":") for pair in value.items()], "}", is_ordered=False)
+                pairs = [Outline("", pair, separator=":") for pair in value.items()]
+                return Outline("{", pairs, "}", is_ordered=self._minds_order)
             if kind is list or kind is tuple:
                 if not SCALARS.issuperset(map(type, value)):
                     return Outline(f"{kind.__name__}(", value, ")")
@@ -190,7 +195,7 @@ class PlainFingerprinter:
             return value.outline  # type: ignore[no-any-return]
         if isinstance(value, set | frozenset):
             is_ordered = kind.__eq__ not in _BLIND_TO_ORDER and inspect.isfunction(kind.__iter__)
-            return Outline(f"{name_of(kind)}(", list(value), ")", is_ordered=is_ordered)
+            return Outline(f"{name_of(kind)}(", list(value), ")", is_ordered=is_ordered or self._minds_order)
         if (settings := callables.aws_settings_of(value)) is not None:
             return Outline(name_of(kind), [settings])
         if self._takes_clients:

@@ -40,6 +40,8 @@ OWES_EVENTS = 128
 """An earlier run made it, and the task has not succeeded since."""
 TOOK_DAY, TOOK_TIMES, TOOK_RUN, TOOK_INDEX = 256, 512, 1024, 2048
 """What an item of an incremental task has read from its context: ``ds``, another date, else of the run, its index."""
+HAD_FAILED = 4096
+"""The item has to run again, and its last outcome was a failure."""
 
 
 class OutcomeBlock(Columnar):

@@ -233,7 +233,7 @@ class Flow:
         row.owes_flush, row.assets = ending.owes_flush, ending.assets
         counts.success += ending.state == SUCCESS
         if ending.state == SUCCESS and stage.has_digest:
-            row.digest = stage.builder.fingerprints.of({"": ending.value}, member.flight.item.index)
+            row.digest = stage.builder.fingerprints.of_held(ending.value, member.flight.item.index)
         if ending.reason:
             row.error = masked(ending.reason, ERROR_LENGTH)
         if error is not None:

@@ -114,7 +114,7 @@ class Stage:
                 given.step, given.members = self.number, [member]
                 self.queue.ready.append(given)
         else:
-            kind = (self.builder.fingerprints.of(common, item.index) or -item.index - 1) if common else None
+            kind = (self.builder.fingerprints.of_held(common, item.index) or -item.index - 1) if common else None
             block = Block([item.index] * len(block), block.arguments, block.literals, errors, members=members)
             block.common = [common] * len(block)
             self.queue.ready.extend(self.gatherer.add(block, now, kind))
@@ -123,9 +123,7 @@ class Stage:
         """Return those of an item's calls. A partial argument from memory may be another in each try."""
         if not self._from_memory:
             return listed.of_arguments
-        common = self.builder.fingerprints.of(
-            {"": [flight.held.get(at) for at in self._from_memory]}, flight.item.index
-        )
+        common = self.builder.fingerprints.of_held([flight.held.get(at) for at in self._from_memory], flight.item.index)
         return [own and common and own ^ common for own in listed.of_arguments]
 
     def ending_of(self, outcome: Outcome, offset: int) -> Ending:

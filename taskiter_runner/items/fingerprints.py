@@ -45,6 +45,7 @@ class ItemFingerprints:
         self._shared = shared
         self._warned: set[str] = set()
         self._of_items = _OfItems("item", on_read=parent.stop.check)
+        self._of_held = _OfItems("item", minds_order=True, on_read=parent.stop.check)
         self._of_shared = Fingerprinter("name", on_read=parent.stop.check)
         self._is_off = parent.step is not None  # The fingerprint of an item is that of the group.
         self._steps: list[ItemFingerprints] = []
@@ -72,9 +73,14 @@ class ItemFingerprints:
                 self._of_items.text(arguments) + (self._of_shared.text(rendered) if rendered else "")
             )
         except Exception as error:
-            origin = f" from {source.of}" if (source := self._parent.recipe.inputs.source) else ""
-            self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{index}]{origin}", error)
-            return fingerprint.NONE
+            return self._none(index, error)
+
+    def of_held(self, value: Any, index: int) -> int:
+        """For what a step hands on in memory. Two readers of a set may pair their results by position."""
+        try:
+            return fingerprint.of_text(self._of_held.text(value))
+        except Exception as error:
+            return self._none(index, error)
 
     def complete(self, given: Slice, rendered: list[Any] | None) -> None:
         """
@@ -173,6 +179,11 @@ class ItemFingerprints:
             parts["what a resource, a helper or a script takes from the context"] = self._of_shared.digest(taken)[:12]
         self.shared_digests |= parts
         self.inputs_digest = self.inputs_digest and self._of_shared.digest([self.inputs_digest, parts])
+
+    def _none(self, index: int, error: Exception) -> int:
+        origin = f" from {source.of}" if (source := self._parent.recipe.inputs.source) else ""
+        self._warn_of_none("item", f"Items such as {self._parent.shown_name}[{index}]{origin}", error)
+        return fingerprint.NONE
 
     def _warn_of_none(self, topic: str, subject: str, error: BaseException) -> None:
         if topic not in self._warned:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -73,6 +74,10 @@ def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) 
 
     @functools.wraps(stock_partial)
     def partial(*positional: Any, **arguments: Any) -> Any:
+        if arguments.get("item_policy", ...) is None and not _takes_a_policy(positional[0]):
+            from taskiter_runner.core.policy import ItemPolicy
+
+            arguments["item_policy"] = ItemPolicy()
         ours = {name: arguments.pop(name) for name in OPTIONS if _is_option(name, arguments)}
         defaults = arguments.get("default_args")
         result = stock_partial(*positional, **arguments)
@@ -113,6 +118,10 @@ def _is_option(name: str, arguments: dict[str, Any]) -> bool:
     return name in arguments and (
         name == "task_concurrency" or type(arguments[name]).__module__ == "taskiter_runner.core.policy"
     )
+
+
+def _takes_a_policy(operator_class: Any) -> bool:
+    return any("item_policy" in inspect.signature(each.__init__).parameters for each in operator_class.__mro__)
 
 
 def _api() -> Any:

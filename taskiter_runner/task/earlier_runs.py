@@ -22,7 +22,7 @@ from taskiter_runner.storage.resuming import loading
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.storage.runs.claims import Claim, Claims, hash_of_run, packed
 from taskiter_runner.storage.runs.history import Earlier, History
-from taskiter_runner.storage.runs.outcomes import Changes, Inheritance, changes_since, keys_only
+from taskiter_runner.storage.runs.outcomes import Changes, Inheritance, changes_since, keys_only, rows_of_keys
 from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
 
@@ -79,12 +79,15 @@ class EarlierRuns:
         judged.sort(key=lambda pair: pair[1] is not None and not changes[pair[0].claim.name].is_total)
         if not judged:
             self.not_kept = "no earlier run of this task as an incremental one is known"
+        for claim in self.history.unaccounted(among):
+            if keys := claim.added_keys() if claim.key == key else None:
+                loading.inherit(rows_of_keys(keys, claim.run_id), ledger, stored)
         for each, account in judged:
             if account and account.conditions and account.conditions.key != key:
                 self.unknown, self.not_kept = "its ItemPolicy.key has changed", "ItemPolicy.key has changed"
                 continue
             try:
-                for block in filter(None, self._blocks_of(each, account, changes.get(each.claim.name), stored)):
+                for block in filter(None, self._blocks_of(each, account, changes.get(each.claim.name))):
                     self._parent.stop.check()
                     if errors := loading.inherit(block, ledger, stored):
                         self.not_kept = (
@@ -93,9 +96,7 @@ class EarlierRuns:
             except ResultUnavailable as error:
                 self._note_loss(each, error)
 
-    def _blocks_of(
-        self, earlier: Earlier, account: Account | None, changes: Changes | None, stored: StoredOutcomes
-    ) -> Iterator[OutcomeBlock]:
+    def _blocks_of(self, earlier: Earlier, account: Account | None, changes: Changes | None) -> Iterator[OutcomeBlock]:
         run_id = earlier.claim.run_id
         is_announced = self._states.get(run_id, {}).get(self._parent.name) == "success"
         is_consumed = is_announced and self._was_read(run_id)
@@ -114,7 +115,6 @@ class EarlierRuns:
             self.not_kept = earlier.objection or f"{changes.reason} since the run {run_id}"
         rows = Inheritance(account, changes, earlier.touched, is_announced=is_announced, is_consumed=is_consumed)
         yield from map(rows.of, _rows_of(account.result, {} if changes.is_total else account.pushed))
-        stored.failed_names.update(rows.failed_keys)
         if rows.outdated_by_context and not self.not_kept:
             self.not_kept = (
                 f"{plural(rows.outdated_by_context, 'item')} of the run {run_id} took from the context what is now "

@@ -60,7 +60,7 @@ class Incremental:
         self._parent = parent
         self._is_whole_task = ti.task_id == parent.name
         self._state = "ended"
-        self.claims.own = replace(self.claims.own, after=self.earlier.history.after)
+        self.claims.own = replace(self.claims.own, after=self.earlier.history.after, key=self._key)
 
     def begin(self, job: Job, steps: Steps, ledger: Ledger, stored: StoredOutcomes) -> dict[str, str]:
         """Once the input is open. Return what a clear looks at in place of the upstream tasks' runs."""
@@ -95,7 +95,8 @@ class Incremental:
 
     def claiming(self, upstream: Upstream) -> Claiming:
         """With no outcome to spare, it claims all keys, which takes one request."""
-        return Claiming(upstream, self.claims, takes_all=not (self.earlier.run_id or self._parent.policy.max_items))
+        takes_all = not (self.earlier.run_id or self._parent.policy.max_items)
+        return Claiming(upstream, self.claims, self._stored, takes_all=takes_all)
 
     def for_report(self) -> dict[str, Any]:
         return {"is_incremental": True, "earlier_run": self.earlier.run_id, "removed": self.removed}
@@ -205,10 +206,10 @@ class Incremental:
 class Claiming:
     """Holds back the items that have to run until their keys are claimed. It gathers them, so that few requests do."""
 
-    def __init__(self, upstream: Upstream, own: Claims, *, takes_all: bool) -> None:
+    def __init__(self, upstream: Upstream, own: Claims, stored: StoredOutcomes, *, takes_all: bool) -> None:
         self.has_kept = False
         self._upstream = upstream
-        self._claims, self._takes_all = own, takes_all
+        self._claims, self._stored, self._takes_all = own, stored, takes_all
         self._gathered: list[Block] = []
         self._count, self._since = 0, 0.0
         self._is_over = False
@@ -219,6 +220,8 @@ class Claiming:
         is_claimed = (self._takes_all or self._claims.own.touched is None) and not self._gathered
         block = self._upstream.next_block(ahead if is_claimed else max(ahead, _FEWEST_AHEAD), most)
         self._is_over, self.has_kept = block is None, self._upstream.has_kept
+        if block:
+            self._claims.add(self._stored.new_keys(block))
         if is_claimed:
             self._claims.touch(None if block else ())
             return block

@@ -25,6 +25,7 @@ from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.task.followups import Followup
 from taskiter_runner.task.listing import Listing, NoLongerGiven
 from taskiter_runner.task.recorder import Recorder
+from taskiter_runner.task.saver import Saver
 from taskiter_runner.task.steps import Steps
 
 _OF_A_LOOKUP = (AirflowRuntimeError, AirflowNotFoundException, OSError, ResultUnavailable)
@@ -46,6 +47,7 @@ class Intake:
         stored: StoredOutcomes,
         listing: Listing | None,
         recorder: Recorder,
+        saver: Saver,
         admission: Admission,
         *,
         is_retry: bool,
@@ -61,6 +63,7 @@ class Intake:
         self._steps, self._is_retry = steps, is_retry
         self._origin, self._reader, self._extent, self._listing = items.origin, reader, extent, listing
         self._stored, self._recorder, self._admission = stored, recorder, admission
+        self._first_save = saver.save if listing else None
         self._is_batched = builder.parent.policy.batch_size is not None
         self._keys = Keys(
             builder.parent.shown_name, builder.parent.policy.key, builder.labels.shared, len(extent.indexes)
@@ -97,6 +100,10 @@ class Intake:
             pass
 
     def _expected(self, to_run: Block) -> Block:
+        if to_run and self._first_save and self._listing and self._listing.has_unrecorded:
+            # Or after an early kill, the next try would have nothing by which to see that the source drains.
+            save, self._first_save = self._first_save, None
+            save()
         self._recorder.expect(to_run)
         return to_run
 

@@ -113,7 +113,7 @@ class Iteration:
         self._running = Running(words, pulse := gil.have_watched(job))
         reader = BlockReader(items.read_at(extent.possible), extent.possible, stop, closing.close_source)
         self._intake = intake = Intake(
-            steps, items, reader, extent, stored, listing, recorder, admission, is_retry=this_try.is_retry
+            steps, items, reader, extent, stored, listing, recorder, saver, admission, is_retry=this_try.is_retry
         )
         upstream = incremental.claiming(intake) if incremental else intake
         feed = Feed(upstream, lanes.gatherer(), stop, recorder.pressure, may_be_slow=not extent.is_known)

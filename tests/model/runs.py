@@ -374,7 +374,7 @@ def _disturb(nights, chance, event):
                 each.xcoms = {key: text for key, text in each.xcoms.items() if chance.random() < 0.6}
             if len(keys := list(nights.first.variables)[1:]) and chance.random() < 0.3:
                 nights.first.variables[chance.choice(keys)] = "{"
-    return event not in ("failure", "reader fails", "trial")
+    return event not in ("failure", "reader fails", "trial", "clear", "backfill", "overlap")
 
 
 _FATES = ("doubled", "lost", "unanswered", "late")

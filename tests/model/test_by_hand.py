@@ -361,3 +361,23 @@ def test_a_key_may_be_added_to_a_source_that_is_half_done(tries, drains):
     for key in (None, "{row}", "{row}"):
         last = tries.run(lambda key=key: iterated(load, ItemPolicy(key=key)).iterate(row=rows()))
     assert (last.state, ran) == ("success", ["a", "b", "c", "b", "b"])
+
+
+def test_a_kill_at_the_first_item_of_a_source_that_drains_fails_the_retry(tries):
+    unsent = ["a", "b", "c"]
+
+    @source
+    def outbox():
+        yield from list(unsent)
+
+    def send(row):
+        with current_process().alive():
+            unsent.remove(row)
+        if tries.number == 1:
+            current_process().kill()
+
+    def define():
+        return iterated(send, ItemPolicy(key="{row}")).iterate(row=outbox())
+
+    tries.run(define, KILLED)
+    assert "was cut off while it read its source" in str(tries.run(define).error)

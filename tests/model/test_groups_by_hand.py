@@ -317,3 +317,50 @@ def test_every_item_runs_again_once_what_a_step_writes_to_has_changed(tries, way
         monkeypatch.setenv("AIRFLOW_VAR_TABLE", table)
         tries.run(lambda: group(work).partial(table=table * (way == "closure")).iterate(x=[1, 2]))  # noqa: B023
     assert written == [("old", 1), ("new", 1), ("new", 2)]
+
+
+def test_after_a_kill_an_item_starts_anew_if_a_step_may_have_removed_what_an_earlier_one_made(tries):
+    files, loaded = {}, []
+
+    def download(x):
+        files[path := f"file{x}"] = x
+        return path
+
+    def load(path):
+        current_process().be_slow()
+        current_process().be_slow()
+        loaded[:] = [files.get(path)]
+
+    def remove(path, _):
+        files.pop(path, None)
+        if tries.number == 1:
+            current_process().kill()
+
+    def work(x):
+        step(remove)(path := step(download)(x), step(load)(path))
+
+    tries.run(lambda: group(work).iterate(x=[7]), KILLED)
+    assert (tries.run(lambda: group(work).iterate(x=[7])).state, loaded) == ("success", [7])
+
+
+@pytest.mark.parametrize("kind", [dict, set])
+@pytest.mark.parametrize("shape", ["fork", "iterating"])
+def test_nor_are_results_of_two_orders_of_one_value_in_memory_joined(tries, shape, kind):
+    joined = []
+
+    def download():
+        return {"rows": kind(dict.fromkeys([0, 8] if tries.number == 1 else [8, 0]))}  # They collide in a set.
+
+    def read(value, page):
+        assert (page, tries.number) != (2, 1)
+        return list(value["rows"])
+
+    def work(x):
+        value = step(download, do_xcom_push=False)()
+        both = [step(read)(value, 1), step(read)(value, 2)] if shape == "fork" else None
+        step(lambda both: joined.extend(both), task_id="join")(
+            both or step(read).partial(value=value).iterate(page=[1, 2])
+        )
+
+    tries.run(lambda: group(work).iterate(x=[0]))
+    assert (tries.run(lambda: group(work).iterate(x=[0])).state, joined) == ("success", [[8, 0], [8, 0]])

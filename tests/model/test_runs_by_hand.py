@@ -182,6 +182,30 @@ def test_a_clear_keeps_outcomes_and_reports_the_same(keep_state):
     assert nights.run().ran == ""
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_key_that_only_a_cleared_try_has_had_is_reported_as_removed(kind, is_first):
+    nights = Nights(kind, a=0) if is_first else after_one_run(kind)
+    nights.listing["e"] = 0
+    nights.run(run_id="cleared")
+    del nights.listing["e"]
+    nights.clear("cleared", keep_state=False)
+    assert (nights.run(run_id="cleared").removed, nights.run().removed) == (["e"], [])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("stays", [True, False])
+def test_so_is_one_that_only_a_killed_try_has_had(kind, stays):
+    nights = after_one_run(kind)
+    nights.edit(across=1)
+    nights.listing["e"] = 0
+    nights.run(Step(kill=Kill(hard=True, at="e")))
+    if not stays:
+        del nights.listing["e"]
+    assert (nights.run().removed, nights.outside) == ([] if stays else ["e"], nights.expected)
+    assert nights.run().removed == []
+
+
 def test_a_cleared_old_run_starts_from_the_latest_and_becomes_it():
     nights = after_one_run()
     nights.listing["a"] = 1

@@ -187,20 +187,21 @@ def _may_be_undone(
     """
     Say whether a step that cleans up may have run after one that has to run again.
 
-    :param earlier: The steps of an earlier Dag run. There all have run, and so only one counts that follows by ``>>``
-        or takes the value of a step that is kept.
+    :param earlier: The steps of an earlier Dag run.
     """
     left = [at for at in range(len(graph.nodes)) if at not in done]
     standing = done.difference(*map(graph.after, left))
 
     def may_have_run(later: int, after: int) -> bool:
         node, has_failed = graph.nodes[later], after in ended and ended[after].state == FAILED
+        # In an earlier run all have, and after a kill any may have. Then only one counts that looks like a clean-up.
+        may_clean_up = node.only_follows or not standing.isdisjoint(node.parents)
         if later in earlier:
-            return bool(earlier[later].attempts) and (node.only_follows or not standing.isdisjoint(node.parents))
+            return bool(earlier[later].attempts) and may_clean_up
         if later in ended and ended[later].attempts:
             return True
         is_due = later not in ended and has_failed and node.may_follow_a_failure
-        return is_due or (may_have_gone_on and node.only_follows)
+        return is_due or (may_have_gone_on and may_clean_up)
 
     return any(may_have_run(later, at) for at in left for later in graph.after(at))
 

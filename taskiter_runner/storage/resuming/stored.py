@@ -95,8 +95,6 @@ class StoredOutcomes:
         """To be set before any row is added."""
         self.withdrawals = 0
         """How many rows have taken an outcome back."""
-        self.failed_names: set[Key | int | None] = set()
-        """The keys, or else indexes, of failures whose rows no longer say so: an earlier run's, and a rerun's."""
         self.inherited = 0
         """How many of the first rows are from earlier runs' accounts, and so in no checkpoint."""
         self.origins = bytearray()
@@ -109,6 +107,7 @@ class StoredOutcomes:
         self._expected = expected
         self._lost: set[int] = set()
         """The rows whose work a resource may have lost."""
+        self._had_failed: set[int] = set()
         self._restarts: dict[int, int] = {}
         self._bound_to_index: dict[int, int] = {}
         """For an earlier run's row whose item has read its index, that."""
@@ -161,8 +160,9 @@ class StoredOutcomes:
         return sorted(row for row in rows if row is not None and not self.flags[row] & (_IS_DISPLACED | _IS_REPLACED))
 
     def have_failed(self, block: Block) -> list[bool | None]:
-        named = zip(block.filled(block.stored_rows), _names(block), strict=True)
-        return [row is not None and (self.states[row] == FAILED or name in self.failed_names) for row, name in named]
+        return [
+            row is not None and (self.states[row] == FAILED or row in self._had_failed) for row in block.stored_rows
+        ]
 
     def standing(self) -> list[int]:
         return [row for row, flags in enumerate(self.flags) if not flags & (_IS_DISPLACED | _IS_REPLACED)]
@@ -176,8 +176,9 @@ class StoredOutcomes:
         :param block: Their records, and their inputs, with which they can run without their source.
         :param steps: In a group, if only these are to run again, with those after them and any that are left.
         """
-        self.failed_names.update(compress(_names(block), map(FAILED.__eq__, block.states)))
         block = block.without_flags(stored_as.OWES_CALLBACK | stored_as.OWES_FLUSH | stored_as.HAS_PUSHES)
+        for position in block.positions_in(FAILED):
+            block.flag(position, stored_as.HAD_FAILED)
         tries, attempts = block.filled(block.tries).copy(), block.filled(block.attempts).copy()
         for position, row in enumerate(rows):
             if self.flags[row] & _HAS_FINISHED and self.states[row]:  # One that a clear has dropped stays so.
@@ -209,6 +210,12 @@ class StoredOutcomes:
         if bound := self._bound_to_index:
             self.void(row for row, at in zip(rows, block.indexes, strict=True) if row in bound and bound[row] != at)
         return rows
+
+    def new_keys(self, block: Block) -> Iterator[str]:
+        """Yield those of its keys that no row has."""
+        for key, row in zip(block.keys, block.filled(block.stored_rows), strict=False):
+            if type(key) is str and (row is None or not self.flags[row] & _IS_KEYED):
+                yield key
 
     def is_done(self, row: int) -> bool:
         return self.states[row] in _DONE
@@ -350,6 +357,8 @@ class StoredOutcomes:
                 self._lost.add(row)
             self.flags[row], self.states[row] = flags, 0 if state > FAILED or row in self._lost else state
             self.withdrawals += state == WITHDRAWN
+            if own & stored_as.HAD_FAILED:
+                self._had_failed.add(row)
             if own & stored_as.TOOK_INDEX and row < self.inherited:
                 self._bound_to_index[row] = self.indexes[row]
 
@@ -417,7 +426,3 @@ def _at(column: array[int], position: int) -> int:
 
 def _fill(column: array[int], length: int) -> None:
     column += array("i", [_NONE]) * (length - len(column))
-
-
-def _names(block: Block | OutcomeBlock) -> list[Key | int]:
-    return [index if key is None else key for index, key in zip(block.indexes, block.filled(block.keys), strict=True)]

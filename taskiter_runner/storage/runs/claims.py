@@ -11,10 +11,12 @@ from __future__ import annotations
 
 import logging
 import struct
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from hashlib import blake2b
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -30,6 +32,7 @@ log = logging.getLogger("taskiter")
 VERSION = 1
 MOST_TOUCHED = 50_000
 """A try that changes more keys claims them all, which keeps its variable below 300 KB."""
+_MOST_ADDED_BYTES, _ADDED_AT_ONCE = 100_000, 500
 _MOST_LISTINGS = 20
 
 
@@ -54,6 +57,13 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     """The hashes of the Dag runs in which the task had ended by then."""
     touched: bytes | None = b""
     """The hashes of the keys that it may have run or reported as removed. None stands for all."""
+    added: tuple[bytes, ...] = ()
+    """
+    The keys among those that were new, as far as they fit, in compressed lists. If a kill or a clear leaves no row of
+    one, it can still be reported as removed.
+    """
+    key: str = ""
+    """The digest of the ``ItemPolicy.key`` that made them."""
     input: str | None = None
     """For a spread task, a digest of the input and of how it is cut. Shares with the same one have no key in common."""
     shares: frozenset[str] = frozenset()
@@ -68,6 +78,9 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def instance(self) -> tuple[str, str, int]:
         return self.run_id, self.task_id, self.map_index
+
+    def added_keys(self) -> list[str]:
+        return [key for some in self.added for key in msgspec.json.decode(zlib.decompress(some), type=list[str])]
 
 
 def hash_of_key(key: str) -> int:
@@ -97,10 +110,12 @@ class Claims:
         """By the id of a try, as last listed."""
         self._read: dict[str, Claim] = {}
         self._stored_key: str | None = None
+        self._added: list[str] = []
+        """For the next write."""
         self._deletions: list[Future[None]] = []
 
     def write(self, **changes: Any) -> None:
-        self.own = claim = replace(self.own, serial=self.own.serial + 1, **changes)
+        self.own = claim = replace(self.own, serial=self.own.serial + 1, added=self._all_added(), **changes)
         try:
             other_runs.put_variable(key := self._prefix + claim.name, _encode(claim), self._description)
         except Exception as error:
@@ -109,6 +124,10 @@ class Claims:
             ) from error
         outdated, self._stored_key = self._stored_key, key
         self._delete(filter(None, [outdated]))
+
+    def add(self, keys: Iterable[str]) -> None:
+        """Before they are touched: these are new. That alone is not worth a request."""
+        self._added += islice(keys, MOST_TOUCHED - len(self._added))
 
     def touch(self, keys: Iterable[str] | None) -> None:
         """Before anything happens to these keys, or with None to any."""
@@ -140,6 +159,13 @@ class Claims:
             log.warning("An outdated variable of this task is left for a later run to delete: %s", describe(errors[0]))
         self._deletions = []
 
+    def _all_added(self) -> tuple[bytes, ...]:
+        added, keys, self._added = self.own.added, self._added, []
+        for start in range(0, len(keys), _ADDED_AT_ONCE):
+            if sum(map(len, added)) < _MOST_ADDED_BYTES:
+                added += (zlib.compress(msgspec.json.encode(keys[start : start + _ADDED_AT_ONCE])),)
+        return added
+
     def _delete(self, keys: Iterable[str]) -> None:
         self._deletions += [in_background(other_runs.delete_variable, key) for key in keys]
 
@@ -150,7 +176,8 @@ def _encode(claim: Claim) -> str:
 
 def _decode(text: str, name: str) -> Claim:
     """One that can't be read may have touched anything, in a run that nobody knows."""
-    with suppress(ValueError):
+    with suppress(ValueError, zlib.error):
         if (claim := msgspec.json.decode(text, type=Claim)).version == VERSION and claim.name == name:
+            claim.added_keys()
             return claim
     return Claim(VERSION, name.partition(".")[0], state="whole", touched=None)

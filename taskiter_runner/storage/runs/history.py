@@ -63,13 +63,18 @@ class History:
         :param unclaimed: The Dag runs in which the task has run without a claim, as it was not incremental.
         :param among: The names of the only ones to consider.
         """
-        wanted = (self.after if among is None else self.after & {*among}) - self._absorbed - self._replaced
+        wanted = self._wanted(among) - self._replaced
         claims = [each for each in self._of_other_runs() if each.name in wanted]
         claims.sort(key=lambda each: (len(each.after & wanted), each.began_at))
         wholes = [each for each in claims if self._is_whole(each)]
         needed = {name for each in wholes for name in (each.name, *each.shares)}
         found = [self._judged(each, wholes[-1] if wholes else None, unclaimed, each.name in needed) for each in claims]
         return sorted(found, key=lambda each: each.objection is None)
+
+    def unaccounted(self, among: Collection[str] | None = None) -> list[Claim]:
+        """Return those, of this run too, that may have run keys of which no account or checkpoint has a row."""
+        wanted = self._wanted(among)
+        return [each for each in self._others if each.name in wanted and not self._is_whole(each)]
 
     def is_superseded(self, claim: Claim) -> bool:
         """Say whether its task instance has been tried again, or a whole try of another run stands for it."""
@@ -106,6 +111,9 @@ class History:
         else:
             return Earlier(claim, is_needed, None, unpacked(b"".join(each.touched or b"" for each in unseen)))
         return Earlier(claim, is_needed, reason)
+
+    def _wanted(self, among: Collection[str] | None) -> frozenset[str]:
+        return (self.after if among is None else self.after & {*among}) - self._absorbed
 
     def _of_other_runs(self) -> list[Claim]:
         return [each for each in self._others if each.run_id != self._own.run_id]

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from taskiter_runner.core.keys import Key
+from taskiter_runner.core import fingerprint
 from taskiter_runner.core.outcome import StepRow
 from taskiter_runner.core.outcome_block import (
     FAILED,
+    HAD_FAILED,
     HAS_PUSHES,
     OWES_CALLBACK,
     OWES_EVENTS,
@@ -71,7 +72,6 @@ class Inheritance:
         self, account: Account, changes: Changes, touched: Collection[int], *, is_announced: bool, is_consumed: bool
     ) -> None:
         self.outdated_by_context = 0
-        self.failed_keys: list[Key | None] = []
         self._account, self._changes, self._touched = account, changes, touched
         self._is_announced = is_announced
         self._pending = STILL_FRESH * (not is_consumed) + OWES_EVENTS * (not is_announced)
@@ -84,7 +84,6 @@ class Inheritance:
             return keys_only(block)
         size, run_id, flags = len(block), self._account.result.run_id, block.filled(block.flags)
         states = block.states.copy() if block.states.count(SUCCESS) == size else [UNFINISHED] * size
-        self.failed_keys += compress(block.keys, map(FAILED.__eq__, block.states))
         void = [
             at for at, key in enumerate(block.keys if self._touched else ()) if hash_of_key(str(key)) in self._touched
         ]
@@ -98,6 +97,8 @@ class Inheritance:
                 (own or 0) & _LASTING | self._pending & ((own or 0) if made_in else -1) or None
                 for own, made_in in zip(flags, block.filled(block.run_ids), strict=True)
             ]
+        for at in block.positions_in(FAILED):
+            made.flag(at, HAD_FAILED)
         if self._is_announced:
             made.assets = []
         if block.steps:
@@ -150,3 +151,11 @@ def keys_only(block: OutcomeBlock) -> OutcomeBlock:
     """They keep what a record of their removal would show."""
     block = keyed(block).without_flags(HAS_PUSHES | ~_LASTING)
     return replace(block, states=[UNFINISHED] * len(block), steps=[], faults=[], calls=[], assets=[], pushes=[])
+
+
+def rows_of_keys(keys: list[str], run_id: str) -> OutcomeBlock:
+    """For items of which nothing else is known."""
+    size = len(keys)
+    return OutcomeBlock(
+        list(range(size)), [UNFINISHED] * size, [fingerprint.NONE] * size, keys=[*keys], run_ids=[run_id] * size
+    )

@@ -66,6 +66,20 @@ def test_a_mistake_fails_at_parse_time_by_name(dag, define, message):
         define()
 
 
+def test_a_policy_of_none_is_no_policy_unless_the_operator_has_such_an_argument():
+    class Own(BashOperator):
+        def __init__(self, item_policy, **kwargs):
+            super().__init__(**kwargs)
+
+    with DAG("none", default_args={"item_policy": ItemPolicy(retries=2)}):
+        assert bash(item_policy=None).iterate(bash_command=["x"]).item_policy == ItemPolicy()
+        assert add.override(item_policy=None).iterate(a=[1]).operator.item_policy == ItemPolicy()
+        assert (
+            Own.partial(task_id="own", item_policy=None).expand(bash_command=["x"]).partial_kwargs["item_policy"]
+            is None
+        )
+
+
 def test_options_in_default_args_reach_iterated_tasks_and_no_others():
     policy = ItemPolicy(retries=2)
     with DAG("defaults", default_args={"task_concurrency": 3, "item_policy": policy}) as dag:
