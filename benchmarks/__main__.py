@@ -62,7 +62,10 @@ def describe(arguments: argparse.Namespace) -> str:
 def save(arguments: argparse.Namespace, results: dict[str, list[Row]], broken: list[str]) -> None:
     rows = [row for found in results.values() for row in found]
     if arguments.json:
-        cases = {name: [{**asdict(row), "verdict": row.verdict} for row in found] for name, found in results.items()}
+        cases = {
+            name: [{**asdict(row), "spread": row.spread, "verdict": row.verdict} for row in found]
+            for name, found in results.items()
+        }
         figures = {"setting": describe(arguments), "scale": arguments.scale, "cases": cases, "broken": broken}
         arguments.json.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
     if arguments.markdown:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import statistics
 import subprocess
 import sys
 import tarfile
@@ -17,6 +16,7 @@ from typing import Any, Literal, TypeVar
 
 import sqlalchemy
 
+from benchmarks.rows import Median
 from taskiter_conformance import services
 from taskiter_conformance.crm import Crm
 from taskiter_conformance.stack import DagImportError, Run, Stack, StackError
@@ -137,4 +137,4 @@ def median_of(rounds: int, variants: Sequence[T], measure: Callable[[T], float])
     until = time.monotonic() + ENOUGH_SECONDS
     while len(times) < min(rounds, FEWEST_ROUNDS) or (len(times) < rounds and time.monotonic() < until):
         times.append([measure(variant) for variant in variants])
-    return dict(zip(variants, map(statistics.median, zip(*times, strict=True)), strict=True))
+    return dict(zip(variants, map(Median.of, zip(*times, strict=True)), strict=True))

@@ -15,8 +15,8 @@ The cases by name. Each takes the bench and yields rows. Beyond the method in do
 - million: A product of 1,000 x 1,000 against one of 100 x 1,000, each followed by a second iterated task and a sum.
 - large-results: The task's whole peak, for results that compress well. The API server's resident size, sampled while
   a result of random hexadecimal digits is stored and read.
-- many-large: Run with ``--scale 0.1``. Random text, which does not compress. The plain task pushes it as XComs of the
-  largest size that every database takes.
+- many-large: Random text, which does not compress. The plain task pushes it as XComs of the largest
+  size that every database takes.
 - retry, last-release: The earlier release's code runs the same Dag on the same Airflow.
 - reshuffled: The retry reads the same list through a ``.map()`` that scatters it.
 - pipeline: CSV files of 40 KB. All sides run the same four functions: 8 gets, a parser for each CPU, 4 calls with

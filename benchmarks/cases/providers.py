@@ -20,7 +20,7 @@ def s3(bench: Bench) -> Iterator[Row]:
     def seconds(dag_id: str) -> float:
         return bench.run(dag_id, items).seconds("work")
 
-    operator, hook, loop = median_of(1, ["s3_operator", "s3_hook", "s3_by_hand"], seconds).values()
+    operator, hook, loop = median_of(bench.scaled(3), ["s3_operator", "s3_hook", "s3_by_hand"], seconds).values()
     for work, ours in {"`S3CopyObjectOperator`": operator, "`S3Hook` in a `@task`": hook}.items():
         yield against(f"{work}, {items:,} objects, 8 wide", ours, loop, "threads with one client", 1.2)
 

@@ -31,7 +31,7 @@ def large_results(bench: Bench) -> Iterator[Row]:
 
 def many_large(bench: Bench) -> Iterator[Row]:
     """Results of 1 MB that don't compress, against a plain task that pushes the same bytes in pieces."""
-    items, stack, left = bench.scaled(2000), bench.stack, []
+    items, stack, left = bench.scaled(200), bench.stack, []
     checkpoint = "SELECT count(*) FROM task_state_store WHERE run_id = :run AND key LIKE 'taskiter.checkpoint%'"
 
     def seconds(dag_id: str) -> float:
