@@ -1,6 +1,5 @@
 """Dags and events that no generated history has, on the same stand-ins."""
 
-import contextvars
 import csv
 import gzip
 import sqlite3
@@ -9,48 +8,21 @@ from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
-from airflow.sdk import DAG, BaseOperator, task
+from airflow.sdk import task
 from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy, resource, source
 
-from .histories import Kill, Step
 from .play import stage
-from .reference import Try
-from .server import DAG_ID, HAS_ATTEMPTS, Server
-from .worker import Process, current_process
-
-KILLED = Step(kill=Kill(hard=True, at="by hand"))
+from .server import HAS_ATTEMPTS
+from .tries import KILLED, Tries, die
+from .worker import current_process
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _stage():
     with stage():
         yield
-
-
-class Tries:
-    """Those of the task ``work``, which comes after ``truncate``."""
-
-    def __init__(self):
-        self.server = Server()
-        self.upstream, self.instance = self.server.add("truncate"), self.server.add("work", retries=3)
-        self.run_upstream()
-
-    def run_upstream(self):
-        self.server.start(self.upstream)
-        self.server.end(self.upstream, "success")
-
-    def run(self, define, step=None):
-        with DAG(DAG_ID, auto_register=False) as dag:
-            BaseOperator(task_id="truncate") >> define()
-        process = Process(self.server, None, self.instance, step or Step(), facts := Try(), [], None)
-        contextvars.copy_context().run(process.run, dag.get_task("work"))
-        return facts
-
-    @property
-    def number(self):
-        return self.instance.try_number
 
 
 @pytest.fixture
@@ -60,13 +32,6 @@ def tries():
 
 def iterated(function, policy=None, **options):
     return task(function, task_id="work", retries=3, task_concurrency=1, item_policy=policy or ItemPolicy(), **options)
-
-
-def die():
-    """Once all that has finished is stored."""
-    current_process().be_slow()
-    current_process().be_slow()
-    current_process().kill()
 
 
 @pytest.mark.skipif(HAS_ATTEMPTS, reason="Airflow 3.4 starts a new round of tries")

@@ -9,7 +9,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 from taskiter_runner import ItemPolicy, resource, source
 
 from .play import stage
-from .test_by_hand import KILLED, Tries, die
+from .tries import KILLED, Tries, die
 from .worker import current_process
 
 

@@ -10,7 +10,7 @@ from taskiter_runner.task import lanes
 
 from .play import stage
 from .series import Runs
-from .test_views import Run
+from .viewed import Run
 
 
 @pytest.fixture(scope="module", autouse=True)
