@@ -1,9 +1,30 @@
 import httpx
 import pytest
 
-from taskiter_conformance.stack import StackError
+from taskiter_conformance.stack import StackError, in_dag_file
 
-DAGS = "dags/plain.py"
+if in_dag_file():
+    import os
+    import time
+
+    from airflow.sdk import Connection, Variable, dag, task
+
+    @dag
+    def a_run_shows_its_states_tries_xcoms_and_logs():
+        @task(retries=1)
+        def flaky(ti):
+            if ti.try_number == 1:
+                raise ValueError("the first try fails")
+            print("the second try works")
+            return [1, 2]
+
+        @task
+        def double(x):
+            return x * 2
+
+        double.expand(x=flaky())
+
+    a_run_shows_its_states_tries_xcoms_and_logs()
 
 
 def test_a_run_shows_its_states_tries_xcoms_and_logs(run):
@@ -16,6 +37,19 @@ def test_a_run_shows_its_states_tries_xcoms_and_logs(run):
     assert "the second try works" in run.log("flaky")
 
 
+if in_dag_file():
+
+    @dag(tags=["steered"])
+    def lookups():
+        @task
+        def read():
+            return [Variable.get("colour"), Variable.get("colour"), Connection.get("shop").extra_dejson]
+
+        read()
+
+    lookups()
+
+
 def test_requests_are_counted_by_task_and_route(dags):
     dags.set_variable("colour", "red")
     dags.set_variable("colour", "blue")
@@ -23,6 +57,19 @@ def test_requests_are_counted_by_task_and_route(dags):
     run = dags.trigger("lookups").wait()
     assert run.xcom("read") == ["blue", "blue", {"aisle": 7}]
     assert run.requests("read")["GET /variables/{variable_key:path}"] == 2
+
+
+if in_dag_file():
+
+    @dag(tags=["steered"])
+    def slow_at_first():
+        @task
+        def nap(ti):
+            time.sleep(120 if ti.try_number == 1 else 0)
+
+        nap()
+
+    slow_at_first()
 
 
 def test_a_running_task_can_be_marked_failed_and_cleared(dags):
@@ -35,6 +82,21 @@ def test_a_running_task_can_be_marked_failed_and_cleared(dags):
     assert run.tries == {"nap": 2}
 
 
+if in_dag_file():
+
+    @dag(tags=["steered"])
+    def parentage():
+        @task(retries=1)
+        def parent(ti):
+            if ti.try_number == 1:
+                raise ValueError("the first try fails")
+            return os.getppid()
+
+        parent()
+
+    parentage()
+
+
 def test_a_held_run_is_executed_try_by_try_outside_the_executor(dags):
     run = dags.trigger("parentage", held=True)
     assert run.execute("parent").wait() == 0
@@ -44,6 +106,20 @@ def test_a_held_run_is_executed_try_by_try_outside_the_executor(dags):
     assert run.xcom("parent") == supervisor.pid
     with pytest.raises(StackError, match="parent is success"):
         run.execute("parent")
+
+
+if in_dag_file():
+
+    @dag(tags=["steered"])
+    def busy_writer():
+        @task
+        def write(ti):
+            while not Variable.get("enough", default=None):
+                ti.xcom_push("latest", time.time())
+
+        write()
+
+    busy_writer()
 
 
 def test_rest_writes_do_not_deadlock_with_a_writing_task(dags):

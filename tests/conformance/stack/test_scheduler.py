@@ -1,6 +1,6 @@
 import sys
 
-DAGS = "dags/plain.py"
+from taskiter_conformance.stack import in_dag_file
 
 ASK_ABOUT_A_DETACHED_INSTANCE = """
 from airflow.executors.local_executor import LocalExecutor
@@ -17,6 +17,13 @@ assert LocalExecutor().has_task(instance) is False
 """
 
 
+if in_dag_file():
+    from airflow.sdk import DAG, task
+
+    with DAG("one_task", tags=["steered"]):
+        task(lambda: None, task_id="work")()
+
+
 def test_the_scheduler_can_judge_a_task_after_another_ones_failure_has_closed_its_session(dags):
-    dags.trigger("slow_at_first", held=True)
+    dags.trigger("one_task", held=True)
     assert dags.spawn("asker", sys.executable, "-c", ASK_ABOUT_A_DETACHED_INSTANCE).wait() == 0, dags.output("asker")

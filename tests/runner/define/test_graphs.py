@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from taskiter_conformance.stack import in_dag_file
 from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.sdk.isolation import private_copy
 from taskiter_runner.sdk.isolation.sharing import SharedValueChanged, Sharing
@@ -18,6 +19,42 @@ FILE = str(Path(__file__).parent / DAGS)
 @pytest.fixture(scope="module")
 def make():
     return SimpleNamespace(**runpy.run_path(FILE))
+
+
+if in_dag_file():
+    from airflow.sdk import DAG, BaseOperator, task
+    from graphs import all_kinds
+
+    class Measure(BaseOperator):
+        template_fields = ("value", "beside")
+
+        def __init__(self, *, value, beside, **kwargs):
+            super().__init__(**kwargs)
+            self.value, self.beside = value, beside
+
+        def execute(self, context):
+            return report(self.value, self.beside, context["ti"])
+
+    def report(value, beside, ti):
+        if ti.index == 1 and ti.try_number == 1:
+            raise ConnectionError
+        return [type(value).__name__, beside["index"], ti.try_number]
+
+    @task(multiple_outputs=False)
+    def collect(results):
+        return {name: list(values) for name, values in results.items()}
+
+    with DAG("graphs_run_and_are_kept_for_a_retry", default_args={"retries": 1}):
+        beside = {"index": "{{ ti.index }}", "graphs": all_kinds()}
+        collect(
+            {
+                "plain": task(report, task_id="plain")
+                .partial(beside={**beside, "index": None})
+                .iterate(value=all_kinds()),
+                "rendered": task(report, task_id="rendered").partial(beside=beside).iterate(value=all_kinds()),
+                "classic": Measure.partial(task_id="classic", beside=beside).iterate(value=all_kinds()).output,
+            }
+        )
 
 
 def test_graphs_run_and_are_kept_for_a_retry(run):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
-from airflow.sdk import DAG, BaseOperator, task
 
 
 @dataclass(eq=False, repr=False)
@@ -57,36 +56,3 @@ def friends(*pairs):
 
 def all_kinds():
     return [*leaves(), table(), diamonds(), ring(), nested(), friends((0, 1), (0, 2), (2, 3))]
-
-
-class Measure(BaseOperator):
-    template_fields = ("value", "beside")
-
-    def __init__(self, *, value, beside, **kwargs):
-        super().__init__(**kwargs)
-        self.value, self.beside = value, beside
-
-    def execute(self, context):
-        return report(self.value, self.beside, context["ti"])
-
-
-def report(value, beside, ti):
-    if ti.index == 1 and ti.try_number == 1:
-        raise ConnectionError
-    return [type(value).__name__, beside["index"], ti.try_number]
-
-
-@task(multiple_outputs=False)
-def collect(results):
-    return {name: list(values) for name, values in results.items()}
-
-
-with DAG("graphs_run_and_are_kept_for_a_retry", default_args={"retries": 1}):
-    beside = {"index": "{{ ti.index }}", "graphs": all_kinds()}
-    collect(
-        {
-            "plain": task(report, task_id="plain").partial(beside={**beside, "index": None}).iterate(value=all_kinds()),
-            "rendered": task(report, task_id="rendered").partial(beside=beside).iterate(value=all_kinds()),
-            "classic": Measure.partial(task_id="classic", beside=beside).iterate(value=all_kinds()).output,
-        }
-    )

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from taskiter_conformance.proxy import Fault, Proxy, Response
+from taskiter_conformance.stack import in_dag_file
 from taskiter_conformance.stack.processes import SCRIPTS, free_port
 from taskiter_runner.report.rerun import asking
 from taskiter_runner.report.rerun.plan import Choice, make_plan
@@ -17,6 +18,14 @@ from taskiter_runner.report.rest import Task, with_rest
 DAGS = "dags/reruns.py"
 SITE = Path(__file__).with_name("site")
 ALL = list(range(10))
+
+
+if in_dag_file():
+    from airflow.sdk import DAG
+    from reruns import define
+
+    with DAG("overtaken", tags=["steered"]) as dag:
+        define(dag, retries=1)
 
 
 @pytest.fixture

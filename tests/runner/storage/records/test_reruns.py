@@ -4,6 +4,7 @@ import json
 import pytest
 from airflow import __version__
 
+from taskiter_conformance.stack import in_dag_file
 from taskiter_runner.cli import main
 from taskiter_runner.core.indexes import parse_indexes
 from taskiter_runner.report.rerun.asking import carry_out
@@ -17,6 +18,18 @@ KEEPING_STATE = {} if __version__.startswith("3.3") else {"keep_task_state": Tru
 def tries(run):
     """By item, the try that gave its value."""
     return dict(run.wait().xcom("read")["values"])
+
+
+if in_dag_file():
+    import json
+
+    from airflow.sdk import DAG, Asset, task
+    from reruns import HOME, define, items, plan, work
+
+    from taskiter_runner import ItemPolicy, source
+
+    with DAG("succeeded", tags=["steered"]) as dag:
+        define(dag, tolerated_failures=5)
 
 
 def test_only_the_chosen_items_of_a_task_that_succeeded_run_again(dags, steer, rerun, calls, leftovers):
@@ -58,6 +71,11 @@ def test_only_the_chosen_items_of_a_task_that_succeeded_run_again(dags, steer, r
     assert calls(run.wait()) == list(range(10))
 
 
+if in_dag_file():
+    with DAG("failed", tags=["steered"]) as dag:
+        define(dag, key="k{x}")
+
+
 def test_a_task_that_failed_keeps_the_failures_that_were_not_chosen(dags, steer, rerun, calls, stack):
     steer("failed", fail=[2, 7])
     run = dags.trigger("failed").wait()
@@ -87,6 +105,11 @@ def test_outcomes_that_are_gone_are_refused(dags, steer, rerun, calls):
     assert (code, run.states["work"], len(calls(run))) == (2, "failed", 10) and "is no longer stored" in said
 
 
+if in_dag_file():
+    with DAG("spread", tags=["steered"]) as dag:
+        define(dag, across=3, key="k{x}", tolerated_failures=5)
+
+
 def test_only_the_shares_with_chosen_items_run_again(dags, steer, rerun, calls):
     steer("spread", fail=[1, 8])
     run = dags.trigger("spread").wait()
@@ -95,6 +118,11 @@ def test_only_the_shares_with_chosen_items_run_again(dags, steer, rerun, calls):
     assert rerun(run, "work", "--failed", "--index", "9")[0] == 0
     assert tries(run) == {x: 2 if x in (1, 8, 9) else 1 for x in range(10)}
     assert (calls(run), [run.tries[f"work__shares[{number}]"] for number in range(3)]) == ([1, 8, 9], [1, 2, 2])
+
+
+if in_dag_file():
+    with DAG("crashing", tags=["steered"]) as dag:
+        define(dag, retries=1, tolerated_failures=5)
 
 
 def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, rerun, calls, checkpoint_rows):
@@ -113,6 +141,18 @@ def test_a_crash_resumes_the_rerun_and_a_running_task_is_refused(dags, steer, re
     assert calls(run) == [3, 5, 5, 8]
 
 
+if in_dag_file():
+
+    @source
+    def listing():
+        yield from json.loads((HOME / "plan-growing").read_text())["items"]
+
+    with DAG("growing", tags=["steered"]):
+        task(work, task_concurrency=1, outlets=[Asset("growing")], item_policy=ItemPolicy(key="k{x}")).iterate(
+            x=listing()
+        )
+
+
 def test_a_rerun_over_a_source_says_at_least_and_runs_what_is_new(dags, steer, rerun, calls):
     steer("growing", items=[0, 1, 2])
     run = dags.trigger("growing").wait()
@@ -121,6 +161,11 @@ def test_a_rerun_over_a_source_says_at_least_and_runs_what_is_new(dags, steer, r
     code, said = rerun(run, "work", "--key", "k1")
     assert code == 0 and said.startswith("At least 1 item of work") and "a source may list other items" in said
     assert calls(run.wait()) == [1, 3]
+
+
+if in_dag_file():
+    with DAG("together", tags=["steered"]) as dag:
+        define(dag, tolerated_failures=5)
 
 
 @pytest.mark.parametrize("is_planned_late", [False, True])
@@ -145,6 +190,11 @@ def test_reruns_that_are_asked_for_at_once_all_run(dags, steer, calls, is_planne
     assert len(tries(run)) == 10
 
 
+if in_dag_file():
+    with DAG("shuffled", tags=["steered"]) as dag:
+        define(dag, key="k{x}")
+
+
 def test_keyed_items_that_are_added_removed_or_moved_cost_only_themselves(dags, steer, calls):
     steer("shuffled", fail=[3], count=[3])
     run = dags.trigger("shuffled").wait()
@@ -159,6 +209,23 @@ def test_keyed_items_that_are_added_removed_or_moved_cost_only_themselves(dags, 
     steer("shuffled", items=order, count=[3])
     assert list(tries(run).items()) == [(x, 2 if x in (3, 20) else 1) for x in order]
     assert (calls(run), run.xcom("read")["calls"]) == ([3], [2])
+
+
+if in_dag_file():
+
+    def load(x, dag=None):
+        print(f"loading {x}")
+        return [ValueError(f"{each} is bad") if each in plan(dag).get("fail", ()) else each for each in x]
+
+    with DAG("batched", tags=["steered"]):
+        batches = {"key": "k{x}", "batch_size": 4}
+        task(load, task_id="plain", item_policy=ItemPolicy(**batches)).iterate(x=(listed := items()))
+        task(
+            load,
+            task_id="labelled",
+            map_index_template="from {{ ti.index }}",
+            item_policy=ItemPolicy(**batches, run_in="process"),
+        ).iterate(x=listed)
 
 
 def test_an_item_shows_the_log_lines_of_its_own_batch_wherever_it_has_moved(dags, steer, rerun, capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Each run is steered by a file: which items there are, which fail, and which kills the task."""
+"""Tasks that are steered by a file: which items there are, which fail, and which kills the task."""
 
 import json
 import os
@@ -6,10 +6,10 @@ import signal
 import time
 from pathlib import Path
 
-from airflow.sdk import DAG, Asset, task
+from airflow.sdk import Asset, task
 from airflow.sdk.exceptions import AirflowSkipException
 
-from taskiter_runner import ItemPolicy, source
+from taskiter_runner import ItemPolicy
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 
@@ -54,42 +54,7 @@ def read(result, ti=None):
     }
 
 
-def define(name, across=None, retries=0, **policy):
-    with DAG(name, tags=["steered"]):
-        options = {"task_concurrency": 1, "retries": retries, "outlets": [Asset(name)]}
-        target = task(work, item_policy=ItemPolicy(**policy), **options)
-        read((target.spread(across=across) if across else target).iterate(x=items()))
-
-
-define("succeeded", tolerated_failures=5)
-define("failed", key="k{x}")
-define("spread", across=3, key="k{x}", tolerated_failures=5)
-define("crashing", retries=1, tolerated_failures=5)
-define("together", tolerated_failures=5)
-define("overtaken", retries=1)
-define("shuffled", key="k{x}")
-
-
-@source
-def listing():
-    yield from json.loads((HOME / "plan-growing").read_text())["items"]
-
-
-with DAG("growing", tags=["steered"]):
-    task(work, task_concurrency=1, outlets=[Asset("growing")], item_policy=ItemPolicy(key="k{x}")).iterate(x=listing())
-
-
-def load(x, dag=None):
-    print(f"loading {x}")
-    return [ValueError(f"{each} is bad") if each in plan(dag).get("fail", ()) else each for each in x]
-
-
-with DAG("batched", tags=["steered"]):
-    batches = {"key": "k{x}", "batch_size": 4}
-    task(load, task_id="plain", item_policy=ItemPolicy(**batches)).iterate(x=(listed := items()))
-    task(
-        load,
-        task_id="labelled",
-        map_index_template="from {{ ti.index }}",
-        item_policy=ItemPolicy(**batches, run_in="process"),
-    ).iterate(x=listed)
+def define(dag, across=None, retries=0, **policy):
+    options = {"task_concurrency": 1, "retries": retries, "outlets": [Asset(dag.dag_id)]}
+    target = task(work, item_policy=ItemPolicy(**policy), **options)
+    read((target.spread(across=across) if across else target).iterate(x=items()))
