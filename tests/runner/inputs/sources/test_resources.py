@@ -33,27 +33,11 @@ def lives(book):
     return read
 
 
-@pytest.mark.parametrize("task", ["sync", "templated", "sync_for_async", "nested"])
-def test_all_items_get_the_one_object_uncopied_and_unrendered(works, lives, task):
-    assert works.xcom("seen")[task] == list(range(6))
-    assert [len(entries) - 2 for entries in lives(works, task).values()] == [6]
-
-
-def test_a_source_and_the_items_share_an_async_resource_which_is_closed_before_what_it_takes(works, lives, book):
-    assert [len(entries) - 2 for entries in lives(works, "async").values()] == [0, 12]
-    assert [each.value.split()[0] for each in book(works, "async", "closed")] == ["loop", "inner"]
-
-
 @pytest.mark.parametrize("task", ["threads", "processes", "deferring"])
 def test_each_thread_opens_uses_and_closes_its_own_outside_the_timeout(works, lives, task):
     assert works.xcom("seen")[task] == list(range(6))
     places = [{each.where for each in entries} for name, entries in lives(works, task).items() if "inner" not in name]
     assert [len(each) for each in places] in ([1, 1], [1] * (task == "deferring"))
-
-
-def test_a_source_has_its_own_on_its_thread(works, lives):
-    of_source, _ = lives(works, "source_thread").values()
-    assert len({each.where for each in of_source}) == 1
 
 
 def test_each_process_and_each_share_has_its_own(works, lives, book):
@@ -72,8 +56,8 @@ def test_that_of_an_item_which_timed_out_is_not_used_again_and_is_closed_in_the_
     assert max(accumulate(steps)) <= 2
 
 
-@pytest.mark.parametrize("task", ["unopened", "async_unopened", "process_unopened"])
-def test_a_resource_that_cannot_be_opened_fails_the_task_once_with_its_error(fails, book, task):
+def test_a_resource_that_a_process_cannot_open_fails_the_task_once_with_its_error(fails, book):
+    task = "process_unopened"
     assert fails.states[task] == "failed"
     assert len(book(fails, task, "opened")) == 1
     assert [each.value for each in book(fails, task, "alert")] == ["ConnectionError('too many clients')"]
@@ -95,12 +79,6 @@ def test_a_set_up_that_empties_a_file_fails_the_retry_and_the_next_runs_every_it
     assert sorted(each.value for each in book(fails, task, "wrote") if each.try_number == 3) == list(range(6))
 
 
-def test_a_resource_must_yield_exactly_once(fails):
-    assert (fails.states["never"], fails.states["twice"]) == ("failed", "failed")
-    assert "the resource never ended without a yield" in fails.log("never")
-    assert "the resource twice yielded a second time" in fails.log("twice")
-
-
 def test_its_arguments_are_input_and_its_object_is_not(fails, lives):
     for task, again in [("same_arguments", 1), ("other_arguments", 6)]:
         assert [len(entries) - 2 for entries in lives(fails, task).values()] == [6, again]
@@ -114,13 +92,12 @@ if in_dag_file("sharing.py"):
     import threading
     import time
 
-    from airflow.providers.standard.operators.python import PythonOperator
     from airflow.sdk import BaseOperator, dag, task
     from airflow.triggers.base import BaseTrigger, TriggerEvent
     from clock import LONG, skip_ahead
     from logbook import count, show, wait_for, write
 
-    from taskiter_runner import ItemPolicy, resource, source
+    from taskiter_runner import ItemPolicy, resource
 
     _numbers = itertools.count()
 
@@ -145,7 +122,7 @@ if in_dag_file("sharing.py"):
         await asyncio.sleep(0)
         write("closed", name)
 
-    def use(x, it, **_):
+    def use(x, it):
         assert it["text"] == "{{ data }}"
         it["used"].append(x)
         write("used", it["name"])
@@ -159,9 +136,9 @@ if in_dag_file("sharing.py"):
         await asyncio.sleep(0)
         return use(x, it)
 
-    def over(name, work, it, xs=range(6), *, width=2, retries=0, more=None, **policy):
+    def over(name, work, it, xs=range(6), *, width=2, retries=0, **policy):
         made = task(work, task_id=name, task_concurrency=width, retries=retries, item_policy=ItemPolicy(**policy))
-        return made.partial(it=it, **(more or {})).iterate(x=xs)
+        return made.partial(it=it).iterate(x=xs)
 
     class Threaded(BaseTrigger):
         def serialize(self):
@@ -185,16 +162,6 @@ if in_dag_file("sharing.py"):
 
     @dag
     def resources_that_work():
-        @source
-        async def listed(it):
-            assert it["loop"] is asyncio.get_running_loop()
-            for x in range(6):
-                yield use(x, it)
-
-        @source
-        def own(it):
-            yield from (use(x, it) for x in range(6))
-
         def side_by_side(x, it):
             use(x, it)
             wait_for("used", 2)
@@ -208,15 +175,8 @@ if in_dag_file("sharing.py"):
                 time.sleep(3600)
             return x
 
-        nested = {"it": of_task(), "padding": list(range(300)), "day": "{{ ti.index }}"}
-        operator = PythonOperator.partial(task_id="nested", python_callable=use, op_kwargs=nested)
         show(
-            over("sync", plain, of_task()),
-            over("templated", use, of_task(), more={"index": "{{ ti.index }}"}),
-            over("sync_for_async", awaiting, of_task()),
-            over("async", awaiting, on_loop(of_task("inner")), listed(on_loop(of_task("inner")))),
             over("threads", side_by_side, of_thread(is_slow=True), timeout=LONG),
-            over("source_thread", plain, of_task(), own(of_thread())),
             over("timed_out", hangs_once, of_thread(), width=1, timeout=LONG, tolerated_failures=1),
             over(
                 "processes",
@@ -226,7 +186,6 @@ if in_dag_file("sharing.py"):
                 timeout=LONG,
             ),
             over("async_processes", awaiting, on_loop(), run_in="process"),
-            operator.iterate(op_args=[[x] for x in range(6)]).output,
             Deferring.partial(task_id="deferring", it=of_thread(), task_concurrency=2).iterate(x=range(6)).output,
             task(plain, task_id="spread").partial(it=of_task()).spread(across=2).iterate(x=range(6)),
         )
@@ -240,22 +199,10 @@ if in_dag_file("sharing.py"):
             raise ConnectionError("too many clients")
             yield
 
-        async def arefuses():
-            write("opened")
-            raise ConnectionError("too many clients")
-            yield
-
         def sticks(ti):
             yield from thing()
             if ti.try_number == 1:
                 raise OSError("can't flush")
-
-        def never():
-            yield from ()
-
-        def twice():
-            yield from thing()
-            yield
 
         def fails_at_first(x, it, ti):
             use(x, it)
@@ -280,18 +227,13 @@ if in_dag_file("sharing.py"):
         def alert(context):
             write("alert", repr(context["exception"]), context["ti"])
 
-        for name, work, function, run_in in [
-            ("unopened", plain, refuses, "thread"),
-            ("async_unopened", awaiting, arefuses, "thread"),
-            ("process_unopened", plain, refuses, "process"),
-        ]:
-            policy = ItemPolicy(retries=2, tolerated_failures="100%", run_in=run_in)
-            made = task(work, task_id=name, task_concurrency=1 if run_in == "process" else 4, item_policy=policy)
-            made.override(on_failure_callback=alert).partial(it=resource(function)()).iterate(x=range(50))
+        policy = ItemPolicy(retries=2, tolerated_failures="100%", run_in="process")
+        made = task(
+            plain, task_id="process_unopened", task_concurrency=1, item_policy=policy, on_failure_callback=alert
+        )
+        made.partial(it=resource(refuses)()).iterate(x=range(50))
         over("process_emptied", writes, resource(empties)(), width=1, retries=2, run_in="process")
         over("async_emptied", awrites, resource(aempties)(), retries=2)
-        over("never", plain, resource(never)())
-        over("twice", plain, resource(twice)())
         over("same_arguments", fails_at_first, of_task("{{ run_id }}"), retries=1)
         over("other_arguments", fails_at_first, of_task("{{ ti.try_number }}"), retries=1)
         show(

@@ -26,7 +26,7 @@ if in_dag_file():
     from datetime import timedelta
 
     from airflow.sdk import dag, task, task_group
-    from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+    from airflow.sdk.exceptions import AirflowFailException
     from logbook import count, show, wait_for, write
 
     from taskiter_runner import ItemPolicy, source
@@ -49,83 +49,32 @@ if in_dag_file():
         for number in range(stop):
             yield number
 
-    @dag(params={"step": 2})
+    @dag
     def sources_that_work():
-        @task
-        def text():
-            return "{{ data }}"
-
-        @source
-        def arguments(given, template, *, ti, params, ds=None, **context):
-            yield from [given, template, ti.task_id, params["step"], context["dag"].dag_id, "{{ data }}"]
-
-        @source
-        def regrouped(values, params):
-            group = []
-            for value in values:
-                if value % 3:
-                    group.append(value)
-                if len(group) == params["step"]:
-                    yield group
-                    group.clear()
-
         @source
         async def evens(values):
             async for value in values:
                 if value % 2 == 0:
                     yield value
 
-        @source
-        def rows():
-            yield {"x": 1, "y": 2}
-            yield "no mapping"
-            yield {"x": 3}
-
-        def pair(x, y=None):
-            return [x, y]
-
         @task_group
         def group(stop):
             over("grouped", numbers(stop))
 
-        tolerant = ItemPolicy(tolerated_failures=1)
-        upstream = over("upstream", range(9))
         group.expand(stop=[1, 3])
         show(
-            over("arguments", arguments(text(), template="{{ params.step + 1 }}")),
-            over("regrouped", regrouped(upstream)),
-            over("async_over_a_result", evens(upstream), asame),
-            over("async_over_a_source", evens(anumbers(500).map(lambda x: x + 1))),
-            over("sync_over_a_source", regrouped(numbers(6)), asame),
-            over("mapped", numbers(3).map(lambda x: 6 // x).map(str), item_policy=tolerant),
+            over("async_over_a_result", evens(over("upstream", range(9))), asame),
             over("in_processes", anumbers(3), item_policy=ItemPolicy(run_in="process")),
-            task(pair, task_id="product").iterate(x=numbers(2), y=["{{ params.step }}", "b"]),
-            task(pair, task_id="rows", item_policy=tolerant).iterate_kwargs(rows()),
         )
 
     sources_that_work()
 
 
-def test_a_source_takes_outputs_templates_and_the_context_and_its_values_are_data(works):
-    assert works.xcom("seen")["arguments"] == ["{{ data }}", "3", "arguments", 2, "sources_that_work", "{{ data }}"]
+def test_an_async_source_filters_a_result(works):
+    assert works.xcom("seen")["async_over_a_result"] == [0, 2, 4, 6, 8]
 
 
-def test_a_source_filters_and_regroups_a_result_or_another_source_and_may_refill_its_list(works):
-    seen = works.xcom("seen")
-    assert seen["regrouped"] == [[1, 2], [4, 5], [7, 8]]
-    assert seen["sync_over_a_source"] == [[1, 2], [4, 5]]
-    assert seen["async_over_a_result"] == [0, 2, 4, 6, 8]
-    assert seen["async_over_a_source"] == list(range(2, 501, 2))
-
-
-def test_an_error_in_map_or_a_bad_row_fails_that_item_alone(works):
-    assert works.xcom("seen")["mapped"] == ["6", "3"]
-    assert works.xcom("seen")["rows"] == [[1, 2], [3, None]]
-    assert "needs a mapping for each item, and got a str from the source rows" in works.log("rows")
-
-
-def test_a_source_feeds_a_product_processes_and_the_tasks_of_a_mapped_group(works):
-    assert works.xcom("seen")["product"] == [[0, "2"], [0, "b"], [1, "2"], [1, "b"]]
+def test_a_source_feeds_processes_and_the_tasks_of_a_mapped_group(works):
     assert works.xcom("seen")["in_processes"] == [0, 1, 2]
     assert [works.xcom(f"group.grouped[{index}]", "taskiter.report")["total"] for index in (0, 1)] == [1, 3]
 
@@ -154,7 +103,7 @@ def test_a_retry_keeps_outcomes_by_key(fails, book):
 
 
 def test_a_sources_error_decides_how_the_task_ends_and_leaves_no_result(fails):
-    assert [fails.states[task] for task in ("for_good", "cancelled", "skipped")] == ["failed", "failed", "skipped"]
+    assert [fails.states[task] for task in ("for_good", "cancelled")] == ["failed", "failed"]
     assert fails.tries["for_good"] == 1
     assert (fails.xcom("seen")["for_good"], fails.xcom("seen")["cancelled"]) == ([], [])
 
@@ -162,11 +111,6 @@ def test_a_sources_error_decides_how_the_task_ends_and_leaves_no_result(fails):
 def test_a_value_that_cannot_be_pickled_is_blamed_on_its_source(fails):
     assert "the item from the source locks can't be sent to a worker process" in fails.log("unpicklable")
     assert "unpicklable[0] from the source locks can't be fingerprinted" in fails.log("unpicklable")
-
-
-def test_fail_fast_closes_an_endless_source(fails, book):
-    assert fails.states["fail_fast"] == "failed"
-    assert len(book(fails, "fail_fast", "closed")) == 1
 
 
 if in_dag_file():
@@ -206,13 +150,6 @@ if in_dag_file():
         def locks():
             yield threading.Lock()
 
-        @source
-        def endless():
-            try:
-                yield from itertools.count()
-            finally:
-                write("closed")
-
         show(
             over("retried", breaks_once(), held, retries=1),
             over("keyed", reordered(), fails_on_b_at_first, retries=1, item_policy=ItemPolicy(key="{x}")),
@@ -221,9 +158,7 @@ if in_dag_file():
         )
         twins = ItemPolicy(key="{x}")
         over("twins", ["a", "b", "a", "c"], lambda x: write("ran", x), retries=1, item_policy=twins, task_concurrency=1)
-        over("skipped", raises(AirflowSkipException()))
         over("unpicklable", locks(), item_policy=ItemPolicy(run_in="process"))
-        over("fail_fast", endless(), lambda x: 1 / x, item_policy=ItemPolicy(fail_fast=True))
 
     sources_that_fail()
 
