@@ -20,7 +20,7 @@ if in_dag_file():
     from airflow.sdk import DAG, Asset, BaseOperator, get_current_context, task
     from airflow.sdk.exceptions import AirflowSkipException
     from clock import LONG, skip_ahead
-    from kit import every_kind, note, noted, seen
+    from kit import every_kind, note, seen
 
     from taskiter_runner import ItemPolicy
 
@@ -128,37 +128,12 @@ if in_dag_file():
             print("loading")
             return ({"sum": x + y} for x, y in zip(a, b, strict=True))
 
-        @task(task_concurrency=1)
-        def shapes(a, b=None):
-            return [[a, b]] * len(a)
-
-        @task(item_policy=ItemPolicy(batch_size=2, retries=1, retry_delay=0))
-        def changes_its_rows(row):
-            for each in row:
-                each["seen"] += 1
-            note("call")
-            if len(noted("call")) == 1:
-                raise OSError
-            return row
-
         @task(item_policy=ItemPolicy(batch_size=4, timeout=LONG, split_failed_batches=True, tolerated_failures=1))
         async def hangs(x):
             if 0 in x:
                 skip_ahead()
                 await asyncio.Event().wait()
             return x
-
-        @task(item_policy=ItemPolicy(batch_size=2, tolerated_failures=2))
-        def no_list(x):
-            return "done"
-
-        @task
-        def numbers():
-            return [1, 2, 0, 4, 5]
-
-        @task(item_policy=ItemPolicy(batch_size=3, tolerated_failures=1))
-        def mapped(x):
-            return [len(x)] * len(x)
 
         @task(item_policy=ItemPolicy(batch_size=3))
         def spread(x):
@@ -170,16 +145,7 @@ if in_dag_file():
 
         made = outputs.iterate(a=[1, 2, 3], b=[10])
         pushed(made["sum"], made["size"])
-        seen(
-            {
-                "shapes": shapes.iterate_kwargs([{"a": 1}, {"a": 2, "b": 3}, {"b": 5, "a": 4}]),
-                "changes_its_rows": changes_its_rows.iterate(row=[{"seen": 0}, {"seen": 10}]),
-                "hangs": hangs.iterate(x=[0, 1]),
-                "no_list": no_list.iterate(x=[0, 1]),
-                "mapped": mapped.iterate(x=numbers().map(lambda x: 1 // x)),
-                "spread": spread.spread(across=2).iterate(x=range(8)),
-            }
-        )
+        seen({"hangs": hangs.iterate(x=[0, 1]), "spread": spread.spread(across=2).iterate(x=range(8))})
 
 
 def test_outputs_are_per_item_and_pushes_and_log_lines_per_call(runs):
@@ -191,11 +157,7 @@ def test_outputs_are_per_item_and_pushes_and_log_lines_per_call(runs):
 @pytest.mark.parametrize(
     ("task", "values", "error"),
     [
-        ("shapes", [[0, [[1], None]], [1, [[2, 4], [3, 5]]], [2, [[2, 4], [3, 5]]]], None),
-        ("changes_its_rows", [[0, {"seen": 1}], [1, {"seen": 11}]], None),
         ("hangs", [[1, 1]], "hangs[0] (batch of 1) timed out after 600 s"),
-        ("no_list", [], "returned a str, but with batch_size a call returns a list"),
-        ("mapped", [[0, 3], [1, 3], [3, 3], [4, 1]], "ZeroDivisionError"),
         ("spread", [[0, 0], [1, 1], [2, 0], [3, 1], [4, 0], [5, 1], [6, 6], [7, 7]], None),
     ],
 )

@@ -1,71 +1,86 @@
+import asyncio
+import threading
+import time
+
 import pytest
+from airflow.sdk import task
 
 from taskiter_conformance.stack import in_dag_file
+from taskiter_runner.testing import run_task
 
 DAGS = ["dags/kit.py", "dags/clock.py"]
 
 
+class Crowd:
+    """Lets nobody go until so many are inside at once, and notes how many there were, and on which threads."""
+
+    def __init__(self, size):
+        self.size, self.inside, self.counts, self.threads, self.is_open = size, set(), [], set(), False
+
+    def enter(self, x):
+        self.inside.add(x)
+        self.counts.append(count := len(self.inside))
+        self.threads.add(threading.get_ident())
+        if count >= self.size:
+            self.is_open = True
+
+
+@pytest.mark.parametrize(
+    ("options", "width"),
+    [
+        ({"task_concurrency": 40, "max_active_tis_per_dag": 2}, 40),
+        ({"max_active_tis_per_dag": 5, "max_active_tis_per_dagrun": 3}, 3),
+    ],
+)
+def test_as_many_threads_run_items_at_once_as_the_first_option_that_is_set_allows(options, width):
+    crowd = Crowd(width)
+
+    @task(**options)
+    def work(x):
+        crowd.enter(x)
+        while time.sleep(0.02) or not crowd.is_open:
+            pass
+        crowd.inside.remove(x)
+
+    assert run_task(work, {"x": range(3 * width)}).state == "success"
+    assert max(crowd.counts) == width
+    assert len(crowd.threads) >= width
+
+
+def test_async_items_run_at_once_on_one_loop():
+    crowd, loops = Crowd(200), set()
+
+    @task(task_concurrency=200)
+    async def work(x):
+        crowd.enter(x)
+        while await asyncio.sleep(0.02) or not crowd.is_open:
+            pass
+        crowd.inside.remove(x)
+        loops.add(asyncio.get_running_loop())
+
+    assert run_task(work, {"x": range(400)}).state == "success"
+    assert (max(crowd.counts), len(crowd.threads), len(loops)) == (200, 1, 1)
+
+
 if in_dag_file():
-    import asyncio
     import os
-    import threading
     import time
 
     from airflow.sdk import dag, get_parsing_context, task
     from kit import note
 
-    class Crowd:
-        """Lets nobody go until so many are inside at once, and notes how many there were."""
-
-        def __init__(self, size):
-            self.size, self.inside, self.is_open = size, set(), False
-
-        def enter(self, x):
-            self.inside.add(x)
-            self.is_open |= len(self.inside) >= self.size
-            note("inside", count=len(self.inside), thread=threading.get_ident())
-
-    def crowded(task_id, size, **options):
-        crowd = Crowd(size)
-
-        @task(task_id=task_id, **options)
-        def work(x):
-            crowd.enter(x)
-            while time.sleep(0.02) or not crowd.is_open:
-                pass
-            crowd.inside.remove(x)
-
-        work.iterate(x=range(3 * size))
-
-    @dag
-    def widths():
-        crowded("given", 40, task_concurrency=40, max_active_tis_per_dag=2)
-        crowded("lower_limit", 3, max_active_tis_per_dag=5, max_active_tis_per_dagrun=3)
-        crowd = Crowd(200)
-
-        @task(task_concurrency=200)
-        async def awaiting(x):
-            crowd.enter(x)
-            while await asyncio.sleep(0.02) or not crowd.is_open:
-                pass
-            crowd.inside.remove(x)
-            note("loop", loop=id(asyncio.get_running_loop()))
-
-        awaiting.iterate(x=range(400))
-
-    widths()
-
-
-@pytest.mark.parametrize(("task", "width"), [("given", 40), ("lower_limit", 3), ("awaiting", 200)])
-def test_as_many_items_run_at_once_as_the_first_option_that_is_set_allows(runs, notes, task, width):
-    assert max(each["count"] for each in notes(runs("widths"), task, "inside")) == width
-
-
-if in_dag_file():
-
     @dag
     def the_default_is_the_cpus_that_the_task_may_use():
-        crowded("work", 1)
+        inside = set()
+
+        @task
+        def work(x):
+            inside.add(x)
+            note("inside", count=len(inside))
+            time.sleep(0.02)
+            inside.remove(x)
+
+        work.iterate(x=range(3))
 
     the_default_is_the_cpus_that_the_task_may_use()
 
@@ -73,13 +88,6 @@ if in_dag_file():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
-def test_the_default_is_the_cpus_that_the_task_may_use(runs, notes):
-    inside = notes(runs("the_default_is_the_cpus_that_the_task_may_use"), "work", "inside")
+def test_the_default_is_the_cpus_that_the_task_may_use(run, notes):
+    inside = notes(run, "work", "inside")
     assert [(each["index"], each["count"]) for each in inside] == [(0, 1), (1, 1), (2, 1)]
-
-
-def test_sync_items_run_in_threads_and_async_ones_on_one_loop(runs, notes):
-    run = runs("widths")
-    assert len({each["thread"] for each in notes(run, "given", "inside")}) >= 40
-    assert len({each["thread"] for each in notes(run, "awaiting", "inside")}) == 1
-    assert len({each["loop"] for each in notes(run, "awaiting", "loop")}) == 1
