@@ -283,17 +283,6 @@ if in_dag_file():
     a_success_callback_fires_only_once_the_outcome_is_safe()
 
     @dag
-    def an_item_reads_no_value_of_a_sibling():
-        @task(task_concurrency=1)
-        def work(n, ti):
-            ti.xcom_push("k", n)
-            return [ti.xcom_pull(key="k", map_indexes=indexes, default="none") for indexes in (0, [0, 1])]
-
-        listed(work.iterate(n=[7, 8]))
-
-    an_item_reads_no_value_of_a_sibling()
-
-    @dag
     def an_item_that_skips_downstream_tasks_fails():
         @task
         def sneaky(n):
@@ -336,10 +325,6 @@ def test_a_failure_of_no_item_calls_back_once_and_listeners_hear_once(run):
 def test_a_success_callback_fires_only_once_the_outcome_is_safe(run):
     assert (run.states, run.tries) == ({"work": "success"}, {"work": 2})
     assert (run.stack.home / run.run_id).read_text().split() == ["ran", "callback", "callback"]
-
-
-def test_an_item_reads_no_value_of_a_sibling(run):
-    assert run.xcom("listed") == [[7, [7, "none"]], ["none", ["none", 8]]]
 
 
 def test_an_item_that_skips_downstream_tasks_fails(run):

@@ -5,6 +5,7 @@ from taskiter_conformance.stack import in_dag_file
 from taskiter_runner import ItemPolicy, records
 from taskiter_runner.storage import segments
 from taskiter_runner.storage.results import pieces
+from taskiter_runner.testing import run_task
 
 if in_dag_file():
     import asyncio
@@ -20,8 +21,6 @@ if in_dag_file():
     from airflow.triggers.testing import SuccessTrigger
 
     from taskiter_runner import ItemPolicy, ItemRecord, records
-
-    ONE_MAY_FAIL = ItemPolicy(tolerated_failures=1)
 
     def outcome(x):
         if x == "bad":
@@ -92,26 +91,30 @@ def test_every_kind_of_item_has_the_same_record(run):
     assert found == dict.fromkeys(["sync", "awaited", "process", "deferred", "spread"], expected)
 
 
-if in_dag_file():
-    with DAG("a_key_survives_a_chain_with_gaps"):
-        for name, key in (("indexed", None), ("keyed", "{x}")):
-            policy = ItemPolicy(key=key, label=key and "row {x}", tolerated_failures=1)
-            first = task(outcome, task_id=f"{name}_1", item_policy=policy).iterate(x=["a", "bad", "c", "d"])
-            second = task(outcome, task_id=f"{name}_2", item_policy=ONE_MAY_FAIL)
-            second = second.iterate(x=first.map(lambda x: "bad" if x == "D" else x))
-            show.override(task_id=name)(records(second), "index key label value")
+@pytest.mark.parametrize(
+    ("key", "expected"),
+    [
+        (None, [(0, 0, None, "A"), (1, 2, None, "C"), (2, 3, None, None)]),
+        ("{x}", [(0, "a", "row a", "A"), (1, "c", "row c", "C"), (2, "d", "row d", None)]),
+    ],
+)
+def test_a_key_survives_a_chain_with_gaps(key, expected):
+    def upper(x):
+        assert x != "bad"
+        return x.upper()
 
-        @task
-        def again(record, ti=None):
-            return [ti.index, record.input]
+    with DAG("chain"):
+        policy = ItemPolicy(key=key, label=key and "row {x}", tolerated_failures=1)
+        first = task(upper, task_id="first", item_policy=policy).iterate(x=["a", "bad", "c", "d"])
+        second = task(upper, task_id="second", item_policy=ItemPolicy(tolerated_failures=1))
+        second = second.iterate(x=first.map(lambda x: "bad" if x == "D" else x))
+        third = task(lambda record, ti: [ti.index, record.input], task_id="third")
+        third = third.iterate(record=records(second, "failed"))
 
-        show.override(task_id="over_records")(records(again.iterate(record=records(second, "failed"))), "key value")
-
-
-def test_a_key_survives_a_chain_with_gaps(run):
-    assert run.xcom("indexed") == [[0, 0, None, "A"], [1, 2, None, "C"], [2, 3, None, None]]
-    assert run.xcom("keyed") == [[0, "a", "row a", "A"], [1, "c", "row c", "C"], [2, "d", "row d", None]]
-    assert run.xcom("over_records") == [["d", [0, {"x": "bad"}]]]
+    ran = run_task(second, upstream={"first": run_task(first).result})
+    assert [(each.index, each.key, each.label, each.value) for each in ran.records()] == expected
+    ran = run_task(third, upstream={"second": ran.result})
+    assert [(each.key, each.value) for each in ran.records()] == [(expected[-1][1], [0, {"x": "bad"}])]
 
 
 if in_dag_file():

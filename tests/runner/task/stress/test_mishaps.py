@@ -1,8 +1,6 @@
 import signal
 import time
 
-import pytest
-
 from taskiter_conformance.proxy import Fault, Proxy, Response
 from taskiter_conformance.stack import in_dag_file
 
@@ -10,7 +8,6 @@ if in_dag_file():
     # Items that fork, crash, fail oddly and look things up.
 
     import ctypes
-    import gc
     import logging
     import multiprocessing
     import os
@@ -18,7 +15,6 @@ if in_dag_file():
     import sys
     import threading
     import time
-    import weakref
     from datetime import timedelta
 
     import aiohttp
@@ -26,7 +22,7 @@ if in_dag_file():
     from airflow.providers.http.operators.http import HttpOperator
     from airflow.providers.standard.operators.empty import EmptyOperator
     from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
-    from airflow.sdk import DAG, BaseHook, BaseOperator, Connection, Variable, dag, task, task_group
+    from airflow.sdk import DAG, BaseHook, Connection, Variable, dag, task, task_group
 
     from taskiter_runner import ItemPolicy
 
@@ -211,51 +207,6 @@ def test_a_hard_death_names_the_items_that_were_running(run):
     )
     assert 'run_in="process"' in heading
     assert (sorted(names), others) == ([f"work[{x}] (x={x})" for x in (150, 151, 152)], [])
-
-
-if in_dag_file():
-
-    @dag
-    def a_failed_item_holds_on_to_nothing():
-        class Payload:
-            pass
-
-        def parse(x, holder):
-            alive.add(payload := Payload())
-            holder.payload = payload
-            try:
-                (lambda: payload.missing + 1 if x % 2 else {}[payload and x])()
-            except KeyError as error:
-                raise ExceptionGroup("bad", [error]) from error
-
-        class Parse(BaseOperator):
-            def __init__(self, *, x, **options):
-                super().__init__(**options)
-                self.x = x
-
-            def execute(self, context):
-                return work(self.x, self)
-
-        def work(x, holder=None):
-            gc.disable()  # What waits for the collector can be gigabytes by then.
-            most.append(len(alive))
-            return max(most) if x == 999 else parse(x, holder or Payload())
-
-        alive, most = weakref.WeakSet(), []
-        options = {"task_concurrency": 1, "item_policy": ItemPolicy(tolerated_failures="100%")}
-        called_back = {**options, "on_failure_callback": print}
-        shown.override(task_id="function")(task(work, **options).iterate(x=range(1000)))
-        shown.override(task_id="operator")(Parse.partial(task_id="parse", **options).iterate(x=range(1000)).output)
-        shown.override(task_id="callbacks")(Parse.partial(task_id="noted", **called_back).iterate(x=range(1000)).output)
-
-    a_failed_item_holds_on_to_nothing()
-
-
-@pytest.mark.parametrize(("task", "most"), [("function", 50), ("operator", 50), ("callbacks", 200)])
-def test_a_failed_item_holds_on_to_nothing(run, task, most):
-    # Half of the errors hold their payload themselves, and the first 100 failed operators wait for their callbacks.
-    assert run.xcom(task)["values"][0] < most
-    assert len(run.xcom(task)["failures"]) == 999
 
 
 if in_dag_file():

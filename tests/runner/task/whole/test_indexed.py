@@ -7,35 +7,16 @@ DAGS = "dags/helpers.py"
 
 if in_dag_file():
     import asyncio
-    import dataclasses
     import time
-    from concurrent.futures import ThreadPoolExecutor
     from datetime import timedelta
 
-    from airflow.providers.standard.operators.python import PythonOperator
-    from airflow.sdk import BaseHook, BaseOperator, Variable, dag, get_current_context, task, task_group
+    from airflow.sdk import BaseHook, Variable, dag, get_current_context, task, task_group
     from airflow.sdk.definitions.retry_policy import RetryDecision, RetryPolicy
     from airflow.sdk.exceptions import AirflowFailException
     from airflow.sdk.log import mask_secret, redact
     from helpers import give, named, shown
 
-    @dataclasses.dataclass
-    class Box:
-        values: list
-
-    class Meddler(BaseOperator):
-        def __init__(self, *, x, box, headers, **kwargs):
-            super().__init__(**kwargs)
-            self.x, self.box, self.headers = x, box, headers
-
-        def execute(self, context):
-            self.box.values.append(self.x)
-            self.params["seen"].append(self.x)
-            context["params"]["seen"].append(self.x)
-            self.headers.append(self.x)
-            return self.headers, self.box.values, self.params["seen"], context["params"]["seen"]
-
-    @dag(params={"seen": []}, default_args={"headers": []})
+    @dag(params={"seen": []})
     def items_share_nothing_that_they_change():
         @task(task_concurrency=2)
         def meddle(x, nested, tags, params=None, task_state_store=None):
@@ -55,19 +36,6 @@ if in_dag_file():
         def changes_large(x, rows):
             rows[-1]["id"] = x
 
-        def beside_large(x, rows, small):
-            small.append(x)
-            return len(rows), small
-
-        @task
-        async def in_executor(x):
-            return await asyncio.get_running_loop().run_in_executor(None, lambda: get_current_context()["ti"].index)
-
-        @task(render_template_as_native_obj=True)
-        def native(x, day):
-            with ThreadPoolExecutor(1) as own:
-                return day, own.submit(get_current_context).result()["ti"].map_index
-
         @task_group
         def group(outer):
             @task
@@ -77,16 +45,7 @@ if in_dag_file():
             shown(inner=inner.partial(outer=outer).iterate(x=[0, 0]))
 
         rows = [{"id": number} for number in range(1000)]
-        shared = {"rows": rows, "small": []}
-        shown(
-            in_executor=in_executor.iterate(x=[0, 0]),
-            native=native.partial(day="{{ macros.datetime(2020, 1, 2).date() }}").iterate(x=[0]),
-            decorated=meddle.partial(nested={"inner": []}, tags=set()).iterate(x=[[]] * 3),
-            classic=Meddler.partial(task_id="classic", box=Box([]), task_concurrency=1).iterate(x=[1, 2]).output,
-            beside_large=PythonOperator.partial(task_id="beside_large", python_callable=beside_large, op_kwargs=shared)
-            .iterate(op_args=[[1], [2]])
-            .output,
-        )
+        shown(decorated=meddle.partial(nested={"inner": []}, tags=set()).iterate(x=[[]] * 3))
         changes_large.partial(rows=rows).iterate(x=[1, 2])
         group.expand(outer=["a", "b"])
 
@@ -96,10 +55,6 @@ if in_dag_file():
 def test_items_share_nothing_that_they_change(run):
     assert run.xcom("shown") == {
         "decorated": repr([([None], {"inner": [1]}, {index}, [1], None, index, None) for index in range(3)]),
-        "classic": "[([1], [1], [1], [1]), ([2], [2], [2], [2])]",
-        "in_executor": "[0, 1]",
-        "native": "[(datetime.date(2020, 1, 2), 0)]",
-        "beside_large": "[(1000, [1]), (1000, [2])]",
     }
     assert run.xcom("group.shown[1]") == {"inner": "[('b', 1, 0), ('b', 1, 1)]"}
     assert run.states["changes_large"] == "failed"

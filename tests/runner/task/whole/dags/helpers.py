@@ -1,6 +1,6 @@
 """Shared by the Dag files beside it."""
 
-from airflow.sdk import BaseOperator, task
+from airflow.sdk import task
 
 from taskiter_runner import XComIterable
 
@@ -24,18 +24,6 @@ def give(value):
 def echo(**arguments):
     arguments = {name: arguments[name] for name in "abx" if name in arguments}
     return arguments["x"] if "x" in arguments else tuple(arguments.values())
-
-
-class Echo(BaseOperator):
-    template_fields = ("x", "shared")
-    template_ext = (".sql",)
-
-    def __init__(self, *, x, shared=None, **kwargs):
-        super().__init__(**kwargs)
-        self.x, self.shared = x, shared
-
-    def execute(self, context):
-        return self.x if self.shared is None else (self.x, self.shared)
 
 
 def named(decorated, task_id, **options):

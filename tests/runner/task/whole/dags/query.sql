@@ -1,1 +1,0 @@
-select {{ ti.index }}
