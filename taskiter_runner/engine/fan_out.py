@@ -16,6 +16,7 @@ from taskiter_runner.core.graph import RETURN_KEY, SKIP_KEY
 from taskiter_runner.core.outcome_block import FAILED, SKIPPED, SUCCESS
 from taskiter_runner.core.policy import failures_allowed
 from taskiter_runner.sdk import assets
+from taskiter_runner.sdk.masking import describe
 
 
 class Ending(NamedTuple):
@@ -33,7 +34,7 @@ class Ending(NamedTuple):
     position: int | None = None
     """That of the call whose error it has."""
     reason: str = ""
-    """Why it has skipped."""
+    """Why it has skipped, or what it has tolerated."""
 
 
 class FanOut:
@@ -124,6 +125,9 @@ class FanOut:
             xcoms[SKIP_KEY] = json.dumps({"skipped": skipped_with_any})
         if self._hands_on:  # It may have to run again.
             xcoms |= self._stored(self._parts) or {}
+        if self._first_failure and (error := self._first_failure[1]):
+            left_out = f"{self._failed:,} of {len(self._parts):,} values failed and were left out"
+            common = common._replace(reason=f"{left_out}, first value {self._first_failure[0]}: {describe(error)}")
         return common._replace(
             state=SUCCESS,
             xcoms=xcoms,

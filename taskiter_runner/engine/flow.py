@@ -236,6 +236,8 @@ class Flow:
             row.digest = stage.builder.fingerprints.of_held(ending.value, member.flight.item.index)
         if ending.reason:
             row.error = masked(ending.reason, ERROR_LENGTH)
+            if ending.state == SUCCESS:
+                self._outcomes.log_tolerated(member.flight, row)
         if error is not None:
             if ending.position is not None:
                 blame(error, f"It was value {ending.position} of the input of the step {counts.name}")

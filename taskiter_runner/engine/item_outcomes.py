@@ -42,7 +42,7 @@ class ItemOutcomes:
         self._ends, self._all = graph.ends, range(len(graph.nodes))
         self._deciding = graph.leaves if graph.result is None else [graph.result]
         """An item is skipped if all of these are."""
-        self._handled = 0
+        self._handled = self._tolerated = 0
 
     def outcome_of(self, flight: Flight) -> Outcome:
         result, microseconds = self._graph.result, int((monotonic() - flight.began) * 1e6)
@@ -80,6 +80,13 @@ class ItemOutcomes:
             name = self._labels.name(flight.item.index, flight.label)
             step = self._graph.nodes[at].name
             log.warning("%s: the step %s failed, and the trigger rules let the item go on", name, step, exc_info=error)
+
+    def log_tolerated(self, flight: Flight, row: StepRow) -> None:
+        self._tolerated += 1
+        if self._tolerated <= _MOST_LOGGED:
+            log.warning(
+                "%s: in the step %s, %s", self._labels.name(flight.item.index, flight.label), row.name, row.error
+            )
 
     def progress_of(self, flight: Flight) -> Progress:
         unsaved, flight.unsaved = sorted(set(flight.unsaved)), []

@@ -74,7 +74,9 @@ def accept_options(wrapped: Callable[..., Any], _: Any, args: Any, kwargs: Any) 
 
     @functools.wraps(stock_partial)
     def partial(*positional: Any, **arguments: Any) -> Any:
-        if arguments.get("item_policy", ...) is None and not _takes_a_policy(positional[0]):
+        if arguments.get("item_policy", ...) is None and not _takes_a_policy(
+            getattr(stock_partial, "__self__", object)
+        ):
             from taskiter_runner.core.policy import ItemPolicy
 
             arguments["item_policy"] = ItemPolicy()

@@ -7,8 +7,7 @@ from collections.abc import Collection
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import comms
 
-from taskiter_runner.core.graph import SKIP_KEY
-from taskiter_runner.sdk.xcoms import fetch_one_stored, send
+from taskiter_runner.sdk.xcoms import send
 
 _MOST_KEYS = 10_000
 
@@ -52,8 +51,3 @@ def task_states(dag_id: str, task_ids: Collection[str], run_id: str | None = Non
 
 def has_succeeded(dag_id: str, run_id: str) -> bool:
     return bool(send(comms.GetDRCount(dag_id=dag_id, run_ids=[run_id], states=["success"])).count)
-
-
-def skipped_by(dag_id: str, run_id: str, task_id: str) -> set[str]:
-    """Return the tasks that one has skipped."""
-    return set((fetch_one_stored(dag_id, run_id, task_id, SKIP_KEY, -1) or {}).get("skipped", ()))

@@ -11,8 +11,7 @@ from taskiter_runner.items.parent import Parent
 from taskiter_runner.report.text import plural
 from taskiter_runner.sdk import other_runs
 from taskiter_runner.sdk.masking import describe
-from taskiter_runner.sdk.references import keys_taken_by
-from taskiter_runner.storage.keys import RECORDS_KEY
+from taskiter_runner.storage.claims import Claim, Claims, hash_of_run, packed
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results.fetching import accounts_of, fetch_for
 from taskiter_runner.storage.results.format import Account, Conditions, Handle, Link, ResultUnavailable
@@ -20,10 +19,10 @@ from taskiter_runner.storage.results.keyed import whole_blocks
 from taskiter_runner.storage.results.removals import removals_of
 from taskiter_runner.storage.resuming import loading
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
-from taskiter_runner.storage.runs.claims import Claim, Claims, hash_of_run, packed
 from taskiter_runner.storage.runs.history import Earlier, History
 from taskiter_runner.storage.runs.outcomes import Changes, Inheritance, changes_since, keys_only, rows_of_keys
 from taskiter_runner.storage.xcom_access import XComOwner
+from taskiter_runner.task.readers import Readers
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
 
 _RUNNING, _ENDED = ("running", "restarting"), {"success", "failed"}
@@ -48,7 +47,7 @@ class EarlierRuns:
         )
         self.history = History(claims.own, self.others, self._is_running)
         self._accounts_in = cache(lambda run_id, task_id: accounts_of(self._holder(run_id, task_id)))
-        self._was_read = cache(self._has_reached_readers)
+        self._readers_in = cache(lambda run_id: Readers(parent.node.dag, parent.name, run_id))
 
     @property
     def ended_runs(self) -> bytes:
@@ -99,12 +98,13 @@ class EarlierRuns:
     def _blocks_of(self, earlier: Earlier, account: Account | None, changes: Changes | None) -> Iterator[OutcomeBlock]:
         run_id = earlier.claim.run_id
         is_announced = self._states.get(run_id, {}).get(self._parent.name) == "success"
-        is_consumed = is_announced and self._was_read(run_id)
+        readers = self._readers_in(run_id)
         if earlier.claim.state == "whole":
             removals = removals_of(self._holder(run_id, self._parent.name)) if run_id else None
             if removals is None or removals.try_number != earlier.claim.try_number:
                 raise ResultUnavailable("it is gone")
-            for handle in [removals.absent] if is_consumed else [removals.absent, removals.removed]:
+            is_done = not removals.removed.items or (is_announced and readers.have_had_removed())
+            for handle in [removals.absent] if is_done else [removals.absent, removals.removed]:
                 yield from map(keys_only, _rows_of(handle, {}))
         if account is None or changes is None:
             if earlier.is_needed and not earlier.claim.shares:
@@ -113,6 +113,7 @@ class EarlierRuns:
         self.run_id = self.run_id if changes.is_total else run_id
         if changes.reason and (earlier.is_needed or not self.not_kept):
             self.not_kept = earlier.objection or f"{changes.reason} since the run {run_id}"
+        is_consumed = is_announced and readers.have_had_fresh()
         rows = Inheritance(account, changes, earlier.touched, is_announced=is_announced, is_consumed=is_consumed)
         yield from map(rows.of, _rows_of(account.result, {} if changes.is_total else account.pushed))
         if rows.outdated_by_context and not self.not_kept:
@@ -120,15 +121,6 @@ class EarlierRuns:
                 f"{plural(rows.outdated_by_context, 'item')} of the run {run_id} took from the context what is now "
                 "different, such as ds or run_id. A function with **kwargs takes all of it"
             )
-
-    def _has_reached_readers(self, run_id: str) -> bool:
-        """A Dag run succeeds also if a skipped item has skipped a task that takes the result beside the records."""
-        dag, name = self._parent.node.dag, self._parent.name
-        taken = {child.task_id: keys_taken_by(child, name) for child in dag.get_task(name).downstream_list}
-        readers = {child for child, keys in taken.items() if len({key.startswith(RECORDS_KEY) for key in keys}) == 2}
-        return other_runs.has_succeeded(dag.dag_id, run_id) and not (
-            readers and readers & other_runs.skipped_by(dag.dag_id, run_id, name)
-        )
 
     def _account_of(self, earlier: Earlier) -> Account | None:
         claim = earlier.claim

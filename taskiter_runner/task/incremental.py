@@ -18,9 +18,10 @@ from taskiter_runner.inputs.fingerprinter import Fingerprinter
 from taskiter_runner.items.parent import Parent
 from taskiter_runner.report.text import plural
 from taskiter_runner.sdk import xcoms
-from taskiter_runner.storage import finals
+from taskiter_runner.storage import claims, finals
 from taskiter_runner.storage.checkpoints.checkpoint import Checkpoint
 from taskiter_runner.storage.checkpoints.trust import Try
+from taskiter_runner.storage.claims import Claim, Claims
 from taskiter_runner.storage.keys import RECORDS_KEY, REMOVALS_KEY
 from taskiter_runner.storage.ledger import Ledger
 from taskiter_runner.storage.results import writer
@@ -29,8 +30,6 @@ from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import VERSION, Handle, Removals, to_stored
 from taskiter_runner.storage.results.pieces import INLINE_BYTES
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
-from taskiter_runner.storage.runs import claims
-from taskiter_runner.storage.runs.claims import Claim, Claims
 from taskiter_runner.storage.segments import Cutter
 from taskiter_runner.storage.xcom_access import XComWriter
 from taskiter_runner.task import upstream_gaps

@@ -17,6 +17,7 @@ from taskiter_runner.storage import codec
 from taskiter_runner.storage.results.format import VERSION, Handle
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.storage.results.pieces import inline_links
+from taskiter_runner.storage.results.records import Records
 from taskiter_runner.storage.segments import Part
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def make_result(
     for state, code in CODES.items():
         own = rows.take(rows.positions_in(code))
         handle.records[state], handle.inputs[state] = (inline_links(_TASK_ID, own, part) for part in _PARTS)
-    return XComIterable([handle], _no_page)
+    return XComIterable([handle], _no_page, removed=lambda: Records(_TASK_ID, [], "removed"))
 
 
 def _no_page(task_id: str, key: str) -> NoReturn:

@@ -11,11 +11,11 @@ from taskiter_runner.core import packing
 from taskiter_runner.sdk.in_memory import XComs
 from taskiter_runner.storage import xcom_access
 from taskiter_runner.storage.keys import RECORDS_KEY, REMOVALS_KEY
-from taskiter_runner.storage.results.entries import AnyState, selected_by, selecting
+from taskiter_runner.storage.results.entries import AnyState
 from taskiter_runner.storage.results.format import VERSION, Handle, Removals, joined, read_account
 from taskiter_runner.storage.results.iterable import XComIterable
 from taskiter_runner.storage.results.reader import Fetch
-from taskiter_runner.storage.results.records import ItemRecord
+from taskiter_runner.storage.results.records import ItemRecord, Records
 from taskiter_runner.storage.results.removals import records_in
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
 
@@ -32,7 +32,7 @@ class TaskRun(Generic[T]):
         """What the task failed with. `read_task` can't know it."""
         self._task_id = task_id
         self._xcoms = xcoms
-        self._items: XComIterable[T] = items_in(xcoms, task_id)
+        self._items: XComIterable[T] = items_in(xcoms, task_id, has_result=state == "success")
 
     @property
     def result(self) -> XComIterable[T]:
@@ -44,11 +44,7 @@ class TaskRun(Generic[T]):
 
     def records(self, state: AnyState | None = None, *, fresh: bool | None = None) -> Sequence[ItemRecord[T]]:
         """Return every item's record, or some as for ``records()``, however the task has ended."""
-        if selected_by(selecting(state, fresh))[0] != "removed":
-            return self._items.records(state, fresh=fresh)
-        fetch, has_one = _readers_of(self._xcoms)[1], (self._task_id, REMOVALS_KEY) in self._xcoms
-        removals = msgspec.convert(fetch(self._task_id, REMOVALS_KEY), Removals) if has_one else None
-        return records_in(removals, self._task_id, fetch, has_result=self.state == "success")
+        return self._items.records(state, fresh=fresh)
 
     def __repr__(self) -> str:
         return f"<TaskRun of {self._task_id}: {self.state}>"
@@ -82,12 +78,17 @@ def read_task(dag_run: Any, task_id: str, *, map_index: int = -1) -> TaskRun[Any
     return TaskRun(task_id, state, None, xcoms)
 
 
-def items_in(xcoms: XComs, task_id: str) -> XComIterable[Any]:
+def items_in(xcoms: XComs, task_id: str, *, has_result: bool) -> XComIterable[Any]:
     """Return the values and records that a task's account names, or its shares' accounts."""
     firsts = xcoms.get((task_id + SHARES_SUFFIX, RECORDS_KEY)) or xcoms.get((task_id, RECORDS_KEY), {})
     whole, fetch = _readers_of(xcoms)
     accounts = [read_account(firsts[index], whole) for index in sorted(firsts)]
-    return XComIterable([joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0)], fetch)
+
+    def removed() -> Records[Any]:
+        removals = msgspec.convert(fetch(task_id, REMOVALS_KEY), Removals) if (task_id, REMOVALS_KEY) in xcoms else None
+        return records_in(removals, task_id, fetch, has_result=has_result)
+
+    return XComIterable([joined(accounts) if accounts else Handle(VERSION, "", "", task_id, 0)], fetch, removed=removed)
 
 
 def _readers_of(xcoms: XComs) -> tuple[Callable[[Any], Any], Fetch]:

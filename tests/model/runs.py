@@ -112,6 +112,11 @@ class Nights:
             )
         return ended
 
+    def read_again(self, run_id):
+        self.ended = Ended()
+        self._read(self.runs[run_id], self.file, self.listing, is_applied=False)
+        return self.ended
+
     def report(self, run_id):
         return json.loads(self.runs[run_id].of("work")[0].xcoms["taskiter.report"])
 

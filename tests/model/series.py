@@ -19,7 +19,7 @@ class Runs:
         self._server = Server("none")
 
     def run(self, define, later=timedelta(), fails="", **of_dag):
-        """Every task runs, however those before it have ended."""
+        """Every task runs, however those before it have ended. One that should have been skipped is marked so."""
         self._server = server = Server(f"run{len(self._server.runs)}", self._server)
         server.date = RUN_AFTER + later
         with DAG(DAG_ID, auto_register=False, **of_dag) as dag:
@@ -28,6 +28,9 @@ class Runs:
             process = Process(server, None, server.add(node.task_id), Step(fails=fails), Try(), [], None)
             contextvars.copy_context().run(process.run, node)
             print(server.run_id, node.task_id, repr(process.facts.error))
+        for each in list(server.instances.values()):
+            for task_id in json.loads(each.xcoms.get("skipmixin_key", "{}")).get("skipped", ()):
+                server.of(task_id)[0].state = "skipped"
         server.state = "success"
         return self
 

@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.model.runs")
 
-from taskiter_runner.storage.runs import claims  # noqa: E402
+from taskiter_runner.storage import claims  # noqa: E402
 
 from .histories import Kill, Step, Writes  # noqa: E402
 from .play import stage  # noqa: E402
@@ -204,6 +204,28 @@ def test_so_is_one_that_only_a_killed_try_has_had(kind, stays):
         del nights.listing["e"]
     assert (nights.run().removed, nights.outside) == ([] if stays else ["e"], nights.expected)
     assert nights.run().removed == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("since", ["a run", "three runs", "a failed run", "a killed run"])
+def test_an_old_runs_reader_is_not_told_to_remove_a_key_that_has_come_back(kind, since):
+    nights = after_one_run(kind)
+    nights.edit(across=1)
+    nights.listing = {"a": 0, "b": 0}
+    assert nights.run(reads=False).removed == ["c", "d"]
+    nights.listing["c"] = 0
+    step = {"a failed run": Step(fails="c"), "a killed run": Step(kill=Kill(hard=True, at="c"))}.get(since)
+    for _ in range(3 if since == "three runs" else 1):
+        nights.run(step)
+    assert nights.read_again("run2").removed == ["d"]
+
+
+def test_it_raises_if_nobody_knows_what_the_later_run_has():
+    nights = after_one_run()
+    del nights.listing["d"]
+    nights.run(), nights.run()
+    del nights.runs["run3"]
+    assert "may have come back there" in str(nights.read_again("run2").removed)
 
 
 def test_a_cleared_old_run_starts_from_the_latest_and_becomes_it():

@@ -6,6 +6,7 @@ import pytest
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import BaseOperator, get_current_context, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
 
 from taskiter_runner import ItemPolicy, records, resource
 
@@ -196,3 +197,36 @@ def test_another_key_removes_nothing_and_says_so():
     assert runs.report["not_kept"] == "ItemPolicy.key has changed"
     with pytest.raises(KeyError):
         runs.stored("gone")
+
+
+@pytest.mark.parametrize("mishap", [AirflowSkipException, ValueError])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_reader_that_did_not_succeed_in_a_green_run_misses_nothing(mishap, is_named):
+    def changes(fresh, removed):
+        if current_process().step.fails:
+            raise mishap
+        return [[each.key for each in fresh], [each.key for each in removed]]
+
+    def of_result(result):
+        return changes(result.records(fresh=True), result.records("removed"))
+
+    def defined(given):
+        def define():
+            work = task(lambda x: x, task_id="work", item_policy=POLICY).iterate(x=list(given))
+            taken = (records(work, fresh=True), records(work, "removed")) if is_named else (work,)
+            task(changes if is_named else of_result, task_id="read")(*taken)
+
+        return define
+
+    runs = Runs().run(defined("ab")).run(defined("ac"), fails="read")
+    assert runs.run(defined("acd")).stored("read") == [["c", "d"], ["b"]]
+    assert runs.run(defined("acd")).stored("read") == [[], []]
+
+
+def test_a_reader_that_is_skipped_for_want_of_removals_keeps_nothing_fresh():
+    def define():
+        work = task(lambda x: x, task_id="work", item_policy=POLICY).iterate(x=["a"])
+        task(lambda record: None, task_id="forget").iterate(record=records(work, "removed"))
+        task(lambda fresh: len(fresh), task_id="read")(records(work, fresh=True))
+
+    assert Runs().run(define).run(define).stored("read") == 0

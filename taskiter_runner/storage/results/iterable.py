@@ -44,12 +44,19 @@ class XComIterable(StoredSequence[T]):
 
     __module__ = "taskiter_runner"  # Stored values name the class by this path.
 
-    def __init__(self, handles: Sequence[Handle], fetch: Fetch, stored: Any = None) -> None:
+    def __init__(
+        self,
+        handles: Sequence[Handle],
+        fetch: Fetch,
+        stored: Any = None,
+        removed: Callable[[], Records[T]] | None = None,
+    ) -> None:
         """
         :param handles: One, or one for each pass of a loop.
         :param stored: The value that the one was read from.
+        :param removed: Gives those records, where there is no Airflow to ask.
         """
-        self._stored = stored
+        self._stored, self._removed = stored, removed
         self._handles = handles
         self._fetch = fetch
         links = [link for number, each in enumerate(handles) for link in marked(each.values, loop_pass=number)]
@@ -71,6 +78,8 @@ class XComIterable(StoredSequence[T]):
     def records(self, state: AnyState | None = None, *, fresh: bool | None = None) -> Sequence[ItemRecord[T]]:
         """Return a lazy sequence of every item's record in index order, or of some, as for `records`."""
         handle, (state, fresh) = self._handles[0], selected_by(selecting(state, fresh))
+        if state == "removed" and self._removed:
+            return self._removed()
         if state == "removed":
             return removed_records(XComOwner(handle.dag_id, handle.run_id, handle.task_id), has_result=True)
         return Records(handle.task_id, self._entries(), state, fresh=fresh)

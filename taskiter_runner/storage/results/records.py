@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from array import array
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
@@ -65,6 +66,7 @@ class Records(StoredSequence[ItemRecord[T]]):
     The records in one state, or all, in index order.
 
     :param passes: One, but for a task in a loop or in a mapped task group that is read from outside.
+    :param but: The indexes to leave out, of one pass whose items are all in the state.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Records(StoredSequence[ItemRecord[T]]):
         state: AnyState | None,
         error: str | None = None,
         fresh: bool | None = None,
+        but: Collection[int] = (),
     ) -> None:
         self.error = error
         """Why the task failed or was stopped, if that is no item's doing: its source, a resource, its timeout."""
@@ -82,6 +85,8 @@ class Records(StoredSequence[ItemRecord[T]]):
         self._shown = state
         self._state: RecordState | None = "success" if state == "removed" else state
         self._chosen = None if fresh is None else [each.indexes_of(self._state, fresh=fresh) for each in passes]
+        if but:
+            self._chosen = [array("i", (at for at in range(passes[0].count(None)) if at not in but))]
         counts = (each.count(self._state) for each in passes) if self._chosen is None else map(len, self._chosen)
         self._starts = list(accumulate(counts, initial=0))
 

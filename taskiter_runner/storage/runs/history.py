@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
-from taskiter_runner.storage.runs.claims import Claim, hash_of_run, unpacked
+from taskiter_runner.storage.claims import Claim, hash_of_run, unpacked
 
 
 class Earlier(NamedTuple):

@@ -25,8 +25,8 @@ from taskiter_runner.core.outcome_block import (
     OutcomeBlock,
 )
 from taskiter_runner.storage.checkpoints.trust import differing, listed
+from taskiter_runner.storage.claims import hash_of_key
 from taskiter_runner.storage.results.format import Account, Conditions
-from taskiter_runner.storage.runs.claims import hash_of_key
 
 _LASTING = ~(STILL_FRESH | OWES_EVENTS | OWES_CALLBACK)
 
@@ -65,7 +65,7 @@ class Inheritance:
 
     :param touched: The hashes of the keys whose outcomes don't count.
     :param is_announced: Whether the task has succeeded in that run, and so has emitted its asset events.
-    :param is_consumed: Whether the Dag run has succeeded too.
+    :param is_consumed: Whether its fresh records have reached their readers too.
     """
 
     def __init__(

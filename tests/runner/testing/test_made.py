@@ -42,6 +42,11 @@ def test_a_result_of_no_items_is_empty():
     assert (make_result([]), make_result([]).records(), make_result([]).failures) == ([], [], [])
 
 
+def test_nothing_has_been_removed_before_a_test():
+    work = task(lambda x: x, task_id="work", item_policy=ItemPolicy(key="{x}", incremental=True))
+    assert make_result([1]).records("removed") == run_task(work, {"x": [1]}).result.records("removed") == []
+
+
 def test_names_that_do_not_match_the_outcomes_are_refused():
     with pytest.raises(ValueError, match="2 outcomes and 1 keys"):
         make_result([1, 2], keys=["a"])

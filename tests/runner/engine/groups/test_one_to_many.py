@@ -204,3 +204,15 @@ def test_a_key_of_multiple_outputs_is_a_list_too(is_stored):
     named = task(lambda x: {"a": x}, task_id="named", multiple_outputs=True, do_xcom_push=is_stored)
     work = task_group(group_id="work")(lambda x: same(named.iterate(x=x)["a"]))
     assert run_task(work, {"x": [[1, 2]]}).result == [[1, 2]]
+
+
+def test_a_tolerated_value_is_in_the_log_and_in_the_steps_record(caplog):
+    @task_group
+    def work(numbers):
+        invert = task(lambda x: 1 / x, task_id="invert", item_policy=ItemPolicy(tolerated_failures=1))
+        return same(invert.iterate(x=numbers))
+
+    said = "1 of 3 values failed and were left out, first value 1: ZeroDivisionError: division by zero"
+    records = run_task(work, {"numbers": [[1, 0, 2], [1]]}).records()
+    assert [each.steps["invert"].error for each in records] == [said, None]
+    assert f"work[0]: in the step invert, {said}" in caplog.text

@@ -142,7 +142,7 @@ class Claims:
             self._keys = {}
             for key in sorted(other_runs.variable_keys(self._prefix), key=lambda key: (len(key), key)):
                 self._keys.setdefault(key.removeprefix(self._prefix).partition(".")[0], []).append(key)
-            if self.own.ti_id not in self._keys:
+            if self._stored_key and self.own.ti_id not in self._keys:
                 raise RuntimeError(f"Airflow does not list the variable {self._stored_key}, which this task has set")
             latest = {ti_id: keys[-1] for ti_id, keys in self._keys.items() if ti_id != self.own.ti_id}
             reads = {key: in_background(other_runs.get_variable, key) for key in {*latest.values()} - {*self._read}}
@@ -168,6 +168,18 @@ class Claims:
 
     def _delete(self, keys: Iterable[str]) -> None:
         self._deletions += [in_background(other_runs.delete_variable, key) for key in keys]
+
+
+def later_than(dag_id: str, name: str, run_id: str, try_number: int) -> list[Claim]:
+    """Return those of the tries in other runs that a try has not seen the end of, and for which no other stands."""
+    found = [each for each in Claims(dag_id, name, Claim(VERSION, "")).others() if each.run_id]
+    own = [each for each in found if (each.instance, each.try_number) == ((run_id, name, -1), try_number)]
+    others = [each for each in found if each.run_id != run_id]
+    if not (own or any(hash_of_run(run_id) in unpacked(each.runs) for each in others)):
+        return []  # It was not a later run that removed its claim.
+    later = [each for each in others if not any(each.name in claim.after for claim in own)]
+    absorbed = {name for each in later if each.state == "whole" for name in each.after - each.shares}
+    return [each for each in later if each.name not in absorbed]
 
 
 def _encode(claim: Claim) -> str:
