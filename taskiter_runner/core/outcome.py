@@ -28,7 +28,7 @@ class Fault(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     step: str | None = None
     """In a group, the one that failed."""
     long_message: str | None = None
-    """More of a message that is cut, for searching and for the item's page."""
+    """Of a message that is cut, up to 5,000 characters from its two ends, for searching and for the item's page."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -51,7 +51,7 @@ class StepRow(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     microseconds: int = 0
     owes_flush: bool = False
     error: str | None = None
-    """Or why it has skipped."""
+    """Or why it has skipped, or which of its calls it has tolerated."""
     assets: str | None = None
     digest: int = 0
     """The fingerprint of a value in memory, if several steps come after it."""

@@ -35,7 +35,7 @@ INPUT_HAS_SECRET = 16
 """The task found one, so that value is not shown to people."""
 INPUT_IS_MASKED = 32
 STILL_FRESH = 64
-"""An earlier run made it, and no Dag run has succeeded since."""
+"""An earlier run made it, and no Dag run has brought it to its readers since."""
 OWES_EVENTS = 128
 """An earlier run made it, and the task has not succeeded since."""
 TOOK_DAY, TOOK_TIMES, TOOK_RUN, TOOK_INDEX = 256, 512, 1024, 2048
@@ -45,24 +45,30 @@ HAD_FAILED = 4096
 
 
 class OutcomeBlock(Columnar):
-    """docs/formats.md describes the columns. Users' values are in it as `storage.codec` writes them."""
+    """Its fields are the stored columns, in which all text but users' values is masked. Those are `storage.codec`'s."""
 
     states: list[int] = []
     fingerprints: list[int | None] = []
-    """None where it follows from the preview, which saves half of what a small row takes. See `all_fingerprints`."""
+    """
+    64 bits over the item and its rendered templates, of which 0 matches nothing. None where it follows from the
+    preview, which saves half of what a small row takes. See `all_fingerprints`.
+    """
     of_arguments: list[int | None] = []
     """None where the item's own arguments are all that its fingerprint covers."""
     steps: list[tuple[StepRow, ...] | None] = []
     """In a group. With an outcome these are all of them; otherwise they add to those of the item's row before."""
     keys: list[Key | None] = []
+    """A string from ``ItemPolicy.key``, or the index that the item has in an upstream result."""
     labels: list[str | None] = []
     previews: list[str | None] = []
+    """The start of the item's input."""
     run_ids: list[str | None] = []
     """The Dag run whose try made the outcome, if that is not the one that stores it."""
     tries: list[int | None] = []
     attempts: list[int | None] = []
     microseconds: list[int | None] = []
     faults: list[Fault | None] = []
+    """The only form in which a failure is kept for a later try or reader."""
     reasons: list[str | None] = []
     """Why an item was skipped, if it has said."""
     flags: list[int | None] = []
@@ -73,7 +79,9 @@ class OutcomeBlock(Columnar):
     assets: list[str | None] = []
     values: list[str | None] = []
     inputs: list[str | None] = []
+    """The item's own arguments as one object, with secrets masked."""
     pushes: list[dict[str, str] | None] = []
+    """Its other XComs, by key."""
 
     def all_fingerprints(self) -> list[int]:
         stored: list[Any] = self.filled(self.fingerprints)

@@ -51,7 +51,7 @@ class ItemRecord(Generic[T]):
     steps: dict[str, StepRecord] = field(default_factory=dict)
     """By name, each after those that it follows."""
     fresh: bool = True
-    """Whether it has run since the last Dag run that succeeded. If not, it is unchanged, unfinished or removed."""
+    """Whether it has run since its readers last succeeded. If not, it is unchanged, unfinished or removed."""
     run_id: str | None = None
     """The Dag run in which it ran, if that is an earlier one."""
 

@@ -12,6 +12,7 @@ DAG = """
 import json, os
 from pathlib import Path
 from airflow.sdk import DAG, Asset, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
 from taskiter_runner import ItemPolicy, records, source
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
@@ -50,6 +51,8 @@ with DAG("nightly", schedule=[ARRIVED]):
 
     @task(trigger_rule="none_failed")
     def read(short, tenfold, fresh, removed, ti):
+        if (HOME / "skip").exists():
+            raise AirflowSkipException
         seen = {"short": list(short), "tenfold": list(tenfold), "sizes": list(ti.xcom_pull("fetch", key="size") or ())}
         seen["fresh"] = [each.key for each in fresh]
         seen["removed"] = [sorted(each.key for each in gone) for gone in removed]
@@ -112,6 +115,12 @@ def test_runs_of_every_kind_do_only_what_has_changed(stack):
     )
     assert (ran, events, seen) == (["shorten b"], 0, whole | {"fresh": [], "removed": [[]] * 3})
 
-    _, ran, _, seen = night(lambda: stack.trigger("nightly"))
+    emptied, ran, _, seen = night(lambda: stack.trigger("nightly"))
     assert (ran, seen["short"], seen["removed"]) == ([], [], [["a", "b", "c", "e"]] * 3)
     assert len(stack.sql("SELECT 1 FROM variable")) == 2 * (1 + 1 + 3)
+
+    (stack.home / "skip").touch()
+    night(lambda: stack.trigger("nightly"), a=3)
+    (stack.home / "skip").unlink()
+    assert night(lambda: stack.trigger("nightly"), a=3)[3]["fresh"] == ["a"]
+    assert night(lambda: emptied.clear("read"))[3]["removed"] == [["b", "c", "e"]] * 3
