@@ -133,6 +133,8 @@ class StepCounts(msgspec.Struct, omit_defaults=True):
     """How the items of one try have fared at one step of a group."""
 
     name: str
+    parents: tuple[int, ...]
+    """The positions of the steps that it follows."""
     width: int
     batch_size: int | None = None
     success: int = 0
@@ -146,8 +148,6 @@ class StepCounts(msgspec.Struct, omit_defaults=True):
     """Those of all its calls."""
     least_seconds: float = 0.0
     """How long those take at its width and its rate limit. The step with the most is the bottleneck."""
-    parents: tuple[int, ...] | None = None
-    """The positions of the steps that it follows."""
 
 
 class FailedItem(NamedTuple):

@@ -236,7 +236,7 @@ class Lanes:
         builder = self._steps.factories[number].builder
         step, size = builder.step, builder.parent.policy.batch_size
         assert step is not None
-        own = StepCounts(step.name, 1, size, parents=step.graph.nodes[step.at].parents)
+        own = StepCounts(step.name, step.graph.nodes[step.at].parents, width=1, batch_size=size)
         counts = self._stages[step.at].counts if step.lists_input else own
         goes_first = is_shared and bool(step.graph.nodes[step.at].parents)
         stage = Stage(number, builder, queue, counts, self._gatherer_for(number), goes_first=goes_first)

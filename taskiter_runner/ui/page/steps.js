@@ -24,10 +24,9 @@ export function drawSteps({ report, size, bottleneck }) {
 function layOut(steps) {
   const [depths, layers, edges] = [[], [], []];
   steps.forEach(({ parents }, at) => {
-    // A report of an earlier release has no parents.
-    depths[at] = parents ? Math.max(-1, ...parents.map((parent) => depths[parent])) + 1 : at;
+    depths[at] = Math.max(-1, ...parents.map((parent) => depths[parent])) + 1;
     (layers[depths[at]] ??= []).push(at);
-    for (const parent of parents ?? []) {
+    for (const parent of parents) {
       const path = [parent];
       for (let depth = depths[parent] + 1; depth < depths[at]; depth++) {
         path.push(`${parent}-${depth}`);
