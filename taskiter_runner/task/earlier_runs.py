@@ -20,7 +20,14 @@ from taskiter_runner.storage.results.removals import removals_of
 from taskiter_runner.storage.resuming import loading
 from taskiter_runner.storage.resuming.stored import StoredOutcomes
 from taskiter_runner.storage.runs.history import Earlier, History
-from taskiter_runner.storage.runs.outcomes import Changes, Inheritance, changes_since, keys_only, rows_of_keys
+from taskiter_runner.storage.runs.outcomes import (
+    Changes,
+    Inheritance,
+    changes_since,
+    keys_only,
+    rows_of_keys,
+    touched_in,
+)
 from taskiter_runner.storage.xcom_access import XComOwner
 from taskiter_runner.task.readers import Readers
 from taskiter_runner.task.spread.across import SHARES_SUFFIX
@@ -47,7 +54,7 @@ class EarlierRuns:
         )
         self.history = History(claims.own, self.others, self._is_running)
         self._accounts_in = cache(lambda run_id, task_id: accounts_of(self._holder(run_id, task_id)))
-        self._readers_in = cache(lambda run_id: Readers(parent.node.dag, parent.name, run_id))
+        self._readers_in = cache(lambda run_id: Readers(parent.node.dag.get_task(parent.name), run_id))
 
     @property
     def ended_runs(self) -> bytes:
@@ -103,9 +110,12 @@ class EarlierRuns:
             removals = removals_of(self._holder(run_id, self._parent.name)) if run_id else None
             if removals is None or removals.try_number != earlier.claim.try_number:
                 raise ResultUnavailable("it is gone")
-            is_done = not removals.removed.items or (is_announced and readers.have_had_removed())
-            for handle in [removals.absent] if is_done else [removals.absent, removals.removed]:
-                yield from map(keys_only, _rows_of(handle, {}))
+            yield from map(keys_only, _rows_of(removals.absent, {}))
+            if removals.removed.items:
+                is_done = is_announced and not (earlier.objection or earlier.is_overlapped) and readers.have_had_removed
+                # The readers were not given the keys that another try had.
+                for block in () if is_done and not earlier.touched else map(keys_only, _rows_of(removals.removed, {})):
+                    yield block.take(touched_in(block, earlier.touched)) if is_done else block
         if account is None or changes is None:
             if earlier.is_needed and not earlier.claim.shares:
                 raise ResultUnavailable("it is gone")
@@ -113,7 +123,7 @@ class EarlierRuns:
         self.run_id = self.run_id if changes.is_total else run_id
         if changes.reason and (earlier.is_needed or not self.not_kept):
             self.not_kept = earlier.objection or f"{changes.reason} since the run {run_id}"
-        is_consumed = is_announced and readers.have_had_fresh()
+        is_consumed = is_announced and readers.have_had_fresh
         rows = Inheritance(account, changes, earlier.touched, is_announced=is_announced, is_consumed=is_consumed)
         yield from map(rows.of, _rows_of(account.result, {} if changes.is_total else account.pushed))
         if rows.outdated_by_context and not self.not_kept:

@@ -93,8 +93,8 @@ class Incremental:
                 stored.void(row for row, key in named if claims.hash_of_key(str(key)) in touched)
 
     def claiming(self, upstream: Upstream) -> Claiming:
-        """With no outcome to spare, it claims all keys, which takes one request."""
-        takes_all = not (self.earlier.run_id or self._parent.policy.max_items)
+        """With no earlier key, it claims all keys, which takes one request."""
+        takes_all = not (self._stored.inherited or self._parent.policy.max_items)
         return Claiming(upstream, self.claims, self._stored, takes_all=takes_all)
 
     def for_report(self) -> dict[str, Any]:

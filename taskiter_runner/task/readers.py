@@ -1,40 +1,73 @@
-"""Whether what an incremental task has changed in a run has reached the tasks that read it."""
+"""
+Whether what an incremental task has changed in a run has reached the tasks that read it. The rules:
+
+- The Dag run has succeeded, and no task after this one has failed. A run is judged by its last tasks alone.
+- No reader was skipped, unless the Dag asks for that with a branch or a trigger rule. Such a one may never run.
+- The readers are the tasks that name those records. If there is none, they are all that could ask for them.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection
-from functools import cache
+from functools import cached_property
 from typing import Any
 
+from taskiter_runner.core.graph import SKIPPED_WITH_ANY_PARENT
 from taskiter_runner.sdk import other_runs
 from taskiter_runner.sdk.references import keys_taken_by
+from taskiter_runner.sdk.shapes import is_iterated
 from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import selecting
 
+log = logging.getLogger("taskiter")
+
 
 class Readers:
-    """That the Dag run has succeeded is not enough: it also does if a reader was skipped, or is not a last task."""
+    def __init__(self, task: Any, run_id: str) -> None:
+        self._task, self._run_id = task, run_id
 
-    def __init__(self, dag: Any, name: str, run_id: str) -> None:
-        self._taken = {child.task_id: keys_taken_by(child, name) for child in dag.get_task(name).downstream_list}
-        self._is_green = cache(lambda: other_runs.has_succeeded(dag.dag_id, run_id))
-        self._states = cache(lambda task_id: other_runs.task_states(dag.dag_id, [task_id], run_id).get(run_id, {}))
-
+    @cached_property
     def have_had_fresh(self) -> bool:
-        return self._have_had({selecting(None, True), selecting("success", True)})
+        return self._have_had("fresh", {selecting(None, True), selecting("success", True)})
 
+    @cached_property
     def have_had_removed(self) -> bool:
-        return self._have_had({selecting("removed", None)})
+        return self._have_had("removed", {selecting("removed", None)})
 
-    def _have_had(self, keys: Collection[str]) -> bool:
-        """If no task names those records, any may get them from the result, or from all the records."""
-        readers = [child for child, taken in self._taken.items() if not taken.isdisjoint(keys)]
-        return self._is_green() and all(map(self._has_run, readers or filter(self._may_read_any, self._taken)))
+    def _have_had(self, kind: str, keys: Collection[str]) -> bool:
+        if not self._is_green:
+            return False
+        why = "a task after this one has failed" if {"failed", "upstream_failed"} & self._states_after else None
+        if not why and "skipped" in self._states_after:
+            skipped = (each.task_id for each in self._readers(keys) if self._was_passed_over(each))
+            why = next((f"{task_id} was skipped" for task_id in skipped), None)
+        if why:
+            log.info("Any %s records of the run %s are given again, as %s there", kind, self._run_id, why)
+        return not why
 
-    def _may_read_any(self, task_id: str) -> bool:
+    @cached_property
+    def _is_green(self) -> bool:
+        return other_runs.has_succeeded(self._task.dag_id, self._run_id)
+
+    @cached_property
+    def _states_after(self) -> set[str | None]:
+        return self._states(self._task.get_flat_relative_ids(upstream=False))
+
+    def _states(self, task_ids: Collection[str]) -> set[str | None]:
+        found = other_runs.task_states(self._task.dag_id, task_ids, self._run_id) if task_ids else {}
+        return set(found.get(self._run_id, {}).values()) - {"removed"}
+
+    def _readers(self, keys: Collection[str]) -> list[Any]:
+        taken = [(child, keys_taken_by(child, self._task.task_id)) for child in self._task.downstream_list]
         wide = selecting(None, None), selecting("success", None)
-        return any(key in wide or not key.startswith(RECORDS_KEY) for key in self._taken[task_id])
+        return [child for child, own in taken if not own.isdisjoint(keys)] or [
+            child for child, own in taken if any(key in wide or not key.startswith(RECORDS_KEY) for key in own)
+        ]
 
-    def _has_run(self, task_id: str) -> bool:
-        states = set(self._states(task_id).values()) - {"removed"}
-        return not states or ("success" in states and states <= {"success", "skipped"})
+    def _was_passed_over(self, reader: Any) -> bool:
+        before = self._task.get_flat_relative_ids(upstream=True)
+        between = [each for each in reader.get_flat_relatives(upstream=True) if each.task_id not in before]
+        has_branch = any(not is_iterated(each) and each.inherits_from_skipmixin for each in between)
+        is_meant = has_branch or reader.trigger_rule not in SKIPPED_WITH_ANY_PARENT
+        return not is_meant and self._states([reader.task_id]) == {"skipped"}

@@ -16,11 +16,11 @@ HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 
 class Runs:
     def __init__(self):
-        self._server = Server("none")
+        self.server = Server("none")
 
     def run(self, define, later=timedelta(), fails="", **of_dag):
         """Every task runs, however those before it have ended. One that should have been skipped is marked so."""
-        self._server = server = Server(f"run{len(self._server.runs)}", self._server)
+        self.server = server = Server(f"run{len(self.server.runs)}", self.server)
         server.date = RUN_AFTER + later
         with DAG(DAG_ID, auto_register=False, **of_dag) as dag:
             define()
@@ -34,8 +34,18 @@ class Runs:
         server.state = "success"
         return self
 
+    def again(self, server, define, task_id):
+        """Clear one task of an earlier run."""
+        self.server = server
+        with DAG(DAG_ID, auto_register=False) as dag:
+            define()
+        server.clear(server.of(task_id), keep_state=False)
+        process = Process(server, None, server.of(task_id)[0], Step(), Try(), [], None)
+        contextvars.copy_context().run(process.run, dag.get_task(task_id))
+        return self
+
     def stored(self, task_id, key="return_value"):
-        return json.loads(self._server.of(task_id)[0].xcoms[key])
+        return json.loads(self.server.of(task_id)[0].xcoms[key])
 
     @property
     def report(self):

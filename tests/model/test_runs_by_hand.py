@@ -220,6 +220,45 @@ def test_an_old_runs_reader_is_not_told_to_remove_a_key_that_has_come_back(kind,
     assert nights.read_again("run2").removed == ["d"]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_key_that_a_reader_was_spared_is_reported_when_it_leaves_again(kind):
+    nights = after_one_run(kind)
+    nights.edit(across=1)
+    del nights.listing["c"], nights.listing["d"]
+    nights.run(reads=False)
+    nights.listing["d"] = 0
+    nights.run(Step(kill=Kill(hard=True, at="d")))
+    assert nights.read_again("run2").removed == ["c"]
+    nights.runs["run2"].state = "success"
+    del nights.listing["d"]
+    assert "d" in nights.run().removed
+
+
+@pytest.mark.parametrize("step", [Step(fails="a"), Step(kill=Kill(hard=True, at="d"))])
+def test_so_is_one_that_a_slower_run_had_and_has_dropped_in_its_retry(step):
+    (nights := after_one_run()).edit(retries=1)
+
+    def meanwhile():
+        del nights.listing["d"]
+        nights.run()
+
+    nights.listing |= {"a": 1, "d": 1}
+    nights.run(step, run_id="slow", overlapped=("d", meanwhile))
+    del nights.listing["d"]
+    nights.run(run_id="slow"), nights.run()
+    assert nights.outside == nights.mirror == nights.expected
+
+
+def test_a_killed_try_that_runs_everything_again_still_notes_its_new_keys():
+    nights = Nights(**{f"a{number}": 0 for number in range(300)})
+    nights.run()
+    nights.edit(literal=1)
+    nights.listing["z"] = 0
+    nights.run(Step(kill=Kill(hard=True, at="z")))
+    del nights.listing["z"]
+    assert nights.run().removed == ["z"]
+
+
 def test_it_raises_if_nobody_knows_what_the_later_run_has():
     nights = after_one_run()
     del nights.listing["d"]

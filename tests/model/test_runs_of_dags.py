@@ -230,3 +230,38 @@ def test_a_reader_that_is_skipped_for_want_of_removals_keeps_nothing_fresh():
         task(lambda fresh: len(fresh), task_id="read")(records(work, fresh=True))
 
     assert Runs().run(define).run(define).stored("read") == 0
+
+
+@pytest.mark.parametrize("way", ["branch", "rule"])
+def test_nor_does_one_that_the_dag_means_to_skip(way):
+    def skipped(fresh):
+        raise AirflowSkipException
+
+    def define():
+        fresh = records(task(lambda x: x, task_id="work", item_policy=POLICY).iterate(x=["a"]), fresh=True)
+        task(lambda fresh: len(fresh), task_id="read")(fresh)
+        other = task(skipped, trigger_rule="one_failed" if way == "rule" else "all_success")(fresh)
+        if way == "branch":
+            task.short_circuit(lambda: True, task_id="choose")() >> other
+
+    assert Runs().run(define).run(define).stored("read") == 0
+
+
+def test_a_failure_further_down_in_a_green_run_has_removals_given_again():
+    def defined(given):
+        def define():
+            work = task(lambda x: x, task_id="work", item_policy=POLICY).iterate(x=list(given))
+            keys = task(lambda gone: [each.key for each in gone], task_id="keys")(records(work, "removed"))
+            task(may_fail).iterate(x=keys)
+
+        return define
+
+    runs = Runs().run(defined("ab")).run(defined("a"), fails="b")
+    assert (runs.run(defined("a")).stored("keys"), runs.run(defined("a")).stored("keys")) == (["b"], [])
+
+
+def test_an_old_runs_reader_is_spared_a_key_that_is_back_and_has_since_failed_upstream():
+    runs = Runs().run(chain("ab")).run(chain("a"))
+    old = runs.server
+    runs.run(chain("ab")).run(chain("ab", tolerated_failures=1), fails="b")
+    assert runs.again(old, chain("a"), "gone").stored("gone") == []

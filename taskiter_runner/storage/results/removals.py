@@ -54,7 +54,9 @@ def _come_back(holder: XComOwner, removals: Removals, fetch: Fetch) -> set[int]:
             )
         touched |= claims.unpacked(claim.touched or b"") if claim.state != "whole" else set()
     back = {index for key, index in index_of.items() if touched and claims.hash_of_key(str(key)) in touched}
-    for result in (account.result for found in accounts.values() for account in found):
+    wholes = (removals_of(holder._replace(run_id=each.run_id)) for each in later if each.state == "whole")
+    results = [account.result for found in accounts.values() for account in found]
+    for result in (*results, *(each.absent for each in wholes if each)):
         for block in (block for reader in Entries(result, fetch_for(result)).records.values() for block in reader):
             back.update(map(index_of.__getitem__, index_of.keys() & set(block.keys)))
     return back

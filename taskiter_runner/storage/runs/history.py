@@ -29,6 +29,8 @@ class Earlier(NamedTuple):
     """Why none of its outcomes counts."""
     touched: Collection[int] = ()
     """The hashes of the keys whose outcomes don't."""
+    is_overlapped: bool = False
+    """Whether another try has run beside it."""
 
 
 class History:
@@ -109,7 +111,8 @@ class History:
             where = "an earlier try" if other.run_id == self._own.run_id else f"the run {other.run_id or '(unknown)'}"
             reason = f"{where} may have changed any item since the run {claim.run_id}"
         else:
-            return Earlier(claim, is_needed, None, unpacked(b"".join(each.touched or b"" for each in unseen)))
+            touched = unpacked(b"".join(each.touched or b"" for each in unseen))
+            return Earlier(claim, is_needed, None, touched, any(claim.name not in each.after for each in unseen))
         return Earlier(claim, is_needed, reason)
 
     def _wanted(self, among: Collection[str] | None) -> frozenset[str]:

@@ -84,9 +84,7 @@ class Inheritance:
             return keys_only(block)
         size, run_id, flags = len(block), self._account.result.run_id, block.filled(block.flags)
         states = block.states.copy() if block.states.count(SUCCESS) == size else [UNFINISHED] * size
-        void = [
-            at for at, key in enumerate(block.keys if self._touched else ()) if hash_of_key(str(key)) in self._touched
-        ]
+        void = touched_in(block, self._touched)
         for at in compress(range(size), flags):
             self.outdated_by_context += bool(flags[at] & self._changes.took)
             void += [at] if flags[at] & (self._changes.took | self._distrusted) else []
@@ -139,6 +137,10 @@ class Inheritance:
             )
             for each, is_outdated in zip(steps, outdated, strict=True)
         )
+
+
+def touched_in(block: OutcomeBlock, touched: Collection[int]) -> list[int]:
+    return [at for at, key in enumerate(block.keys if touched else ()) if hash_of_key(str(key)) in touched]
 
 
 def keyed(block: OutcomeBlock) -> OutcomeBlock:
