@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -23,7 +24,8 @@ def endless():
 def test_a_source_that_never_ends_fails_at_the_limit_by_name():
     reader, given = SourceReader(endless(), most=3), []
     reader.connect(CONTEXT, Stop(), None, None)
-    with pytest.raises(CutShort) as cut:
+    # Until it is closed, this thread works for the source, and so would every task that a later test runs.
+    with closing(reader), pytest.raises(CutShort) as cut:
         given.extend(value for value, _ in reader.values())
     assert given == [0, 1, 2]
     assert isinstance(cut.value.__cause__, AirflowFailException)
