@@ -37,6 +37,11 @@ def identity_of(key: str) -> str:
     return key[1 - SUFFIX_LENGTH :] if is_altered(key) else digest_of(key)
 
 
+def concealed(key: str) -> str:
+    """Return it as if all of it were a secret."""
+    return f"***~{identity_of(key)}"
+
+
 def is_key(stored: Key | None, spelt: str) -> bool:
     """Say whether that is the key which someone has spelt, whole or as it is stored."""
     return stored is not None and (

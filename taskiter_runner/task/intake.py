@@ -63,7 +63,7 @@ class Intake:
         self._steps, self._is_retry = steps, is_retry
         self._origin, self._reader, self._extent, self._listing = items.origin, reader, extent, listing
         self._stored, self._recorder, self._admission = stored, recorder, admission
-        self._first_save = saver.save if listing else None
+        self._saver = saver
         self._is_batched = builder.parent.policy.batch_size is not None
         self._keys = Keys(
             builder.parent.shown_name, builder.parent.policy.key, builder.labels.shared, len(extent.indexes)
@@ -100,10 +100,10 @@ class Intake:
             pass
 
     def _expected(self, to_run: Block) -> Block:
-        if to_run and self._first_save and self._listing and self._listing.has_unrecorded:
-            # Or after an early kill, the next try would have nothing by which to see that the source drains.
-            save, self._first_save = self._first_save, None
-            save()
+        if to_run and self._listing and not self._listing.has_begun:
+            if self._listing.has_unrecorded:  # Or after an early kill, nothing would show that the source drains.
+                self._saver.save()
+            self._listing.has_begun = True
         self._recorder.expect(to_run)
         return to_run
 

@@ -28,7 +28,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from taskiter_runner.core import fingerprint
 from taskiter_runner.core.block import Block
-from taskiter_runner.core.keys import is_policy_key
+from taskiter_runner.core.keys import concealed, is_policy_key
 from taskiter_runner.core.outcome import Fault
 from taskiter_runner.core.outcome_block import UNFINISHED, OutcomeBlock
 from taskiter_runner.inputs.blocks import CutShort
@@ -56,6 +56,9 @@ class Listing:
     def __init__(self, builder: Builder, ledger: Ledger, stored: StoredOutcomes, header: Header) -> None:
         self.count = 0
         self.is_whole = False
+        self.has_begun = False
+        """Whether an item may have. Before that, none has had the chance to say that its key holds a secret."""
+        self.owes_names = False
         self._unrecorded: dict[int, Block] = {}
         """By index, the items with a key that no stored row stands for."""
         self._marked_up_to = 0
@@ -102,11 +105,15 @@ class Listing:
         """Return rows that only say that some items were given. Most end in a moment, so only the last get inputs."""
         parent = self._builder.parent
         items = [(i, block) for i, block in self._unrecorded.copy().items() if is_last or i >= self._marked_up_to]
-        self._marked_up_to = max([self._marked_up_to, *(index + 1 for index, _ in items)])
         block = Block.joined([each.cut(at := index - each.indexes[0], at + 1) for index, each in items])
         rows = OutcomeBlock(block.indexes, [UNFINISHED] * len(block), [fingerprint.NONE] * len(block))
         rows.of_arguments, rows.keys, rows.labels = [*block.of_arguments], block.keys, block.labels
         rows.tries = [parent.ti.try_number] * len(block)
+        self.owes_names = bool(items) and not (self.has_begun or is_last)
+        if self.owes_names:
+            rows.keys, rows.labels = [concealed(str(key)) for key in block.keys], []
+        else:
+            self._marked_up_to = max([self._marked_up_to, *(index + 1 for index, _ in items)])
         if is_last:
             self.note_recorded(block.indexes)
             rows.inputs = [*map(previews.encoded_input, block.arguments)] if parent.policy.keep_inputs != "none" else []

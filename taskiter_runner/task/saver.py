@@ -151,4 +151,5 @@ class Saver:
         listing, header = self._listing, self.checkpoint.header
         if listing is None or listing.count == 0:
             return False
-        return (listing.is_whole and header.is_listing) or (listing.has_unrecorded and listing.count > header.listed)
+        has_more = listing.has_unrecorded and (listing.owes_names or listing.count > header.listed)
+        return has_more or (listing.is_whole and header.is_listing)
