@@ -5,7 +5,7 @@ from common import check, echo, numbers
 
 from taskiter_runner.report.reporter import Reporter
 
-for method in ("__init__", "record", "record_kept", "tick_until_closed", "close"):
+for method in ("__init__", "expect", "record", "record_kept", "tick_until_closed", "close"):
     assert hasattr(Reporter, method)
     setattr(Reporter, method, lambda *_, **__: None)
 
