@@ -13,7 +13,6 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from taskiter_runner.core.graph import SKIPPED_WITH_ANY_PARENT
 from taskiter_runner.sdk import other_runs
 from taskiter_runner.sdk.references import keys_taken_by
 from taskiter_runner.sdk.shapes import is_iterated
@@ -21,6 +20,8 @@ from taskiter_runner.storage.keys import RECORDS_KEY
 from taskiter_runner.storage.results.entries import selecting
 
 log = logging.getLogger("taskiter")
+
+_SKIPPED_WHEN_ALL_IS_WELL = ("one_failed", "all_failed", "all_skipped")
 
 
 class Readers:
@@ -69,5 +70,5 @@ class Readers:
         before = self._task.get_flat_relative_ids(upstream=True)
         between = [each for each in reader.get_flat_relatives(upstream=True) if each.task_id not in before]
         has_branch = any(not is_iterated(each) and each.inherits_from_skipmixin for each in between)
-        is_meant = has_branch or reader.trigger_rule not in SKIPPED_WITH_ANY_PARENT
+        is_meant = has_branch or reader.trigger_rule in _SKIPPED_WHEN_ALL_IS_WELL
         return not is_meant and self._states([reader.task_id]) == {"skipped"}
