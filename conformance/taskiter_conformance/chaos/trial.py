@@ -190,6 +190,7 @@ class Trial:
             self._promises = []
         elif _INPUT_UNREAD not in log:
             self._promises += verdict.promises_of(tried)
+        verdict.release_before_join(tried, self._promises)
         self._note_executions(tried)
         self._ever_finished |= {
             (item, tried.number) for item in tried.journal.items("finish", self._plan.stored_steps[-1])

@@ -14,7 +14,8 @@ The invariants. Items, sources and resources note their starts and ends, and a p
   of the last 0.1 s if the task had a child process, as a group with a step in worker processes has.
 - A group's steps: Each gets the values of the right steps, in order, for its own item, and none that is out of date
   or was cut short. The rule for repeats holds for each stored step, and ``carry`` runs again only where ``work`` may.
-  A keyed item that has moved starts anew unless all its steps have ended.
+  A keyed item that has moved starts anew unless all its steps have ended. So may one of a group with a join after a
+  try that could not store its end, unless only the join is left, as that could have been a clean-up.
 - Writes: None is above 200,000 bytes. One that was refused is not repeated as it was, and does not fail the try.
   Under a limit every finished item gets a checkpoint, and otherwise each that finished after the last refusal does.
 - A cleared upstream: The try succeeds, or its log says which upstream changed. The result shows any value that was
@@ -164,6 +165,20 @@ def release_unfinished(moved: set[int], promises: list[Promise], steps: Iterable
         promise.items = promise.items - (moved - finished)
 
 
+def release_before_join(tried: Try, promises: list[Promise]) -> None:
+    """A group with no side step has no join, and keeps every promise."""
+    has_no_end = _is_cut_off(tried) or not all(write.succeeded for write in tried.saboteur.traffic.all_writes[-1:])
+    is_cleared = tried.was_struck and tried.strike is not None and tried.strike.fault == "clear"
+    if (group := tried.plan.group) and group.side and (has_no_end or is_cleared):
+        before = [step for step in tried.plan.stored_steps if step != "last"]
+        release_unfinished({item for promise in promises for item in promise.items}, promises, before)
+
+
+def _is_cut_off(tried: Try) -> bool:
+    is_hard = tried.was_struck and tried.strike is not None and tried.strike.fault.startswith("sigkill")
+    return is_hard or not all(write.succeeded for write in tried.saboteur.traffic.writes[-1:])
+
+
 def check_repeats(tried: Try, promises: list[Promise]) -> None:
     started_at = {step: tried.journal.items("start", step) for step in tried.plan.stored_steps}
     started_at[WORK] |= tried.journal.items("start", "carry")  # It may run again only for its reader.
@@ -205,8 +220,7 @@ def _promises_of_step(tried: Try, step: str) -> Iterator[Promise]:
             if struck_at - entry.at - seconds_waited(traffic.writes, entry.at, struck_at) > CHECKPOINT_SECONDS
         }
         yield Promise(old, f"they had finished over {CHECKPOINT_SECONDS} s before the fault")
-    is_hard = tried.was_struck and tried.strike is not None and tried.strike.fault.startswith("sigkill")
-    if is_hard or not all(write.succeeded for write in traffic.writes[-1:]):
+    if _is_cut_off(tried):
         return
     if tried.was_struck and tried.strike and _may_give_up_outcomes(tried.strike):
         return
