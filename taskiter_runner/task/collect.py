@@ -80,6 +80,8 @@ def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
     holder = XComOwner(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
     found = [xcoms.load(stored) for stored in _stored_summaries(holder, len(acrosses.numbers(across)))]
+    # A late write of an earlier try's names an object that is gone, for which object storage answers with its path.
+    found = [each for each in found if not (type(each) is str and "://" in each)]
     for value in finals.latest_of_all(holder, SHARE_KEY, found):
         job.stop.check()
         try:

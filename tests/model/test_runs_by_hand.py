@@ -331,3 +331,14 @@ def test_a_later_run_takes_the_requests_and_the_variables_of_the_third():
     reads = [sum(n for kind, n in nights.run().requests.items() if kind.startswith("Get")) for _ in range(6)]
     assert len(set(reads[1:])) == 1
     assert len([key for key in nights.first.variables if key.startswith("taskiter.")]) == 2
+
+
+@pytest.mark.skipif(HAS_ATTEMPTS, reason="On Airflow 3.4 each try has XComs of its own")
+def test_the_collector_gets_past_a_late_summary_whose_object_is_gone():
+    nights = after_one_run("spread")
+    nights.clear("run1")
+    nights.run(run_id="run1")
+    server = nights.runs["run1"]
+    server.of("work__shares")[0].xcoms["taskiter.share"] = '"s3://xcoms/run1/work__shares/of-the-first-try"'
+    server.clear(server.of("work"), keep_state=True)
+    assert nights.run(run_id="run1").values == list(nights.expected.values())
