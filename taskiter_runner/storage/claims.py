@@ -31,7 +31,7 @@ log = logging.getLogger("taskiter")
 
 VERSION = 1
 MOST_TOUCHED = 50_000
-"""A try that changes more keys claims them all, which keeps its variable below 300 KB."""
+"""A try that changes more keys claims them all, which keeps their hashes below 300 KB."""
 _MOST_ADDED_BYTES, _ADDED_AT_ONCE = 100_000, 500
 _MOST_LISTINGS = 20
 
@@ -170,6 +170,11 @@ class Claims:
         self._deletions += [in_background(other_runs.delete_variable, key) for key in keys]
 
 
+def absorbed_by(wholes: Iterable[Claim]) -> set[str]:
+    """Return the names of those that they stand for. A collector began after its shares, and is not one for them."""
+    return {name for each in wholes for name in each.after - each.shares}
+
+
 def later_than(dag_id: str, name: str, run_id: str, try_number: int) -> list[Claim]:
     """Return those of the tries in other runs that a try has not seen the end of, and for which no other stands."""
     found = [each for each in Claims(dag_id, name, Claim(VERSION, "")).others() if each.run_id]
@@ -178,7 +183,7 @@ def later_than(dag_id: str, name: str, run_id: str, try_number: int) -> list[Cla
     if not (own or any(hash_of_run(run_id) in unpacked(each.runs) for each in others)):
         return []  # It was not a later run that removed its claim.
     later = [each for each in others if not any(each.name in claim.after for claim in own)]
-    absorbed = {name for each in later if each.state == "whole" for name in each.after - each.shares}
+    absorbed = absorbed_by(each for each in later if each.state == "whole")
     return [each for each in later if each.name not in absorbed]
 
 

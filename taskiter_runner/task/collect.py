@@ -17,6 +17,7 @@ from taskiter_runner.storage.results import keyed
 from taskiter_runner.storage.results.entries import Entries
 from taskiter_runner.storage.results.fetching import fetch_for
 from taskiter_runner.storage.results.format import Handle
+from taskiter_runner.storage.results.opening import is_object_path
 from taskiter_runner.storage.results.summary import Summary, read_summary
 from taskiter_runner.storage.xcom_access import XComOwner, XComWriter
 from taskiter_runner.task import conclude, handles
@@ -80,8 +81,7 @@ def _summaries(job: Job, shares_id: str, across: int) -> list[Summary]:
     holder = XComOwner(job.ti.dag_id, job.ti.run_id, shares_id)
     summaries = []
     found = [xcoms.load(stored) for stored in _stored_summaries(holder, len(acrosses.numbers(across)))]
-    # A late write of an earlier try's names an object that is gone, for which object storage answers with its path.
-    found = [each for each in found if not (type(each) is str and "://" in each)]
+    found = [each for each in found if not is_object_path(each)]  # A later try's stands for it.
     for value in finals.latest_of_all(holder, SHARE_KEY, found):
         job.stop.check()
         try:

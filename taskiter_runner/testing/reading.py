@@ -31,7 +31,6 @@ class TaskRun(Generic[T]):
         self.error = error
         """What the task failed with. `read_task` can't know it."""
         self._task_id = task_id
-        self._xcoms = xcoms
         self._items: XComIterable[T] = items_in(xcoms, task_id, has_result=state == "success")
 
     @property

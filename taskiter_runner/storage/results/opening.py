@@ -30,9 +30,13 @@ def opened(value: Any, origin: Origin, *, previous_pass: bool = False) -> Any:
     return open_result(value, previous_pass=previous_pass)
 
 
+def is_object_path(value: Any) -> bool:
+    """Object storage answers for a missing object with its path, as after a late write of an earlier try's."""
+    return type(value) is str and "://" in value
+
+
 def is_lost_object(value: Any, origin: Origin) -> bool:
-    """Object storage answers for a missing object with its path, as after a late write of an earlier try's handle."""
-    return type(value) is str and "://" in value and origin.run_id is not None and _iterated_task(origin) is not None
+    return is_object_path(value) and origin.run_id is not None and _iterated_task(origin) is not None
 
 
 def _without_a_later_one(path: str, origin: Origin) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
-from taskiter_runner.storage.claims import Claim, hash_of_run, unpacked
+from taskiter_runner.storage.claims import Claim, absorbed_by, hash_of_run, unpacked
 
 
 class Earlier(NamedTuple):
@@ -42,9 +42,7 @@ class History:
     def __init__(self, own: Claim, others: Sequence[Claim], is_running: Callable[[Claim], bool]) -> None:
         self._own, self._others = own, others
         self._replaced = _replaced(own, others)
-        wholes = filter(self._is_whole, self._of_other_runs())
-        # A collector began after its shares, and does not stand for them.
-        self._absorbed = {name for each in wholes for name in each.after - each.shares}
+        self._absorbed = absorbed_by(filter(self._is_whole, self._of_other_runs()))
         self.after = frozenset(
             each.name
             for each in others
