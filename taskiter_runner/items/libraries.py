@@ -62,6 +62,21 @@ def _one_at_a_time(module: ModuleType, name: str) -> None:
         setattr(module, name, _around(getattr(module, name), locked))
 
 
+def _one_poll_at_a_time(popen: Any) -> None:
+    """Starting a child collects every ended one. Until its exit code is noted, a ``join()`` gets none, or 255."""
+
+    def locked(stock: Any, child: Any, /, flag: int = os.WNOHANG) -> Any:
+        turn = vars(child).setdefault("_taskiter_turn", threading.RLock())
+        if not turn.acquire(blocking=flag != os.WNOHANG):  # A join() has it for as long as the child runs.
+            return child.returncode
+        try:
+            return stock(child, flag)
+        finally:
+            turn.release()
+
+    popen.poll = _around(popen.poll, locked)
+
+
 def _constants_on_instance(cls: Any, *names: str) -> None:
     """The constructor sets them on the class, from its arguments."""
 
@@ -106,6 +121,8 @@ def _around(stock: Any, ours: Callable[..., Any]) -> Any:
 
 
 _ADAPTATIONS: dict[str, Callable[[Any], None]] = {
+    "multiprocessing.popen_fork": lambda it: _one_poll_at_a_time(it.Popen),
+    "multiprocessing.popen_forkserver": lambda it: _one_poll_at_a_time(it.Popen),
     "kubernetes.client.configuration": lambda it: _default_of_class(it.Configuration, copy.deepcopy),
     "kubernetes.client.api_client": lambda it: _default_of_class(it.ApiClient, lambda client: client),
     "kubernetes.config.kube_config": lambda it: _one_at_a_time(it, "_create_temp_file_with_content"),
