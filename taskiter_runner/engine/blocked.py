@@ -12,6 +12,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+from taskiter_runner.core.frames import current_frames
+
 _OURS = ("taskiter_runner.", "taskiter_comms.", "airflow.sdk.execution_time.comms")
 _WRAPPERS = "taskiter_runner.core.ambient.threads"
 """Its frames stand between anyone's code and a queue, a semaphore or a pool."""
@@ -60,7 +62,7 @@ class Call:
 
         signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
         raise_in = signature(("PyThreadState_SetAsyncExc", ctypes.pythonapi))
-        frame = sys._current_frames().get(self.thread)
+        frame = current_frames().get(self.thread)
         # Python changes threads only after a call or a jump back, so none comes between this check and the raising.
         return frame is self.frame and frame.f_lasti == self._instruction and bool(raise_in(self.thread, error))
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import logging
 import re
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
+from taskiter_runner.core.frames import current_frames
 from taskiter_runner.engine.blocked import Call
 from taskiter_runner.engine.threads import in_own_thread
 
@@ -79,7 +79,7 @@ def _look(
 ) -> tuple[bool, list[Callable[[], object]]]:
     """Put the error in place if the thread waits. Return whether it is, and what ends the wait."""
     with _searching:  # Or the variables of one search would make a connection look shared to another.
-        if (frame := sys._current_frames().get(thread)) is None:
+        if (frame := current_frames().get(thread)) is None:
             return False, []
         call = Call(thread, frame)
         sock = _socket_of(call)
@@ -116,7 +116,7 @@ def _shut_down(sock: socket.socket) -> None:
 
 def _cancels(call: Call) -> list[Callable[[], object]]:
     connections = {id(each): each for each in _connections_in(call.frame)}
-    for thread, frame in sys._current_frames().items() if connections else ():
+    for thread, frame in current_frames().items() if connections else ():
         if thread not in (call.thread, threading.get_ident()):
             for shared in _connections_in(frame):  # The query that is running may be the other thread's.
                 connections.pop(id(shared), None)

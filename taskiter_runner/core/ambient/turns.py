@@ -17,7 +17,6 @@ import asyncio
 import dis
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
@@ -27,6 +26,7 @@ from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from taskiter_runner.core.ambient.owners import SOURCE, Owner, Setting, caller
+from taskiter_runner.core.frames import current_frames
 from taskiter_runner.core.stop import Stop, Stopped
 
 T = TypeVar("T")
@@ -432,7 +432,7 @@ def _check_that_it_can_end() -> None:
         stop.check()
     if (now := time.monotonic()) < _looked_at + 0.1 or not (running := _running()):
         return
-    _looked_at, frames = now, sys._current_frames()
+    _looked_at, frames = now, current_frames()
     places = [frames.get(_inside.get(each, 0)) for each in running - _abandoned]
     if not all(map(_is_at_a_lock, places)):
         _seen_busy_at = now

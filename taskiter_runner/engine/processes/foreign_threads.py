@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -17,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from taskiter_runner.core.frames import current_frames
 
 _THREADS = Path("/proc/self/task")
 _UNNAMED = "unnamed"
@@ -53,7 +54,7 @@ def _is_only_a_monitor(thread: threading.Thread) -> bool:
 
 def _unlisted() -> int:
     """Count the threads of Python that `threading` doesn't know, such as that of a pytest-xdist worker."""
-    return len(sys._current_frames().keys() - {each.ident for each in threading.enumerate()})
+    return len(current_frames().keys() - {each.ident for each in threading.enumerate()})
 
 
 def _native() -> set[str]:

@@ -2,7 +2,6 @@ import queue
 import socket
 import sqlite3
 import ssl
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from taskiter_runner.core.frames import current_frames
 from taskiter_runner.engine import interrupts
 from taskiter_runner.engine.blocked import Call
 from taskiter_runner.engine.interrupts import Interrupted, interrupt
@@ -35,7 +35,7 @@ def blocked_in(pool, function, *args):
     """Return the job and its thread, once that is inside the function."""
     threads = []
     job = pool.submit(lambda: threads.append(threading.get_ident()) or function(*args))
-    while not (threads and sys._current_frames()[threads[0]].f_code is function.__code__):
+    while not (threads and current_frames()[threads[0]].f_code is function.__code__):
         pass
     return job, threads[0]
 
@@ -50,7 +50,7 @@ def waiting_in(pool, name, function):
     threads = queue.SimpleQueue()
     job = pool.submit(lambda: threads.put(threading.get_ident()) or function())
     thread = threads.get()
-    while not job.done() and Call(thread, sys._current_frames()[thread]).name != name:
+    while not job.done() and Call(thread, current_frames()[thread]).name != name:
         time.sleep(0.001)
     return job, thread
 
