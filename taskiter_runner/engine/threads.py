@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from taskiter_runner.core import thread_life
+from taskiter_runner.sdk.log_stream import threads_at_the_log
 
 T = TypeVar("T")
 
@@ -80,8 +81,12 @@ class Threads(ThreadPoolExecutor):
 
     def count_all_as_long(self) -> None:
         """For when the running jobs have turned out to block, so that those behind them get threads."""
+        at_the_log = threads_at_the_log()
         with self._changed:
-            for job in self._busy.values():
+            brief = {thread: job for thread, job in self._busy.items() if not job.is_long}
+            if 2 * len(at_the_log & brief.keys()) > len(brief):  # More threads would only join that queue.
+                return
+            for job in brief.values():
                 self._count_as_long(job)
 
     def abandon(self, future: Future[Any]) -> None:

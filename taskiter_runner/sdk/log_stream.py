@@ -18,6 +18,8 @@ from typing import Any
 import structlog
 from structlog._output import WRITE_LOCKS
 
+from taskiter_runner.core.frames import current_frames
+
 _send = ctypes.PyDLL(None).send
 _send.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int)
 _send.restype = ctypes.c_ssize_t
@@ -40,6 +42,12 @@ class LogStream:
 
     def flush(self) -> None:
         pass
+
+
+def threads_at_the_log() -> set[int]:
+    """Return those that are writing a line, or are waiting for their turn to."""
+    modules = ("logging", "structlog._output", __name__)
+    return {thread for thread, frame in current_frames().items() if frame.f_globals.get("__name__") in modules}
 
 
 @contextmanager

@@ -1,6 +1,11 @@
+import io
 import threading
+import time
+
+import structlog
 
 from taskiter_runner.engine.threads import FEW_THREADS, Congestion, Threads
+from taskiter_runner.sdk.log_stream import threads_at_the_log
 
 
 def fill(submit, count):
@@ -28,6 +33,21 @@ def test_brief_jobs_share_a_few_threads_until_they_turn_out_to_block():
     threads.count_all_as_long()
     assert following.result(60) == "1"
     released.set()
+
+
+def test_jobs_that_queue_for_the_log_get_no_more_threads():
+    threads, file = Threads(100), io.BytesIO()
+    logger, others = structlog.BytesLogger(file), threads_at_the_log()
+    _, released = fill(threads.submit_brief, 2)
+    with structlog._output.WRITE_LOCKS[file]:  # As when the supervisor has fallen behind.
+        jobs = [threads.submit_brief(logger.msg, b"line") for _ in range(80)]
+        while len(threads_at_the_log() - others) < FEW_THREADS - 2:
+            time.sleep(0.01)
+        before = set(threading.enumerate())
+        threads.count_all_as_long()
+        assert set(threading.enumerate()) <= before
+    released.set()
+    assert [job.result(60) for job in jobs] == [None] * 80
 
 
 def test_a_brief_job_that_says_it_may_block_makes_room_for_another():
