@@ -215,6 +215,15 @@ def _spawn(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+def _wrap_start_methods(context: ModuleType) -> None:
+    """A fork server gives every child the surroundings in which it was started, so it serves only the task's own."""
+    spawn, serve = _wrapped(context.SpawnProcess._Popen, _spawn), context.ForkServerProcess._Popen
+    context.SpawnProcess._Popen = staticmethod(spawn)
+    context.ForkServerProcess._Popen = staticmethod(
+        lambda it: (spawn if turns.alone or _own_variables() else serve)(it)
+    )
+
+
 def in_callers_surroundings(function: Any) -> Any:
     """For a pool's process, which has the variables and the directory of whoever started it or used it last."""
     if not (_changed_names or _has_left_directory):
@@ -284,7 +293,7 @@ def _install() -> None:
     }
     _replace_everywhere(functions)
     os.supports_fd.add(os.chdir)
-    wrapt.register_post_import_hook(lambda module: _wrap(module, "spawnv_passfds", _spawn), "multiprocessing.util")
+    wrapt.register_post_import_hook(_wrap_start_methods, "multiprocessing.context")
     os.register_at_fork(after_in_child=_in_child)
 
 

@@ -1,6 +1,8 @@
 import signal
 import time
 
+import pytest
+
 from taskiter_conformance.proxy import Fault, Proxy, Response
 from taskiter_conformance.stack import in_dag_file
 
@@ -15,6 +17,7 @@ if in_dag_file():
     import sys
     import threading
     import time
+    from concurrent.futures import ProcessPoolExecutor
     from datetime import timedelta
 
     import aiohttp
@@ -161,6 +164,32 @@ if in_dag_file():
 
 def test_sigterm_ends_an_items_child_however_young(run):
     assert run.xcom("shown")["values"] == [[-signal.SIGTERM, [x]] for x in range(6)]
+
+
+if in_dag_file():
+
+    @dag
+    def a_child_that_is_not_forked_gets_its_items_variable_and_no_others():
+        @task(task_concurrency=2)
+        def work(method, name, value):
+            if value:
+                os.environ[name] = value
+            time.sleep(0.05)  # So that both are running when the first starts a child.
+            with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+                return pool.submit(os.getenv, name, "").result()
+
+        for method in ("spawn", "forkserver"):
+            for name in ("TENANT", "AIRFLOW_VAR_TENANT"):
+                given = work.override(task_id=f"{method}_{name}").partial(method=method, name=name)
+                shown.override(task_id=f"shown_{method}_{name}")(given.iterate(value=["a", "b", ""]))
+
+    a_child_that_is_not_forked_gets_its_items_variable_and_no_others()
+
+
+@pytest.mark.parametrize("name", ["TENANT", "AIRFLOW_VAR_TENANT"])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_that_is_not_forked_gets_its_items_variable_and_no_others(run, method, name):
+    assert run.xcom(f"shown_{method}_{name}")["values"] == ["a", "b", ""]
 
 
 if in_dag_file():
